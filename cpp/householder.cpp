@@ -1,0 +1,204 @@
+#include "householder.hpp"
+
+#include <cmath>
+#include <numeric>
+
+namespace pilr {
+namespace {
+
+// The reflection I - tau v v' that takes (alpha, x) to (beta, 0), with v = (1, scale x) and sigma = |x|^2.
+struct Reflection {
+    double beta, tau = 0, scale = 0;
+    PILR_INLINE Reflection(double alpha, double sigma) : beta(alpha) {
+        if (sigma == 0) return;
+        beta = -std::copysign(std::sqrt(alpha * alpha + sigma), alpha);
+        tau = (beta - alpha) / beta, scale = 1 / (alpha - beta);
+    }
+};
+
+// sums = sum over the rows below c of p[i][c] * p[i]: the column's norm, and its products with the others.
+template <int W>
+PILR_INLINE void products_below(const double* p, int length, int c, double* sums) {
+    using V = typename Lanes<W>::Vector;
+    V even[8 / W] = {}, odd[8 / W] = {};
+    int i = c + 1;
+    for (; i + 1 < length; i += 2)
+        for (int k = 0; k < 8 / W; ++k) {
+            even[k] += p[8 * i + c] * *(const V*)(p + 8 * i + W * k);
+            odd[k] += p[8 * i + 8 + c] * *(const V*)(p + 8 * i + 8 + W * k);
+        }
+    for (int k = 0; k < 8 / W; ++k) {
+        if (i < length) even[k] += p[8 * i + c] * *(const V*)(p + 8 * i + W * k);
+        *(V*)(sums + W * k) = even[k] + odd[k];
+    }
+}
+
+template <int W>
+PILR_INLINE void factor_panel(Dense& a, Panel& panel) {
+    using V = typename Lanes<W>::Vector;
+    const int first = panel.first, length = panel.length, steps = std::min(8, length);
+    double *t = panel.numbers, *p = t + 64;
+    std::fill_n(t, 64, 0.0);
+    for (int i = 0; i < length; ++i) std::copy_n(a[first + i] + first, 8, p + 8 * i);
+    for (int c = 0; c < 8; ++c) panel.exchange[c] = c;
+    for (int c = 0; c < steps; ++c) {
+        double sums[8], keep[8], *top = p + 8 * c;
+        products_below<W>(p, length, c, sums);
+        if (sums[c] > 256 * top[c] * top[c]) {
+            int best = c;
+            for (int i = c + 1; i < length; ++i)
+                if (std::abs(p[8 * i + c]) > std::abs(p[8 * best + c])) best = i;
+            if (best != c) {
+                std::swap_ranges(top, top + 8, p + 8 * best);
+                if (first + 8 < a.cols)
+                    std::swap_ranges(a[first + c] + first + 8, a[first + c] + a.cols,
+                                     a[first + best] + first + 8);
+                panel.exchange[c] = best;
+                products_below<W>(p, length, c, sums);
+            }
+        }
+        const Reflection h(top[c], sums[c]);
+        for (int k = 0; k < 8; ++k) sums[k] = h.tau * (top[k] + h.scale * sums[k]);
+        for (int k = 0; k < c; ++k)  // t holds T transposed
+            for (int i = 0; i < 8; ++i) t[8 * c + i] -= t[8 * k + i] * sums[k];
+        t[9 * c] = h.tau;
+        for (int k = 0; k < 8; ++k) {
+            top[k] -= k > c ? sums[k] : 0;
+            sums[k] = k > c ? h.scale * sums[k] : k == c ? -h.scale : 0;
+            keep[k] = k != c;
+        }
+        top[c] = h.beta;
+        for (int i = c + 1; i < length; ++i) {
+            const double x = p[8 * i + c];
+            for (int k = 0; k < 8; k += W)
+                *(V*)(p + 8 * i + k) = *(V*)(p + 8 * i + k) * *(V*)(keep + k) - x * *(V*)(sums + k);
+        }
+    }
+    for (int i = 0; i < length; ++i) std::fill_n(a[first + i] + first, 8, 0.0);
+    for (int i = 0; i < steps; ++i)
+        for (int k = i; k < 8; ++k) a[first + i][first + k] = p[8 * i + k], p[8 * i + k] = k == i;
+}
+
+// strip <- (I - V T' V') strip, for a strip of U vectors whose eight rows of V' strip stay in registers.
+template <int W, int U>
+PILR_INLINE void update_strip(const Panel& panel, double* strip, Index stride) {
+    using V = typename Lanes<W>::Vector;
+    const double *t = panel.numbers, *v = t + 64;
+    const int length = panel.length;
+    V w[8][U] = {};
+    for (int i = 0; i < length; ++i) {
+        __builtin_prefetch(strip + i * stride + 2 * W * U - 1);
+#pragma GCC unroll 8
+        for (int k = 0; k < 8; ++k)
+            for (int u = 0; u < U; ++u) w[k][u] += v[8 * i + k] * *(V*)(strip + i * stride + W * u);
+    }
+#pragma GCC unroll 8
+    for (int k = 7; k >= 0; --k)
+        for (int u = 0; u < U; ++u) {
+            w[k][u] *= t[9 * k];
+#pragma GCC unroll 8
+            for (int j = 0; j < k; ++j) w[k][u] += t[8 * k + j] * w[j][u];
+        }
+    for (int i = 0; i < length; ++i) {
+        V x[U];
+        for (int u = 0; u < U; ++u) x[u] = *(V*)(strip + i * stride + W * u);
+#pragma GCC unroll 8
+        for (int k = 0; k < 8; ++k)
+            for (int u = 0; u < U; ++u) x[u] -= v[8 * i + k] * w[k][u];
+        for (int u = 0; u < U; ++u) *(V*)(strip + i * stride + W * u) = x[u];
+    }
+}
+
+template <int W, int U>
+PILR_INLINE void eliminate_with(Dense& a, Panel& panel) {
+    factor_panel<W>(a, panel);
+    int j = panel.first + 8;
+    for (; j + W * (U - 1) < a.cols; j += W * U) update_strip<W, U>(panel, a[panel.first] + j, a.stride);
+    for (; j < a.cols; j += W) update_strip<W, 1>(panel, a[panel.first] + j, a.stride);
+}
+
+PILR_CLONES void eliminate(Dense& a, Panel& panel) {
+    PILR_HAS_AVX512 ? eliminate_with<8, 3>(a, panel) : eliminate_with<4, 1>(a, panel);
+}
+
+// One reflection on a strip of the rows from `top` on, and the squared norms of the columns below `top`.
+template <int W, int U>
+PILR_INLINE void reflect_strip(const double* v, double tau, int length, double* top, Index stride,
+                               double* left) {
+    using V = typename Lanes<W>::Vector;
+    V w[U] = {}, norms[U] = {};
+    for (int i = 0; i < length; ++i)
+        for (int u = 0; u < U; ++u) w[u] += v[i] * *(V*)(top + i * stride + W * u);
+    for (int u = 0; u < U; ++u) w[u] *= tau, *(V*)(top + W * u) -= w[u];
+    for (int i = 1; i < length; ++i) {
+        const double factor = v[i];
+        for (int u = 0; u < U; ++u) {
+            const V x = *(V*)(top + i * stride + W * u) - factor * w[u];
+            *(V*)(top + i * stride + W * u) = x, norms[u] += x * x;
+        }
+    }
+    for (int u = 0; u < U; ++u) *(V*)(left + W * u) = norms[u];
+}
+
+template <int W>
+PILR_INLINE int pivot_with(Dense& a, double floor, int* order, double* left, double* v) {
+    for (int i = 0; i < a.rows; ++i)
+        for (int j = 0; j < a.cols; ++j) left[j] += a[i][j] * a[i][j];
+    int k = 0;
+    for (; k < std::min(a.rows, a.cols); ++k) {
+        const int best = std::max_element(left + k, left + a.cols) - left, length = a.rows - k;
+        if (!(left[best] > floor * floor)) break;
+        std::swap(order[k], order[best]);
+        for (int i = 0; i < k; ++i) std::swap(a[i][k], a[i][best]);
+        for (int i = k; i < a.rows; ++i) v[i - k] = a[i][best], a[i][best] = a[i][k], a[i][k] = 0;
+        const Reflection h(v[0], dot(v + 1, v + 1, length - 1));
+        for (int i = 1; i < length; ++i) v[i] *= h.scale;
+        v[0] = 1;
+        int j = k / W * W;
+        for (; j + 3 * W < a.cols; j += 4 * W)
+            reflect_strip<W, 4>(v, h.tau, length, a[k] + j, a.stride, left + j);
+        for (; j + W < a.cols; j += 2 * W)
+            reflect_strip<W, 2>(v, h.tau, length, a[k] + j, a.stride, left + j);
+        if (j < a.cols) reflect_strip<W, 1>(v, h.tau, length, a[k] + j, a.stride, left + j);
+        a[k][k] = h.beta;
+    }
+    return k;
+}
+
+PILR_CLONES int pivot(Dense& a, double floor, int* order, double* left, double* v) {
+    return PILR_HAS_AVX512 ? pivot_with<8>(a, floor, order, left, v)
+                           : pivot_with<4>(a, floor, order, left, v);
+}
+
+}  // namespace
+
+void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>* panels) {
+    std::vector<double> scratch(panels ? 0 : 64 + 8 * Index(a.rows));
+    for (int first = 0; first < std::min(a.rows, a.cols); first += 8) {
+        const int length = std::min(stair[std::min(first + 8, a.cols) - 1], a.rows) - first;
+        if (length < 2) continue;
+        Panel panel{first, length, {}, panels ? arena.take(64 + 8 * Index(length)) : scratch.data()};
+        eliminate(a, panel);
+        if (panels) panels->push_back(panel);
+    }
+}
+
+PILR_CLONES void reflect(const std::vector<Panel>& panels, double* vector) {
+    for (const Panel& panel : panels) {
+        const double *t = panel.numbers, *v = t + 64;
+        double *x = vector + panel.first, w[8] = {}, z[8];
+        for (int c = 0; c < std::min(8, panel.length); ++c) std::swap(x[c], x[panel.exchange[c]]);
+        for (int i = 0; i < panel.length; ++i) axpy(x[i], v + 8 * i, w, 8);
+        for (int k = 0; k < 8; ++k) z[k] = dot(t + 8 * k, w, 8);
+        for (int i = 0; i < panel.length; ++i) x[i] -= dot(v + 8 * i, z, 8);
+    }
+}
+
+int pivoted_qr(Dense& a, double floor, std::vector<int>& order, std::vector<double>& left) {
+    order.resize(a.cols);
+    std::iota(order.begin(), order.end(), 0);
+    left.assign(a.stride + a.rows, 0.0);
+    return pivot(a, floor, order.data(), left.data(), left.data() + a.stride);
+}
+
+}  // namespace pilr

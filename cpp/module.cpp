@@ -1,0 +1,287 @@
+// The bindings. Every array is checked here, so that no kernel reads outside one.
+#include <pybind11/complex.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <climits>
+#include <optional>
+#include <string>
+
+#include "blas.hpp"
+#include "echelon.hpp"
+#include "frontal.hpp"
+#include "modes.hpp"
+#include "rank.hpp"
+
+namespace py = pybind11;
+using namespace pilr;
+
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+using Sparse = std::tuple<Array<Index>, Array<int>, Array<double>, Index>;  // indptr, indices, data, columns
+
+void require(bool holds, const char* what) {
+    if (!holds) throw std::invalid_argument(what);
+}
+
+Csr checked(const Sparse& sparse) {
+    const auto& [start, column, value, cols] = sparse;
+    const Csr a{start.size() - 1, cols, start.data(), column.data(), value.data()};
+    require(a.rows >= 0 && a.rows < INT_MAX && cols > 0 && cols < INT_MAX,
+            "a sparse matrix must have 1 to 2^31 columns");
+    require(a.start[0] == 0 && std::is_sorted(a.start, a.start + a.rows + 1) &&
+                a.start[a.rows] <= column.size() && a.start[a.rows] <= value.size(),
+            "malformed sparse matrix: indptr does not ascend from 0 to the number of entries");
+    unsigned highest = 0;
+    for (Index e = 0; e < a.start[a.rows]; ++e) highest = std::max(highest, unsigned(a.column[e]));
+    require(highest < cols, "malformed sparse matrix: a column index is out of range");
+    return a;
+}
+
+// Runs work(team) without the GIL, and lets Ctrl-C stop it.
+template <class Work>
+auto released(int threads, Work work) {
+    Team team(std::max(threads, 1), [] {
+        py::gil_scoped_acquire gil;
+        if (PyErr_CheckSignals()) throw py::error_already_set();
+    });
+    py::gil_scoped_release unlocked;
+    return work(team);
+}
+
+void load_blas() {
+    for (int k = 0; k < blas::routines; ++k) {
+        auto module =
+            py::module_::import(k < blas::dpotrf ? "scipy.linalg.cython_blas" : "scipy.linalg.cython_lapack");
+        py::capsule capsule = module.attr("__pyx_capi__")[blas::names[k]];
+        const std::string signature = capsule.name();
+        if (signature.find(" int *") == std::string::npos && signature.find("(int *") == std::string::npos)
+            throw py::import_error("pilr needs SciPy's BLAS with 32-bit integers, as in its wheels; found " +
+                                   signature);
+        blas::table[k] = capsule.get_pointer();
+    }
+}
+
+View view_of(const py::array_t<double, 0>& a) {
+    require(a.ndim() == 2 && a.size() > 0 && a.shape(0) < INT_MAX && a.shape(1) < INT_MAX,
+            "not a non-empty matrix");
+    require(a.flags() & (py::array::c_style | py::array::f_style), "the matrix is not contiguous");
+    if (a.flags() & py::array::c_style) return {a.data(), a.shape(0), a.shape(1), a.shape(1), 1};
+    return {a.data(), a.shape(0), a.shape(1), 1, a.shape(0)};
+}
+
+// One matrix takes every thread; in a batch each matrix takes one.
+py::tuple estimate_ranks(const std::vector<py::array_t<double, 0>>& matrices,
+                         const std::vector<std::array<double, 3>>& rules, std::uint64_t seed,
+                         bool with_kernel, int threads) {
+    require(rules.size() == matrices.size() && (!with_kernel || matrices.size() == 1),
+            "one tolerance for each matrix");
+    std::vector<View> views;
+    for (const auto& a : matrices) views.push_back(view_of(a));
+    Array<double> out({Index(views.size()), Index(sizeof(Estimate) / 8)});
+    auto* results = reinterpret_cast<Estimate*>(out.mutable_data());
+    std::vector<double> kernel;
+    released(threads, [&](Team& team) {
+        auto one = [&](Index k, Team& helpers) {
+            Random random(seed);
+            results[k] = estimate_rank(views[k], {rules[k][0], rules[k][1], rules[k][2]}, random, helpers,
+                                       with_kernel ? &kernel : nullptr);
+        };
+        if (views.size() == 1) return one(0, team);
+        team.run(Index(views.size()), [&](Index k, int) {
+            Team alone(1, [&] { team.poll(); });
+            one(k, alone);
+        });
+    });
+    return py::make_tuple(out, Array<double>(Index(kernel.size()), kernel.data()));
+}
+
+void bind_echelon(py::module_& m) {
+    m.def("peel", [](const Sparse& sparse, double least) {
+        const Csr a = checked(sparse);
+        Array<int> pivots({Index(2), a.rows});
+        int* out = pivots.mutable_data();
+        const Index count = released(1, [&](Team&) { return peel(a, least, out, out + a.rows); });
+        return py::make_tuple(count, pivots);
+    });
+    m.def(
+        "solve_peeled",
+        [](const Sparse& sparse, const Array<int>& pivots, Array<double> x) {
+            const Csr a = checked(sparse);
+            require(pivots.size() == 2 * a.rows && x.size() == a.cols, "wrong sizes");
+            const int *rows = pivots.data(), *columns = rows + a.rows;
+            for (Index k = 0; k < a.rows; ++k)
+                require(unsigned(rows[k]) < a.rows && unsigned(columns[k]) < a.cols, "bad pivot");
+            double* values = x.mutable_data();
+            released(1, [&](Team&) { solve_peeled(a, rows, columns, values); });
+        },
+        py::arg(), py::arg(), py::arg().noconvert());
+}
+
+using Numbers = std::vector<std::tuple<Array<double>, double, bool>>;
+
+std::vector<Block> blocks_of(const Tree& tree, const Numbers& numbers) {
+    require(numbers.size() == tree.patterns.size(), "one array for each block of the tree");
+    std::vector<Block> blocks;
+    for (const auto& [value, weight, heavy] : numbers) {
+        require(value.size() >= tree.patterns[blocks.size()].start.back(),
+                "the values do not match the tree's pattern");
+        blocks.push_back({value.data(), weight, heavy});
+    }
+    return blocks;
+}
+
+Index vectors_in(const Frontal& factor, const Array<double>& x) {
+    require(!factor.singular, "the factor is singular");
+    require(x.ndim() == 2 && x.shape(1) == Index(factor.tree->order.size()),
+            "vectors must be the rows of a matrix");
+    return x.shape(0);
+}
+
+void bind_frontal(py::module_& m) {
+    py::class_<Tree, std::shared_ptr<Tree>>(m, "Tree")
+        .def(py::init([](const std::vector<Sparse>& matrices, const std::optional<Array<int>>& places,
+                         int threads) {
+            std::vector<Csr> blocks;
+            for (const Sparse& a : matrices)
+                blocks.push_back(checked(a)), require(blocks.back().cols == blocks[0].cols, "widths differ");
+            require(!blocks.empty(), "no blocks");
+            if (places) {
+                require(
+                    places->ndim() == 2 && places->shape(0) == blocks[0].cols && places->shape(1) <= max_axes,
+                    "bad places");
+                require(std::all_of(places->data(), places->data() + places->size(),
+                                    [](int x) { return x >= 0 && x < INT_MAX; }),
+                        "places must not be negative");
+            }
+            const int* data = places ? places->data() : nullptr;
+            const int axes = places ? int(places->shape(1)) : 0;
+            return released(threads,
+                            [&](Team& team) { return std::make_shared<Tree>(blocks, data, axes, team); });
+        }))
+        .def_readonly("entries", &Tree::entries)
+        .def_readonly("flops", &Tree::flops)
+        .def("cholesky",
+             [](std::shared_ptr<Tree> tree, const Numbers& numbers, int threads) {
+                 const auto blocks = blocks_of(*tree, numbers);
+                 return released(threads,
+                                 [&](Team& team) { return std::make_unique<Frontal>(tree, blocks, team); });
+             })
+        .def("qr", [](std::shared_ptr<Tree> tree, const Numbers& numbers, double weight, double tolerance,
+                      double flush, int threads) {
+            const auto blocks = blocks_of(*tree, numbers);
+            return released(threads, [&](Team& team) {
+                return std::make_unique<Frontal>(tree, blocks, Pivoting{weight, tolerance, flush}, team);
+            });
+        });
+
+    auto in_place = [](auto member) {
+        return [member](const Frontal& factor, Array<double> x, int threads) {
+            const Index count = vectors_in(factor, x);
+            double* values = x.mutable_data();
+            released(threads, [&](Team& team) { (factor.*member)(values, count, team); });
+        };
+    };
+    auto of_rows = [](auto member, int dimensions) {
+        return [member, dimensions](const Frontal& factor, const Sparse& sparse, int threads) {
+            const Csr rows = checked(sparse);
+            require(!factor.singular && rows.cols == Index(factor.tree->order.size()),
+                    "wrong width, or a singular factor");
+            Array<double> out(std::vector<Index>(dimensions, rows.rows));
+            double* values = out.mutable_data();
+            released(threads, [&](Team& team) { (factor.*member)(rows, values, team); });
+            return out;
+        };
+    };
+    py::class_<Frontal>(m, "Frontal")
+        .def_readonly("singular", &Frontal::singular)
+        .def_property_readonly("logdet", &Frontal::logdet)
+        .def_property_readonly("rank", &Frontal::rank)
+        .def_property_readonly("dropped", &Frontal::dropped)
+        .def("forward", in_place(&Frontal::forward), py::arg().noconvert(), py::arg())
+        .def("backward", in_place(&Frontal::backward), py::arg().noconvert(), py::arg())
+        .def("variances", of_rows(&Frontal::variances, 1))
+        .def("gram", of_rows(&Frontal::gram, 2))
+        .def(
+            "project",
+            [](const Frontal& factor, const std::vector<std::optional<Array<double>>>& sides, Array<double> x,
+               int threads) {
+                const Index count = vectors_in(factor, x);
+                require(factor.has_q() && sides.size() == factor.tree->patterns.size(),
+                        "project needs a QR, and a side for each block");
+                std::vector<const double*> pointers;
+                for (const auto& side : sides) {
+                    require(
+                        !side || side->size() ==
+                                     count * Index(factor.tree->patterns[pointers.size()].start.size() - 1),
+                        "wrong size");
+                    pointers.push_back(side ? side->data() : nullptr);
+                }
+                double* values = x.mutable_data();
+                released(threads, [&](Team& team) { factor.project(pointers, values, count, team); });
+            },
+            py::arg(), py::arg().noconvert(), py::arg());
+}
+
+Bands bands_of(Array<Complex>& r) {
+    require(r.ndim() == 3 && r.size() > 0 && r.shape(2) <= 5,
+            "bands have the shape (modes, levels, at most 5)");
+    return {r.mutable_data(), r.shape(0), r.shape(1), r.shape(2)};
+}
+
+void bind_modes(py::module_& m) {
+    using Rows = std::vector<std::tuple<Array<Complex>, Index, Index, std::optional<Array<Complex>>>>;
+    m.def(
+        "factor_modes",
+        [](Array<Complex> r, const Rows& listed, bool with_mean, int threads) {
+            const Bands bands = bands_of(r);
+            std::vector<Repeated> rows;
+            for (const auto& [symbol, start, count, side] : listed) {
+                require(symbol.size() == bands.modes * bands.width &&
+                            (!side || side->size() == bands.modes * count),
+                        "wrong sizes");
+                rows.push_back({symbol.data(), start, count, side ? side->data() : nullptr});
+            }
+            Array<Complex> mean({with_mean ? bands.modes : 0, bands.levels});
+            Complex* values = with_mean ? mean.mutable_data() : nullptr;
+            released(threads, [&](Team& team) { factor_modes(bands, rows, values, team); });
+            return mean;
+        },
+        py::arg().noconvert(), py::arg(), py::arg(), py::arg());
+    m.def(
+        "solve_modes",
+        [](Array<Complex> r, Array<Complex> x, int threads) {
+            const Bands bands = bands_of(r);
+            require(x.size() == bands.modes * bands.levels, "wrong size");
+            Complex* values = x.mutable_data();
+            released(threads, [&](Team& team) { solve_modes(bands, values, team); });
+        },
+        py::arg(), py::arg().noconvert(), py::arg());
+    m.def("gram_of_modes", [](Array<Complex> r, const Array<Complex>& h, const Array<Index>& level,
+                              int threads) {
+        const Bands bands = bands_of(r);
+        const Index n = level.size(), *at = level.data();
+        require(h.ndim() == 3 && h.shape(0) == bands.modes && h.shape(1) == n && n > 0, "wrong shape");
+        const Index span = h.shape(2);
+        require((span == 2 || span == 4) && span + 1 >= bands.width, "wrong span");
+        require(std::is_sorted(at, at + n, std::greater<>()) && at[0] < bands.levels && at[n - 1] >= 0,
+                "levels must descend");
+        Array<double> out({n, n});
+        double* values = out.mutable_data();
+        released(threads, [&](Team& team) { gram_of_modes(bands, h.data(), at, n, span, values, team); });
+        return out;
+    });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, m) {
+    load_blas();
+    m.def("estimate_ranks", estimate_ranks);
+    bind_echelon(m);
+    bind_frontal(m);
+    bind_modes(m);
+}

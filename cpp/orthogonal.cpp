@@ -1,0 +1,268 @@
+// Multifrontal QR in two stages, which stays accurate however heavily the constraints are weighted.
+//
+// A front first factors its constraint rows alone, with column pivoting. A pivot that is small beside the
+// rest of its row would amplify rounding, so its column is delayed to the parent. The accepted rows then take
+// their weight and join the other rows. Constraints that are left over stay apart, where rounding at their
+// own scale cannot swamp the lighter rows, and where dependent ones are seen to vanish.
+#include <cmath>
+#include <numeric>
+
+#include "frontal.hpp"
+
+namespace pilr {
+namespace {
+
+// The least pivot, as a share of the largest entry in its row. Growth compounds over the levels of the tree:
+// on a million-node heat problem 0.5 loses five more digits than this, and is no faster.
+constexpr double threshold = 0.9;
+
+// A row on its way into a front: value[k] * weight belongs in column map[index[k]], or map[k] without
+// `index`.
+struct Incoming {
+    const double* value;
+    const int *index, *map;
+    int count;
+    double weight;
+
+    int column(int k) const { return map[index ? index[k] : k]; }
+};
+
+// What a front leaves to its parent, over the columns that it passes.
+struct Remainder {
+    std::vector<double> heavy, light;
+};
+
+}  // namespace
+
+struct Eliminator {
+    Frontal& factor;
+    Pivoting pivoting;
+    std::vector<Remainder>& remainders;
+    Arena& arena;
+    Dense trial, heavy, light;
+    std::vector<Incoming> rows;
+    std::vector<int> columns, own_map, child_map[2], order, slot, lead, stair;
+    std::vector<double> left;
+
+    Eliminator(Frontal& factor, Pivoting pivoting, std::vector<Remainder>& remainders, Arena& arena)
+        : factor(factor), pivoting(pivoting), remainders(remainders), arena(arena) {}
+
+    // Lists the rows of one kind: the front's own, then each child's.
+    void collect(const Front& front, bool is_heavy) {
+        const Tree& tree = *factor.tree;
+        for (Index r = front.row_begin; r < front.row_end; ++r) {
+            const auto [b, row] = tree.rows[r];
+            const Block& block = factor.blocks_[b];
+            const Index start = tree.patterns[b].start[row];
+            if (block.heavy == is_heavy && block.weight > 0)
+                rows.push_back({block.value + start, tree.patterns[b].place.data() + start, own_map.data(),
+                                int(tree.patterns[b].start[row + 1] - start), block.weight});
+        }
+        for (int c = 0; c < 2 && front.child[c] >= 0; ++c) {
+            const Frontal::Piece& piece = factor.pieces_[front.child[c]];
+            const Remainder& rest = remainders[front.child[c]];
+            const int width = int(child_map[c].size()),
+                      count = is_heavy ? int(piece.heavy_left.size()) : piece.light_left;
+            for (int i = 0, skip; i < count; ++i) {
+                const double* row = (is_heavy ? rest.heavy : rest.light).data() + Index(i) * width;
+                for (skip = is_heavy ? 0 : i; skip < width && row[skip] == 0;) ++skip;
+                rows.push_back({row + skip, nullptr, child_map[c].data() + skip, width - skip, 1.0});
+            }
+        }
+    }
+
+    // Column order[j] becomes column j.
+    void reorder() {
+        slot.resize(order.size()), lead = columns;
+        for (std::size_t j = 0; j < order.size(); ++j) slot[order[j]] = int(j), columns[j] = lead[order[j]];
+        for (auto* map : {&own_map, child_map, child_map + 1})
+            for (int& j : *map) j = slot[j];
+    }
+
+    int first_column(const Incoming& row) const {
+        int first = int(columns.size());
+        for (int k = 0; k < row.count; ++k)
+            first = std::min(first, row.value[k] != 0 ? row.column(k) : first);
+        return first;
+    }
+
+    // Lays the listed rows out as a staircase, and factors them.
+    void stage(Dense& a, int least_rows, Frontal::Stage& record) {
+        const int size = int(columns.size()), count = int(rows.size());
+        lead.resize(count), stair.assign(size + 2, 0);
+        for (int i = 0; i < count; ++i) ++stair[(lead[i] = first_column(rows[i])) + 1];
+        std::partial_sum(stair.begin(), stair.end(), stair.begin());
+        a.zero(std::max(count, least_rows), size);
+        record.source.assign(a.rows, -1);
+        for (int i = 0; i < count; ++i) {
+            record.source[stair[lead[i]]] = i;
+            double* out = a[stair[lead[i]]++];
+            for (int k = 0; k < rows[i].count; ++k)
+                out[rows[i].column(k)] = rows[i].weight * rows[i].value[k];
+        }
+        triangularize(a, stair.data(), arena, pivoting.heavy_weight > 0 ? &record.panels : nullptr);
+    }
+
+    // Orders the candidates as pivoted QR would, with the empty ones last of all. Returns how many are not
+    // empty.
+    int choose_pivots(int candidates) {
+        lead.clear();
+        for (std::size_t i = 0; i < rows.size(); ++i)
+            if (first_column(rows[i]) < candidates) lead.push_back(int(i));
+        trial.zero(int(lead.size()), candidates);
+        for (int i = 0; i < trial.rows; ++i) {
+            const Incoming& row = rows[lead[i]];
+            for (int k = 0; k < row.count; ++k)
+                if (row.column(k) < candidates) trial[i][row.column(k)] = row.weight * row.value[k];
+        }
+        const int alive = pivoted_qr(trial, pivoting.flush, order, left);
+        order.resize(columns.size());
+        std::iota(order.begin() + candidates, order.end(), candidates);
+        std::rotate(order.begin() + alive, order.begin() + candidates, order.end());
+        reorder();
+        return alive;
+    }
+
+    // Starts with the columns: own, delayed by each child, border. Returns how many may be eliminated here.
+    int gather_columns(const Front& front) {
+        const Tree& tree = *factor.tree;
+        columns.assign(tree.order.begin() + front.first, tree.order.begin() + front.first + front.own);
+        child_map[0].clear(), child_map[1].clear();
+        for (int c = 0; c < 2 && front.child[c] >= 0; ++c) {
+            const Frontal::Piece& piece = factor.pieces_[front.child[c]];
+            for (std::size_t j = piece.passed;
+                 j < piece.columns.size() - tree.fronts[front.child[c]].border.size(); ++j)
+                child_map[c].push_back(int(columns.size())), columns.push_back(piece.columns[j]);
+        }
+        const int candidates = int(columns.size());
+        for (int p : front.border) columns.push_back(tree.order[p]);
+        own_map.resize(front.size());
+        for (int k = 0; k < front.size(); ++k) own_map[k] = k < front.own ? k : k - front.own + candidates;
+        for (int c = 0; c < 2 && front.child[c] >= 0; ++c)
+            for (int k : tree.fronts[front.child[c]].into) child_map[c].push_back(own_map[k]);
+        return candidates;
+    }
+
+    // Factors the constraints, and orders the columns as accepted, free of constraints, delayed, border.
+    void resolve_constraints(const Front& front, int candidates, Frontal::Piece& piece, Remainder& rest) {
+        const int size = int(columns.size()), border = size - candidates;
+        rows.clear(), collect(front, true);
+        const int alive = choose_pivots(candidates);
+        stage(heavy, 0, piece.heavy);
+        int& accepted = piece.constraints;
+        for (; accepted < alive; ++accepted) {
+            const double *row = heavy[accepted], pivot = std::abs(row[accepted]);
+            auto dwarfs = [&](double x) { return threshold * std::abs(x) > pivot; };
+            if (pivot <= pivoting.tolerance || std::any_of(row + alive, row + alive + border, dwarfs)) break;
+        }
+        const int filled = std::min(heavy.rows, size);
+        left.assign(size, 0.0);
+        for (int i = accepted; i < filled; ++i) {
+            const double square = dot(heavy[i] + i, heavy[i] + i, size - i);
+            if (square <= pivoting.tolerance * pivoting.tolerance || front.parent < 0) {
+                piece.dropped += square;
+                continue;
+            }
+            piece.heavy_left.push_back(i);
+            for (int j = i; j < size; ++j)
+                (i >= alive && j >= alive + border ? piece.dropped : left[j]) += heavy[i][j] * heavy[i][j];
+            if (i >= alive) std::fill(heavy[i] + alive + border, heavy[i] + size, 0.0);
+        }
+        order.resize(size);
+        std::iota(order.begin(), order.end(), 0);
+        std::rotate(order.begin() + alive, order.begin() + alive + border, order.end());
+        auto is_free = [&](int j) { return left[j] <= pivoting.flush * pivoting.flush; };
+        piece.passed =
+            int(std::stable_partition(order.begin() + accepted, order.begin() + candidates, is_free) -
+                order.begin());
+        for (int j = accepted; j < piece.passed; ++j) piece.dropped += left[order[j]];
+        rest.heavy.reserve(piece.heavy_left.size() * (size - piece.passed));
+        for (int i : piece.heavy_left)
+            for (int j = piece.passed; j < size; ++j) rest.heavy.push_back(heavy[i][order[j]]);
+        reorder();
+    }
+
+    void operator()(int f) {
+        const Front& front = factor.tree->fronts[f];
+        Frontal::Piece& piece = factor.pieces_[f];
+        const int candidates = gather_columns(front), size = int(columns.size());
+        resolve_constraints(front, candidates, piece, remainders[f]);
+        piece.pivots = pivoting.heavy_weight > 0 ? piece.passed : piece.constraints;
+        piece.r = arena.take(Index(piece.pivots) * size);
+        if (pivoting.heavy_weight > 0) {
+            rows.clear();
+            for (int i = 0; i < piece.constraints; ++i)
+                rows.push_back({heavy[i] + i, nullptr, slot.data() + i, size - i, pivoting.heavy_weight});
+            collect(front, false);
+            stage(light, piece.pivots, piece.light);
+            for (int i = 0; i < piece.pivots; ++i) std::copy_n(light[i], size, piece.r + Index(i) * size);
+            piece.light_left = std::min(light.rows, size) - piece.pivots;
+            remainders[f].light.reserve(Index(piece.light_left) * (size - piece.passed));
+            for (int i = piece.pivots; i < piece.pivots + piece.light_left; ++i)
+                remainders[f].light.insert(remainders[f].light.end(), light[i] + piece.passed,
+                                           light[i] + size);
+        } else {
+            for (int i = 0; i < piece.pivots; ++i)
+                for (int j = 0; j < size; ++j) piece.r[Index(i) * size + j] = heavy[i][order[j]];
+        }
+        piece.columns = columns;
+        piece.slot.assign(own_map.begin(), own_map.begin() + front.own);
+        for (int c = 0; c < 2 && front.child[c] >= 0; ++c)
+            factor.pieces_[front.child[c]].into = child_map[c], remainders[front.child[c]] = {};
+    }
+};
+
+Frontal::Frontal(std::shared_ptr<const Tree> shared, const std::vector<Block>& blocks, Pivoting pivoting,
+                 Team& team)
+    : tree(std::move(shared)),
+      pieces_(tree->fronts.size()),
+      arenas_(team.threads()),
+      blocks_(blocks),
+      heavy_weight_(pivoting.heavy_weight) {
+    std::vector<Remainder> remainders(pieces_.size());
+    std::vector<Eliminator> workers;
+    for (Arena& arena : arenas_) workers.emplace_back(*this, pivoting, remainders, arena);
+    tree->upward(team, [&](int f, int worker) { workers[worker](f); });
+    singular = !std::isfinite(logdet());
+}
+
+void Frontal::project(const std::vector<const double*>& sides, double* x, Index count, Team& team) const {
+    std::vector<Remainder> remainders(pieces_.size());
+    std::vector<std::vector<double>> lists(team.threads()), vectors(team.threads());
+    tree->upward(team, [&](int f, int worker) {
+        const Front& front = tree->fronts[f];
+        const Piece& piece = pieces_[f];
+        std::vector<double>&list = lists[worker], &vector = vectors[worker];
+        for (Index k = 0; k < count; ++k) {
+            auto run = [&](const Stage& stage, bool is_heavy) {
+                for (Index r = front.row_begin; r < front.row_end; ++r) {
+                    const auto [b, row] = tree->rows[r];
+                    const Index at = k * Index(tree->patterns[b].start.size() - 1) + row;
+                    if (blocks_[b].heavy == is_heavy && blocks_[b].weight > 0)
+                        list.push_back(sides[b] ? blocks_[b].weight * sides[b][at] : 0.0);
+                }
+                for (int c = 0; c < 2 && front.child[c] >= 0; ++c) {
+                    const auto& rest =
+                        is_heavy ? remainders[front.child[c]].heavy : remainders[front.child[c]].light;
+                    const Index each = Index(rest.size()) / count;
+                    list.insert(list.end(), rest.begin() + k * each, rest.begin() + (k + 1) * each);
+                }
+                vector.clear();
+                for (int source : stage.source) vector.push_back(source < 0 ? 0.0 : list[source]);
+                reflect(stage.panels, vector.data());
+                list.clear();
+            };
+            run(piece.heavy, true);
+            for (int i : piece.heavy_left) remainders[f].heavy.push_back(vector[i]);
+            for (int i = 0; i < piece.constraints; ++i) list.push_back(heavy_weight_ * vector[i]);
+            run(piece.light, false);
+            for (int i = 0; i < piece.pivots; ++i)
+                x[k * Index(tree->order.size()) + piece.columns[i]] = vector[i];
+            for (int i = 0; i < piece.light_left; ++i)
+                remainders[f].light.push_back(vector[piece.pivots + i]);
+        }
+        for (int c = 0; c < 2 && front.child[c] >= 0; ++c) remainders[front.child[c]] = {};
+    });
+}
+
+}  // namespace pilr

@@ -1,0 +1,1 @@
+"""Numba kernels for tabulation and stencils. None depends on an equation, so each compiles once."""

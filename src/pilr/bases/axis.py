@@ -1,0 +1,143 @@
+"""One axis of a grid, and the stencil rules that its scheme implies."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from pilr import _checks
+from pilr._kernels.windows import Rule
+from pilr._types import EPS, Array
+
+SCHEMES = {"central": 2, "forward": 1, "backward": 1, "midpoint": 2}  # with their lowest accuracies
+MAX_ACCURACY = 32
+
+
+class Axis:
+    """`steps` equal steps from `start` to `stop`: steps + 1 nodes, or `steps` if periodic.
+
+    Parameters
+    ----------
+    scheme : str
+        "central", or for an axis that is stepped along "forward" (explicit Euler), "backward" (implicit
+        Euler) or "midpoint" (Crank-Nicolson).
+    accuracy : int, optional
+        The order of the stencils: by default 1 for forward and backward, else 2. Central and midpoint
+        stencils have even orders, so an odd one is rounded up.
+    """
+
+    def __init__(
+        self,
+        start: float,
+        stop: float,
+        steps: int,
+        periodic: bool = False,
+        scheme: str = "central",
+        accuracy: int | None = None,
+    ) -> None:
+        self.start, self.stop = _checks.interval((start, stop), "an axis")
+        self.steps = _checks.count(steps, "steps")
+        if not isinstance(periodic, bool | np.bool_):
+            raise ValueError(f"periodic must be True or False, got {periodic!r}")
+        self.periodic = bool(periodic)
+        self.scheme = _checks.choice(scheme, "scheme", SCHEMES)
+        lowest = SCHEMES[scheme]
+        self.accuracy = (
+            lowest if accuracy is None else -(-_checks.count(accuracy, "accuracy") // lowest) * lowest
+        )
+        if self.accuracy > MAX_ACCURACY:
+            raise ValueError(
+                f"accuracy = {accuracy} is over the limit of {MAX_ACCURACY}; use a Chebyshev basis"
+            )
+        self.size = self.steps + (not self.periodic)
+        #: The step, or 0 if the nodes are not equally spaced.
+        self.spacing = (self.stop - self.start) / self.steps
+
+    @classmethod
+    def from_nodes(
+        cls, nodes: Any, periodic: bool = False, scheme: str = "central", accuracy: int | None = None
+    ) -> "Axis":
+        """An axis with the given increasing nodes. If it is periodic, the last is the image of the first."""
+        nodes = _checks.real_array(nodes, "nodes").copy()
+        if nodes.ndim != 1 or len(nodes) < 2:
+            raise ValueError(f"nodes must be a list of two or more numbers, got shape {nodes.shape}")
+        if (wrong := np.flatnonzero(np.diff(nodes) <= 0)).size:
+            k = wrong[0]
+            raise ValueError(
+                f"nodes must increase, but nodes[{k}] = {nodes[k]:g} and nodes[{k + 1}] = {nodes[k + 1]:g}; "
+                "pass np.unique(nodes)"
+            )
+        axis = cls(nodes[0], nodes[-1], len(nodes) - 1, periodic, scheme, accuracy)
+        if np.abs(axis.ends - nodes).max() > 8 * EPS * np.abs(nodes).max():
+            axis.ends, axis.spacing = nodes, 0.0
+        return axis
+
+    @functools.cached_property
+    def ends(self) -> Array:
+        """The ends of the steps: the nodes, and `stop` even if the axis is periodic."""
+        return np.linspace(self.start, self.stop, self.steps + 1)
+
+    @property
+    def nodes(self) -> Array:
+        return self.ends[: self.size].copy()
+
+    @property
+    def is_stepped(self) -> bool:
+        return self.scheme != "central"
+
+    def position(self, x: Array) -> Array:
+        """Coordinates as fractional indices. A coordinate that is a node but for rounding becomes that node."""
+        if self.periodic:
+            x = np.where(
+                (x < self.start) | (x > self.stop),
+                self.start + (x - self.start) % (self.stop - self.start),
+                x,
+            )
+        if self.spacing:
+            index = (x - self.start) / self.spacing
+        else:
+            cell = np.clip(np.searchsorted(self.ends, x, side="right") - 1, 0, self.steps - 1)
+            index = cell + (x - self.ends[cell]) / (self.ends[cell + 1] - self.ends[cell])
+        nearest = np.rint(index)
+        rounding = 4 * EPS * max(abs(self.start), abs(self.stop)) * self.steps / (self.stop - self.start)
+        return np.where(np.abs(index - nearest) <= max(1e-9, rounding), nearest, index)
+
+    def coordinate(self, position: Array) -> Array:
+        """Fractional indices as coordinates."""
+        position = position % self.size if self.periodic else position
+        return np.interp(position, np.arange(self.steps + 1), self.ends)
+
+    def rows(self, order: int, reach: int) -> tuple[float, int]:
+        """The first position and the number of rows, for an equation of this order and central half-width."""
+        if not self.is_stepped:
+            return (0.0, self.size) if self.periodic else (float(reach), self.size - 2 * reach)
+        first = {"forward": order // 2, "backward": order, "midpoint": order / 2}[self.scheme]
+        return float(first), self.size - (0 if self.periodic else order)
+
+    def row_rule(self, order: int, highest: int, halfway: bool = False, extra: int = 0) -> Rule:
+        """The rule for one derivative in the rows of an equation whose highest derivative is `highest`."""
+        if not self.is_stepped:
+            least = 2 * (order // 2) + 2 if halfway else 2 * math.ceil(order / 2) + 1
+            return Rule(order, least, order + self.accuracy + extra, symmetric=True)
+        if highest == 0:
+            return Rule(0, 1, 1)
+        spare = self.accuracy - SCHEMES[self.scheme]
+        lean = (
+            highest / 2
+            - self.rows(highest, 0)[0]
+            + {"forward": 1, "backward": -1}.get(self.scheme, 0) * spare / 2
+        )
+        average = self.scheme == "midpoint" and order == 0 and highest > 1 and not spare
+        return Rule(order, highest + 1, highest + 1 + spare, lean, average=average)
+
+    def point_rule(self, order: int, accuracy: int | None = None) -> Rule:
+        """The rule for a derivative at any position."""
+        width = order + (accuracy or (self.accuracy if order else max(self.accuracy, 2)))
+        lean = {"forward": 1e-3, "backward": -1e-3}.get(self.scheme, 0.0) if order else 0.0  # breaks ties
+        return Rule(order, order + 1, width, lean, symmetric=order > 0)
+
+    def __repr__(self) -> str:
+        options = ", periodic=True" * self.periodic + f", scheme={self.scheme!r}" * self.is_stepped
+        options += f", accuracy={self.accuracy}" * (self.accuracy != SCHEMES[self.scheme])
+        return f"Axis({self.start:g}, {self.stop:g}, steps={self.steps}{options}{'' if self.spacing else ', uneven'})"

@@ -1,0 +1,215 @@
+"""The finite-difference basis: one coefficient for each node."""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import _checks
+from pilr._kernels import windows
+from pilr._kernels.windows import Lattice, Rule
+from pilr._threads import in_chunks
+from pilr._types import Array, Matrix
+from pilr.bases.axis import Axis
+from pilr.bases.base import Basis, axis_name
+from pilr.bases.points import Local, Orders, Points, tensor
+from pilr.bases.sampling import call
+
+INTERPOLATIONS = {"auto": None, "constant": 1, "linear": 2, "cubic": 4}
+
+
+def lattice_of(axes: Sequence[Axis], mask: Array | None = None) -> Lattice:
+    nodes = np.zeros((len(axes), max((axis.size + 1 for axis in axes if not axis.spacing), default=1)))
+    for k, axis in enumerate(axes):
+        if not axis.spacing:
+            nodes[k, : axis.steps + 1] = axis.ends
+    return Lattice(
+        np.array([axis.size for axis in axes], np.int64),
+        np.array([axis.periodic for axis in axes]),
+        np.array([axis.spacing for axis in axes]),
+        nodes,
+        np.empty(0, np.int64) if mask is None else np.where(mask.ravel(), np.cumsum(mask) - 1, -1),
+    )
+
+
+def stencils(lattice: Lattice, rules: Sequence[Rule], positions: Array) -> tuple[Array, Array, Array]:
+    """Columns, weights and status (see `windows`) at fractional indices of shape (n, axes)."""
+    width = math.prod(
+        1 if rule.order == 0 and not rule.average and np.all(x == np.rint(x)) else rule.width
+        for rule, x in zip(rules, positions.T)
+    )
+    _checks.require_memory(16.0 * len(positions) * width, "A table of stencils", "lower the accuracy")
+    columns, values = np.zeros((len(positions), width), np.int64), np.zeros((len(positions), width))
+    status, table = np.empty(len(positions), np.int8), np.array(rules, np.float64)
+    positions = _checks.kernel_array(positions)
+
+    def work(a: int, b: int) -> None:
+        windows.tabulate(lattice, table, positions[a:b], columns[a:b], values[a:b], status[a:b])
+
+    in_chunks(work, len(positions), 2000)
+    return columns, values, status
+
+
+def difference(axis: Axis, order: int, rows: int | None = None) -> Matrix:
+    """L^order times the shortest difference of that order, wherever it fits (or in the first `rows` places)."""
+    order = min(order, axis.size - 1)
+    rows = rows or (axis.size if axis.periodic else axis.size - order)
+    rule = Rule(order, order + 1, order + 1)
+    columns, values, _ = stencils(lattice_of([axis]), [rule], np.arange(rows)[:, None] + order / 2)
+    return Local(columns, values * (axis.stop - axis.start) ** order, axis.size).csr()
+
+
+class Grid(Basis):
+    """Values at the nodes of a tensor grid, in C order. Derivatives are finite differences.
+
+    Parameters
+    ----------
+    **axes : Axis
+        One to four axes, in the order of the columns of X.
+    interpolation : str
+        How a point between nodes is read: "constant" (the paper's cells), "linear", "cubic", or "auto"
+        (to each axis's accuracy).
+    mask : boolean array or callable of the coordinates, optional
+        The nodes to keep.
+    """
+
+    is_local = True
+
+    def __init__(self, *, interpolation: str = "auto", mask: Any = None, **axes: Axis) -> None:
+        for name, value in (("interpolation", interpolation), ("mask", mask)):
+            if isinstance(value, Axis):
+                axis_name(name)
+        if not 1 <= len(axes) <= 4:
+            raise ValueError(f"a Grid has 1 to 4 axes, as in Grid(x=Axis(0, 1, steps=10)), got {len(axes)}")
+        for name, axis in axes.items():
+            if not isinstance(axis, Axis):
+                raise ValueError(
+                    f"the axis {name} is {axis!r}; give Axis(start, stop, steps) or Axis.from_nodes(nodes)"
+                )
+        self.axis = {axis_name(name): axis for name, axis in axes.items()}
+        self.interpolation = _checks.choice(interpolation, "interpolation", INTERPOLATIONS)
+        self.domain = {name: (axis.start, axis.stop) for name, axis in self.axis.items()}
+        self.shape = tuple(axis.size for axis in self.axis.values())
+        self.size = math.prod(self.shape)
+        _checks.require_memory(
+            8.0 * self.size, f"One field on a grid of shape {self.shape}", "use fewer steps"
+        )
+        self.mask = None if mask is None else self.selection(mask, "mask")
+        if self.mask is not None:
+            self.size = int(self.mask.sum())
+
+    def mesh(self) -> dict[str, Array]:
+        """The nodes along each axis, shaped to broadcast against each other."""
+        return dict(zip(self.axes, np.ix_(*(axis.nodes for axis in self.axis.values()))))
+
+    def selection(self, chosen: Any, what: str) -> Array:
+        """A boolean array of the grid's shape, from such an array or from a callable."""
+        values = (
+            np.broadcast_to(call(chosen, self.mesh(), what), self.shape)
+            if callable(chosen)
+            else np.asarray(chosen)
+        )
+        if values.shape != self.shape or not np.isin(values, (0, 1)).all():
+            raise ValueError(
+                f"{what} must be boolean with the grid's shape {self.shape}, got {values.dtype} {values.shape}"
+            )
+        if not values.any():
+            raise ValueError(f"{what} is False at every node; it must be True at the nodes to use")
+        return np.array(values, dtype=bool, order="C")
+
+    @property
+    def nodes(self) -> Array:
+        """The coordinates of the kept nodes, shape (d, axes)."""
+        return np.column_stack([self.flatten(x) for x in self.mesh().values()])
+
+    @functools.cached_property
+    def lattice(self) -> Lattice:
+        return lattice_of(list(self.axis.values()), self.mask)
+
+    @property
+    def stepped(self) -> int | None:
+        """The index of the axis that is stepped along; the first, if several have such a scheme."""
+        return next((k for k, a in enumerate(self.axis.values()) if a.is_stepped and not a.periodic), None)
+
+    def flatten(self, values: Any) -> Array:
+        """Values that broadcast to the grid's shape, at the kept nodes."""
+        full = np.broadcast_to(values, self.shape)
+        return full.ravel() if self.mask is None else full[self.mask]
+
+    def unflatten(self, w: Array) -> Array:
+        """Coefficients, shape (..., d), in the grid's shape, with NaN at masked nodes."""
+        if self.mask is None:
+            return w.reshape(*w.shape[:-1], *self.shape)
+        full = np.full((*w.shape[:-1], *self.shape), np.nan)
+        full[..., self.mask] = w
+        return full
+
+    def table(self, points: Points, orders: Orders) -> Local:
+        positions = np.column_stack([axis.position(points[name]) for name, axis in self.axis.items()])
+        if self.interpolation == "constant":
+            positions = np.minimum(np.floor(positions), [axis.steps for axis in self.axis.values()])
+        rules = [
+            axis.point_rule(
+                orders.get(name, 0), None if orders.get(name) else INTERPOLATIONS[self.interpolation]
+            )
+            for name, axis in self.axis.items()
+        ]
+        columns, values, status = stencils(self.lattice, rules, positions)
+        if (lost := np.flatnonzero(status == windows.IMPOSSIBLE)).size:
+            where = ", ".join(f"{name} = {points[name][lost[0]]:g}" for name in self.axes)
+            raise ValueError(
+                f"{lost.size} of {len(status)} points lie outside the mask, or where it is too thin for the "
+                f"derivative (first: row {lost[0]}, {where}); drop them or widen the mask"
+            )
+        return Local(columns, values, self.size)
+
+    def breaks(self, axis: str) -> Array:
+        """Stencils change at the nodes, and halfway between them."""
+        ends = self.axis[axis].ends
+        return np.interp(np.arange(2 * len(ends) - 1) / 2, np.arange(len(ends)), ends)
+
+    def resolution(self, axis: str) -> int:
+        return max(self.axis[axis].accuracy, INTERPOLATIONS[self.interpolation] or 2)
+
+    def highest_order(self, axis: str) -> float:
+        return math.inf if self.axis[axis].periodic else self.axis[axis].steps
+
+    def wraps(self, axis: str) -> bool:
+        return self.axis[axis].periodic
+
+    def overhang(self, axis: str) -> float:
+        return float(np.diff(self.axis[axis].ends[-2:])[0]) if self.interpolation == "constant" else 0.0
+
+    def check_combinable(self) -> None:
+        if self.mask is not None or any(axis.is_stepped for axis in self.axis.values()):
+            raise ValueError(
+                f"{self!r} is masked or stepped, so it cannot join another basis; put every axis in the Grid"
+            )
+
+    def default_points(self, orders: Orders, fixed: Collection[str], tight: bool) -> Points:
+        spans = {n: a.rows(0, (orders.get(n, 0) + 1) // 2) for n, a in self.axis.items() if n not in fixed}
+        return tensor({n: self.axis[n].nodes[int(first) :][:rows]} for n, (first, rows) in spans.items())
+
+    def mean_square_root(self, axis: str | None, order: int) -> Matrix:
+        if axis is None:
+            return sp.eye_array(self.size, format="csr") / math.sqrt(self.size)
+        k = self.axes.index(axis)
+        order = min(order, self.shape[k] - 1)
+        along = self.axis[axis]
+        positions = [np.arange(size, dtype=float) for size in self.shape]
+        positions[k] = np.arange(along.size if along.periodic else along.size - order) + order / 2
+        rules = [
+            Rule(order, order + 1, order + 1) if j == k else Rule(0, 1, 1) for j in range(len(self.shape))
+        ]
+        places = np.stack(np.meshgrid(*positions, indexing="ij"), axis=-1).reshape(-1, len(positions))
+        columns, values, status = stencils(self.lattice, rules, places)
+        fits = status == windows.CENTRED
+        scale = (along.stop - along.start) ** order / math.sqrt(max(fits.sum(), 1))
+        return Local(columns[fits], scale * values[fits], self.size).csr()
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{name}={axis!r}" for name, axis in self.axis.items())
+        return f"Grid({axes}{'' if self.mask is None else ', masked'})"

@@ -1,0 +1,101 @@
+"""Sets of points, held as one array for each axis, and tables of local functions at them."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import _checks
+from pilr._types import Array, Matrix
+
+Points: TypeAlias = Mapping[str, Array]
+Orders: TypeAlias = Mapping[str, int]
+
+
+class Local(NamedTuple):
+    """A sparse table with the same number of slots in each row. Unused slots hold the value 0."""
+
+    columns: Array
+    values: Array
+    size: int
+
+    def csr(self) -> Matrix:
+        used = self.values != 0
+        starts = np.concatenate([[0], np.cumsum(used.sum(axis=1))])
+        matrix = sp.csr_array((self.values[used], self.columns[used], starts), shape=(len(used), self.size))
+        matrix.sum_duplicates()
+        return matrix
+
+
+def as_matrix(table: Array | Local) -> Matrix:
+    return table.csr() if isinstance(table, Local) else table
+
+
+def as_dense(table: Array | Local) -> Array:
+    return table.csr().toarray() if isinstance(table, Local) else table
+
+
+def count_of(points: Points) -> int:
+    return len(next(iter(points.values()))) if points else 1
+
+
+def tensor(sets: Iterable[Points]) -> dict[str, Array]:
+    """Every combination of one point from each set; the last set varies fastest."""
+    result: dict[str, Array] = {}
+    for points in sets:
+        before, here = count_of(result), count_of(points)
+        _checks.require_memory(
+            8.0 * before * here * (len(result) + 2), "A tensor grid of points", "use fewer"
+        )
+        result = {axis: np.repeat(x, here) for axis, x in result.items()}
+        result |= {axis: np.tile(x, before) for axis, x in points.items()}
+    return result
+
+
+@functools.cache
+def _legendre(size: int) -> tuple[Array, Array]:
+    return np.polynomial.legendre.leggauss(size)
+
+
+def gauss(breaks: Array, size: int) -> tuple[Array, Array]:
+    """Nodes and weights, at least `size` between each pair of breaks."""
+    panels = -(-size // 64)  # longer rules lose digits
+    ends = np.interp(np.arange((len(breaks) - 1) * panels + 1) / panels, np.arange(len(breaks)), breaks)
+    x, weights = _legendre(min(size, 64))
+    half = np.diff(ends)[:, None] / 2
+    return (ends[:-1, None] + half * (x + 1)).ravel(), (half * weights).ravel()
+
+
+def chebyshev_points(bounds: tuple[float, float], size: int) -> Array:
+    low, high = bounds
+    return low + (high - low) * np.sin(np.pi * (np.arange(size) + 0.5) / (2 * size)) ** 2
+
+
+def read_points(X: Any, axes: tuple[str, ...], name: str = "X") -> dict[str, Array]:
+    """The columns of X by axis. A DataFrame or a dict is matched by name."""
+    order = f"({', '.join(axes)})"
+    labels = list(X) if isinstance(X, Mapping) else list(getattr(X, "columns", ()))
+    if any(isinstance(label, str) for label in labels):
+        found = {str(label).strip("\ufeff \t"): label for label in labels}
+        if missing := [axis for axis in axes if axis not in found]:
+            raise ValueError(
+                f"{name} has no column {missing[0]!r}, only {', '.join(map(repr, found))}; name its columns "
+                f"after the axes {order}, or pass an array in that order"
+            )
+        columns = [_checks.real_array(X[found[axis]], f"{name}[{axis!r}]") for axis in axes]
+        if any(column.ndim > 1 for column in columns) or len({column.size for column in columns} - {1}) > 1:
+            raise ValueError(
+                f"the columns of {name} have the shapes {[c.shape for c in columns]}; make them equal"
+            )
+        return dict(zip(axes, np.broadcast_arrays(*map(np.atleast_1d, columns))))
+    array = _checks.real_array(X, name)
+    if array.ndim == 1 and len(axes) == 1:
+        array = array[:, None]
+    if array.ndim != 2 or array.shape[1] != len(axes):
+        raise ValueError(
+            f"{name} has shape {array.shape}; give it one row for each point and one column for each of the "
+            f"axes {order}, so the shape (n, {len(axes)})"
+        )
+    return {axis: array[:, k] for k, axis in enumerate(axes)}

@@ -1,0 +1,5 @@
+"""How an equation is stated, and its translation to a pointwise function. The only user of SymPy."""
+
+from pilr.equation.statement import Condition, Equation, Unknown, UnknownField
+
+__all__ = ["Condition", "Equation", "Unknown", "UnknownField"]

@@ -1,0 +1,258 @@
+"""From a syntax tree to a SymPy expression in atoms, with every `diff` carried out."""
+
+import ast
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import sympy
+
+from pilr._checks import closest
+from pilr._kernels.tape import OPERATIONS
+from pilr.equation import syntax
+from pilr.equation.scope import Atom, Scope, split_derivative
+
+Expr: TypeAlias = Any
+#: For each axis, the accuracy at which fluxes are differenced along it; 0 takes the chain rule.
+FluxAccuracy: TypeAlias = tuple[int, ...]
+
+
+class _Sign(sympy.Function):
+    """SymPy's own sign and abs are functions of a complex variable, with derivatives to match."""
+
+    def fdiff(self, argindex: int = 1) -> Expr:
+        return sympy.S.Zero
+
+
+class _Abs(sympy.Function):
+    def fdiff(self, argindex: int = 1) -> Expr:
+        return _Sign(self.args[0])
+
+
+#: The SymPy function behind each one-argument operation of a tape.
+PRIMITIVES: dict[str, Any] = {"abs": _Abs, "sign": _Sign} | {
+    name: getattr(sympy, name) for name in list(OPERATIONS)[5:] if name not in ("abs", "sign")
+}
+
+
+def _apply(name: str, x: Expr) -> Expr:
+    if not x.is_number:
+        return PRIMITIVES[name](x)
+    with np.errstate(all="ignore"):  # in floating point: SymPy would try exp(exp(100)) in full
+        return sympy.Float(float(OPERATIONS[name](float(x))))
+
+
+_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    **{name: lambda x, name=name: _apply(name, x) for name in PRIMITIVES},
+    **{
+        f"arc{name[1:]}": lambda x, name=name: _apply(name, x)
+        for name in PRIMITIVES
+        if name.startswith("a") and name != "abs"
+    },
+    "ln": lambda x: _apply("log", x),
+    "log10": lambda x: _apply("log", x) / math.log(10),
+    "log2": lambda x: _apply("log", x) / math.log(2),
+    "sec": lambda x: 1 / _apply("cos", x),
+    "csc": lambda x: 1 / _apply("sin", x),
+    "cot": lambda x: 1 / _apply("tan", x),
+    "sech": lambda x: 1 / _apply("cosh", x),
+    "erfc": lambda x: 1 - _apply("erf", x),
+    "heaviside": lambda x: (1 + _apply("sign", x)) / 2,
+    "min": lambda a, b: (a + b - _apply("abs", a - b)) / 2,
+    "max": lambda a, b: (a + b + _apply("abs", a - b)) / 2,
+}
+
+
+def flux_points(order: int, accuracy: int) -> int:
+    """Points in the difference of a flux. Above accuracy 2 one is spare, for rows near an edge."""
+    return order + 1 if accuracy == 2 else order + accuracy
+
+
+def _size(expr: Expr, seen: dict[Expr, int]) -> int:
+    if expr not in seen:
+        seen[expr] = 1 + sum(_size(argument, seen) for argument in expr.args)
+    return seen[expr]
+
+
+class Lowering:
+    """Translates one text. `atoms` gives the meaning of each symbol in the result."""
+
+    def __init__(self, text: str, scope: Scope) -> None:
+        self.text, self.scope = text, scope
+        self.atoms: dict[Expr, Atom] = {}
+        self._symbols: dict[Atom, Expr] = {}
+        self._values = {"pi": math.pi, "π": math.pi}
+        self._values = {k: v for k, v in self._values.items() if not scope.kind(k)} | dict(scope.values)
+        self._plain = (0,) * len(scope.axes)
+
+    def error(self, problem: str, remedy: str) -> ValueError:
+        return ValueError(f"{problem} in {syntax.quoted(self.text)}; {remedy}")
+
+    def symbol(self, atom: Atom) -> Expr:
+        if max(atom.orders, default=0) > syntax.MAX_ORDER:
+            raise self.error(f"a derivative has order {max(atom.orders)}", f"the limit is {syntax.MAX_ORDER}")
+        if atom not in self._symbols:
+            self._symbols[atom] = sympy.Symbol(f"a{len(self._symbols):05}")
+            self.atoms[self._symbols[atom]] = atom
+        return self._symbols[atom]
+
+    def symbols_in(self, expr: Expr, *kinds: str) -> list[Expr]:
+        return sorted((s for s in expr.free_symbols if self.atoms[s].kind in kinds), key=lambda s: s.name)
+
+    def degree(self, expr: Expr) -> float:
+        """The degree of `expr` as a polynomial in the fields; infinite if it is none."""
+        if expr.is_Symbol:
+            return float(self.atoms[expr].kind == "field")
+        degrees = [self.degree(argument) for argument in expr.args]
+        if not any(degrees):
+            return 0.0
+        if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+            return degrees[0] * int(expr.exp)
+        return max(degrees) if expr.is_Add else sum(degrees) if expr.is_Mul else math.inf
+
+    def lower(self, node: ast.expr, flux: FluxAccuracy) -> Expr:
+        if isinstance(node, ast.Constant):
+            result = sympy.Float(float(str(node.value)))  # through text, a huge integer becomes inf
+        elif isinstance(node, ast.Name):
+            result = self._name(node.id)
+        elif isinstance(node, ast.UnaryOp):
+            result = self.lower(node.operand, flux) * (-1 if isinstance(node.op, ast.USub) else 1)
+        elif isinstance(node, ast.BinOp):
+            result = self._binary(node.op, self.lower(node.left, flux), self.lower(node.right, flux))
+        else:
+            assert isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+            result = self._call(node.func.id, node.args, flux)
+        factor = result.as_coeff_Mul()[0]
+        if result.has(sympy.zoo, sympy.nan, sympy.I) or not math.isfinite(float(factor)):
+            raise self.error(
+                f"{syntax.quoted(ast.unparse(node))} is not finite and real", "check its numbers"
+            )
+        return result
+
+    def _name(self, name: str) -> Expr:
+        if name in self._values:
+            return sympy.Float(self._values[name])
+        if kind := self.scope.kind(name):
+            return self.symbol(Atom(kind, name, self._plain))
+        split = split_derivative(name, self.scope.axes)
+        if split is None or self.scope.kind(split[0]) not in ("field", "varying", "constant"):
+            raise self.scope.unknown_name(name, self.text)
+        return self.differentiate(self._name(split[0]), split[1])
+
+    def _binary(self, operator: ast.operator, a: Expr, b: Expr) -> Expr:
+        if isinstance(operator, ast.Add | ast.Sub):
+            return a + b if isinstance(operator, ast.Add) else a - b
+        if isinstance(operator, ast.Mult):
+            return a * b
+        if isinstance(operator, ast.Div):
+            return sympy.nan if b.is_zero else a / b
+        if not b.is_number:
+            return a**b
+        if a.is_number:
+            with np.errstate(all="ignore"):
+                return sympy.Float(float(np.power(float(a), float(b))))
+        if abs(b) > syntax.MAX_EXPONENT:
+            raise self.error(f"an exponent is {float(b):g}", f"the limit is {syntax.MAX_EXPONENT}")
+        twice = 2 * float(b)
+        return a ** (sympy.Rational(int(twice), 2) if twice.is_integer() else b)
+
+    def _call(self, name: str, arguments: list[ast.expr], flux: FluxAccuracy) -> Expr:
+        if name == "diff":
+            return self._diff(arguments, flux)
+        if self.scope.kind(name) or name in self._values:
+            raise self.error(
+                f"{name!r} is called like a function", f"write it bare, and write a product as {name}*(...)"
+            )
+        if name not in _FUNCTIONS:
+            guess = closest(name, [*_FUNCTIONS, "diff"])
+            remedy = f"did you mean {guess!r}?" if guess else f"the functions are {', '.join(_FUNCTIONS)}"
+            raise self.error(f"unknown function {name!r}", remedy)
+        wanted = 2 if name in ("min", "max") else 1
+        if len(arguments) != wanted:
+            raise self.error(f"{name} has {len(arguments)} arguments", f"it takes {wanted}")
+        return _FUNCTIONS[name](*(self.lower(argument, flux) for argument in arguments))
+
+    def _diff_arguments(self, arguments: list[ast.expr]) -> tuple[ast.expr, int, int]:
+        order = arguments[2] if len(arguments) == 3 else ast.Constant(1)
+        if not (
+            len(arguments) in (2, 3)
+            and isinstance(arguments[1], ast.Name)
+            and isinstance(order, ast.Constant)
+            and isinstance(order.value, int)
+        ):
+            raise self.error("diff has the wrong arguments", "write diff(expr, x) or diff(expr, x, 2)")
+        if arguments[1].id not in self.scope.axes:
+            raise self.error(
+                f"the basis has no axis {arguments[1].id!r}, which is used",
+                f"its axes are {', '.join(self.scope.axes)}",
+            )
+        return arguments[0], self.scope.axes.index(arguments[1].id), order.value
+
+    def _diff(self, arguments: list[ast.expr], flux: FluxAccuracy) -> Expr:
+        node, axis, order = self._diff_arguments(arguments)
+        while isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "diff":
+            inner_node, inner_axis, inner_order = self._diff_arguments(node.args)
+            if inner_axis != axis:
+                break
+            node, order = inner_node, order + inner_order
+        if order > syntax.MAX_ORDER:
+            raise self.error(f"a derivative has order {order}", f"the limit is {syntax.MAX_ORDER}")
+        inner = self.lower(node, tuple(0 if k == axis else p for k, p in enumerate(flux)))
+        degree = self.degree(inner)
+        plain = degree == 0 or (degree == 1 and not self.symbols_in(inner, "axis", "varying"))
+        if plain or not flux[axis] or not order:
+            return self.differentiate(inner, tuple(order * (k == axis) for k in range(len(flux))))
+        terms = []
+        for point in range(flux_points(order, flux[axis])):
+            here = (axis, order, point)
+            moved = {
+                s: self.symbol(self.atoms[s]._replace(site=tuple(sorted((*self.atoms[s].site, here)))))
+                for s in self.symbols_in(inner, "field", "axis", "varying")
+            }
+            terms.append(self.symbol(Atom("weight", "", self._plain, (here,))) * inner.xreplace(moved))
+        return self._bounded(sympy.Add(*terms))
+
+    def _bounded(self, expr: Expr) -> Expr:
+        if _size(expr, {}) > syntax.MAX_TERMS:
+            raise self.error(
+                f"the derivatives expand to more than {syntax.MAX_TERMS} terms",
+                "name an inner expression as a second field",
+            )
+        return expr
+
+    def partial(self, expr: Expr, rates: dict[Expr, Expr]) -> Expr:
+        """The derivative of `expr` when each symbol in `rates` changes at that rate."""
+        seen = dict(rates)
+
+        # SymPy's diff revisits shared subexpressions, which takes exponential time on nested ones.
+        def rate(e: Expr) -> Expr:
+            if e not in seen:
+                changing = [(k, r) for k, r in enumerate(map(rate, e.args)) if r != 0]
+                seen[e] = sympy.Add(*(r * slope(e, k) for k, r in changing))
+            return seen[e]
+
+        def slope(e: Expr, k: int) -> Expr:
+            if e.is_Add:
+                return sympy.S.One
+            if e.is_Mul:
+                return sympy.Mul(*e.args[:k], *e.args[k + 1 :])
+            if e.is_Pow:
+                return e * sympy.log(e.base) if k else e.exp * e.base ** (e.exp - 1)
+            return e.fdiff(1)
+
+        return rate(expr)
+
+    def differentiate(self, expr: Expr, orders: tuple[int, ...]) -> Expr:
+        """The total derivative, by the chain rule."""
+        for axis in (k for k, order in enumerate(orders) for _ in range(order)):
+            rates = {
+                s: sympy.S.One
+                for s in self.symbols_in(expr, "axis")
+                if self.atoms[s].name == self.scope.axes[axis]
+            }
+            for s in self.symbols_in(expr, "field", "varying"):
+                raised = tuple(q + (k == axis) for k, q in enumerate(self.atoms[s].orders))
+                rates[s] = self.symbol(self.atoms[s]._replace(orders=raised))
+            expr = self._bounded(self.partial(expr, rates))
+        return expr

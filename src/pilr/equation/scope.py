@@ -1,0 +1,115 @@
+"""What each name in an equation means, once the axes are known."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from pilr._checks import closest
+from pilr.equation import syntax
+from pilr.equation.statement import Equation, Unknown, UnknownField
+
+Kind: TypeAlias = Literal["field", "axis", "constant", "varying", "weight"]
+#: Where a flux is read: for each differenced axis (axis, order of the difference, which of its points).
+Site: TypeAlias = tuple[tuple[int, int, int], ...]
+
+
+class Atom(NamedTuple):
+    """One input of a pointwise function. An atom of kind "field" is called a jet."""
+
+    kind: Kind
+    name: str
+    orders: tuple[int, ...]  # derivatives along each axis
+    site: Site = ()
+
+
+class Scope(NamedTuple):
+    """The names an equation may use. It is hashable, so that translations can be cached."""
+
+    axes: tuple[str, ...]
+    fields: tuple[str, ...] = ()
+    constants: tuple[str, ...] = ()
+    varying: tuple[str, ...] = ()
+    unknown: tuple[str, ...] = ()  # among the constants and the varying
+    values: tuple[tuple[str, float], ...] = ()  # parameters that are replaced by their numbers
+
+    def kind(self, name: str) -> Kind | None:
+        if name in self.constants:
+            return "constant"
+        if name in self.varying:
+            return "varying"
+        return "field" if name in self.fields else "axis" if name in self.axes else None
+
+    def unknown_name(self, name: str, text: str) -> ValueError:
+        """The error for a name that means nothing here."""
+        start = f"unknown name {name!r} in {syntax.quoted(text)}; "
+        stem, _, suffix = name.rpartition("_")
+        if stem in self.fields:
+            lacking = [letter for letter in suffix if letter not in self.axes]
+            return ValueError(
+                f"{start}the basis has no axis {(lacking or [suffix])[0]!r}, only {', '.join(self.axes)}. "
+                f"Add the axis, or write diff({stem}, axis) for an axis with a longer name"
+            )
+        known = {"pi": "constant"} | dict.fromkeys(self.axes, "axis") | dict.fromkeys(self.fields, "field")
+        known |= dict.fromkeys(self.constants + self.varying, "parameter")
+        if guess := closest(name, known):
+            return ValueError(f"{start}did you mean the {known[guess]} {guess!r}?")
+        return ValueError(
+            f"{start}give it a value in params, or list it in fields (the axes are {', '.join(self.axes)})"
+        )
+
+
+def split_derivative(name: str, axes: Sequence[str]) -> tuple[str, tuple[int, ...]] | None:
+    """`u_xxt` as ("u", its order along each axis), if the suffix is made of axes."""
+    stem, _, suffix = name.rpartition("_")
+    letters = [suffix] if suffix in axes else list(suffix)
+    if stem and letters and all(letter in axes for letter in letters):
+        return stem, tuple(letters.count(axis) for axis in axes)
+    return None
+
+
+def _infer_field(equation: Equation, axes: tuple[str, ...]) -> str:
+    taken = {*equation.params, *axes, "pi", "π"}
+    free = [
+        (name, inside) for text in equation.texts for name, inside in syntax.names(text) if name not in taken
+    ]
+    splits = {name: split_derivative(name, axes) for name, _ in free}
+    guesses = (
+        [split[0] for split in splits.values() if split],
+        [name for name, inside in free if inside and not splits[name]],
+        [
+            name.rpartition("_")[0] for name in splits if "_" in name.strip("_")
+        ],  # along an axis that is lacking
+        [name for name in splits if not splits[name]],
+    )
+    shown = syntax.quoted("; ".join(equation.texts))
+    for guess in guesses:
+        found = [name for name in dict.fromkeys(guess) if name not in taken]
+        if len(found) > 1:  # a misspelt parameter is better reported as such, later
+            found = [name for name in found if not closest(name, equation.params)] or found
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise ValueError(
+                f"{shown} has several unknown names, {', '.join(map(repr, found))}; give values in params, "
+                f"or for a system fix their order with fields={found}"
+            )
+    raise ValueError(f"{shown} has no unknown function: every name in it is an axis or a parameter")
+
+
+def scope_of(equation: Equation, axes: tuple[str, ...]) -> Scope:
+    """The equation's names on a basis with these axes."""
+    fields = equation.fields or (_infer_field(equation, axes),)
+    if clash := [name for name in fields if name in axes]:
+        raise ValueError(f"{clash[0]!r} is both a field and an axis; rename one of them")
+    params = equation.params
+    constants = tuple(name for name, value in params.items() if isinstance(value, float | Unknown))
+    return Scope(
+        axes,
+        fields,
+        constants,
+        varying=tuple(name for name in params if name not in constants),
+        unknown=tuple(name for name, value in params.items() if isinstance(value, Unknown | UnknownField)),
+        # A term that vanishes must not widen the stencil.
+        values=tuple(
+            (name, 0.0) for name, value in params.items() if isinstance(value, float) and value == 0
+        ),
+    )

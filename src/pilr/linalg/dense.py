@@ -1,0 +1,192 @@
+"""The dense route: Cholesky where it is verified, else a basis in which D is diagonal."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+from scipy.linalg import blas, lapack
+
+from pilr import _checks
+from pilr._threads import blas_threads
+from pilr._types import EPS, Array, Matrix
+from pilr.linalg.matrices import apply, dense, reciprocal, row_norms, scaled, svd, times, triangle
+from pilr.linalg.penalty import Penalty, equilibration
+from pilr.linalg.route import Factor, Unsuitable
+from pilr.linalg.subspace import Subspace
+
+#: Cholesky is used up to this condition number, where each refinement still gains three digits.
+REFINABLE = 1e13
+
+
+def compress_rows(pieces: Iterable[Array]) -> Array:
+    """The R of the rows of all the pieces, which are never held together."""
+    total = None
+    for piece in pieces:
+        width = piece.shape[1]
+        total = np.zeros((width, width), order="F") if total is None else total
+        total = lapack.dtpqrt(
+            0, min(width, 16 if width < 400 else 48), total, piece, overwrite_a=True, overwrite_b=True
+        )[0]
+    assert total is not None
+    return total
+
+
+class _Diagonalized:
+    """diag(rows) D diag(columns) = U diag(values) V', with `basis` = diag(columns) V. Rounding is set to zero."""
+
+    def __init__(self, penalty: Penalty, exact: bool) -> None:
+        D, magnitude = dense(penalty.constraints), penalty.magnitude()
+        _checks.require_memory(
+            8.0 * penalty.size * (6 * penalty.size + 3 * len(D)), "The dense route", "use a Grid or a BSpline"
+        )
+        if magnitude is None:
+            magnitude = D
+            self.rows, columns = reciprocal(row_norms(D)) if exact else np.ones(len(D)), np.ones(penalty.size)
+        else:
+            self.rows, columns = equilibration(magnitude, rows=exact)
+        left, values, right = svd(scaled(D, self.rows, columns), full=len(D) < penalty.size)
+        largest = max(values.max(initial=0), row_norms(scaled(magnitude, self.rows, columns).T).max())
+        rank = np.count_nonzero(values > max(*D.shape, 16) * EPS * largest)
+        self.left, self.values, self.basis = left[:, :rank], values[:rank], columns[:, None] * right.T
+        self.log_volume = 2 * float(np.log(columns).sum())
+
+
+class DensePrior(Subspace):
+    name = "dense"
+
+    def __init__(self, design: Matrix, penalty: Penalty, ratio: float) -> None:
+        self.design, self.ratio, size, L = design, ratio, penalty.size, penalty.root
+        exact, self.parts = ratio == math.inf, None
+        if ratio == 0 or penalty.constraints.shape[0] == 0:
+            self.freedom, self.basis = size, None
+            self.triangle = None if L is None else triangle(dense(L))
+            return
+        if ("dense", exact) not in penalty.shared:
+            penalty.shared["dense", exact] = _Diagonalized(penalty, exact)
+        parts = self.parts = penalty.shared["dense", exact]
+        rank = len(parts.values)
+        self.basis = parts.basis[:, rank:] if exact else parts.basis
+        self.freedom = self.basis.shape[1]
+        self.rooted = self.basis if L is None else L @ self.basis
+        self.root = L
+        if exact:
+            self.triangle = triangle(self.rooted)
+        else:  # each heavy row is the pivot of its own column, so no weight can swamp the rows of L
+            heavy = np.diag(np.pad(math.sqrt(ratio) * parts.values, (0, size - rank)))
+            self.triangle, self.reflectors, self.blocks, _ = lapack.dtpqrt(
+                0, min(size, 32), heavy, self.rooted
+            )
+            self.logdet = 2 * float(np.log(np.abs(self.triangle.diagonal())).sum()) - parts.log_volume
+
+    def _solve(self, vectors: Array, transposed: bool) -> Array:
+        if self.triangle is None or not vectors.size:
+            return vectors
+        return scipy.linalg.solve_triangular(
+            self.triangle, vectors.T, trans=int(transposed), check_finite=False
+        ).T
+
+    def whiten(self, rows: Matrix) -> Array:
+        return self._solve(dense(rows) if self.basis is None else rows @ self.basis, True)
+
+    def expand(self, z: Array) -> Array:
+        return self._solve(z, False) if self.basis is None else self._solve(z, False) @ self.basis.T
+
+    def inverse(self, vectors: Array) -> Array:
+        return self.expand(self.whiten(vectors))
+
+    def mean(self, b: Array) -> Array:
+        if (parts := self.parts) is None:
+            return np.zeros((len(b), self.freedom))
+        along, rank = (b * parts.rows) @ parts.left, len(parts.values)
+        if self.ratio < math.inf:
+            top = np.pad(math.sqrt(self.ratio) * along.T, ((0, self.freedom - rank), (0, 0)))
+            bottom = np.zeros((len(self.rooted), len(b)))
+            return self.expand(lapack.dtpmqrt(0, self.reflectors, self.blocks, top, bottom, trans="T")[0].T)
+        w = (along / parts.values) @ parts.basis[:, :rank].T
+        for _ in range(2):
+            w -= self.expand(
+                self._solve((w if self.root is None else apply(self.root, w)) @ self.rooted, True)
+            )
+        return w
+
+
+def refine(
+    inverse: Callable[[Array], Array],
+    design: Matrix,
+    penalty: Penalty,
+    xi: float,
+    nu: float,
+    y: Array,
+    b: Array | None,
+) -> Array:
+    """Solves with an approximate H^-1, correcting by the residuals of the rows until they stop mattering."""
+    D, L = penalty.constraints if nu else None, penalty.root
+    gradient = times(y, design) if b is None or D is None else times(y, design) + nu * times(b, D)
+    w, previous = inverse(gradient), 1.0
+    for _ in range(8):
+        gradient = times(y - apply(design, w), design) - xi * (w if L is None else times(apply(L, w), L))
+        if D is not None:
+            gradient -= nu * times(apply(D, w) if b is None else apply(D, w) - b, D)
+        step = inverse(gradient)
+        w += step
+        change = float(np.max(row_norms(step) / np.maximum(row_norms(w), 1e-300), initial=0))
+        if change * min(change / previous, 1) <= 1e-12 or previous / 2 < change < 1e-10:
+            return w
+        previous = change
+    raise Unsuitable
+
+
+class DenseCholesky(Factor):
+    name = "dense"
+
+    def __init__(self, design: Matrix, penalty: Penalty, xi: float, nu: float) -> None:
+        self.design, self.penalty, self.xi, self.nu = design, penalty, xi, nu
+        size = penalty.size
+        _checks.require_memory(8.0 * size * size, "The dense route", "use a Grid or a BSpline")
+        H = np.zeros((size, size), order="F")
+        for rows, weight in ((design, 1.0), (penalty.constraints if nu else None, nu), (penalty.root, xi)):
+            if sp.issparse(rows):
+                H += weight * (rows.T @ rows).toarray()
+            elif rows is not None and rows.size:
+                by_rows = rows.flags.c_contiguous
+                H = blas.dsyrk(
+                    weight,
+                    rows.T if by_rows else rows,
+                    1.0,
+                    H,
+                    trans=not by_rows,
+                    lower=True,
+                    overwrite_c=True,
+                )
+        if penalty.root is None:
+            H[np.diag_indices(size)] += xi
+        trace = float(np.trace(H))
+        self.lower, failed = lapack.dpotrf(H, lower=True, clean=False, overwrite_a=True)
+        self.condition = trace / (xi * penalty.floor)
+        if not failed and self.condition > 1e10:
+            self.condition = 1 / max(lapack.dpocon(self.lower, trace, uplo="L")[0], 1e-300)
+        if failed or self.condition > REFINABLE:
+            raise Unsuitable
+
+    def solve(self, y: Array, b: Array | None) -> Array:
+        inverse = functools.partial(lapack.dpotrs, self.lower, lower=True)
+        return refine(lambda g: inverse(g.T)[0].T, self.design, self.penalty, self.xi, self.nu, y, b)
+
+    def variances(self, rows: Matrix) -> Array:
+        if self.condition > 1e10:
+            raise Unsuitable
+        with blas_threads(True):
+            return (
+                row_norms(
+                    scipy.linalg.solve_triangular(self.lower, dense(rows).T, lower=True, check_finite=False).T
+                )
+                ** 2
+            )
+
+    def logdet(self) -> float:
+        if self.condition > 1e10:
+            raise Unsuitable
+        return 2 * float(np.log(self.lower.diagonal()).sum())

@@ -1,0 +1,278 @@
+"""The frontal route, for any sparse problem: Cholesky where the conditioning allows, else two-stage QR."""
+
+import functools
+import math
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from pilr import _checks, _native
+from pilr._threads import blas_threads, get_threads
+from pilr._types import Array, Matrix
+from pilr.linalg.dense import REFINABLE, refine
+from pilr.linalg.matrices import (
+    apply,
+    csr,
+    native,
+    reciprocal,
+    row_norms,
+    scaled,
+    smallest_singular_value,
+    times,
+)
+from pilr.linalg.penalty import Penalty
+from pilr.linalg.route import Curve, Factor, Gram, Prior, Score, Unsuitable
+
+#: Past this many observations, scores come from factorisations rather than from an n x n matrix.
+DUAL_LIMIT = 3000
+#: Variances and determinants cannot be refined, so they take Cholesky only up to this condition number.
+PRECISE = 1e10
+_SMALLER = "use a coarser grid or a lower smoothness"
+_FLUSH, _DEPENDENT = 2e-15, 1e-12
+
+
+def solve_normal(factor: _native.Frontal, x: Array) -> None:
+    """x <- (R'R)^-1 x."""
+    factor.forward(x, get_threads())
+    factor.backward(x, get_threads())
+
+
+def _norm_bound(A: Matrix) -> float:
+    """An upper bound on |A|^2, by Gershgorin's theorem on A'A."""
+    sizes = sp.csr_array((np.abs(A.data), A.indices, A.indptr), shape=A.shape)
+    return float(np.max(sizes.T @ (sizes @ np.ones(A.shape[1]))))
+
+
+class Fronts:
+    """The tree of the rows A, L and D, which serves every (xi, nu)."""
+
+    def __init__(self, design: Matrix, penalty: Penalty) -> None:
+        self.penalty, self.size = penalty, penalty.size
+        self.design, self.constraints = csr(design), csr(penalty.constraints)
+        self.root = sp.eye_array(self.size, format="csr") if penalty.root is None else csr(penalty.root)
+        blocks = [self.design, self.root, self.constraints]
+        self.tree = _native.Tree([native(A) for A in blocks], penalty.places(), get_threads())
+        self.bounds = (
+            _norm_bound(self.design),
+            1.0 if penalty.root is None else _norm_bound(self.root),
+            _norm_bound(self.constraints),
+        )
+
+    def cholesky(
+        self, data: float, xi: float, nu: float, limit: float
+    ) -> tuple[_native.Frontal | None, float]:
+        """The Cholesky factor and its condition number, if that is within the limit."""
+        largest, floor = (
+            data * self.bounds[0] + xi * self.bounds[1] + nu * self.bounds[2],
+            xi * self.penalty.floor,
+        )
+        # Under a smoothness norm the weakest directions are smooth, so scattered data may well hold them.
+        hope = floor + data * (self.penalty.root is not None) * float(np.sum(self.design.data**2)) / self.size
+        if not largest <= limit * hope:
+            return None, math.inf
+        _checks.require_memory(10 * self.tree.entries, "The sparse factor", _SMALLER)
+        weighted = zip((self.design, self.root, self.constraints), (data, xi, nu))
+        factor = self.tree.cholesky(
+            [(A.data, math.sqrt(weight), False) for A, weight in weighted], get_threads()
+        )
+        if not factor.singular and largest > min(limit, PRECISE) * floor:
+            floor = (
+                smallest_singular_value(
+                    functools.partial(solve_normal, factor), self.size, np.random.default_rng(0), 2
+                )
+                ** 2
+                / 3
+            )
+        return (None, math.inf) if factor.singular or largest > limit * floor else (factor, largest / floor)
+
+    @functools.cached_property
+    def unit_rows(self) -> tuple[Array, Array, float]:
+        """Factors that normalise the rows of D, its values after that, and the size at which a row is dependent."""
+        factors = reciprocal(row_norms(self.constraints))
+        independent = _native.peel(native(self.constraints), 1e-10)[0] == len(factors)
+        return factors, scaled(self.constraints, factors).data, _FLUSH if independent else _DEPENDENT
+
+
+class Triangle:
+    """R with R'R = data A'A + xi L'L + nu D'D. Infinite nu is a weight that no other row can feel."""
+
+    def __init__(self, fronts: Fronts, data: float, xi: float, nu: float, limit: float) -> None:
+        self.fronts, self.weights = fronts, (data, xi, nu)
+        tree, threads, D = fronts.tree, get_threads(), fronts.constraints
+        light = [(fronts.design.data, math.sqrt(data), False), (fronts.root.data, math.sqrt(xi), False)]
+        self.row_factors: Array | float = 1.0
+        self.heavy = 0.0
+        with blas_threads(False):
+            cholesky, self.condition = (
+                fronts.cholesky(data, xi, nu, limit) if nu < math.inf else (None, math.inf)
+            )
+            self.is_cholesky = cholesky is not None
+            _checks.require_memory(0 if cholesky else 40 * tree.entries, "The sparse factor", _SMALLER)
+            if cholesky:
+                self.factor = cholesky
+            elif nu == math.inf:
+                self.row_factors, values, tolerance = fronts.unit_rows
+                self.heavy = 1e20 * math.sqrt(data * fronts.bounds[0] + xi * fronts.bounds[1]) / tolerance
+                self.factor = tree.qr([*light, (values, 1.0, True)], self.heavy, tolerance, _FLUSH, threads)
+            else:
+                size = math.sqrt(fronts.bounds[2]) or 1.0
+                numbers = [*light, (D.data, float(nu > 0) / size, True)]
+                self.factor = tree.qr(numbers, math.sqrt(nu) * size or 1.0, _FLUSH, _FLUSH, threads)
+        if self.factor.singular:
+            raise Unsuitable
+        self.freedom = fronts.size - (self.factor.rank if self.heavy else 0)
+
+    def inverse(self, vectors: Array) -> Array:
+        x = np.array(vectors, order="C")
+        solve_normal(self.factor, x)
+        return x
+
+    def solve(self, y: Array, b: Array | None) -> Array:
+        data, xi, nu = self.weights
+        if self.is_cholesky:
+            design = self.fronts.design if data else self.fronts.design[:0]
+            return refine(self.inverse, design, self.fronts.penalty, xi, nu, y[:, : design.shape[0]], b)
+        x = np.zeros((len(y), self.fronts.size))
+        self.factor.project([y, None, None if b is None else b * self.row_factors], x, get_threads())
+        self.factor.backward(x, get_threads())
+        return x
+
+    def variances(self, rows: Matrix) -> Array:
+        with blas_threads(False):
+            return self.factor.variances(native(csr(rows)), get_threads())
+
+    @property
+    def logdet(self) -> float:
+        """Without the weight that stands for infinity."""
+        return self.factor.logdet - (2 * self.factor.rank * math.log(self.heavy) if self.heavy else 0)
+
+
+class FrontalPrior(Prior):
+    def __init__(self, fronts: Fronts, ratio: float) -> None:
+        self.fronts, self.ratio = fronts, ratio
+        self.triangle = Triangle(fronts, 0.0, 1.0, ratio, 1e6)
+        self.freedom = self.triangle.freedom
+
+    def mean(self, b: Array) -> Array:
+        return self.triangle.solve(np.zeros((len(b), self.fronts.design.shape[0])), b)
+
+    def inverse(self, vectors: Array) -> Array:
+        return self.triangle.inverse(vectors)
+
+    @functools.cached_property
+    def gram(self) -> Gram:
+        design = self.fronts.design
+        _checks.require_memory(
+            24.0 * design.shape[0] ** 2, "The kernel matrix of the observations", "give xi > 0"
+        )
+        with blas_threads(design.shape[0] > 500):
+            return Gram(self.triangle.factor.gram(native(design), get_threads()))
+
+    def _primal_score(self, misfit: Array, xi: float) -> Score:
+        fronts = self.fronts
+        triangle = Triangle(fronts, 1.0, xi, self.ratio * xi, PRECISE)
+        (w,) = triangle.solve(misfit[None], None)
+        energy = np.sum((misfit - fronts.design @ w) ** 2) + xi * np.sum((fronts.root @ w) ** 2)
+        if self.ratio < math.inf:
+            energy += self.ratio * xi * np.sum((fronts.constraints @ w) ** 2)
+        return Score(float(energy), triangle.logdet - self.triangle.logdet - self.freedom * math.log(xi))
+
+    def curve(self, misfit: Array) -> Curve:
+        design, n = self.fronts.design, len(misfit)
+        # Some twenty scores are wanted, each a factorisation of one matrix or the other.
+        is_dual = n <= DUAL_LIMIT and n**3 < 200 * self.fronts.tree.flops + 3e7
+
+        def score(xi: float) -> Score:
+            try:
+                if is_dual:
+                    return self.gram.score(misfit, xi)
+            except Unsuitable:
+                pass
+            return self._primal_score(misfit, xi)
+
+        return Curve(
+            score,
+            self.gram.trace if is_dual else n * float(self.triangle.variances(design[:: n // 64 + 1]).mean()),
+        )
+
+
+class FrontalFactor(Factor):
+    name = "frontal"
+
+    def __init__(self, fronts: Fronts, xi: float, nu: float, limit: float) -> None:
+        self.fronts, self.design, self.xi, self.nu = fronts, fronts.design, xi, nu
+        self.triangle = Triangle(fronts, 1.0, xi, nu, limit)
+
+    def solve(self, y: Array, b: Array | None) -> Array:
+        return self.triangle.solve(y, b)
+
+    def _precise(self) -> Triangle:
+        if self.triangle.is_cholesky and self.triangle.condition > PRECISE:
+            raise Unsuitable
+        return self.triangle
+
+    def variances(self, rows: Matrix) -> Array:
+        return self._precise().variances(rows)
+
+    def logdet(self) -> float:
+        if self.nu < math.inf:
+            return self._precise().logdet
+        return self.triangle.logdet - Triangle(self.fronts, 0.0, 1.0, math.inf, 0).logdet
+
+
+class Unpenalised(FrontalFactor):
+    """xi = 0. A vanishing xi stands in for it, and a second way takes over where the data leave w undetermined."""
+
+    def __init__(self, fronts: Fronts, nu: float) -> None:
+        scale = (fronts.bounds[0] or 1.0) / fronts.bounds[1]
+        super().__init__(fronts, 1e-30 * scale, nu, 0)
+        probe = np.random.default_rng(0).standard_normal((1, fronts.size))
+        self.undetermined = bool(
+            row_norms(
+                apply(fronts.root, self.triangle.inverse(times(apply(fronts.root, probe), fronts.root)))
+            )[0]
+            * self.xi
+            > 1e-7 * math.sqrt(fronts.bounds[1])
+        )
+        if (
+            self.undetermined and nu < math.inf
+        ):  # all the rows become constraints, met in the least-squares sense
+            self.size = math.sqrt(fronts.bounds[0] + nu * fronts.bounds[2]) or 1.0
+            numbers = [
+                (fronts.design.data, 1 / self.size, True),
+                (fronts.root.data, 1.0, False),
+                (fronts.constraints.data, math.sqrt(nu) / self.size, True),
+            ]
+            self.stacked = fronts.tree.qr(
+                numbers, 1e32 * math.sqrt(fronts.bounds[1]), _DEPENDENT, _FLUSH, get_threads()
+            )
+        elif self.undetermined:
+            self.prior = FrontalPrior(fronts, math.inf)
+            self.pseudo_inverse = scipy.linalg.pinvh(self.prior.gram.matrix, rtol=1e-13)
+
+    def solve(self, y: Array, b: Array | None) -> Array:
+        if not self.undetermined:
+            return super().solve(y, b)
+        w = np.zeros((len(y), self.fronts.size))
+        if self.nu < math.inf:
+            self.stacked.project([y, None, b], w, get_threads())
+            self.stacked.backward(w, get_threads())
+            return w
+        w = w if b is None else self.prior.mean(b)
+        for _ in range(3):
+            w += self.prior.inverse(times((y - apply(self.design, w)) @ self.pseudo_inverse, self.design))
+        return w
+
+    def variances(self, rows: Matrix) -> Array:
+        values = super().variances(rows)
+        return np.where(
+            values * self.xi * self.fronts.bounds[1] > 1e-10 * row_norms(csr(rows)) ** 2, np.inf, values
+        )
+
+    def logdet(self) -> float:
+        return -math.inf if self.undetermined else super().logdet()
+
+
+def frontal_factor(fronts: Fronts, xi: float, nu: float, cholesky: bool) -> Factor:
+    return Unpenalised(fronts, nu) if xi == 0 else FrontalFactor(fronts, xi, nu, REFINABLE if cholesky else 0)

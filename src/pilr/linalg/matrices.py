@@ -1,0 +1,152 @@
+"""The gate through which users' matrices pass, and small operations on dense and sparse ones alike."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from pilr import _checks
+from pilr._types import Array, Matrix
+
+
+def checked(A: Any, name: str) -> Matrix:
+    """A finite float64 array with two dimensions, or a canonical CSR array. The input is left as it is."""
+    if sp.issparse(A):
+        try:
+            A = A.copy()
+            if hasattr(A, "check_format"):
+                A.check_format(full_check=True)
+                if (np.diff(A.indptr) < 0).any():  # which SciPy lets pass when there are no entries
+                    raise ValueError("indptr must not decrease")
+            elif A.format == "coo":
+                A = sp.coo_array((A.data, A.coords), shape=A.shape)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{name} is a malformed sparse matrix ({error}); build it again") from None
+        if A.ndim == 2:
+            A = sp.csr_array(A)
+            A = sp.csr_array((_checks.real_array(A.data, f"{name}.data"), A.indices, A.indptr), shape=A.shape)
+            A.sum_duplicates()
+    else:
+        A = _checks.real_array(A, name)
+    if A.ndim != 2:
+        raise ValueError(f"{name} has shape {A.shape}; it must be a matrix, with two dimensions")
+    return A
+
+
+def native(A: Matrix) -> tuple[Array, Array, Array, int]:
+    """A canonical CSR matrix as the kernels take it."""
+    if max(A.shape) >= 2**31:
+        raise ValueError(f"a sparse matrix of shape {A.shape} is past the limit of 2^31 rows or columns")
+    return A.indptr.astype(np.int64, copy=False), A.indices.astype(np.int32, copy=False), A.data, A.shape[1]
+
+
+def dense(A: Matrix) -> Array:
+    if not sp.issparse(A):
+        return A
+    _checks.require_memory(
+        8.0 * A.shape[0] * A.shape[1], f"A dense matrix of shape {A.shape}", "keep it sparse"
+    )
+    return A.toarray()
+
+
+def csr(A: Matrix) -> Matrix:
+    A = A if isinstance(A, sp.csr_array) else sp.csr_array(A)
+    A.sum_duplicates()
+    return A
+
+
+def row_norms(A: Matrix) -> Array:
+    if not sp.issparse(A):
+        return np.sqrt(np.einsum("ij,ij->i", A, A))
+    return np.sqrt(sp.csr_array((A.data**2, A.indices, A.indptr), shape=A.shape) @ np.ones(A.shape[1]))
+
+
+def scaled(A: Matrix, rows: Array | None = None, columns: Array | None = None) -> Matrix:
+    """diag(rows) A diag(columns), with the same pattern if A is CSR."""
+    if not sp.issparse(A):
+        A = A if rows is None else A * rows[:, None]
+        return A if columns is None else A * columns
+    data = A.data if rows is None else A.data * np.repeat(rows, np.diff(A.indptr))
+    result = sp.csr_array(
+        (data if columns is None else data * columns[A.indices], A.indices, A.indptr), shape=A.shape
+    )
+    result.has_canonical_format = A.has_canonical_format
+    return result
+
+
+def reciprocal(sizes: Array) -> Array:
+    """1 / sizes, where a zero counts as the smallest of the others."""
+    least = sizes.min(where=sizes > 0, initial=np.inf)
+    return 1 / np.maximum(sizes, least if least < np.inf else 1.0)
+
+
+def times(vectors: Array, A: Matrix) -> Array:
+    """vectors @ A, as contiguous rows."""
+    if not sp.issparse(A):
+        return vectors @ A
+    return (A.T @ vectors[0])[None] if len(vectors) == 1 else np.ascontiguousarray((A.T @ vectors.T).T)
+
+
+def apply(A: Matrix, vectors: Array) -> Array:
+    """A times each of the rows of `vectors`."""
+    if not sp.issparse(A):
+        return vectors @ A.T
+    return (A @ vectors[0])[None] if len(vectors) == 1 else np.ascontiguousarray((A @ vectors.T).T)
+
+
+def triangle(A: Array) -> Array:
+    """The R of A's QR factorisation."""
+    size = min(A.shape)
+    return np.triu(scipy.linalg.lapack.dgeqrt(min(size, 32), A)[0][:size]) if size else A[:0]
+
+
+def svd(A: Array, full: bool = False) -> tuple[Array, Array, Array]:
+    if not A.size:
+        return np.eye(len(A), len(A) * full), np.empty(0), np.eye(A.shape[1] * full, A.shape[1])
+    try:
+        return scipy.linalg.svd(A, full_matrices=full, check_finite=False)
+    except np.linalg.LinAlgError:  # divide and conquer now and then fails to converge
+        return scipy.linalg.svd(A, full_matrices=full, lapack_driver="gesvd")
+
+
+def smallest_singular_value(
+    solve: Callable[[Array], None], size: int, rng: np.random.Generator, least: int = 3
+) -> float:
+    """sigma_min of a triangle, by inverse iteration. `solve` applies (R'R)^-1 in place."""
+    x, value = rng.random((1, size)) - 0.5, math.inf
+    for step in range(10):
+        solve(x)
+        growth = float(np.abs(x).max())
+        if not 0 < growth < math.inf:
+            return 0.0
+        growth *= math.sqrt(np.einsum("ij,ij", x / growth, x / growth))
+        x /= growth
+        previous, value = value, growth**-0.5
+        if step + 1 >= least and value > 0.7 * previous:
+            break
+    return value
+
+
+def root_of(T: Matrix, name: str = "T") -> Matrix:
+    """R with R'R = T, for a symmetric positive semidefinite T. It is banded if T is sparse, banded and definite."""
+    if abs(T - T.T).max() > 1e-10 * abs(T).max():
+        raise ValueError(f"{name} is not symmetric; pass ({name} + {name}.T) / 2")
+    size = T.shape[0]
+    if sp.issparse(T):
+        upper = sp.triu(T, format="coo")
+        width = int(np.max(upper.col - upper.row, initial=0))
+        if width == 0 and upper.data.min(initial=0) >= 0:
+            return sp.diags_array(np.sqrt(T.diagonal()), format="csr")
+        _checks.require_memory(32.0 * size * width, f"The band of {name}", "order its rows to narrow it")
+        band = np.zeros((width + 1, size))
+        band[width + upper.row - upper.col, upper.col] = upper.data
+        band, failed = scipy.linalg.lapack.dpbtrf(band)
+        if not failed:
+            return sp.dia_array((band[::-1], np.arange(width + 1)), shape=T.shape).tocsr()
+    values, vectors = scipy.linalg.eigh(dense(T))
+    if values[0] < -1e-10 * values[-1]:
+        raise ValueError(f"{name} has the eigenvalue {values[0]:.3g}; it must be positive semidefinite")
+    return np.sqrt(np.where(values > 1e-15 * values[-1], values, 0))[:, None] * vectors.T

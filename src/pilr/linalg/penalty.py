@@ -1,0 +1,115 @@
+"""The plain description of a penalty xi |Lw|^2 + nu |Dw - b|^2, from which a route is chosen."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr._types import Array, Matrix
+from pilr.linalg.matrices import reciprocal, row_norms, scaled
+
+
+class Template(NamedTuple):
+    """Rows that repeat. For each l in range(start, start + repeats), entry e lies in level l + level[e]."""
+
+    row: Array
+    level: Array
+    place: Array  # within the level
+    value: Array
+    shape: tuple[int, int, int]  # rows, levels spanned, values in a level
+    start: int
+    repeats: int
+
+    def dense(self) -> Array:
+        block = np.zeros(self.shape)
+        block[self.row, self.level, self.place] = self.value
+        return block
+
+
+class Recurrence(NamedTuple):
+    """A penalty that does not change along one axis of `shape` = (fields, *grid). A level is a slice across it."""
+
+    shape: tuple[int, ...]
+    axis: int
+    constraints: list[Template]
+    root: Callable[[], list[Template]]
+    split: Callable[
+        [Array], list[Array]
+    ]  # b as one array (repeats, rows) for each template of the constraints
+
+    @property
+    def levels(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def level_shape(self) -> tuple[int, ...]:
+        return self.shape[: self.axis] + self.shape[self.axis + 1 :]
+
+    def by_level(self, w: Array) -> Array:
+        return np.moveaxis(w.reshape(self.shape), self.axis, 0).reshape(self.levels, -1)
+
+    def flat(self, levels: Array) -> Array:
+        return np.moveaxis(levels.reshape(self.levels, *self.level_shape), 0, self.axis).ravel()
+
+
+def level_and_place(columns: Array, shape: tuple[int, ...], axis: int) -> tuple[Array, Array]:
+    """The level of each coefficient, and its index within that level."""
+    inner = math.prod(shape[axis + 1 :])
+    outer, place = np.divmod(columns, inner)
+    before, level = np.divmod(outer, shape[axis])
+    return level, before * inner + place
+
+
+def first_levels(rows: Matrix, recurrence: Recurrence) -> tuple[Array, Template]:
+    """The first level that each row touches, and the rows as they stand on the levels from there on."""
+    level, place = level_and_place(rows.indices, recurrence.shape, recurrence.axis)
+    row = np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr))
+    first = np.full(rows.shape[0], recurrence.levels - 1)
+    np.minimum.at(first, row, level)
+    level = level - first[row]
+    shape = (rows.shape[0], int(level.max(initial=0)) + 1, math.prod(recurrence.level_shape))
+    return first, Template(row, level, place, rows.data, shape, 0, 1)
+
+
+def equilibration(magnitude: Array, rows: bool = True) -> tuple[Array, Array]:
+    """Factors for the rows and the columns that bring the sizes of a matrix's terms near 1."""
+    on_rows = reciprocal(row_norms(magnitude)) if rows else np.ones(len(magnitude))
+    on_columns = reciprocal(row_norms(scaled(magnitude, on_rows).T))
+    return (reciprocal(row_norms(scaled(magnitude, None, on_columns))) if rows else on_rows), on_columns
+
+
+class Penalty:
+    """D, with L = I. A subclass may build its parts when they are first needed, and say more about them."""
+
+    #: A lower bound on the smallest eigenvalue of L'L.
+    floor = 1.0
+
+    def __init__(self, constraints: Matrix) -> None:
+        self.constraints = constraints
+        self.size: int = constraints.shape[1]
+        self.is_sparse: bool = sp.issparse(constraints)
+
+    @functools.cached_property
+    def shared(self) -> dict[Any, Any]:
+        """Work that routes keep here because it depends on D alone."""
+        return {}
+
+    @functools.cached_property
+    def root(self) -> Matrix | None:
+        """L; None for the identity."""
+        return None
+
+    @functools.cached_property
+    def recurrence(self) -> Recurrence | None:
+        return None
+
+    def places(self) -> Array | None:
+        """Integer coordinates of each coefficient, shape (d, at most 4)."""
+        return None
+
+    def magnitude(self) -> Array | None:
+        """The sizes of the entries of a dense D before their terms cancel."""
+        return None

@@ -1,0 +1,103 @@
+"""The interface of the routes that minimise |Aw - y|^2 + xi |Lw|^2 + nu |Dw - b|^2.
+
+Write H for the Hessian A'A + xi M, where M = L'L + (nu / xi) D'D is the precision of the prior. If nu is
+infinite, both are taken on the kernel of D. Vectors are the rows of an array, and b may be None for zero.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from pilr._threads import blas_threads
+from pilr._types import Array, Matrix
+
+
+class Unsuitable(Exception):
+    """This route cannot solve the problem accurately, so the next should be tried."""
+
+
+class Score(NamedTuple):
+    """With n observations, -2 log p(y) = n log(energy) + log_ratio, up to a constant."""
+
+    energy: float  # the least objective, less the least without data; it estimates the noise variance
+    log_ratio: float  # log det H - log det(xi M)
+
+
+class Curve(NamedTuple):
+    """The score as a function of xi, at one ratio nu / xi."""
+
+    score: Callable[[float], Score]
+    top: float  # about the largest eigenvalue of A M^-1 A': at a larger xi the data are ignored
+
+
+class Factor(ABC):
+    """H at one (xi, nu)."""
+
+    name: str
+    design: Matrix
+
+    @abstractmethod
+    def solve(self, y: Array, b: Array | None) -> Array:
+        """The minimiser for each row of y and b."""
+
+    @abstractmethod
+    def variances(self, rows: Matrix) -> Array:
+        """The diagonal of rows H^-1 rows'."""
+
+    @abstractmethod
+    def logdet(self) -> float:
+        """log det H, for L = I."""
+
+    def trace(self) -> float:
+        """The trace of the hat matrix A H^-1 A'."""
+        return float(self.variances(self.design).sum())
+
+
+class Prior(ABC):
+    """M at one ratio nu / xi, with the design."""
+
+    #: The dimension of the space in which w moves.
+    freedom: int
+
+    @abstractmethod
+    def mean(self, b: Array) -> Array:
+        """The w that minimises the penalty."""
+
+    @abstractmethod
+    def inverse(self, vectors: Array) -> Array:
+        """M^-1 times each vector."""
+
+    @abstractmethod
+    def curve(self, misfit: Array) -> Curve:
+        """The scores for the data, less the design times the mean. A score may raise Unsuitable."""
+
+
+class Gram:
+    """The dual form: K = A M^-1 A', which is n x n."""
+
+    def __init__(self, matrix: Array) -> None:
+        self.matrix, self.trace = matrix, float(np.trace(matrix))
+
+    def cholesky(self, xi: float, least: float) -> Array:
+        """The factor of K + xi I, unless xi is below `least` times the trace and so lost in K's rounding."""
+        if not xi >= least * self.trace:
+            raise Unsuitable
+        shifted = self.matrix.copy().T
+        shifted[np.diag_indices(len(shifted))] += xi
+        with blas_threads(len(shifted) > 500):
+            factor, failed = scipy.linalg.lapack.dpotrf(shifted, lower=True, clean=False, overwrite_a=True)
+        if failed:
+            raise Unsuitable
+        return factor
+
+    def score(self, misfit: Array, xi: float) -> Score:
+        factor = self.cholesky(xi, 1e-14)
+        whitened = scipy.linalg.blas.dtrsv(factor, misfit, lower=True)
+        return Score(xi * float(whitened @ whitened), float(np.log(factor.diagonal() ** 2 / xi).sum()))
+
+    def curve(self, misfit: Array) -> Curve:
+        return Curve(functools.partial(self.score, misfit), self.trace)

@@ -1,0 +1,94 @@
+"""The rank of a sparse matrix: from echelon structure where there is one, else by QR on the front tree."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+import scipy.linalg
+
+from pilr import _checks, _native
+from pilr._threads import get_threads
+from pilr._types import Array, Matrix
+from pilr.linalg.decision import Rank, Rule, from_estimates
+from pilr.linalg.dense_rank import by_svd
+from pilr.linalg.frontal import solve_normal
+from pilr.linalg.matrices import csr, native, smallest_singular_value
+from pilr.linalg.penalty import Penalty
+from pilr.linalg.solver import Solver
+
+#: A doubtful rank is settled by the dense SVD up to this many multiplications (some seconds).
+SVD_BUDGET = 3e10
+
+
+def echelon(A: Matrix) -> Array | None:
+    """The rows and columns of a triangle that proves full row rank, if A has one."""
+    peeled, pivots = _native.peel(native(A), 1e-10)
+    return pivots if peeled == A.shape[0] else None
+
+
+def _largest(A: Matrix) -> float:
+    """A lower bound on sigma_1, usually within a few percent."""
+    x, value = np.random.default_rng(0).random(A.shape[1]) - 0.5, 0.0
+    for _ in range(12):
+        y = A @ x
+        x = A.T @ (y / (math.sqrt(np.einsum("i,i", y, y)) or 1.0))
+        previous, value = value, math.sqrt(np.einsum("i,i", x, x))
+        if value <= 1.04 * previous:
+            break
+    return value
+
+
+def _by_qr(A: Matrix, tolerance: float, places: Array | None, rng: np.random.Generator) -> Rank:
+    threads = get_threads()
+    tree = _native.Tree([native(A)], places, threads)
+    _checks.require_memory(
+        16 * tree.entries, "The sparse QR of this matrix", "reorder or drop its dense rows"
+    )
+    # Up to one row and one column are dropped for each that there is, and together they must stay below the cut.
+    least = max(tolerance / math.sqrt(max(A.shape)), min(tolerance / 4, 1e-14))
+    factor = tree.qr([(A.data, 1.0, True)], 0.0, least, least / 8, threads)
+    last = (
+        smallest_singular_value(functools.partial(solve_normal, factor), A.shape[1], rng)
+        if factor.rank
+        else math.inf
+    )
+    following = factor.dropped if factor.rank < min(A.shape) else 0.0
+    return from_estimates(factor.rank, last, following, tolerance, "sparse-qr")
+
+
+def sparse_rank(A: Matrix, rule: Rule, rng: np.random.Generator, places: Array | None = None) -> Rank:
+    """The numerical rank of a canonical CSR matrix. `places` are grid coordinates of its columns."""
+    size = float(np.abs(A.data).max(initial=0))
+    if size == 0:
+        return Rank(0, False, math.inf, rule.absolute, "echelon")
+    unit, unit_rule = A / size, rule.scaled(1 / size)
+    tolerance = unit_rule(_largest(unit), math.sqrt(np.einsum("i,i", unit.data, unit.data)))
+    result = None
+    if (pivots := echelon(unit)) is not None:
+        arrays = native(unit)
+        last = smallest_singular_value(lambda x: _native.solve_peeled(arrays, pivots, x), A.shape[1], rng)
+        result = from_estimates(A.shape[0], last, 0.0, tolerance, "echelon")
+    if result is None or result.ambiguous:
+        result = _by_qr(unit, tolerance, places, rng)
+    if result.ambiguous:
+        if max(A.shape) * min(A.shape) ** 2 <= SVD_BUDGET and math.prod(A.shape) <= 1e8:
+            return by_svd(A.toarray(), rule)
+        # A triangle may be ill-conditioned where the matrix is not; the transpose offers another.
+        second = _by_qr(csr(unit.T), tolerance, None, rng)
+        result = result if second.ambiguous else second
+    return dataclasses.replace(result, tolerance=result.tolerance * size)
+
+
+def sparse_null_space(penalty: Penalty, nullity: int) -> Array:
+    """An orthonormal basis of the kernel of the constraints, from projections of random vectors."""
+    _checks.require_memory(
+        40.0 * penalty.size * nullity, f"A null space of dimension {nullity}", "use a coarser grid"
+    )
+    if nullity == 0:
+        return np.empty((penalty.size, 0))
+    prior = Solver(None, penalty).prior(math.inf)
+    vectors = np.random.default_rng(0).standard_normal((nullity, penalty.size))
+    for _ in range(2):  # the first basis carries the conditioning of a random matrix; the second does not
+        vectors = scipy.linalg.qr(prior.inverse(np.ascontiguousarray(vectors)).T, mode="economic")[0].T
+    return vectors.T

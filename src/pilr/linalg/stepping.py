@@ -1,0 +1,207 @@
+"""The reduced route for an exact constraint that steps: w is determined by its first levels.
+
+The state is a few consecutive levels, and one matrix T moves it a level on. Every sum over the levels takes about
+log2(levels) products with the powers T, T^2, T^4, ..., so the basis N of the variety is never held.
+"""
+
+import itertools
+import math
+
+import numpy as np
+import scipy.linalg
+
+from pilr._types import EPS, Array, Matrix
+from pilr.linalg.matrices import apply, csr, reciprocal, row_norms, svd, times, triangle
+from pilr.linalg.penalty import Penalty, Recurrence, Template, first_levels
+from pilr.linalg.route import Unsuitable
+from pilr.linalg.subspace import Subspace
+
+#: Stepping multiplies rounding errors by the growth of the solutions; beyond this the frontal route takes over.
+GROWTH = 1e3
+
+
+class _Stepper:
+    """What depends on the constraints alone."""
+
+    def __init__(self, recurrence: Recurrence) -> None:
+        self.recurrence, self.levels, self.width = (
+            recurrence,
+            recurrence.levels,
+            math.prod(recurrence.level_shape),
+        )
+        self.depth = max(max(t.shape[1] for t in recurrence.constraints) - 1, 1)
+        self.state = self.depth * self.width
+        if self.state > min(2500, 30 * self.levels) or self.levels <= 2 * self.depth:
+            raise Unsuitable
+        self._sort_rows()
+        self.powers = [self.transition]
+        while 2 ** len(self.powers) < self.levels:
+            power = self.powers[-1] @ self.powers[-1]
+            sizes = np.abs(power)
+            # A recurrence on several levels grows like a power of their number even when it is stable.
+            if not sizes.max() <= GROWTH * self.levels ** (self.depth - 1):
+                raise Unsuitable
+            power[sizes < 1e-100] = 0
+            self.powers.append(power)
+
+    def root_on_starts(self, root: list[Template]) -> Array:
+        """R with R'R = (LN)'(LN)."""
+        ordered = sorted(root, key=lambda t: (t.start, t.repeats))
+        sums = [
+            self._root_of_sum(np.vstack([self.on_state(t.dense()) for t in group]), *span)
+            for span, group in itertools.groupby(ordered, lambda t: (t.start, t.repeats))
+        ]
+        return triangle(np.vstack(sums) @ self.starts)
+
+    def _sort_rows(self) -> None:
+        """Rows that end within the first state restrict it; all later levels must have the same square set."""
+        depth, width = self.depth, self.width
+        later, initial = [], []
+        self.first_step: list[
+            int
+        ] = []  # for each template, the repeat whose rows first reach past the first state
+        for template in self.recurrence.constraints:
+            block, span, start, repeats = (
+                template.dense(),
+                template.shape[1],
+                template.start,
+                template.repeats,
+            )
+            early = min(max(depth - span + 1 - start, 0), repeats)
+            self.first_step.append(early)
+            for level in range(start, start + early):
+                initial.append(
+                    np.pad(block, ((0, 0), (level, depth - span - level), (0, 0))).reshape(len(block), -1)
+                )
+            if early < repeats:
+                if repeats - early != self.levels - depth:
+                    raise Unsuitable
+                rows = np.zeros((len(block), depth + 1, width))
+                rows[:, depth + 1 - span :] = block
+                later.append(rows.reshape(len(block), -1))
+        if sum(map(len, later)) != width:
+            raise Unsuitable
+        step = np.vstack(later)
+        self.step_factors = reciprocal(row_norms(step[:, -width:]))
+        step *= self.step_factors[:, None]
+        *self.lu, failed = scipy.linalg.lapack.dgetrf(step[:, -width:])
+        if failed or scipy.linalg.lapack.dgecon(self.lu[0], 1.0)[0] < 1e-7:
+            raise Unsuitable
+        self.transition = np.eye(self.state, k=width)
+        self.transition[-width:] = -scipy.linalg.lapack.dgetrs(*self.lu, step[:, :-width])[0]
+        self.starts, self.start_inverse = np.eye(self.state), None
+        if initial:
+            rows = np.vstack(initial)
+            factors = reciprocal(row_norms(rows))
+            left, values, right = svd(rows * factors[:, None], full=True)
+            rank = np.count_nonzero(values > 16 * self.state * EPS * values[0])
+            self.starts = right[rank:].T
+            self.start_inverse = (right[:rank].T / values[:rank]) @ left[:, :rank].T * factors
+
+    def on_state(self, block: Array) -> Array:
+        """Rows on consecutive levels, shape (rows, span, width), as rows on the state at the first of them."""
+        extra = max(block.shape[1] - self.depth, 0)
+        rows = np.zeros((len(block), self.state))
+        rows[:, : (block.shape[1] - extra) * self.width] = block[:, extra:].reshape(len(block), -1)
+        for level in reversed(range(extra)):
+            rows = rows @ self.transition
+            rows[:, : self.width] += block[:, level]
+        return rows
+
+    def _root_of_sum(self, rows: Array, start: int, repeats: int) -> Array:
+        """R with R'R = the sum over the repeats of (rows T^l)'(rows T^l)."""
+        total = rows[:0]
+        for bit in range(repeats.bit_length()):
+            power = self.powers[
+                min(bit, len(self.powers) - 1)
+            ]  # the clamp is reached only with nothing to move
+            if repeats >> bit & 1:
+                total = triangle(np.vstack([rows, total @ power]))
+            if repeats >> bit > 1:
+                rows = triangle(np.vstack([rows, rows @ power]))
+        return self.advance(total, np.full(len(total), start))
+
+    def advance(self, rows: Array, levels: Array) -> Array:
+        """Rows on the state at these levels, as rows on the first state."""
+        for bit in range(int(levels.max(initial=0)).bit_length()):
+            moved = np.flatnonzero(levels >> bit & 1)
+            rows[moved] = rows[moved] @ self.powers[bit]
+        return rows
+
+    def march(self, first: Array) -> Array:
+        states = np.empty((self.levels, self.state))
+        states[0] = first
+        for bit, power in enumerate(self.powers):
+            later = states[2**bit : 2 ** (bit + 1)]
+            np.matmul(states[: len(later)], power.T, out=later)
+        return self.recurrence.flat(states[:, : self.width])
+
+    def adjoint(self, w: Array) -> Array:
+        """The transpose of `march`."""
+        states = np.pad(self.recurrence.by_level(w), ((0, 0), (0, self.state - self.width)))
+        for power in self.powers:
+            moved, states = states[1::2] @ power, states[::2].copy()
+            states[: len(moved)] += moved
+        return states[0]
+
+    def _scan(self, states: Array, bit: int = 0) -> None:
+        """Turns forcing terms into states, s_l = T s_(l-1) + f_l, by pairing neighbours."""
+        if len(states) > 1:
+            states[1::2] += states[:-1:2] @ self.powers[bit].T
+            self._scan(states[1::2], bit + 1)
+            states[2::2] += states[1:-1:2] @ self.powers[bit].T
+
+    def particular(self, b: Array) -> Array:
+        """Some w with Dw = b."""
+        pairs = list(zip(self.recurrence.split(b), self.first_step))
+        states = np.zeros((self.levels, self.state))
+        if self.start_inverse is not None:
+            states[0] = self.start_inverse @ np.concatenate([side[:early].ravel() for side, early in pairs])
+        forcing = np.hstack([side[early:] for side, early in pairs if early < len(side)]) * self.step_factors
+        states[1 : len(forcing) + 1, -self.width :] = scipy.linalg.lapack.dgetrs(*self.lu, forcing.T)[0].T
+        self._scan(states)
+        return self.recurrence.flat(states[:, : self.width])
+
+
+class SteppedPrior(Subspace):
+    name = "reduced"
+
+    def __init__(self, design: Matrix, penalty: Penalty) -> None:
+        if penalty.recurrence is None:
+            raise Unsuitable
+        if "stepper" not in penalty.shared:
+            try:
+                penalty.shared["stepper"] = _Stepper(penalty.recurrence)
+            except Unsuitable:
+                penalty.shared["stepper"] = None
+        if penalty.shared["stepper"] is None:
+            raise Unsuitable
+        self.design, self.penalty = design, penalty
+        self.stepper: _Stepper = penalty.shared["stepper"]
+        self.freedom = self.stepper.starts.shape[1]
+        # The first states of a basis of the variety that is orthonormal under L'L.
+        self.first = (
+            scipy.linalg.blas.dtrsm(
+                1.0, self.stepper.root_on_starts(penalty.recurrence.root()), self.stepper.starts, side=1
+            )
+            if self.freedom
+            else self.stepper.starts
+        )
+
+    def whiten(self, rows: Matrix) -> Array:
+        stepper = self.stepper
+        first, template = first_levels(csr(rows), stepper.recurrence)
+        return stepper.advance(stepper.on_state(template.dense()), first) @ self.first
+
+    def expand(self, z: Array) -> Array:
+        marched = [self.stepper.march(self.first @ vector) for vector in z]
+        return marched[0][None] if len(z) == 1 else np.array(marched)
+
+    def inverse(self, vectors: Array) -> Array:
+        return self.expand(np.array([self.stepper.adjoint(vector) for vector in vectors]) @ self.first)
+
+    def mean(self, b: Array) -> Array:
+        w, L = np.array([self.stepper.particular(side) for side in b]), self.penalty.root
+        for _ in range(1 if L is None else 3):
+            w -= self.inverse(w if L is None else times(apply(L, w), L))
+        return w

@@ -1,0 +1,5 @@
+"""The estimator, its tuning, and its nonlinear solvers."""
+
+from pilr.regression.estimator import PILR
+
+__all__ = ["PILR"]

@@ -1,0 +1,121 @@
+"""Unknown parameters by variable projection.
+
+For given theta the fit is linear in the right-hand side b - G theta, so one solve for each unknown reduces a
+Gauss-Newton step to a small least-squares problem in theta alone.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+from pilr._types import Array
+from pilr.equation import UnknownField
+from pilr.linalg.matrices import apply, dense, row_norms, svd, triangle
+from pilr.linalg.route import Factor
+from pilr.regression.linear import Choice, Linear
+from pilr.regression.tuning import minimize
+from pilr.variety.system import Unknowns
+
+
+class Reduced(NamedTuple):
+    """Moving theta by delta moves v by delta @ directions, and leaves the objective |R @ (delta, 1)|^2."""
+
+    directions: Array
+    R: Array
+    G: Array
+
+
+def reduce(
+    problem: Linear, factor: Factor, choice: Choice, w: Array, v: Array, with_data: bool = True
+) -> Reduced:
+    """The small problem around the solution v of `problem`."""
+    frame, penalty = problem.frame, problem.solver(choice.order).penalty
+    G = np.ascontiguousarray(penalty.side(problem.system.sensitivity(w)).T)
+    if with_data:
+        directions = factor.solve(np.zeros((len(G), len(frame.y))), -G)
+    else:
+        directions = problem.solver(choice.order).prior(choice.ratio).mean(-G)
+    vectors = np.vstack([directions, v])
+    misfit, violation = apply(frame.design, vectors) * with_data, apply(penalty.constraints, vectors)
+    misfit[-1] -= frame.y
+    violation[:-1] += G
+    violation[-1] -= 0 if problem.b is None else problem.b
+    smoothness = vectors if penalty.root is None else apply(penalty.root, vectors)
+    parts = [triangle(misfit.T), math.sqrt(choice.xi) * triangle(smoothness.T)]
+    if choice.nu < math.inf:
+        parts.append(math.sqrt(choice.nu) * triangle(violation.T))
+    elif (shares := row_norms(violation[:-1]) / np.maximum(row_norms(G), 1e-300)).max() > 1e-6:
+        # No v can absorb these changes, so the constraints bind theta itself.
+        bound = int(shares.argmax())
+        size = max(np.linalg.norm(np.vstack(parts)[:, bound]) / np.linalg.norm(violation[bound]), 1e-300)
+        parts.insert(0, 1e5 * size * triangle(violation.T))
+    return Reduced(directions, triangle(np.vstack(parts)), G)
+
+
+def _normalized(R: Array) -> tuple[Array, Array]:
+    sizes = row_norms(R.T)
+    sizes[sizes == 0] = 1
+    return R / sizes, sizes
+
+
+def best_move(R: Array, prior: Array, theta: Array, bounds: Array) -> Array:
+    """The delta that minimises |R @ (delta, 1)|^2 + |prior @ (theta + delta)|^2 within the bounds."""
+    matrix, sizes = _normalized(np.vstack([prior, R[:, :-1]]))
+    target = -np.concatenate([prior @ theta, R[:, -1]])
+    size = np.linalg.norm(target) or 1.0
+    low, high = (bounds - theta) * sizes / size
+    move = np.linalg.lstsq(matrix, target / size, rcond=1e-9)[0]
+    if not ((low <= move) & (move <= high)).all():
+        damped = np.vstack([matrix, 1e-8 * np.eye(len(theta))])
+        move = scipy.optimize.lsq_linear(
+            damped, np.pad(target / size, (0, len(theta))), (low, high), "bvls"
+        ).x
+    return np.clip(theta + move * size / sizes, *bounds) - theta
+
+
+def covariance_root(R: Array, prior: Array) -> tuple[Array, Array]:
+    """C with C C' the inverse of the Hessian in theta where it has one, and which unknowns lie outside that."""
+    matrix, sizes = _normalized(np.vstack([prior, R[:, :-1]]))
+    _, values, right = svd(matrix, full=True)
+    rank = np.count_nonzero(values > 1e-7)
+    return right[:rank].T / values[:rank] / sizes[:, None], np.linalg.norm(right[rank:], axis=0) > 1e-3
+
+
+def field_prior(unknowns: Unknowns, R: Array, theta: Array, n: int) -> Array:
+    """Rows that penalise the roughness of each UnknownField, weighted by marginal likelihood. Levels stay free."""
+    chosen: dict[str, Array] = {}
+    fields = {name: spec.basis for name, spec in unknowns.specs.items() if isinstance(spec, UnknownField)}
+    at_zero = np.column_stack([R[:, :-1], R[:, -1] - R[:, :-1] @ theta])
+    floor = 1e-12 * np.diag(row_norms(at_zero.T))
+    for name in list(fields) * min(
+        len(fields), 2
+    ):  # with several fields, each is tuned again beside the others
+        basis, part, found = fields[name], unknowns.slices[name], []
+        for order in (2, 3):
+            rough = triangle(
+                np.vstack([dense(basis.mean_square_root(a, q)) for a in basis.axes for q in (1, order)])
+            )
+            _, values, right = svd(rough)
+            values = values[values > 1e-10 * values[0]]
+            rows = np.zeros((len(values), unknowns.size + 1))
+            rows[:, part] = values[:, None] * right[: len(values)]
+            rest = [at_zero, floor, *(block for other, block in chosen.items() if other != name)]
+            if not len(values):
+                break
+
+            def deviance(
+                xi: float, rows: Array = rows, rest: list[Array] = rest, values: Array = values
+            ) -> float:
+                logs = 2 * np.log(
+                    np.abs(triangle(np.vstack([math.sqrt(xi) * rows, *rest])).diagonal()) + 1e-300
+                )
+                return float(n * logs[-1] + logs[:-1].sum() - np.log(xi * values**2).sum())
+
+            top = float(np.sum(R[:, part] ** 2) / values[-1] ** 2) or 1.0
+            xi = minimize(deviance, top, top, math.inf)
+            found.append((deviance(xi), math.sqrt(xi) * rows))
+        if found:
+            chosen[name] = min(found, key=lambda pair: pair[0])[1]
+    return np.vstack([np.empty((0, unknowns.size + 1)), *chosen.values()])[:, :-1]

@@ -1,0 +1,251 @@
+"""The constraint variety V = {w : p(w) = 0}."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from pilr import _checks
+from pilr._types import Array, Matrix, Seed
+from pilr.bases import Basis, Grid
+from pilr.equation import Condition, Equation
+from pilr.equation.scope import scope_of
+from pilr.errors import AccuracyWarning
+from pilr.linalg.dense_rank import dense_null_space
+from pilr.linalg.ranks import warn_if_ambiguous
+from pilr.linalg.sparse_rank import sparse_null_space
+from pilr.trials import Collocation, Weak
+from pilr.variety import marching, sampling
+from pilr.variety.block import condition_block, equation_block
+from pilr.variety.dimension import Dimension, balanced, dimension, nullity
+from pilr.variety.penalty import Linearized
+from pilr.variety.system import System, Unknowns
+
+
+def _require(value: Any, kind: Any, name: str, example: str) -> None:
+    if not isinstance(value, kind):
+        shown = repr(value) if len(repr(value)) < 80 else f"a {type(value).__name__}"
+        raise ValueError(f"{name} must be like {example}, got {shown}")
+
+
+class Variety:
+    """The coefficients w at which an equation's residual vanishes against every trial. It never changes.
+
+    With several fields, w is their coefficients one after another. The rows are the equations', then the
+    conditions'. Unknowns take their `start`, and only `dimension` counts them.
+
+    Parameters
+    ----------
+    equation : Equation
+    basis : Basis
+    trials : Collocation or Weak, optional
+        By default a grid's own rows, or points that leave the equation its true freedom.
+    conditions : list of Condition
+    """
+
+    equation: Equation
+    basis: Basis
+    trials: Collocation | Weak | None
+    conditions: tuple[Condition, ...]
+    fields: tuple[str, ...]
+    system: System
+
+    def __init__(
+        self,
+        equation: Equation,
+        basis: Basis,
+        trials: Collocation | Weak | None = None,
+        conditions: Sequence[Condition] | Condition = (),
+    ) -> None:
+        _require(equation, Equation, "equation", "Equation('u_t = u_xx')")
+        _require(basis, Basis, "basis", "Grid(t=Axis(0, 1, steps=100)) or Chebyshev('t', (0, 1), 20)")
+        _require(
+            trials,
+            Collocation | Weak | None,
+            "trials",
+            "Collocation(points) or Weak(basis); pass conditions by name",
+        )
+        listed: tuple[Any, ...] = tuple(conditions) if isinstance(conditions, list | tuple) else (conditions,)
+        scope, params = scope_of(equation, basis.axes), equation.params
+        blocks = [equation_block(text, scope, params, basis, trials) for text in equation.texts]
+        for condition in listed:
+            _require(condition, Condition, "each condition", "Condition('u = 0', x=0)")
+            blocks.append(condition_block(condition, scope, params, basis))
+        used = {block.form.known[j].name for block in blocks for j in block.form.unknown}
+        if unused := [name for name in scope.unknown if name not in used]:
+            raise ValueError(
+                f"the unknown {unused[0]!r} appears in no equation or condition; remove it from params"
+            )
+        system = System(blocks, len(equation.texts), basis, len(scope.fields), Unknowns(params))
+        self.__dict__.update(
+            equation=equation,
+            basis=basis,
+            trials=trials,
+            conditions=listed,
+            fields=scope.fields,
+            system=system,
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a Variety never changes; make a new one rather than set {name!r}")
+
+    def __deepcopy__(self, memo: Any) -> "Variety":
+        return self
+
+    def _with(self, **changes: Any) -> "Variety":
+        other = copy.copy(self)
+        other.__dict__.update(changes)
+        return other
+
+    def with_params(self, **params: Any) -> "Variety":
+        """The same variety with some of the equation's parameters replaced."""
+        other = Variety(self.equation.with_params(**params), self.basis, self.trials, self.conditions)
+        return other if self.system.kept is None else other.select(self.system.kept)
+
+    @property
+    def n_coefficients(self) -> int:
+        """d."""
+        return self.system.width
+
+    @property
+    def n_constraints(self) -> int:
+        """K."""
+        return self.system.size
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether p is affine in w."""
+        return self.system.is_linear
+
+    @property
+    def degree(self) -> float:
+        """The degree of p as a polynomial in w, once denominators are cleared; infinite if it is none."""
+        return max(block.form.cleared_degree for block in self.system.blocks)
+
+    def _points(self, w: Any, name: str = "w", batch: bool = True) -> Array:
+        w, size = np.asarray(w), self.n_coefficients
+        if (
+            isinstance(self.basis, Grid)
+            and w.shape == self.basis.shape
+            and len(self.fields) == 1
+            and w.shape[-1] != size
+        ):
+            w = self.basis.flatten(w)
+        # A non-finite w shows in the result; looking for one first would cost as much as the residual.
+        w = w if w.dtype == np.float64 and w.size > 10**5 else _checks.real_array(w, name)
+        if w.ndim not in (1, 1 + batch) or w.shape[-1] != size:
+            raise ValueError(f"{name} has shape {w.shape}; it must be ({size},){f' or (N, {size})' * batch}")
+        return _checks.kernel_array(w)
+
+    def _require_linear(self, what: str) -> None:
+        if not self.is_linear:
+            raise ValueError(
+                f"{what} needs a linear equation, and {self.equation!r} is not; use residual(w) and jacobian(w)"
+            )
+
+    def unpack(self, w: Any) -> dict[str, Array]:
+        """w, or a batch, as {field: coefficients}. On a grid they have its shape, with NaN at masked nodes."""
+        parts = np.split(self._points(w).copy(), len(self.fields), axis=-1)
+        return {
+            f: self.basis.unflatten(x) if isinstance(self.basis, Grid) else x
+            for f, x in zip(self.fields, parts)
+        }
+
+    def matrix(self) -> Matrix:
+        """D, shape (K, d), with p(w) = Dw - b. It is CSR if the basis is local."""
+        self._require_linear("matrix()")
+        return self.system.jacobian(None)
+
+    def rhs(self) -> Array:
+        """b, shape (K,)."""
+        self._require_linear("rhs()")
+        b = self.system.rhs()
+        return np.zeros(self.n_constraints) if b is None else b
+
+    def gram(self) -> Matrix:
+        """T, shape (K, K): the Gram matrix of weak trials, and the identity for all other rows."""
+        root = self.system.weight_root
+        return sp.eye_array(self.n_constraints, format="csr") if root is None else root.T @ root
+
+    def residual(self, w: Any) -> Array:
+        """p(w), shape (K,), or (N, K) for a batch (N, d)."""
+        w = self._points(w)
+        if w.ndim == 1:
+            return self.system.residual(w)
+        return np.array([self.system.residual(one) for one in w]).reshape(len(w), self.n_constraints)
+
+    def jacobian(self, w: Any) -> Matrix:
+        """dp/dw, shape (K, d). A batch gives an array (N, K, d), or a list if they are sparse."""
+        w = self._points(w)
+        if w.ndim == 1:
+            return self.system.jacobian(w)
+        each = [self.system.jacobian(one) for one in w]
+        return each if self.basis.is_local else np.array(each)
+
+    def design(self, X: Any, derivative: Any = None) -> Matrix:
+        """Phi, shape (n, d). With several fields it is block diagonal: n rows for each field in turn."""
+        return self.system.for_each_field(self.basis(X, derivative))
+
+    def select(self, rows: Any) -> "Variety":
+        """The variety of some of the constraints: `rows` is a slice, indices or a boolean mask."""
+        try:
+            chosen = np.arange(self.n_constraints)[
+                rows if isinstance(rows, slice) or np.size(rows) else slice(0)
+            ]
+        except (IndexError, TypeError) as error:
+            raise ValueError(f"rows must index the {self.n_constraints} constraints: {error}") from None
+        return self._with(system=self.system.select(np.ravel(chosen)))
+
+    def null_space(self) -> Array:
+        """An orthonormal basis of the kernel of D, shape (d, d_V)."""
+        self._require_linear("null_space()")
+        system = self.system
+        if self.basis.is_local:
+            return sparse_null_space(Linearized(system), nullity(system))
+        if not system.size:
+            return np.eye(system.width)
+        matrix, rule, columns = balanced(system, system.jacobian(None), None, None)
+        basis, result = dense_null_space(np.ascontiguousarray(matrix), rule, 0)
+        warn_if_ambiguous(result, "the null space", "the basis may be nearly redundant; try fewer functions")
+        return scipy.linalg.qr(columns[:, None] * basis, mode="economic")[0] if basis.size else basis
+
+    def dimension(self, at: Any = None, tol: float | None = None, random_state: Seed = None) -> Dimension:
+        """d_V. A nonlinear variety is examined at random points of it, or at the points `at`, shape (N, d).
+
+        Points off the variety and singular points are reported and do not decide. `tol` is the cut on the singular
+        values of the scaled Jacobian. Each Unknown adds a coordinate, and an UnknownField one for each function.
+        """
+        points = None if at is None else np.atleast_2d(self._points(at, "at"))
+        return dimension(
+            self.system, points, None if tol is None else _checks.number(tol, "tol", least=0), random_state
+        )
+
+    def simulate(self, initial: Any) -> Array:
+        """w, by stepping from `initial`: a number, an array or a callable, or a dict such as {"u": ..., "u_t": ...}.
+
+        Boundary nodes follow the conditions, at the first level too. An unstable scheme gives a StabilityWarning.
+        """
+        return marching.simulate(self.system, self.fields, initial)
+
+    def sample(self, n: int, random_state: Seed = None) -> Array:
+        """n random points of the variety, shape (n, d). A linear variety's are standard normal within it."""
+        return sampling.sample(self.system, _checks.count(n, "n"), _checks.generator(random_state))
+
+    def project(self, w: Any) -> Array:
+        """The point of the variety nearest to w, or to each of a batch; for a nonlinear variety, locally nearest."""
+        w = _checks.real_array(self._points(w), "w")
+        points, settled = sampling.project(self.system, np.atleast_2d(w))
+        if not settled:
+            warnings.warn(
+                "the result is on the variety, but may not be its nearest point",
+                AccuracyWarning,
+                stacklevel=2,
+            )
+        return points.reshape(w.shape)
+
+    def __repr__(self) -> str:
+        return f"Variety({self.equation!r}, {self.basis!r}, d={self.n_coefficients}, K={self.n_constraints})"

@@ -1,0 +1,154 @@
+"""d_V: the number of coordinates, less the rank of the Jacobian."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import _checks
+from pilr._types import EPS, Array, Matrix, Seed
+from pilr.errors import AccuracyWarning, AmbiguousRankWarning
+from pilr.linalg.decision import Rank, Rule, default_rule
+from pilr.linalg.matrices import csr, reciprocal, row_norms, scaled
+from pilr.linalg.penalty import equilibration
+from pilr.linalg.ranks import ranks_of, warn_if_ambiguous
+from pilr.linalg.sparse_rank import echelon
+from pilr.variety import sampling
+from pilr.variety.system import System
+
+SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """The dimension of a variety.
+
+    `gap`, `tolerance` and `ambiguous` are as in `linalg.Rank`, for the Jacobian with its rows and columns scaled by
+    the sizes of their terms. `method` is "echelon" for a proof from structure. `per_sample` has the nullity at each
+    point that was examined, whether or not it was allowed to decide.
+    """
+
+    value: int
+    ambiguous: bool
+    gap: float
+    tolerance: float
+    method: str
+    per_sample: tuple[int, ...]
+
+    def __int__(self) -> int:
+        return self.value
+
+    __index__ = __int__
+
+
+def balanced(system: System, J: Matrix, w: Array | None, tol: float | None) -> tuple[Matrix, Rule, Array]:
+    """J scaled so that rounding has the same size everywhere, its tolerance, and the factors of its columns."""
+    if sp.issparse(J):
+        terms = system.magnitude(w) if any(block.quadrature for block in system.blocks) else J
+        rows, columns = reciprocal(row_norms(terms)), np.ones(system.width)
+        if system.fields > 1:  # fields may be in any units
+            sizes = row_norms(csr(scaled(terms, rows).T)).reshape(system.fields, -1).max(axis=1)
+            columns = np.repeat(reciprocal(sizes), system.basis.size)
+            rows = reciprocal(row_norms(scaled(terms, None, columns)))
+        rule = default_rule(J.shape)
+    else:
+        terms = system.magnitude(w)
+        rows, columns = equilibration(terms)
+        share = max(*J.shape, 16) * EPS
+        rule = Rule(share * float(row_norms(scaled(terms, rows, columns).T).max()), share)
+    J = scaled(J, rows, columns)
+    if w is not None and system.unknowns.size:
+        G = system.sensitivity(w) * rows[:, None]
+        # A column may be rounding alone, so it is measured against what a like change of w does.
+        G *= np.where(system.unknowns.start == 0, 1, np.abs(system.unknowns.start)) / (
+            np.abs(w / columns).max() or 1
+        )
+        G /= np.maximum(row_norms(G.T), 1e-4)
+        J = sp.hstack([J, sp.csr_array(G)], format="csr") if sp.issparse(J) else np.hstack([J, G])
+    return J, rule if tol is None else Rule(tol), columns
+
+
+def _ranks(
+    system: System, points: list[Array | None], tol: float | None, rng: np.random.Generator
+) -> list[Rank]:
+    proved: list[bool] = []
+
+    def unproved() -> Iterator[tuple[Matrix, Rule]]:
+        for w in points:
+            J = system.jacobian(w)
+            if not (system.is_linear or np.isfinite(J.data if sp.issparse(J) else J).all()):
+                raise ValueError(
+                    "the Jacobian is not finite at a point of `at`; give points where the equation is smooth"
+                )
+            proved.append(not system.size or (tol is None and sp.issparse(J) and echelon(csr(J)) is not None))
+            if not proved[-1]:
+                yield balanced(system, csr(J) if sp.issparse(J) else J, w, tol)[:2]
+
+    places = (lambda: None) if system.unknowns.size else system.places
+    computed = iter(ranks_of(unproved(), "auto", rng, places))
+    return [Rank(system.size, False, math.inf, 0.0, "echelon") if sure else next(computed) for sure in proved]
+
+
+def nullity(system: System) -> int:
+    """The dimension of the kernel of D."""
+    (result,) = _ranks(system, [None], None, np.random.default_rng(0))
+    warn_if_ambiguous(result, "the null space", "some rows are nearly dependent; drop them")
+    return system.width - result.value
+
+
+def _on_variety(system: System, points: Array) -> list[bool]:
+    errors = np.array([system.violation(w) for w in points])
+    off = np.flatnonzero(~(errors <= 100 * sampling.ON_VARIETY))
+    if off.size:
+        message = (
+            f"{off.size} of {len(points)} points of `at` are off the variety (first: row {off[0]}, with a residual of "
+            f"{errors[off[0]]:.1e} of its terms)"
+        )
+        if off.size == len(points):
+            raise ValueError(f"{message}; pass variety.project(at), or leave `at` out")
+        warnings.warn(f"{message}; they are ignored", AccuracyWarning, stacklevel=4)
+    return [k not in off for k in range(len(points))]
+
+
+def dimension(system: System, at: Array | None, tol: float | None, random_state: Seed) -> Dimension:
+    rng = _checks.generator(0 if random_state is None else random_state)
+    coordinates = system.width + system.unknowns.size
+    if system.is_linear and not system.unknowns.size:
+        ranks = deciding = _ranks(system, [None], tol, rng)
+        if ranks[0].value < system.size and system.rhs() is not None:
+            sampling.project(system, np.zeros((1, system.width)))  # raises if the variety is empty
+    else:
+        points = sampling.sample(system, SAMPLES, rng) if at is None else at
+        valid = [True] * SAMPLES if at is None else _on_variety(system, at)
+        ranks = _ranks(system, list(points), tol, rng)
+        deciding = [result for result, on in zip(ranks, valid) if on]
+        if at is not None and max(result.value for result in deciding) < system.size:
+            # The rank rises next to a singular point, so a neighbour is examined too.
+            w = points[valid.index(True)]
+            near = w + 0.03 * (np.abs(w).max() or 1) * sampling.smooth_fields(system, 1, rng)[0]
+            moved = (
+                sampling.project(system, near[None])[0][0]
+                if system.is_linear
+                else sampling.restore(system, near)
+            )
+            deciding += [] if moved is None else _ranks(system, [moved], tol, rng)
+    best = max(deciding, key=lambda result: (result.value, result.gap))
+    nullities = tuple(coordinates - result.value for result in ranks)
+    if any(result.value < best.value for result in deciding):
+        warnings.warn(
+            f"the samples give the nullities {nullities}; those above {coordinates - best.value} are taken for singular "
+            "points, and do not decide the dimension",
+            AmbiguousRankWarning,
+            stacklevel=3,
+        )
+    warn_if_ambiguous(
+        best,
+        f"the dimension {coordinates - best.value}",
+        "the basis may be nearly redundant, or only just hold a solution. Try fewer or more functions, or pass tol",
+    )
+    return Dimension(
+        coordinates - best.value, best.ambiguous, best.gap, best.tolerance, best.method, nullities
+    )

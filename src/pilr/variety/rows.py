@@ -1,0 +1,180 @@
+"""The operators B_a that take coefficients to derivatives at the rows, sparse or dense."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import _checks
+from pilr._kernels import stencil as kernels
+from pilr._kernels.stencil import Packed, Stencil
+from pilr._kernels.tape import Tape, broadcast
+from pilr._threads import in_chunks
+from pilr._types import Array, Matrix
+from pilr.bases.base import Basis
+from pilr.bases.points import Orders, Points, as_dense, count_of
+
+
+class Rows(Protocol):
+    """Rows laid out in `shape`. Quantities that vary over them are arrays that broadcast to it."""
+
+    shape: tuple[int, ...]
+
+    def bind(self, known: Sequence[Any]) -> Any:
+        """The known inputs of a tape, in the form that `evaluate` takes."""
+
+    def evaluate(self, tape: Tape, known: Any, w: Array, span: range | None = None) -> Array:
+        """The tape's outputs at w, shape (outputs, rows), for all rows or a span of them."""
+
+    def assemble(self, factors: Sequence[Any]) -> Matrix:
+        """sum_a diag(factors[a]) B_a."""
+
+
+class SparseRows:
+    """Rows of a local basis, held as patterns (see `_kernels.stencil`)."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        width: int,
+        tables: Sequence[tuple[Array, Array]],
+        compression: tuple[Array, Array, Array, Array] | None = None,
+    ) -> None:
+        """`tables` has the columns and weights of each jet, at every row or at one row of each pattern.
+
+        In the second case `compression` is (the anchors of those rows, line anchors, line classes, segments).
+        """
+        self.shape, self.width, self.jets = shape, width, len(tables)
+        self.size = math.prod(shape)
+        if compression is None:
+            self.length, zero = self.size, np.zeros(1, np.int64)
+            compression = (np.arange(self.size), zero, zero, np.arange(self.size + 1))
+        else:
+            self.length = shape[-1]
+        anchors, *layout = compression
+        jets = np.repeat(np.arange(len(tables)), [columns.shape[1] for columns, _ in tables])
+        offsets = np.concatenate([columns for columns, _ in tables], axis=1) - anchors[:, None]
+        self.stencil = Stencil(
+            *layout, *kernels.merge(offsets, np.concatenate([v for _, v in tables], axis=1), jets)
+        )
+
+    def take(self, chosen: Array) -> "SparseRows":
+        """Some of the rows, in the given order, each as a line of its own."""
+        stencil, taken = self.stencil, copy.copy(self)
+        line, place = np.divmod(chosen, self.length)
+        segment = np.searchsorted(stencil.segment_start, place, side="right") - 1
+        taken.stencil = stencil._replace(
+            line_anchor=stencil.line_anchor[line] + place,
+            line_class=stencil.line_class[line] * (len(stencil.segment_start) - 1) + segment,
+            segment_start=np.arange(2),
+        )
+        taken.shape, taken.size, taken.length = (len(chosen),), len(chosen), 1
+        return taken
+
+    def bind(self, known: Sequence[Any]) -> Packed:
+        pieces, layout, at = [], [], 0
+        for value in map(np.asarray, known):
+            if value.size == 1:
+                strides = (0, 0)
+            elif value.size == self.size:
+                strides = (self.length * (self.size > self.length), 1)
+            elif self.length == self.size:
+                value, strides = np.broadcast_to(value, self.shape), (0, 1)
+            elif value.size == value.shape[-1]:
+                strides = (0, 1)
+            else:
+                last = value.shape[-1]
+                value, strides = np.broadcast_to(value, (*self.shape[:-1], last)), (last, int(last > 1))
+            pieces.append(value.ravel())
+            layout.append((at, *strides))
+            at += value.size
+        return Packed(np.concatenate([*pieces, [0.0]]), np.array(layout, np.int64).reshape(-1, 3))
+
+    def evaluate(self, tape: Tape, known: Packed, w: Array, span: range | None = None) -> Array:
+        first, size = (0, self.size) if span is None else (span.start, len(span))
+        out = np.empty((len(tape.outputs), size))
+
+        def work(a: int, b: int) -> None:
+            kernels.evaluate(self.stencil, tape, known, self.jets, w, first + a, first + b, out, a)
+
+        if size:
+            in_chunks(work, size, 30_000)
+        return out
+
+    def assemble(self, factors: Sequence[Any]) -> Matrix:
+        size, packed = self.size, self.bind(factors)
+        entries = kernels.entries_before(self.stencil, size)
+        _checks.require_memory(12.0 * entries + 4 * size, "The constraint matrix", "use a coarser grid")
+        index = np.int32 if max(entries, self.width) < 2**31 else np.int64
+        starts, columns, data = np.empty(size + 1, index), np.empty(entries, index), np.empty(entries)
+        starts[0] = 0
+
+        def work(a: int, b: int) -> None:
+            at = kernels.entries_before(self.stencil, a)
+            kernels.assemble(self.stencil, packed, a, b, at, starts[a + 1 : b + 1], columns, data)
+
+        if size:
+            in_chunks(work, size, 30_000)
+        matrix = sp.csr_array((data, columns, starts), shape=(size, self.width))
+        matrix.has_canonical_format = True
+        return matrix
+
+
+class DenseRows:
+    """Rows of a global basis at points. A matrix is built in pieces that stay in cache, from its factors' tables."""
+
+    def __init__(self, basis: Basis, points: Points, jets: Sequence[tuple[int, Orders]], fields: int) -> None:
+        self.basis, self.points, self.jets, self.fields = basis, points, jets, fields
+        self.shape: tuple[int, ...] = (count_of(points),)
+        self._tables: list[Array] | None = None
+
+    def _piece(self, a: int, b: int) -> Points:
+        return {axis: x[a:b] for axis, x in self.points.items()}
+
+    def _pieces(self, a: int, b: int) -> list[tuple[int, int]]:
+        step = max(2**18 // self.basis.size, 64)
+        return [(k, min(k + step, b)) for k in range(a, b, step)]
+
+    def bind(self, known: Sequence[Any]) -> Sequence[Any]:
+        return known
+
+    def evaluate(self, tape: Tape, known: Sequence[Any], w: Array, span: range | None = None) -> Array:
+        blocks, size = w.reshape(self.fields, -1), self.shape[0]
+        if self._tables is None and size * self.basis.size * len(self.jets) <= 2**24:
+            self._tables = [as_dense(self.basis.table(self.points, orders)) for _, orders in self.jets]
+        values = np.empty((len(self.jets), size))
+        for k, (field, orders) in enumerate(self.jets):
+            for a, b in [(0, size)] if self._tables else self._pieces(0, size):
+                table = (
+                    self._tables[k] if self._tables else as_dense(self.basis.table(self._piece(a, b), orders))
+                )
+                values[k, a:b] = table @ blocks[field]
+        out = np.empty((len(tape.outputs), size))
+        for k, result in enumerate(broadcast(tape, [*values, *known])):
+            out[k] = result
+        return out
+
+    def assemble(self, factors: Sequence[Any]) -> Array:
+        size, width = self.shape[0], self.basis.size
+        _checks.require_memory(
+            8.0 * size * width * self.fields,
+            "The dense constraint matrix",
+            "use fewer trials, a Grid or a BSpline",
+        )
+        out = np.empty((size, width * self.fields))
+        factors = [np.broadcast_to(factor, size) for factor in factors]
+
+        def work(start: int, stop: int) -> None:
+            for a, b in self._pieces(start, stop):
+                for field in range(self.fields):
+                    terms = [(orders, f[a:b]) for (own, orders), f in zip(self.jets, factors) if own == field]
+                    if terms:
+                        self.basis.combine(self._piece(a, b), terms, out[a:b], field * width)
+                    else:
+                        out[a:b, field * width : (field + 1) * width] = 0
+
+        in_chunks(work, size, max(2**17 // width, 16))
+        return out

@@ -1,0 +1,167 @@
+"""Every route against normal equations in 150 digits."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from reference import error, heat_matrix, precise_fit
+
+from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, InconsistentError, Variety
+from pilr.linalg import factor, solve
+from pilr.linalg.solver import Solver
+from pilr.variety.penalty import Linearized
+
+RING = Axis(-1, 1, 6, periodic=True)
+WALLS = [Condition("u = t", x=0), Condition("u_x = 1", x=1)]
+VARIETIES = {
+    "explicit": lambda: Variety(
+        Equation("u_t = u_xx + sin(3*t + x)"), Grid(t=Axis(0, 1, 20, scheme="forward"), x=RING)
+    ),
+    "advection, time last": lambda: Variety(
+        Equation("u_t + u_x = 0"), Grid(x=RING, t=Axis(0, 1, 16, scheme="midpoint"))
+    ),
+    "wave": lambda: Variety(
+        Equation("u_tt = u_xx + t"),
+        Grid(t=Axis(0, 1, 15, scheme="forward"), x=RING),
+        conditions=Condition("u_t = 1", t=0),
+    ),
+    "walls": lambda: Variety(
+        Equation("u_t = (1 + x)*u_xx"),
+        Grid(t=Axis(0, 1, 15, scheme="backward"), x=Axis(0, 1, 6)),
+        conditions=WALLS,
+    ),
+    "open": lambda: Variety(
+        Equation("u_t = u_xx"), Grid(t=Axis(0, 1, 15, scheme="backward"), x=Axis(0, 1, 6))
+    ),
+    "torus": lambda: Variety(
+        Equation("u_t = 0.1*(u_xx + u_yy) + u_y"),
+        Grid(t=Axis(0, 1, 5, scheme="backward"), x=Axis(0, 1, 4, True), y=Axis(0, 1, 5, True)),
+    ),
+    "system": lambda: Variety(
+        Equation(["u_t = v", "v_t = 1 - 9*u"], fields=["u", "v"]), Grid(t=Axis(0, 2, 50, scheme="midpoint"))
+    ),
+    "growing": lambda: Variety(Equation("u_tt = 900*u"), Grid(t=Axis(0, 1, 90, scheme="forward"))),
+    "spline": lambda: Variety(Equation("u_tt + 9*u = 1"), BSpline("t", (0, 2), 60)),
+    "chebyshev": lambda: Variety(Equation("u_tt + 9*u = t"), Chebyshev("t", (0, 2), 20)),
+}
+
+
+@pytest.mark.parametrize("name", VARIETIES)
+@pytest.mark.parametrize("order", [0, 3])
+def test_routes_agree_with_high_precision(name, order):
+    variety, rng = VARIETIES[name](), np.random.default_rng(0)
+    low, high = np.array(list(variety.basis.domain.values())).T
+    A, probes = (variety.design(rng.uniform(low, high, (n, len(low)))) for n in (15, 4))
+    y, b, xi = rng.standard_normal(A.shape[0]), variety.rhs(), 1e-4 if order == 0 else 1e-7
+    L = variety.system.smoothness_root(order)
+    for nu in (0, 1e-3, 1e8, np.inf):
+        w, logdet, variances = precise_fit(A, y, variety.matrix(), xi, nu, b, L, probes)
+        mean, prior_logdet, _ = precise_fit(A[:0], y, variety.matrix(), xi, nu, b, L)
+        misfit = y - A @ mean
+        for route in ("auto", "dense", "frontal"):
+            solver = Solver(A, Linearized(variety.system, order), route)
+            fit = solver.factor(xi, nu)
+            assert error(fit.solve(y[None], b[None])[0], w) < 1e-8, (route, nu)
+            assert error(fit.variances(probes), variances) < 1e-6, (route, nu)
+            score = solver.curve(nu / xi, y, b).score(xi)
+            assert score.log_ratio == pytest.approx(logdet - prior_logdet, abs=1e-5), (route, nu)
+            assert score.energy == pytest.approx(misfit @ (y - A @ w), rel=1e-6), (route, nu)
+
+
+@pytest.mark.parametrize(
+    ("name", "nu", "route"),
+    [
+        ("explicit", np.inf, "reduced"), ("explicit", 1.0, "reduced"), ("torus", 1.0, "reduced"), ("advection, time last", 1.0, "reduced"),
+        ("wave", np.inf, "reduced"), ("wave", 1.0, "reduced"), ("walls", np.inf, "reduced"), ("system", np.inf, "reduced"),
+        ("walls", 1.0, "frontal"), ("open", np.inf, "frontal"), ("growing", np.inf, "frontal"), ("chebyshev", 1.0, "dense"),
+    ],
+)  # fmt: skip
+def test_structure_decides_the_route(name, nu, route):
+    variety = VARIETIES[name]()
+    A = variety.design(np.full((1, len(variety.basis.axes)), 0.4))
+    fit = Solver(A, Linearized(variety.system)).factor(1e-3, nu)
+    fit.solve(np.ones((1, A.shape[0])), None)
+    assert fit.name == route
+
+
+def test_scores_by_factorisation_match_the_dual_form(monkeypatch):
+    variety, rng = VARIETIES["open"](), np.random.default_rng(0)
+    A, y = variety.design(rng.random((30, 2))), rng.standard_normal(30)
+    for ratio in (1.0, np.inf):
+        dual = Solver(A, Linearized(variety.system, 2)).curve(ratio, y, None).score(1e-3)
+        with monkeypatch.context() as patch:
+            patch.setattr("pilr.linalg.frontal.DUAL_LIMIT", 0)
+            assert Solver(A, Linearized(variety.system, 2)).curve(ratio, y, None).score(
+                1e-3
+            ) == pytest.approx(dual, rel=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+def test_plain_matrices_with_dependent_rows_and_duplicate_points(seed, form):
+    rng = np.random.default_rng(seed)
+    size, n, count = rng.integers(30, 90), rng.integers(3, 60), rng.integers(1, 28)
+    banded = sum(np.eye(size, k=k) * rng.integers(-3, 4, size) for k in range(3))
+    D = banded[rng.integers(0, size, count * 3)]
+    Phi, y, rhs = (
+        np.eye(size)[rng.integers(0, size, n)],
+        rng.standard_normal(n),
+        D @ rng.integers(-4, 5, size),
+    )
+    T = np.eye(len(D)) * 2 + 0.5 * (np.eye(len(D), k=1) + np.eye(len(D), k=-1))
+    for xi, nu in [(1e-3, 0), (1e-3, 1), (1e-6, 1e12), (1e-3, np.inf), (0, 0), (0, 1), (0, np.inf)]:
+        w, logdet, _ = precise_fit(Phi, y, D, xi * n, nu * n, rhs)
+        fit = factor(form(Phi), form(D), xi, nu)
+        assert error(fit.solve(y, rhs), w) < 1e-8, (xi, nu)
+        if xi and nu < np.inf:
+            assert fit.logdet == pytest.approx(logdet - size * np.log(n), abs=1e-6)
+    expected = np.linalg.solve(
+        Phi.T @ Phi / n + 0.1 * np.eye(size) + D.T @ T @ D, Phi.T @ y / n + D.T @ T @ rhs
+    )
+    assert error(solve(form(Phi), y, form(D), 0.1, 1, form(T), rhs), expected) < 1e-10
+
+
+def test_large_nu_tends_to_the_exact_fit(threads):
+    D, rng = heat_matrix(400, 20), np.random.default_rng(0)
+    step = -D[:20, :20].toarray() / 400
+    N = np.linalg.qr(np.vstack([np.linalg.matrix_power(step, k) for k in range(401)]))[0]
+    Phi, y = sp.eye_array(8020, format="csr")[rng.integers(0, 8020, 200)], 0.1 * rng.standard_normal(200)
+    y += Phi @ N @ N[:20].T @ (400 + 100 * np.cos(np.arange(20) * np.pi / 10))
+    reduced = (Phi @ N).T @ (Phi @ N) / 200 + 1e-6 * np.eye(20)
+    exact, first = N @ np.linalg.solve(reduced, (Phi @ N).T @ y / 200), factor(Phi, D, 1, 1)
+    for nu in (1e6, 1e12, np.inf):
+        assert error(first.with_weights(1e-6, nu).solve(y), exact) < 1e-8
+    assert first.with_weights(1e-6, np.inf).logdet == pytest.approx(np.linalg.slogdet(reduced)[1], abs=1e-7)
+
+
+def test_dense_cholesky_is_verified():
+    rng = np.random.default_rng(0)
+    Phi, D, y = rng.standard_normal((80, 260)), rng.standard_normal((200, 260)), rng.standard_normal((80, 3))
+    for nu in (1.0, 1e8, 1e14):
+        stacked = np.vstack([np.sqrt(nu) * D, Phi / np.sqrt(80), 0.01 * np.eye(260)])
+        Q, R = np.linalg.qr(stacked)
+        assert error(solve(Phi, y, D, 1e-4, nu), np.linalg.solve(R, Q[200:280].T @ y / np.sqrt(80))) < 1e-9
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+def test_many_sides_and_inconsistency(form):
+    rng, D = np.random.default_rng(0), heat_matrix(10, 5).toarray()
+    fit = factor(form(np.eye(55)[::3]), form(np.vstack([D, D[:1]])), 1e-3, np.inf)
+    y, rhs = rng.standard_normal((19, 3)), np.vstack([D, D[:1]]) @ rng.standard_normal((55, 3))
+    assert (
+        error(fit.solve(y, rhs), np.column_stack([fit.solve(y[:, k], rhs[:, k]) for k in range(3)])) < 1e-12
+    )
+    rhs[-1, 1] += 1
+    with pytest.raises(InconsistentError, match="finite nu"):
+        fit.solve(y, rhs)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": np.ones(4)}, "one row for each"), ({"xi": -1}, "xi"), ({"nu": np.nan}, "nu"), ({"D": np.ones((1, 2))}, "same columns"),
+        ({"T": -np.eye(1)}, "semidefinite"), ({"T": np.eye(2)}, "square"), ({"rhs": [1, 2]}, "rhs has shape"),
+    ],
+)  # fmt: skip
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        solve(**({"Phi": np.eye(3), "y": np.ones(3), "D": np.ones((1, 3)), "xi": 1, "nu": 1} | change))
