@@ -8,7 +8,7 @@
 namespace pilr {
 namespace {
 
-constexpr int leaf_size = 24;
+constexpr int leaf_size = 32;
 
 struct Node {
     int column;

@@ -20,20 +20,25 @@ struct Pivoting {
     double flush;         // what a column may hold and still count as empty
 };
 
+// Projecting sets each of the `count` vectors of x to Q' times the weighted right-hand sides.
+struct Sides {
+    std::vector<const double*> blocks;  // null for zero
+    double* x;
+    Index count;
+};
+
 class Frontal {
 public:
     // Cholesky. `singular` is set if a pivot is not positive.
     Frontal(std::shared_ptr<const Tree> tree, const std::vector<Block>& blocks, Team& team);
-    // Householder QR.
+    // Householder QR. Q is several times the size of R; given `once`, it is applied to that and not kept.
     Frontal(std::shared_ptr<const Tree> tree, const std::vector<Block>& blocks, Pivoting pivoting,
-            Team& team);
+            const Sides* once, Team& team);
 
     // Vectors are indexed by column. Where R has no pivot they are zero.
     void forward(double* x, Index count, Team& team) const;   // x <- R'^-1 x
     void backward(double* x, Index count, Team& team) const;  // x <- R^-1 x
-    // x <- Q' (the weighted right-hand sides), for a QR. A block without a right-hand side has a null
-    // pointer.
-    void project(const std::vector<const double*>& sides, double* x, Index count, Team& team) const;
+    void project(const Sides& sides, Team& team) const;
     // With Z = R'^-1 rows': the squared norms of its columns, or Z'Z.
     void variances(const Csr& rows, double* out, Team& team) const;
     void gram(const Csr& rows, double* out, Team& team) const;
@@ -41,8 +46,7 @@ public:
     double logdet() const;   // of R'R
     Index rank() const;      // of the constraints
     double dropped() const;  // the Frobenius norm of what was taken for zero
-    bool has_q() const { return heavy_weight_ > 0; }
-    bool singular = false;
+    bool singular = false, has_q = false;
     std::shared_ptr<const Tree> tree;
 
 private:
@@ -63,6 +67,7 @@ private:
         double dropped = 0;
     };
     friend struct Eliminator;
+    friend struct Projector;
 
     template <class Use>
     void sweep(const Csr& rows, const int* chosen, int count, Team& team, Use use) const;

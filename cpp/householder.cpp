@@ -50,9 +50,6 @@ PILR_INLINE void factor_panel(Dense& a, Panel& panel) {
                 if (std::abs(p[8 * i + c]) > std::abs(p[8 * best + c])) best = i;
             if (best != c) {
                 std::swap_ranges(top, top + 8, p + 8 * best);
-                if (first + 8 < a.cols)
-                    std::swap_ranges(a[first + c] + first + 8, a[first + c] + a.cols,
-                                     a[first + best] + first + 8);
                 panel.exchange[c] = best;
                 products_below<W>(p, length, c, sums);
             }
@@ -85,9 +82,14 @@ PILR_INLINE void update_strip(const Panel& panel, double* strip, Index stride) {
     using V = typename Lanes<W>::Vector;
     const double *t = panel.numbers, *v = t + 64;
     const int length = panel.length;
+    for (int c = 0; c < 8; ++c)
+        for (int u = 0; u < U && panel.exchange[c] != c; ++u) {
+            V *a = (V*)(strip + c * stride + W * u), *b = (V*)(strip + panel.exchange[c] * stride + W * u),
+              x = *a;
+            *a = *b, *b = x;
+        }
     V w[8][U] = {};
     for (int i = 0; i < length; ++i) {
-        __builtin_prefetch(strip + i * stride + 2 * W * U - 1);
 #pragma GCC unroll 8
         for (int k = 0; k < 8; ++k)
             for (int u = 0; u < U; ++u) w[k][u] += v[8 * i + k] * *(V*)(strip + i * stride + W * u);
@@ -109,16 +111,38 @@ PILR_INLINE void update_strip(const Panel& panel, double* strip, Index stride) {
     }
 }
 
+// Several panels on one strip. A tall strip is copied out first: walking down a wide matrix misses the cache.
 template <int W, int U>
-PILR_INLINE void eliminate_with(Dense& a, Panel& panel) {
-    factor_panel<W>(a, panel);
-    int j = panel.first + 8;
-    for (; j + W * (U - 1) < a.cols; j += W * U) update_strip<W, U>(panel, a[panel.first] + j, a.stride);
-    for (; j < a.cols; j += W) update_strip<W, 1>(panel, a[panel.first] + j, a.stride);
+PILR_INLINE void update_by_all(Dense& a, const Panel* panels, int count, int column, double* packed) {
+    using V = typename Lanes<W>::Vector;
+    const int first = panels[0].first, rows = panels[count - 1].first + panels[count - 1].length - first;
+    const bool pack = count > 2 && rows > 48;
+    double* strip = a[first] + column;
+    for (int i = 0; pack && i < rows; ++i) {
+        for (int u = 0; u < U; ++u) *(V*)(packed + (i * U + u) * W) = *(V*)(strip + i * a.stride + W * u);
+        for (int u = 0; u < U; ++u) __builtin_prefetch(strip + i * a.stride + W * (U + u), 0, 2);
+    }
+    const Index stride = pack ? W * U : a.stride;
+    for (int k = 0; k < count; ++k)
+        update_strip<W, U>(panels[k], (pack ? packed : strip) + (panels[k].first - first) * stride, stride);
+    for (int i = 0; pack && i < rows; ++i)
+        for (int u = 0; u < U; ++u) *(V*)(strip + i * a.stride + W * u) = *(V*)(packed + (i * U + u) * W);
 }
 
-PILR_CLONES void eliminate(Dense& a, Panel& panel) {
-    PILR_HAS_AVX512 ? eliminate_with<8, 3>(a, panel) : eliminate_with<4, 1>(a, panel);
+template <int W, int U>
+PILR_INLINE void update_with(Dense& a, const Panel* panels, int count, int j, int end, double* packed) {
+    for (; j + W * (U - 1) < end; j += W * U) update_by_all<W, U>(a, panels, count, j, packed);
+    for (; j < end; j += W) update_by_all<W, 1>(a, panels, count, j, packed);
+}
+
+// Applies the panels to the columns begin..end.
+PILR_CLONES void update(Dense& a, const Panel* panels, int count, int begin, int end, double* packed) {
+    PILR_HAS_AVX512 ? update_with<8, 3>(a, panels, count, begin, end, packed)
+                    : update_with<4, 1>(a, panels, count, begin, end, packed);
+}
+
+PILR_CLONES void factor(Dense& a, Panel& panel) {
+    PILR_HAS_AVX512 ? factor_panel<8>(a, panel) : factor_panel<4>(a, panel);
 }
 
 // One reflection on a strip of the rows from `top` on, and the squared norms of the columns below `top`.
@@ -172,14 +196,25 @@ PILR_CLONES int pivot(Dense& a, double floor, int* order, double* left, double* 
 
 }  // namespace
 
-void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>* panels) {
-    std::vector<double> scratch(panels ? 0 : 64 + 8 * Index(a.rows));
-    for (int first = 0; first < std::min(a.rows, a.cols); first += 8) {
-        const int length = std::min(stair[std::min(first + 8, a.cols) - 1], a.rows) - first;
-        if (length < 2) continue;
-        Panel panel{first, length, {}, panels ? arena.take(64 + 8 * Index(length)) : scratch.data()};
-        eliminate(a, panel);
-        if (panels) panels->push_back(panel);
+void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>& record, Team& team) {
+    constexpr int group = 6;  // panels that meet the rest of the matrix together
+    const Buffer strip(24 * Index(a.rows));
+    double* packed = strip.data();
+    for (int start = 0; start < std::min(a.rows, a.cols); start += 8 * group) {
+        const int end = std::min(start + 8 * group, a.cols);
+        Panel panels[group];
+        int count = 0;
+        for (int first = start; first < end; first += 8) {
+            const int length = stair[std::min(first + 8, a.cols) - 1] - first;
+            if (length < 2) continue;
+            double* numbers = arena.take(64 + 8 * Index(length));
+            panels[count] = {first, length, {}, numbers};
+            factor(a, panels[count]);
+            update(a, panels + count++, 1, first + 8, end, packed);
+        }
+        if (count) update(a, panels, count, end, a.cols, packed);
+        record.insert(record.end(), panels, panels + count);
+        if (a.rows > 500) team.poll();
     }
 }
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "matrix.hpp"
+#include "parallel.hpp"
 
 namespace pilr {
 
@@ -15,8 +16,9 @@ struct Panel {
 
 // Makes `a` upper trapezoidal. Rows are sorted by their first non-zero, and stair[j] of them start at or
 // before column j. A row much smaller than those below it is never the pivot (Powell and Reid 1969), so
-// rows of very different weights each keep their own accuracy. Q is recorded in `panels`, if given.
-void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>* panels);
+// rows of very different weights each keep their own accuracy. Q is recorded in `record`,
+// with its numbers in `arena`.
+void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>& record, Team& team);
 
 // x <- Q'x
 void reflect(const std::vector<Panel>& panels, double* x);

@@ -56,6 +56,13 @@ public:
         return next_ - size;
     }
 
+    // Takes everything back, and keeps the latest block for reuse.
+    void reset() {
+        if (blocks_.empty()) return;
+        blocks_.erase(blocks_.begin(), blocks_.end() - 1);
+        left_ += next_ - blocks_[0].data(), next_ = blocks_[0].data();
+    }
+
 private:
     std::vector<Buffer> blocks_;
     double* next_ = nullptr;

@@ -141,6 +141,21 @@ Index vectors_in(const Frontal& factor, const Array<double>& x) {
     return x.shape(0);
 }
 
+using Given = std::pair<std::vector<std::optional<Array<double>>>, Array<double>>;  // the sides, and x
+
+Sides sides_of(const Tree& tree, Given given) {
+    auto& [blocks, x] = given;
+    require(x.ndim() == 2 && x.shape(1) == Index(tree.order.size()) && blocks.size() == tree.patterns.size(),
+            "wrong shapes");
+    Sides sides{{}, x.mutable_data(), x.shape(0)};
+    for (const auto& side : blocks) {
+        const Index rows = Index(tree.patterns[sides.blocks.size()].start.size()) - 1;
+        require(!side || side->size() == sides.count * rows, "a right-hand side has the wrong size");
+        sides.blocks.push_back(side ? side->data() : nullptr);
+    }
+    return sides;
+}
+
 void bind_frontal(py::module_& m) {
     py::class_<Tree, std::shared_ptr<Tree>>(m, "Tree")
         .def(py::init([](const std::vector<Sparse>& matrices, const std::optional<Array<int>>& places,
@@ -170,13 +185,18 @@ void bind_frontal(py::module_& m) {
                  return released(threads,
                                  [&](Team& team) { return std::make_unique<Frontal>(tree, blocks, team); });
              })
-        .def("qr", [](std::shared_ptr<Tree> tree, const Numbers& numbers, double weight, double tolerance,
-                      double flush, int threads) {
-            const auto blocks = blocks_of(*tree, numbers);
-            return released(threads, [&](Team& team) {
-                return std::make_unique<Frontal>(tree, blocks, Pivoting{weight, tolerance, flush}, team);
-            });
-        });
+        .def(
+            "qr",
+            [](std::shared_ptr<Tree> tree, const Numbers& numbers, std::array<double, 3> rule,
+               const std::optional<Given>& once, int threads) {
+                const auto blocks = blocks_of(*tree, numbers);
+                const Sides sides = once ? sides_of(*tree, *once) : Sides{};
+                return released(threads, [&](Team& team) {
+                    return std::make_unique<Frontal>(tree, blocks, Pivoting{rule[0], rule[1], rule[2]},
+                                                     once ? &sides : nullptr, team);
+                });
+            },
+            py::arg(), py::arg(), py::arg().noconvert(), py::arg());
 
     auto in_place = [](auto member) {
         return [member](const Frontal& factor, Array<double> x, int threads) {
@@ -198,6 +218,7 @@ void bind_frontal(py::module_& m) {
     };
     py::class_<Frontal>(m, "Frontal")
         .def_readonly("singular", &Frontal::singular)
+        .def_readonly("has_q", &Frontal::has_q)
         .def_property_readonly("logdet", &Frontal::logdet)
         .def_property_readonly("rank", &Frontal::rank)
         .def_property_readonly("dropped", &Frontal::dropped)
@@ -207,23 +228,12 @@ void bind_frontal(py::module_& m) {
         .def("gram", of_rows(&Frontal::gram, 2))
         .def(
             "project",
-            [](const Frontal& factor, const std::vector<std::optional<Array<double>>>& sides, Array<double> x,
-               int threads) {
-                const Index count = vectors_in(factor, x);
-                require(factor.has_q() && sides.size() == factor.tree->patterns.size(),
-                        "project needs a QR, and a side for each block");
-                std::vector<const double*> pointers;
-                for (const auto& side : sides) {
-                    require(
-                        !side || side->size() ==
-                                     count * Index(factor.tree->patterns[pointers.size()].start.size() - 1),
-                        "wrong size");
-                    pointers.push_back(side ? side->data() : nullptr);
-                }
-                double* values = x.mutable_data();
-                released(threads, [&](Team& team) { factor.project(pointers, values, count, team); });
+            [](const Frontal& factor, const Given& given, int threads) {
+                require(factor.has_q, "this factor has no Q");
+                const Sides sides = sides_of(*factor.tree, given);
+                released(threads, [&](Team& team) { factor.project(sides, team); });
             },
-            py::arg(), py::arg().noconvert(), py::arg());
+            py::arg().noconvert(), py::arg());
 }
 
 Bands bands_of(Array<Complex>& r) {

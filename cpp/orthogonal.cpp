@@ -4,10 +4,11 @@
 // rest of its row would amplify rounding, so its column is delayed to the parent. The accepted rows then take
 // their weight and join the other rows. Constraints that are left over stay apart, where rounding at their
 // own scale cannot swamp the lighter rows, and where dependent ones are seen to vanish.
+#include <climits>
 #include <cmath>
 #include <numeric>
 
-#include "frontal.hpp"
+#include "projection.hpp"
 
 namespace pilr {
 namespace {
@@ -23,13 +24,9 @@ struct Incoming {
     const int *index, *map;
     int count;
     double weight;
+    int unordered;  // from this entry on, the first non-zero one has the earliest column
 
     int column(int k) const { return map[index ? index[k] : k]; }
-};
-
-// What a front leaves to its parent, over the columns that it passes.
-struct Remainder {
-    std::vector<double> heavy, light;
 };
 
 }  // namespace
@@ -39,13 +36,16 @@ struct Eliminator {
     Pivoting pivoting;
     std::vector<Remainder>& remainders;
     Arena& arena;
+    Team& team;
+    Arena passing;  // for reflections that are not kept
     Dense trial, heavy, light;
     std::vector<Incoming> rows;
     std::vector<int> columns, own_map, child_map[2], order, slot, lead, stair;
     std::vector<double> left;
 
-    Eliminator(Frontal& factor, Pivoting pivoting, std::vector<Remainder>& remainders, Arena& arena)
-        : factor(factor), pivoting(pivoting), remainders(remainders), arena(arena) {}
+    Eliminator(Frontal& factor, Pivoting pivoting, std::vector<Remainder>& remainders, Arena& arena,
+               Team& team)
+        : factor(factor), pivoting(pivoting), remainders(remainders), arena(arena), team(team) {}
 
     // Lists the rows of one kind: the front's own, then each child's.
     void collect(const Front& front, bool is_heavy) {
@@ -56,17 +56,21 @@ struct Eliminator {
             const Index start = tree.patterns[b].start[row];
             if (block.heavy == is_heavy && block.weight > 0)
                 rows.push_back({block.value + start, tree.patterns[b].place.data() + start, own_map.data(),
-                                int(tree.patterns[b].start[row + 1] - start), block.weight});
+                                int(tree.patterns[b].start[row + 1] - start), block.weight, INT_MAX});
         }
         for (int c = 0; c < 2 && front.child[c] >= 0; ++c) {
             const Frontal::Piece& piece = factor.pieces_[front.child[c]];
             const Remainder& rest = remainders[front.child[c]];
             const int width = int(child_map[c].size()),
                       count = is_heavy ? int(piece.heavy_left.size()) : piece.light_left;
+            const auto& into = tree.fronts[front.child[c]].into;
+            const int unordered =
+                width - int(into.end() - std::lower_bound(into.begin(), into.end(), front.own));
             for (int i = 0, skip; i < count; ++i) {
                 const double* row = (is_heavy ? rest.heavy : rest.light).data() + Index(i) * width;
                 for (skip = is_heavy ? 0 : i; skip < width && row[skip] == 0;) ++skip;
-                rows.push_back({row + skip, nullptr, child_map[c].data() + skip, width - skip, 1.0});
+                rows.push_back(
+                    {row + skip, nullptr, child_map[c].data() + skip, width - skip, 1.0, unordered - skip});
             }
         }
     }
@@ -81,8 +85,11 @@ struct Eliminator {
 
     int first_column(const Incoming& row) const {
         int first = int(columns.size());
-        for (int k = 0; k < row.count; ++k)
-            first = std::min(first, row.value[k] != 0 ? row.column(k) : first);
+        for (int k = 0; k < row.count; ++k) {
+            if (row.value[k] == 0) continue;
+            first = std::min(first, row.column(k));
+            if (k >= row.unordered) break;
+        }
         return first;
     }
 
@@ -97,10 +104,10 @@ struct Eliminator {
         for (int i = 0; i < count; ++i) {
             record.source[stair[lead[i]]] = i;
             double* out = a[stair[lead[i]]++];
-            for (int k = 0; k < rows[i].count; ++k)
-                out[rows[i].column(k)] = rows[i].weight * rows[i].value[k];
+            const Incoming row = rows[i];
+            for (int k = 0; k < row.count; ++k) out[row.column(k)] = row.weight * row.value[k];
         }
-        triangularize(a, stair.data(), arena, pivoting.heavy_weight > 0 ? &record.panels : nullptr);
+        triangularize(a, stair.data(), factor.has_q ? arena : passing, record.panels, team);
     }
 
     // Orders the candidates as pivoted QR would, with the empty ones last of all. Returns how many are not
@@ -112,7 +119,7 @@ struct Eliminator {
         trial.zero(int(lead.size()), candidates);
         for (int i = 0; i < trial.rows; ++i) {
             const Incoming& row = rows[lead[i]];
-            for (int k = 0; k < row.count; ++k)
+            for (int k = 0; k < std::min(row.count, row.unordered); ++k)
                 if (row.column(k) < candidates) trial[i][row.column(k)] = row.weight * row.value[k];
         }
         const int alive = pivoted_qr(trial, pivoting.flush, order, left);
@@ -164,8 +171,10 @@ struct Eliminator {
                 continue;
             }
             piece.heavy_left.push_back(i);
-            for (int j = i; j < size; ++j)
-                (i >= alive && j >= alive + border ? piece.dropped : left[j]) += heavy[i][j] * heavy[i][j];
+            const double* row = heavy[i];
+            for (int j = i; j < alive; ++j) left[j] += row[j] * row[j];
+            for (int j = std::max(i, alive + border); j < size; ++j)
+                (i < alive ? left[j] : piece.dropped) += row[j] * row[j];
             if (i >= alive) std::fill(heavy[i] + alive + border, heavy[i] + size, 0.0);
         }
         order.resize(size);
@@ -176,9 +185,12 @@ struct Eliminator {
             int(std::stable_partition(order.begin() + accepted, order.begin() + candidates, is_free) -
                 order.begin());
         for (int j = accepted; j < piece.passed; ++j) piece.dropped += left[order[j]];
-        rest.heavy.reserve(piece.heavy_left.size() * (size - piece.passed));
-        for (int i : piece.heavy_left)
-            for (int j = piece.passed; j < size; ++j) rest.heavy.push_back(heavy[i][order[j]]);
+        rest.heavy.resize(piece.heavy_left.size() * (size - piece.passed));
+        double* out = rest.heavy.data();
+        for (int i : piece.heavy_left) {
+            for (int j = piece.passed; j < candidates; ++j) *out++ = heavy[i][order[j]];
+            out = std::copy_n(heavy[i] + alive, border, out);
+        }
         reorder();
     }
 
@@ -192,7 +204,7 @@ struct Eliminator {
         if (pivoting.heavy_weight > 0) {
             rows.clear();
             for (int i = 0; i < piece.constraints; ++i)
-                rows.push_back({heavy[i] + i, nullptr, slot.data() + i, size - i, pivoting.heavy_weight});
+                rows.push_back({heavy[i] + i, nullptr, slot.data() + i, size - i, pivoting.heavy_weight, 0});
             collect(front, false);
             stage(light, piece.pivots, piece.light);
             for (int i = 0; i < piece.pivots; ++i) std::copy_n(light[i], size, piece.r + Index(i) * size);
@@ -213,56 +225,31 @@ struct Eliminator {
 };
 
 Frontal::Frontal(std::shared_ptr<const Tree> shared, const std::vector<Block>& blocks, Pivoting pivoting,
-                 Team& team)
-    : tree(std::move(shared)),
+                 const Sides* once, Team& team)
+    : has_q(pivoting.heavy_weight > 0 && !once),
+      tree(std::move(shared)),
       pieces_(tree->fronts.size()),
       arenas_(team.threads()),
       blocks_(blocks),
       heavy_weight_(pivoting.heavy_weight) {
     std::vector<Remainder> remainders(pieces_.size());
     std::vector<Eliminator> workers;
-    for (Arena& arena : arenas_) workers.emplace_back(*this, pivoting, remainders, arena);
-    tree->upward(team, [&](int f, int worker) { workers[worker](f); });
-    singular = !std::isfinite(logdet());
+    for (Arena& arena : arenas_) workers.emplace_back(*this, pivoting, remainders, arena, team);
+    const Sides none{{}, nullptr, 0};
+    Projector projector{*this, once && heavy_weight_ > 0 ? *once : none};
+    tree->upward(team, [&](int f, int worker) {
+        workers[worker](f);
+        projector(f);
+        if (!has_q) pieces_[f].heavy = pieces_[f].light = {}, workers[worker].passing.reset();
+    });
+    for (const Piece& piece : pieces_)
+        for (int i = 0; i < piece.pivots; ++i)
+            singular |= !std::isnormal(piece.r[i * (piece.columns.size() + 1)]);
 }
 
-void Frontal::project(const std::vector<const double*>& sides, double* x, Index count, Team& team) const {
-    std::vector<Remainder> remainders(pieces_.size());
-    std::vector<std::vector<double>> lists(team.threads()), vectors(team.threads());
-    tree->upward(team, [&](int f, int worker) {
-        const Front& front = tree->fronts[f];
-        const Piece& piece = pieces_[f];
-        std::vector<double>&list = lists[worker], &vector = vectors[worker];
-        for (Index k = 0; k < count; ++k) {
-            auto run = [&](const Stage& stage, bool is_heavy) {
-                for (Index r = front.row_begin; r < front.row_end; ++r) {
-                    const auto [b, row] = tree->rows[r];
-                    const Index at = k * Index(tree->patterns[b].start.size() - 1) + row;
-                    if (blocks_[b].heavy == is_heavy && blocks_[b].weight > 0)
-                        list.push_back(sides[b] ? blocks_[b].weight * sides[b][at] : 0.0);
-                }
-                for (int c = 0; c < 2 && front.child[c] >= 0; ++c) {
-                    const auto& rest =
-                        is_heavy ? remainders[front.child[c]].heavy : remainders[front.child[c]].light;
-                    const Index each = Index(rest.size()) / count;
-                    list.insert(list.end(), rest.begin() + k * each, rest.begin() + (k + 1) * each);
-                }
-                vector.clear();
-                for (int source : stage.source) vector.push_back(source < 0 ? 0.0 : list[source]);
-                reflect(stage.panels, vector.data());
-                list.clear();
-            };
-            run(piece.heavy, true);
-            for (int i : piece.heavy_left) remainders[f].heavy.push_back(vector[i]);
-            for (int i = 0; i < piece.constraints; ++i) list.push_back(heavy_weight_ * vector[i]);
-            run(piece.light, false);
-            for (int i = 0; i < piece.pivots; ++i)
-                x[k * Index(tree->order.size()) + piece.columns[i]] = vector[i];
-            for (int i = 0; i < piece.light_left; ++i)
-                remainders[f].light.push_back(vector[piece.pivots + i]);
-        }
-        for (int c = 0; c < 2 && front.child[c] >= 0; ++c) remainders[front.child[c]] = {};
-    });
+void Frontal::project(const Sides& sides, Team& team) const {
+    Projector projector{*this, sides};
+    tree->upward(team, [&](int f, int) { projector(f); });
 }
 
 }  // namespace pilr

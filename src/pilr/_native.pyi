@@ -4,6 +4,7 @@ from typing import TypeAlias
 from pilr._types import Array
 
 _Sparse: TypeAlias = tuple[Array, Array, Array, int]
+_Sides: TypeAlias = tuple[Sequence[Array | None], Array]
 _Numbers: TypeAlias = Sequence[tuple[Array, float, bool]]
 
 def estimate_ranks(
@@ -19,12 +20,13 @@ def gram_of_modes(bands: Array, weights: Array, levels: Array, threads: int, /) 
 
 class Frontal:
     singular: bool
+    has_q: bool
     logdet: float
     rank: int
     dropped: float
     def forward(self, x: Array, threads: int, /) -> None: ...
     def backward(self, x: Array, threads: int, /) -> None: ...
-    def project(self, sides: Sequence[Array | None], x: Array, threads: int, /) -> None: ...
+    def project(self, sides: _Sides, threads: int, /) -> None: ...
     def variances(self, rows: _Sparse, threads: int, /) -> Array: ...
     def gram(self, rows: _Sparse, threads: int, /) -> Array: ...
 
@@ -34,5 +36,5 @@ class Tree:
     def __init__(self, blocks: Sequence[_Sparse], places: Array | None, threads: int, /) -> None: ...
     def cholesky(self, numbers: _Numbers, threads: int, /) -> Frontal: ...
     def qr(
-        self, numbers: _Numbers, weight: float, tolerance: float, flush: float, threads: int, /
+        self, numbers: _Numbers, pivoting: Sequence[float], once: _Sides | None, threads: int, /
     ) -> Frontal: ...

@@ -18,6 +18,7 @@ _pool: ThreadPoolExecutor | None = None
 _lock = threading.Lock()
 _blas_requests: list[int] = []
 _blas_original: list[int] = []
+_blas_limit: int | None = None
 
 
 def set_threads(n: int | None) -> None:
@@ -68,8 +69,12 @@ def _blas_libraries() -> list[Any]:
 
 
 def _apply_blas_limit() -> None:
-    for library, original in zip(_blas_libraries(), _blas_original):
-        library.set_num_threads(min([original, *_blas_requests]))
+    global _blas_limit
+    limit = min(_blas_requests, default=None)
+    if limit != _blas_limit:
+        for library, original in zip(_blas_libraries(), _blas_original):
+            library.set_num_threads(min(original, limit or original))
+    _blas_limit = limit
 
 
 @contextmanager

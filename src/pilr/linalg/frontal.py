@@ -38,10 +38,15 @@ def solve_normal(factor: _native.Frontal, x: Array) -> None:
     factor.backward(x, get_threads())
 
 
+def _sides(y: Array, b: Array | None) -> list[Array | None]:
+    return [np.ascontiguousarray(y), None, None if b is None else np.ascontiguousarray(b)]
+
+
 def _norm_bound(A: Matrix) -> float:
     """An upper bound on |A|^2, by Gershgorin's theorem on A'A."""
-    sizes = sp.csr_array((np.abs(A.data), A.indices, A.indptr), shape=A.shape)
-    return float(np.max(sizes.T @ (sizes @ np.ones(A.shape[1]))))
+    sizes = np.abs(A.data)
+    totals = np.concatenate([[0], np.cumsum(sizes)])[A.indptr]
+    return float(np.bincount(A.indices, sizes * np.repeat(np.diff(totals), np.diff(A.indptr)), 1).max())
 
 
 class Fronts:
@@ -76,13 +81,10 @@ class Fronts:
         factor = self.tree.cholesky(
             [(A.data, math.sqrt(weight), False) for A, weight in weighted], get_threads()
         )
-        if not factor.singular and largest > min(limit, PRECISE) * floor:
-            floor = (
-                smallest_singular_value(
-                    functools.partial(solve_normal, factor), self.size, np.random.default_rng(0), 2
-                )
-                ** 2
-                / 3
+        if not factor.singular and largest > limit * floor:
+            solve = functools.partial(solve_normal, factor)
+            floor = max(
+                floor, smallest_singular_value(solve, self.size, np.random.default_rng(0), 2) ** 2 / 3
             )
         return (None, math.inf) if factor.singular or largest > limit * floor else (factor, largest / floor)
 
@@ -95,33 +97,47 @@ class Fronts:
 
 
 class Triangle:
-    """R with R'R = data A'A + xi L'L + nu D'D. Infinite nu is a weight that no other row can feel."""
+    """R with R'R = data A'A + xi L'L + nu D'D. Infinite nu is a weight that no other row can feel.
+
+    A large QR drops its Q after the first solve, unless more solves are expected; a second one factors again.
+    """
 
     def __init__(self, fronts: Fronts, data: float, xi: float, nu: float, limit: float) -> None:
         self.fronts, self.weights = fronts, (data, xi, nu)
-        tree, threads, D = fronts.tree, get_threads(), fronts.constraints
-        light = [(fronts.design.data, math.sqrt(data), False), (fronts.root.data, math.sqrt(xi), False)]
-        self.row_factors: Array | float = 1.0
-        self.heavy = 0.0
         with blas_threads(False):
-            cholesky, self.condition = (
+            self._factor, self.condition = (
                 fronts.cholesky(data, xi, nu, limit) if nu < math.inf else (None, math.inf)
             )
-            self.is_cholesky = cholesky is not None
-            _checks.require_memory(0 if cholesky else 40 * tree.entries, "The sparse factor", _SMALLER)
-            if cholesky:
-                self.factor = cholesky
-            elif nu == math.inf:
-                self.row_factors, values, tolerance = fronts.unit_rows
-                self.heavy = 1e20 * math.sqrt(data * fronts.bounds[0] + xi * fronts.bounds[1]) / tolerance
-                self.factor = tree.qr([*light, (values, 1.0, True)], self.heavy, tolerance, _FLUSH, threads)
-            else:
-                size = math.sqrt(fronts.bounds[2]) or 1.0
-                numbers = [*light, (D.data, float(nu > 0) / size, True)]
-                self.factor = tree.qr(numbers, math.sqrt(nu) * size or 1.0, _FLUSH, _FLUSH, threads)
-        if self.factor.singular:
+        self.is_cholesky = self._factor is not None
+        self.heavy = (
+            1e35 * math.sqrt(data * fronts.bounds[0] + xi * fronts.bounds[1]) if nu == math.inf else 0.0
+        )
+
+    def _qr(self, sides: tuple[list[Array | None], Array]) -> _native.Frontal:
+        (data, xi, nu), fronts, tree = self.weights, self.fronts, self.fronts.tree
+        keep = self._factor is not None or tree.entries < 2e6 or (data > 0 and fronts.penalty.is_reused)
+        _checks.require_memory(tree.entries * (60 if keep else 15), "The sparse factor", _SMALLER)
+        numbers = [(fronts.design.data, math.sqrt(data), False), (fronts.root.data, math.sqrt(xi), False)]
+        if nu == math.inf:
+            numbers.append((fronts.unit_rows[1], 1.0, True))
+            pivoting = (self.heavy, fronts.unit_rows[2], _FLUSH)
+        else:
+            size = math.sqrt(fronts.bounds[2]) or 1.0
+            numbers.append((fronts.constraints.data, float(nu > 0) / size, True))
+            pivoting = (math.sqrt(nu) * size or 1.0, _FLUSH, _FLUSH)
+        factor = tree.qr(numbers, pivoting, None if keep else sides, get_threads())
+        if factor.singular:
             raise Unsuitable
-        self.freedom = fronts.size - (self.factor.rank if self.heavy else 0)
+        self._factor = factor
+        return factor
+
+    @property
+    def factor(self) -> _native.Frontal:
+        return self._factor or self._qr(([None] * 3, np.empty((0, self.fronts.size))))
+
+    @property
+    def freedom(self) -> int:
+        return self.fronts.size - (self.factor.rank if self.heavy else 0)
 
     def inverse(self, vectors: Array) -> Array:
         x = np.array(vectors, order="C")
@@ -134,8 +150,11 @@ class Triangle:
             design = self.fronts.design if data else self.fronts.design[:0]
             return refine(self.inverse, design, self.fronts.penalty, xi, nu, y[:, : design.shape[0]], b)
         x = np.zeros((len(y), self.fronts.size))
-        self.factor.project([y, None, None if b is None else b * self.row_factors], x, get_threads())
-        self.factor.backward(x, get_threads())
+        sides = _sides(y, b * self.fronts.unit_rows[0] if self.heavy and b is not None else b), x
+        factor = self._factor if self._factor and self._factor.has_q else self._qr(sides)
+        if factor.has_q:
+            factor.project(sides, get_threads())
+        factor.backward(x, get_threads())
         return x
 
     def variances(self, rows: Matrix) -> Array:
@@ -152,7 +171,10 @@ class FrontalPrior(Prior):
     def __init__(self, fronts: Fronts, ratio: float) -> None:
         self.fronts, self.ratio = fronts, ratio
         self.triangle = Triangle(fronts, 0.0, 1.0, ratio, 1e6)
-        self.freedom = self.triangle.freedom
+
+    @property
+    def freedom(self) -> int:  # type: ignore[override]
+        return self.triangle.freedom
 
     def mean(self, b: Array) -> Array:
         return self.triangle.solve(np.zeros((len(b), self.fronts.design.shape[0])), b)
@@ -245,7 +267,7 @@ class Unpenalised(FrontalFactor):
                 (fronts.constraints.data, math.sqrt(nu) / self.size, True),
             ]
             self.stacked = fronts.tree.qr(
-                numbers, 1e32 * math.sqrt(fronts.bounds[1]), _DEPENDENT, _FLUSH, get_threads()
+                numbers, (1e32 * math.sqrt(fronts.bounds[1]), _DEPENDENT, _FLUSH), None, get_threads()
             )
         elif self.undetermined:
             self.prior = FrontalPrior(fronts, math.inf)
@@ -256,7 +278,7 @@ class Unpenalised(FrontalFactor):
             return super().solve(y, b)
         w = np.zeros((len(y), self.fronts.size))
         if self.nu < math.inf:
-            self.stacked.project([y, None, b], w, get_threads())
+            self.stacked.project((_sides(y, b), w), get_threads())
             self.stacked.backward(w, get_threads())
             return w
         w = w if b is None else self.prior.mean(b)

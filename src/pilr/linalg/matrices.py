@@ -100,7 +100,10 @@ def apply(A: Matrix, vectors: Array) -> Array:
 def triangle(A: Array) -> Array:
     """The R of A's QR factorisation."""
     size = min(A.shape)
-    return np.triu(scipy.linalg.lapack.dgeqrt(min(size, 32), A)[0][:size]) if size else A[:0]
+    if not size:
+        return A[:0]
+    factored = scipy.linalg.lapack.dgeqrt(32, A)[0] if size > 48 else scipy.linalg.lapack.dgeqrf(A)[0]
+    return np.where(np.arange(size)[:, None] <= np.arange(A.shape[1]), factored[:size], 0.0)
 
 
 def svd(A: Array, full: bool = False) -> tuple[Array, Array, Array]:

@@ -41,7 +41,9 @@ class Modes:
 
     def __init__(self, design: Matrix, penalty: Penalty) -> None:
         n = design.shape[0]
-        if penalty.root is not None or not 0 < n * n <= 50 * penalty.size or penalty.recurrence is None:
+        if not (penalty.may_be_circulant and 0 < n * n <= 50 * penalty.size):
+            raise Unsuitable
+        if penalty.root is not None or penalty.recurrence is None:
             raise Unsuitable
         recurrence: Recurrence = penalty.recurrence
         self.recurrence, self.design, self.shape = recurrence, csr(design), recurrence.level_shape[1:]

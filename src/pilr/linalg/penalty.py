@@ -86,6 +86,10 @@ class Penalty:
 
     #: A lower bound on the smallest eigenvalue of L'L.
     floor = 1.0
+    #: Whether D may have constant coefficients on periodic axes; False saves looking.
+    may_be_circulant = False
+    #: Whether a factor is likely to solve more than once.
+    is_reused = True
 
     def __init__(self, constraints: Matrix) -> None:
         self.constraints = constraints

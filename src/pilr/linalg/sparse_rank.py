@@ -47,7 +47,7 @@ def _by_qr(A: Matrix, tolerance: float, places: Array | None, rng: np.random.Gen
     )
     # Up to one row and one column are dropped for each that there is, and together they must stay below the cut.
     least = max(tolerance / math.sqrt(max(A.shape)), min(tolerance / 4, 1e-14))
-    factor = tree.qr([(A.data, 1.0, True)], 0.0, least, least / 8, threads)
+    factor = tree.qr([(A.data, 1.0, True)], (0.0, least, least / 8), None, threads)
     last = (
         smallest_singular_value(functools.partial(solve_normal, factor), A.shape[1], rng)
         if factor.rank

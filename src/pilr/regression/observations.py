@@ -172,11 +172,10 @@ class Observations:
             ]
         )
 
-    def neighbour_score(self, w: Array) -> float:
-        """How alike the residuals of nearest neighbours are, in standard deviations of what noise would give."""
+    def has_structure(self, w: Array) -> bool:
+        """Whether the residuals of near neighbours correlate by 0.2, and by 1.5 standard errors, in some field."""
         from scipy.spatial import KDTree  # slow to import
 
-        scores = [0.0]
         for part, own in zip(self.witnesses, w.reshape(len(self.fields), -1)):
             if len(part.targets[0]) < 8:
                 continue
@@ -192,8 +191,11 @@ class Observations:
                 np.sort(np.column_stack([np.repeat(np.arange(len(near)), 3), near.ravel()])), axis=0
             )
             products = residuals[pairs[pairs[:, 0] != pairs[:, 1]]].prod(axis=1)
-            scores.append(float(products.sum() / (np.linalg.norm(products) or 1)))
-        return max(scores)
+            if products.mean() > 0.2 * np.mean(residuals**2) and products.sum() > 1.5 * np.linalg.norm(
+                products
+            ):
+                return True
+        return False
 
 
 class Frame:

@@ -11,9 +11,8 @@ from pilr.bases import Basis, Grid
 from pilr.regression.linear import Choice, Linear
 from pilr.regression.scaling import block_weights
 
-#: nu is relaxed only if neighbouring residuals agree by this many standard deviations, the estimated noise falls to
-#: this share, and twice the log-likelihood gains this much.
-STRUCTURE, NOISE_DROP, GAIN = 1.5, 0.8, 6.0
+#: nu is relaxed only if the estimated noise falls to this share, and twice the log-likelihood gains this much.
+NOISE_DROP, GAIN = 0.8, 6.0
 
 
 class Request(NamedTuple):
@@ -145,7 +144,7 @@ def relax(
         or np.linalg.norm(frame.design @ frame.to_v(w) - frame.y) < 1e-8 * frame.size
     ):
         return None
-    if frame.observations.neighbour_score(w) < STRUCTURE:
+    if not frame.observations.has_structure(w):
         return None
     before = Tuner(problem, tick).scorer(exact.order, math.inf)[0](exact.xi)
     weights, unit = block_weights(problem.system, frame, problem.w)
@@ -156,8 +155,11 @@ def relax(
             return tuner.search(*tuner.scorer(order, unit * 10**power))
         return tuner.scorer(order, unit * 10 ** (power - 4) / exact.xi)[0](exact.xi)
 
-    orders = sorted({exact.order, min(request.orders)})
-    coarse = {(order, power): at(order, power) for order in orders for power in range(-1, 2 * order + 9, 2)}
+    coarse: dict[tuple[int, int], Scored] = {}
+    for order in sorted({exact.order, min(request.orders)}):
+        coarse |= {(order, power): at(order, power) for power in range(2 * order - 3, 2 * order + 8, 2)}
+        if min(one.noise for one in coarse.values()) > (1 + NOISE_DROP) / 2 * before.noise:
+            return None
     (order, power), best = min(coarse.items(), key=lambda item: item[1].deviance)
     best = _best([best, at(order, power - 0.7), at(order, power + 0.7)])
     return (

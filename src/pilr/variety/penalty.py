@@ -90,6 +90,8 @@ class Linearized(Penalty):
         self.system, self.order, self.w, self.weights, self.scales = system, order, w, weights, scales
         self.size = system.width
         self.is_sparse = system.basis.is_local
+        self.is_reused = not system.is_linear or system.unknowns.size > 0
+        self.may_be_circulant = not any(block.form.varies for block in system.blocks)
 
     def _weighted(self, matrix: Matrix, absolute: bool = False) -> Matrix:
         system = self.system

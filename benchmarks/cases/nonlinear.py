@@ -1,0 +1,134 @@
+"""Nonlinear fits. The data sets are read from PILR_DATA."""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from pilr import PILR, gallery
+
+from .registry import Work, add, equal_to
+
+ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT / "examples"))
+
+
+def against_adam():
+    """The figure of quality is our objective over Adam's."""
+    problem, xi, nu = gallery.nonlinear_diffusion(), 1e-6, 1e-4
+    X, y, _ = problem.draw(50, random_state=0)
+    Phi = problem.variety.design(X)
+
+    def objective(w):
+        return np.mean((Phi @ w - y) ** 2) + xi * w @ w + nu * np.sum(problem.variety.residual(w) ** 2)
+
+    def pytorch():
+        import torch
+
+        u = torch.zeros(201, 20, dtype=torch.float64, requires_grad=True)
+        seen, target = torch.tensor(Phi.indices), torch.tensor(y)
+        optimizer = torch.optim.Adam([u], lr=1e-2)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+        for _ in range(2000):
+            now = u[:-1]
+            residual = (u[1:] - now) * 200 - 10 / (1 + now**2) * (now.roll(1, 1) - 2 * now + now.roll(-1, 1))
+            loss = (
+                (u.ravel()[seen] - target).square().mean()
+                + xi * u.square().sum()
+                + nu * residual.square().sum()
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+        return u.detach().numpy().ravel()
+
+    runs = {
+        "pilr": lambda: PILR(gallery.nonlinear_diffusion().variety, xi=xi, nu=nu).fit(X, y).coef_,
+        "PyTorch": pytorch,
+    }
+    return Work(
+        runs,
+        lambda found: float(objective(found["pilr"]) / objective(found.get("PyTorch", 0 * found["pilr"]))),
+    )
+
+
+def one_step(n_t):
+    """One Gauss-Newton step with an exact constraint, from the solution of the linear problem."""
+    from pilr.regression.linear import Choice
+    from pilr.regression.newton import GaussNewton, Point
+    from pilr.regression.observations import Data, Frame, Observations
+
+    variety, rng = gallery.nonlinear_diffusion(n_t).variety, np.random.default_rng(0)
+    X, (t, x) = rng.uniform((0, -1), 1, (50, 2)), variety.basis.nodes.T
+    frame = Frame(
+        Observations.of(variety.basis, Data(variety.basis.read(X), [np.cos(math.pi * X[:, 1])], None))
+    )
+    start = Point(np.exp(-t) * np.cos(math.pi * x), np.empty(0), np.empty((0, 0)))
+
+    def run():
+        return (
+            GaussNewton(variety.system, "auto", lambda: None)
+            .minimize(frame, Choice(1e-2 / len(t), math.inf, 0), start, 1, 0, False)[0]
+            .w
+        )
+
+    return Work(
+        {"pilr": run},
+        lambda found: float(
+            np.linalg.norm(variety.residual(found["pilr"])) / np.linalg.norm(variety.residual(start.w))
+        ),
+    )
+
+
+def inverse_problem(name, options):
+    """The figure of quality is the larger relative error of the two coefficients."""
+    import waves
+
+    path = Path(os.environ.get("PILR_DATA", ROOT.parent / "shared" / "data")) / waves.FILES[name]
+    if not path.exists():
+        raise NotImplementedError(f"{path} is missing")
+    variety, X, y, truth = waves.problem(name, path, seed=0)
+
+    def run():
+        with warnings.catch_warnings(action="error"):
+            return PILR(variety, **options).fit(X, y).params_
+
+    return Work({"pilr": run}, lambda found: max(abs(found["pilr"][key] / truth[key] - 1) for key in truth))
+
+
+def start_up(cold):
+    """The README's example as a process of its own."""
+    code = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+
+    def run():
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | ({"NUMBA_CACHE_DIR": cache} if cold else {})
+            return subprocess.run(
+                [sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL
+            ).returncode
+
+    return Work({"pilr": run}, equal_to(0))
+
+
+add("nonlinear", "nonlinear diffusion fit", 4020, against_adam, peers=["PyTorch"], target=30, bound=1)
+for n_t in (500, 5000, 50000):
+    add("nonlinear", "one Gauss-Newton step", 20 * n_t, one_step, n_t, bound=0.1)
+add("inverse", "KdV, self-tuned", 25728, inverse_problem, "kdv", {}, bound=0.003)
+add(
+    "inverse",
+    "Burgers, given xi and nu",
+    102100,
+    inverse_problem,
+    "burgers",
+    {"xi": 1e-13, "nu": math.inf, "smoothness": 2},
+    bound=0.02,
+)
+add("inverse", "Burgers, self-tuned", 102100, inverse_problem, "burgers", {}, bound=0.02)
+add("start", "README example, warm cache", 8020, start_up, False)
+add("start", "README example, first run", 8020, start_up, True)

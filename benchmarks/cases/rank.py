@@ -1,0 +1,159 @@
+"""Ranks, with the check of the decision included."""
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from pilr import Chebyshev, Collocation, Equation, Fourier, Variety, linalg
+
+from .registry import HEAT_SIZES, Work, add, equal_to, heat
+
+
+def ours(A, **options):
+    found = linalg.rank(A, **options)
+    return np.where(found.ambiguous, -1, found.value)
+
+
+def geqp3(A):
+    diagonal = np.abs(scipy.linalg.qr(A, mode="raw", pivoting=True, check_finite=False)[1].diagonal())
+    return np.count_nonzero(diagonal > max(A.shape) * np.finfo(float).eps * diagonal[0])
+
+
+def spqr(D):
+    from sparseqr import rz
+
+    return rz(D, np.zeros((D.shape[0], 1)), tolerance=-2)[3]
+
+
+def dense(*shape):
+    *batch, m, n, rank = shape
+    rng = np.random.default_rng(0)
+    A = (
+        rng.standard_normal((*batch, m, rank)) @ rng.standard_normal((*batch, rank, n))
+        if rank < min(m, n)
+        else rng.standard_normal((*batch, m, n))
+    )
+    return Work(
+        {"pilr": lambda: ours(A), "matrix_rank": lambda: np.linalg.matrix_rank(A), "geqp3": lambda: geqp3(A)},
+        equal_to(rank),
+    )
+
+
+def burgers_jacobians():
+    rng = np.random.default_rng(0)
+    basis = Chebyshev("t", (0, 1), 8) * Fourier("x", (-1, 1), 12)
+    variety = Variety(
+        Equation("u_t + u*u_x = 0.01*u_xx"), basis, Collocation(rng.uniform((0, -1), 1, (5000, 2)))
+    )
+    stack = variety.jacobian(rng.standard_normal((64, 200)))
+    return Work(
+        {
+            "pilr": lambda: ours(stack, method="randomized"),
+            "matrix_rank": lambda: np.linalg.matrix_rank(stack),
+        },
+        equal_to(200),
+    )
+
+
+def heat_dimension(n_t, n_x, with_peer):
+    D = sp.coo_matrix(heat(n_t, n_x).variety.matrix()) if with_peer else None
+    return Work(
+        {
+            "pilr": lambda: heat(n_t, n_x).variety.dimension().value,
+            "SuiteSparseQR": lambda: D.shape[1] - spqr(D),
+        },
+        equal_to(n_x),
+    )
+
+
+def repeated_rows(n_t, n_x):
+    D = heat(n_t, n_x).variety.matrix()
+    A = sp.vstack([D, D[::7]], format="csr")
+    listed = sp.coo_matrix(A)
+    # SuiteSparseQR overestimates this rank, so only ours is checked.
+    return Work(
+        {"pilr": lambda: ours(A), "SuiteSparseQR": lambda: spqr(listed)},
+        lambda found: abs(found["pilr"] - D.shape[0]),
+    )
+
+
+for n in (101, 801):
+    add(
+        "rank",
+        "rank, 25000 rows",
+        n,
+        dense,
+        25000,
+        n,
+        n - 5,
+        peers=["matrix_rank", "geqp3"],
+        target=6,
+        traffic=2 * 8 * 25000 * n,
+    )
+for n in (100, 1000, 4000, 10000):
+    peers = ["geqp3"] * (n <= 4000) + ["matrix_rank"] * (n <= 1000)
+    add(
+        "rank",
+        "rank, square, nullity 20",
+        n,
+        dense,
+        n,
+        n,
+        n - 20,
+        peers=peers,
+        target=3 if n == 4000 else None,
+        flops=4 / 3 * n**3,
+    )
+add(
+    "rank",
+    "rank 100, square",
+    4000,
+    dense,
+    4000,
+    4000,
+    100,
+    peers=["geqp3"],
+    target=20,
+    flops=4 * 100 * 4000**2,
+)
+add(
+    "rank",
+    "ranks of 256 matrices, 100 rows",
+    101,
+    dense,
+    256,
+    100,
+    101,
+    100,
+    peers=["matrix_rank"],
+    target=5,
+    flops=256 * 4e6 / 3,
+)
+add(
+    "rank",
+    "ranks of 64 Burgers Jacobians, 5000 rows",
+    200,
+    burgers_jacobians,
+    peers=["matrix_rank"],
+    target=4,
+)
+for size, shape in HEAT_SIZES.items():
+    add(
+        "rank",
+        "heat dimension",
+        size,
+        heat_dimension,
+        *shape,
+        size <= 1e5,
+        peers=["SuiteSparseQR"] * (size <= 1e5),
+        target=10 if size == 8020 else None,
+    )
+add(
+    "rank",
+    "rank of heat with repeated rows",
+    1e5,
+    repeated_rows,
+    *HEAT_SIZES[1e5],
+    peers=["SuiteSparseQR"],
+    target=1.5,
+)

@@ -1,0 +1,77 @@
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+#: The module that each optional peer needs.
+NEEDS = {
+    "CHOLMOD": "sksparse",
+    "SuiteSparseQR": "sparseqr",
+    "findiff": "findiff",
+    "PyTorch": "torch",
+    "pikernel": "pikernel",
+}
+
+
+class Work(NamedTuple):
+    """`runs` are the contenders by name. `check` takes their results by name, and returns a figure of quality."""
+
+    runs: dict[str, Callable[[], Any]]
+    check: Callable[[dict[str, Any]], float]
+
+
+class Case(NamedTuple):
+    area: str
+    work: str
+    size: float
+    peers: tuple[str, ...]
+    target: float | None  # the least ratio to the fastest peer
+    bound: float  # on the figure of quality
+    flops: float  # that the work needs, where it is bound by arithmetic
+    traffic: float  # bytes that it must read and write, where it is bound by memory
+    prepare: Callable[[], Work]
+
+
+CASES: dict[str, Case] = {}
+
+
+def add(area, work, size, prepare, *arguments, peers=(), target=None, bound=1e-9, flops=0.0, traffic=0.0):
+    made = functools.cache(functools.partial(prepare, *arguments))
+    CASES[f"{work}, {size:g}"] = Case(area, work, size, tuple(peers), target, bound, flops, traffic, made)
+
+
+def is_installed(peer):
+    return peer not in NEEDS or importlib.util.find_spec(NEEDS[peer]) is not None
+
+
+def disagreement(results):
+    """The largest relative difference between pilr's answer and a peer's."""
+    ours = results["pilr"] if sp.issparse(results["pilr"]) else np.asarray(results["pilr"], float)
+    return max(
+        (
+            float(abs(theirs - ours).max() / abs(ours).max())
+            for name, theirs in results.items()
+            if name != "pilr"
+        ),
+        default=0.0,
+    )
+
+
+def equal_to(expected):
+    """A check that pilr's answer, and each peer's, is this number."""
+    return lambda results: float(
+        max(np.abs(np.asarray(found) - expected).max() for found in results.values())
+    )
+
+
+def heat(n_t, n_x, **options):
+    """The paper's heat variety, over a time short enough for the explicit scheme to be stable."""
+    from pilr import gallery
+
+    return gallery.heat(n_t, n_x, duration=min(1, 2 * n_t / n_x**2), **options)
+
+
+HEAT_SIZES = {100: (9, 10), 8020: (400, 20), 1e5: (2000, 50), 1e6: (10000, 100), 1e7: (100000, 100)}

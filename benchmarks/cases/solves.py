@@ -1,0 +1,248 @@
+"""Linear fits. pilr starts from a new Variety; CHOLMOD is given D and Phi, and forms the normal matrix."""
+
+import math
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import PILR, Axis, Chebyshev, Condition, Equation, Fourier, Grid, Variety, linalg
+
+from .registry import HEAT_SIZES, Work, add, disagreement, heat
+
+CHOLMOD = ("CHOLMOD",)
+
+
+def observe(variety, n):
+    rng = np.random.default_rng(0)
+    low, high = np.array(list(variety.basis.domain.values())).T
+    X = rng.uniform(low, high, (n, len(low)))
+    y = (
+        1
+        + np.exp(-(math.pi**2) * X[:, :1]) * np.cos(math.pi * X[:, -1:])
+        + 0.1 * rng.standard_normal((n, len(variety.fields)))
+    )
+    return X, y
+
+
+def normal_parts(D, Phi):
+    return (
+        sp.csc_matrix(Phi.T @ Phi / Phi.shape[0]),
+        sp.csc_matrix(D.T @ D),
+        sp.identity(D.shape[1], format="csc"),
+    )
+
+
+def fit(make, nu_over_xi, n=200, with_peer=True, smoothness=0):
+    """CHOLMOD cannot take a large nu, so there it solves at nu = xi, and the frontal or the reduced route checks us."""
+    variety = make()
+    (X, y), xi = observe(variety, n), 0.01 / variety.n_coefficients
+    D, Phi = (variety.matrix(), variety.design(X)) if with_peer else (None, None)
+    nu = xi * nu_over_xi
+
+    def cholmod():
+        from sksparse.cholmod import cholesky
+
+        data, constraints, identity = normal_parts(D, Phi)
+        return cholesky(data + xi * (identity + constraints))(Phi.T @ y.T.ravel() / Phi.shape[0])
+
+    def ours(**options):
+        # A system's misfit is a mean over all its observed values, as the peer's is.
+        return PILR(make(), xi=xi, nu=nu, smoothness=smoothness, **options).fit(X, y).coef_
+
+    def check(results):
+        w = results["pilr"]
+        if nu_over_xi == 1 and len(results) > 1:
+            return disagreement(results)
+        if len(w) <= 1.1e6:
+            return disagreement({"pilr": w, "frontal": ours(solver="frontal")})
+        return float(
+            np.abs(variety.residual(w)).max() / np.abs(variety.residual(np.cos(np.arange(len(w))))).max()
+        )
+
+    return Work({"pilr": ours, "CHOLMOD": cholmod}, check)
+
+
+def heat_fit(size, nu_over_xi, varying=False):
+    c = (lambda x: 0.75 + 0.25 * np.sin(math.pi * x)) if varying else 1.0
+    return fit(lambda: heat(*HEAT_SIZES[size], c=c).variety, nu_over_xi, with_peer=size <= 1e6)
+
+
+def laplace():
+    return Variety(Equation("u_xx + u_yy = 0"), Grid(x=Axis(0, 1, 511), y=Axis(0, 1, 511)))
+
+
+def walls():
+    grid = Grid(t=Axis(0, 1, 2999, scheme="midpoint"), x=Axis(-1, 1, 66))
+    return Variety(
+        Equation("u_t = 0.1*u_xx"), grid, conditions=[Condition("u_x = 0", x=-1), Condition("u_x = 0", x=1)]
+    )
+
+
+def plate():
+    ring = Axis(-1, 1, 23, periodic=True)
+    return Variety(
+        Equation("u_t = 0.1*(u_xx + u_yy)"), Grid(t=Axis(0, 1, 150, scheme="backward"), x=ring, y=ring)
+    )
+
+
+def acoustics():
+    grid = Grid(t=Axis(0, 1, 999, scheme="midpoint"), x=Axis(-1, 1, 51, periodic=True))
+    return Variety(Equation(["u_t + v_x = 0", "v_t + u_x = 0"], fields=["u", "v"]), grid)
+
+
+def candidates():
+    variety, values = heat(400, 20).variety, np.logspace(-9, -4.5, 10)
+    X, y = observe(variety, 200)
+    D, Phi = variety.matrix(), variety.design(X)
+
+    def ours():
+        model = PILR(heat(400, 20).variety, xi=values, nu=values).fit(X, y)
+        return model.xi_, model.nu_, model.coef_
+
+    def cholmod():
+        from sksparse.cholmod import analyze
+
+        data, constraints, identity = normal_parts(D, Phi)
+        factor, fits = analyze(data + identity + constraints), {}
+        for xi in values:
+            for nu in values:
+                factor.cholesky_inplace(data + xi * identity + nu * constraints)
+                fits[xi, nu] = factor(Phi.T @ y[:, 0] / 200)
+        return fits
+
+    def check(results):
+        xi, nu, w = results["pilr"]
+        return disagreement({"pilr": w} | {name: results[name][xi, nu] for name in results if name != "pilr"})
+
+    return Work({"pilr": ours, "CHOLMOD": cholmod}, check)
+
+
+def tuned(size):
+    """The figure of quality is the mean squared error against the clean field."""
+    problem = heat(*HEAT_SIZES[size])
+    X, y, truth = problem.draw(200, random_state=0)
+    probes = observe(problem.variety, 2000)[0]
+    runs = {
+        "pilr": lambda: PILR(heat(*HEAT_SIZES[size]).variety).fit(X, y),
+        "CHOLMOD": heat_fit(size, 1).runs["CHOLMOD"],
+    }
+    return Work(runs, lambda results: float(np.mean((results["pilr"].predict(probes) - truth(probes)) ** 2)))
+
+
+def dense(size):
+    rng = np.random.default_rng(0)
+    D, Phi, y = (
+        rng.standard_normal((size, size)) / size**0.5,
+        rng.standard_normal((size // 10, size)),
+        rng.standard_normal(size // 10),
+    )
+
+    def numpy():
+        H = D.T @ D + Phi.T @ Phi / len(y)
+        H[np.diag_indices(size)] += 0.01
+        return np.linalg.solve(H, Phi.T @ y / len(y))
+
+    return Work({"pilr": lambda: linalg.solve(Phi, y, D, 0.01, 1.0), "NumPy": numpy}, disagreement)
+
+
+def streaming(n):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 2 * math.pi, (n, 1))
+    y = np.cos(X[:, 0]) + 0.1 * rng.standard_normal(n)
+    variety = Variety(Equation("u_tt + u = 0"), Fourier("t", (0, 2 * math.pi), 50))
+    return Work({"pilr": lambda: PILR(variety).fit(X, y)}, lambda results: abs(results["pilr"].coef_[1] - 1))
+
+
+def against_pikernel():
+    """That package's heat example. The figure of quality is our test error over theirs."""
+    rng, n, span = np.random.default_rng(0), 10**4, (-math.pi, math.pi)
+    X, probes = rng.uniform(*span, (2, n, 2))
+    y = np.exp(-X[:, 0]) * np.cos(X[:, 1]) + 0.5 * rng.standard_normal(n)
+
+    def ours():
+        return (
+            PILR(Variety(Equation("u_t = u_xx"), Chebyshev("t", span, 13) * Chebyshev("x", span, 13)))
+            .fit(X, y)
+            .predict(probes)
+        )
+
+    def theirs():
+        import torch
+        from pikernel.dimension_2 import dX_1, dX_2
+        from pikernel.kernel import PikernelModel
+
+        model = PikernelModel(2, math.pi, dX_1 - dX_2**2, "cpu", "square")
+        model.fit(list(torch.tensor(X.T)), torch.tensor(y), 2, 20, 1 / n, 1, n)
+        return model.predict(list(torch.tensor(probes.T))).real.numpy().ravel()
+
+    def check(results):
+        errors = {
+            name: np.mean((found - np.exp(-probes[:, 0]) * np.cos(probes[:, 1])) ** 2)
+            for name, found in results.items()
+        }
+        return float(errors["pilr"] / errors.get("pikernel", math.inf))
+
+    return Work({"pilr": ours, "pikernel": theirs}, check)
+
+
+TARGETS = {("inf", 8020): 5, ("inf", 1e6): 100, ("xi", 8020): 3, ("xi", 1e6): 20}
+for size in (100, 8020, 1e6, 1e7):
+    for name, ratio in (("inf", math.inf), ("xi", 1)):
+        add(
+            "solves",
+            f"heat fit, nu = {name}",
+            size,
+            heat_fit,
+            size,
+            ratio,
+            peers=CHOLMOD * (size <= 1e6),
+            target=TARGETS.get((name, size)),
+            bound=1e-6,
+        )
+for size, target in ((8020, 2), (1e6, 3)):
+    add(
+        "solves",
+        "varying heat fit, nu = xi",
+        size,
+        heat_fit,
+        size,
+        1,
+        True,
+        peers=CHOLMOD,
+        target=target,
+        bound=1e-6,
+    )
+    add("solves", "varying heat fit, nu = 1e14 xi", size, heat_fit, size, 1e14, True, peers=CHOLMOD, target=1)
+add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, peers=CHOLMOD, target=1.5, bound=1e-3)
+for name, make, size in (
+    ("heat between walls", walls, 201000),
+    ("heat on a torus", plate, 79879),
+    ("acoustic system", acoustics, 102000),
+):
+    for label, ratio in (("inf", math.inf), ("xi", 1)):
+        add("solves", f"{name}, nu = {label}", size, fit, make, ratio, peers=CHOLMOD, bound=1e-6)
+for size in (100, 1000, 10000):
+    add(
+        "solves",
+        "dense fit",
+        size,
+        dense,
+        size,
+        peers=["NumPy"],
+        target=1 if size == 10000 else None,
+        flops=(1.1 + 1 / 3) * size**3,
+    )
+add("solves", "streamed fit, 101 functions", 1e7, streaming, 10**7, bound=1e-3, flops=2e7 * 102**2)
+add("tuning", "heat fit, 100 candidates", 8020, candidates, peers=CHOLMOD, target=10, bound=1e-6)
+for size in (100, 8020, 1e6):
+    add(
+        "tuning",
+        "self-tuned heat fit, against one solve",
+        size,
+        tuned,
+        size,
+        peers=CHOLMOD,
+        target=1 if size == 1e6 else None,
+        bound=0.003,
+    )
+add("tuning", "self-tuned pikernel example", 1e4, against_pikernel, peers=["pikernel"], target=20, bound=1)
