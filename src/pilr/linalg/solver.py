@@ -119,7 +119,9 @@ class Solver:
             return ModalFactor(prior, xi)
 
         # The SVD is the cheaper for plain ridge on few rows, and once D has been diagonalized.
-        svd_is_cheap = self.penalty.shared or (nu == 0 and self.design.shape[0] * 8 <= self.penalty.size)
+        svd_is_cheap = ("dense", False) in self.penalty.shared or (
+            nu == 0 and self.design.shape[0] * 8 <= self.penalty.size
+        )
         if self.is_dense and xi > 0 and nu < math.inf and self.penalty.size > 200 and not svd_is_cheap:
             yield lambda: DenseCholesky(self.design, self.penalty, xi, nu)
         if xi > 0 or nu == math.inf or (nu == 0 and self.is_dense):

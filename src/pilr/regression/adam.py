@@ -78,7 +78,10 @@ def fit(
         _checks.number((options or {}).get(name, value), name, least=1e-300)
         for name, value in DEFAULTS.items()
     )
-    B, W, forms = _pieces(system)
+    if "adam" not in system.shared:
+        system.shared["adam"] = _pieces(system)
+    B, W, blank = system.shared["adam"]
+    forms = tuple(form._replace(registers=form.registers.copy()) for form in blank)
     L, nothing = system.smoothness_root(choice.order), sp.csr_array((0, system.width))
     quadratic = sp.vstack(
         [sp.csr_array(frame.design), nothing if L is None else math.sqrt(choice.xi) * sp.csr_array(L)]

@@ -67,7 +67,7 @@ class PILR(RegressorMixin, BaseEstimator):
     solver : "auto", "dense", "frontal", "reduced" or "adam"
         A route that does not suit the problem hands over to another; `solver_` tells which one ran.
     max_iter, tol : optional
-        The most Gauss-Newton steps of the final fit (100) and the least relative gain of one (1e-8); or Adam's
+        The most Gauss-Newton steps of the final fit (100) and the least relative gain of one (1e-7); or Adam's
         epochs (2000) and what counts as progress (1e-4).
     solver_options : dict, optional
         For Adam: "learning_rate" (0.01), "decay" for each epoch (0.999) and "patience" in epochs (100).

@@ -98,7 +98,7 @@ class Fitter:
             )
             posterior.problem, posterior.factor = problem, factor
             return Fit(posterior, factor.name)
-        steps, tol = settings.max_iter or 100, tol or settings.tol or 1e-8
+        steps, tol = settings.max_iter or 100, tol or settings.tol or 1e-7
         point, converged = self.method.minimize(
             frame, choice, point or self.start(choice.nu), steps, tol, retune=True
         )
@@ -118,14 +118,15 @@ class Fitter:
             return self.given(frame, request.product()[0], point)
         if self.is_linear:
             return self.given(frame, Tuner(self.problem(frame), self.tick).tune(request).choice)
-        point, previous = point or self.start(max(request.nu or [math.inf])), None
-        for attempt in range(5):
-            choice = Tuner(self._local(frame, point), self.tick).tune(request).choice
-            if attempt == 4 or (
-                previous and choice[1:3] == previous[1:3] and previous.xi / 2 <= choice.xi <= 2 * previous.xi
-            ):
+        point = point or self.start(max(request.nu or [math.inf]))
+        choice = Tuner(self._local(frame, point), self.tick).tune(request).choice
+        for _ in range(4):
+            before, point = point, self.given(frame, choice, point, tol=1e-3).posterior.point
+            if np.linalg.norm(point.w - before.w) < 0.05 * np.linalg.norm(frame.stretch(frame.to_v(point.w))):
+                request = request._replace(orders=[choice.order])  # so small a move will not change the order
+            previous, choice = choice, Tuner(self._local(frame, point), self.tick).tune(request).choice
+            if choice[1:3] == previous[1:3] and previous.xi / 10 <= choice.xi <= 10 * previous.xi:
                 break
-            previous, point = choice, self.given(frame, choice, point, tol=1e-4).posterior.point
         return self.given(frame, choice, point)
 
     def tuned(self, request: Request) -> Fit:
@@ -198,7 +199,7 @@ class Fitter:
                 and (b := system.rhs()) is not None
             ):
                 require_consistent(
-                    system.jacobian(None),
+                    system.matrix(None),
                     posterior.point.w[None],
                     b[None],
                     None if system.basis.is_local else system.magnitude(None),

@@ -75,7 +75,10 @@ class Posterior:
         scalar[
             [specs.slices[name].start for name, spec in specs.specs.items() if isinstance(spec, Unknown)]
         ] = True
-        weak = scalar & (10 * row_norms(root) > widths(choice, False)) if scalar.any() else scalar
+        scale = (self.misfit + choice.xi * self.roughness) / self.frame.observations.n
+        weak = scalar & (row_norms(root) * math.sqrt(scale) > 0.005 * np.abs(point.theta))
+        if weak.any():
+            weak &= 10 * row_norms(root) > widths(choice, False)
         if weak.any():
             lost = lost | (
                 weak & (widths(choice._replace(xi=1e-8 * choice.xi), True) > 1e3 * row_norms(root))
@@ -100,20 +103,23 @@ class Posterior:
         )
         return np.array([part.sum() for part in parts])
 
+    @property
+    def roughness(self) -> float:
+        v, L = self.frame.to_v(self.point.w), self.system.smoothness_root(self.choice.order)
+        return float(np.sum((v if L is None else L @ v) ** 2))
+
+    @property
+    def misfit(self) -> float:
+        return float(np.sum((self.frame.design @ self.frame.to_v(self.point.w) - self.frame.y) ** 2))
+
     @functools.cached_property
     def variance(self) -> float:
         """Of the noise in one row of the frame."""
-        n, v = self.frame.observations.n, self.frame.to_v(self.point.w)
-        misfit, left = float(np.sum((self.frame.design @ v - self.frame.y) ** 2)), n - self.freedoms.sum()
-        if left > 1e-3:
-            return misfit / left
+        n = self.frame.observations.n
+        if (left := n - self.freedoms.sum()) > 1e-3:
+            return self.misfit / left
         # The fit passes through the data, so only its norm is left to tell the scale.
-        L = self.system.smoothness_root(self.choice.order)
-        return (
-            self.choice.xi * float(np.sum((v if L is None else L @ v) ** 2)) / n
-            if self.choice.xi
-            else math.nan
-        )
+        return self.choice.xi * self.roughness / n if self.choice.xi else math.nan
 
     @property
     def noise(self) -> Array:

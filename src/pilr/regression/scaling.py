@@ -11,7 +11,7 @@ from pilr.variety.system import System
 def responses(system: System, w: Array | None) -> Array:
     """The norm of each block's response to smooth changes of size 1 in each field, shape (blocks, fields)."""
     probes = smooth_fields(system, 3, np.random.default_rng(0)).reshape(3, system.fields, -1)
-    J, root = system.jacobian(w), system.weight_root
+    J, root = system.matrix(w), system.weight_root
     owner = system.per_row(np.arange(len(system.blocks)))
     squares = np.zeros((len(system.blocks), system.fields))
     for field in range(system.fields):

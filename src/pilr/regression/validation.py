@@ -1,5 +1,6 @@
 """Choosing among candidates by their error on held-out data."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
@@ -57,7 +58,7 @@ def validation_errors(
     tasks = [
         joblib.delayed(_errors)(system, data, split, request, choices[a:b], settings)
         for split in splits
-        for a, b in zip(cuts, cuts[1:])
+        for a, b in itertools.pairwise(cuts)
     ]
     errors = []
     for found in joblib.Parallel(n_jobs, return_as="generator")(tasks):

@@ -15,14 +15,11 @@ from pilr.bases import Basis, Grid
 from pilr.equation import Condition, Equation
 from pilr.equation.scope import scope_of
 from pilr.errors import AccuracyWarning
-from pilr.linalg.dense_rank import dense_null_space
-from pilr.linalg.ranks import warn_if_ambiguous
-from pilr.linalg.sparse_rank import sparse_null_space
+from pilr.linalg.matrices import dense
 from pilr.trials import Collocation, Weak
 from pilr.variety import marching, sampling
 from pilr.variety.block import condition_block, equation_block
-from pilr.variety.dimension import Dimension, balanced, dimension, nullity
-from pilr.variety.penalty import Linearized
+from pilr.variety.dimension import Dimension, balanced, dimension, kernel_basis
 from pilr.variety.system import System, Unknowns
 
 
@@ -203,15 +200,18 @@ class Variety:
     def null_space(self) -> Array:
         """An orthonormal basis of the kernel of D, shape (d, d_V)."""
         self._require_linear("null_space()")
-        system = self.system
-        if self.basis.is_local:
-            return sparse_null_space(Linearized(system), nullity(system))
-        if not system.size:
-            return np.eye(system.width)
-        matrix, rule, columns = balanced(system, system.jacobian(None), None, None)
-        basis, result = dense_null_space(np.ascontiguousarray(matrix), rule, 0)
-        warn_if_ambiguous(result, "the null space", "the basis may be nearly redundant; try fewer functions")
-        return scipy.linalg.qr(columns[:, None] * basis, mode="economic")[0] if basis.size else basis
+        return kernel_basis(self.system, None)
+
+    def tangent_space(self, w: Any) -> Array:
+        """An orthonormal basis of the kernel of the Jacobian at w, shape (d, its nullity)."""
+        return kernel_basis(self.system, self._points(w, batch=False))
+
+    def singular_values(self, at: Any = None) -> Array:
+        """Those of the scaled Jacobian by which `dimension` decides, at a point or a sample. It is a dense SVD."""
+        if at is None and (self.system.unknowns.size or not self.is_linear):
+            at = self.sample(1, 0)[0]
+        w = None if at is None else self._points(at, "at", batch=False)
+        return scipy.linalg.svdvals(dense(balanced(self.system, self.system.jacobian(w), w, None)[0]))
 
     def dimension(self, at: Any = None, tol: float | None = None, random_state: Seed = None) -> Dimension:
         """d_V. A nonlinear variety is examined at random points of it, or at the points `at`, shape (N, d).

@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._types import EPS, Array, Matrix, Seed
 from pilr.errors import AccuracyWarning, AmbiguousRankWarning
 from pilr.linalg.decision import Rank, Rule, default_rule
+from pilr.linalg.dense_rank import dense_null_space
 from pilr.linalg.matrices import csr, reciprocal, row_norms, scaled
 from pilr.linalg.penalty import equilibration
 from pilr.linalg.ranks import ranks_of, warn_if_ambiguous
-from pilr.linalg.sparse_rank import echelon
+from pilr.linalg.sparse_rank import echelon, sparse_null_space
 from pilr.variety import sampling
+from pilr.variety.penalty import Linearized
 from pilr.variety.system import System
 
 SAMPLES = 5
@@ -71,6 +74,15 @@ def balanced(system: System, J: Matrix, w: Array | None, tol: float | None) -> t
     return J, rule if tol is None else Rule(tol), columns
 
 
+def _finite_jacobian(system: System, w: Array | None) -> Matrix:
+    J = system.jacobian(w)
+    if not (system.is_linear or np.isfinite(J.data if sp.issparse(J) else J).all()):
+        raise ValueError(
+            "the Jacobian is not finite at a given point; give points where the equation is smooth"
+        )
+    return J
+
+
 def _ranks(
     system: System, points: list[Array | None], tol: float | None, rng: np.random.Generator
 ) -> list[Rank]:
@@ -78,11 +90,7 @@ def _ranks(
 
     def unproved() -> Iterator[tuple[Matrix, Rule]]:
         for w in points:
-            J = system.jacobian(w)
-            if not (system.is_linear or np.isfinite(J.data if sp.issparse(J) else J).all()):
-                raise ValueError(
-                    "the Jacobian is not finite at a point of `at`; give points where the equation is smooth"
-                )
+            J = _finite_jacobian(system, w)
             proved.append(not system.size or (tol is None and sp.issparse(J) and echelon(csr(J)) is not None))
             if not proved[-1]:
                 yield balanced(system, csr(J) if sp.issparse(J) else J, w, tol)[:2]
@@ -92,11 +100,18 @@ def _ranks(
     return [Rank(system.size, False, math.inf, 0.0, "echelon") if sure else next(computed) for sure in proved]
 
 
-def nullity(system: System) -> int:
-    """The dimension of the kernel of D."""
-    (result,) = _ranks(system, [None], None, np.random.default_rng(0))
-    warn_if_ambiguous(result, "the null space", "some rows are nearly dependent; drop them")
-    return system.width - result.value
+def kernel_basis(system: System, w: Array | None) -> Array:
+    """An orthonormal basis of the kernel of the Jacobian with respect to w."""
+    system = system.without_unknowns()
+    if system.basis.is_local:
+        (result,) = _ranks(system, [w], None, np.random.default_rng(0))
+        basis = sparse_null_space(Linearized(system, 0, w), system.width - result.value)
+    else:
+        matrix, rule, columns = balanced(system, _finite_jacobian(system, w), w, None)
+        basis, result = dense_null_space(np.ascontiguousarray(matrix), rule, 0)
+        basis = scipy.linalg.qr(columns[:, None] * basis, mode="economic")[0] if basis.size else basis
+    warn_if_ambiguous(result, "the null space", "the basis or the rows may be nearly redundant; try fewer")
+    return basis
 
 
 def _on_variety(system: System, points: Array) -> list[bool]:

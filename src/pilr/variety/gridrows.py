@@ -101,7 +101,7 @@ class GridRows:
         }
         for span in spans:
             rules = [self._rule(k, inner + outer, 0) for k, (inner, outer) in enumerate(span)]
-            lowest = [rule._replace(width=rule.least) for rule in rules]
+            lowest = [rule._replace(width=rule.least, symmetric=False) for rule in rules]
             status = stencils(self.grid.lattice, lowest, table)[2]
             table = table[status <= (windows.SHIFTED if any(self.pinned) else windows.CENTRED)]
         if not len(table):

@@ -90,6 +90,8 @@ class Linearized(Penalty):
         self.system, self.order, self.w, self.weights, self.scales = system, order, w, weights, scales
         self.size = system.width
         self.is_sparse = system.basis.is_local
+        if system.is_linear and weights is None and scales is None:
+            self.shared = system.shared
         self.is_reused = not system.is_linear or system.unknowns.size > 0
         self.may_be_circulant = not any(block.form.varies for block in system.blocks)
 
@@ -114,15 +116,15 @@ class Linearized(Penalty):
         if order == self.order:
             return self
         other = Linearized(self.system, order, self.w, self.weights, self.scales)
-        if "constraints" in self.__dict__:
-            other.constraints = self.constraints
         other.shared = self.shared
         return other
 
     @functools.cached_property
     def constraints(self) -> Matrix:  # type: ignore[override]
-        matrix = self._weighted(self.system.jacobian(self.w))
-        return csr(matrix) if self.is_sparse else matrix
+        if "constraints" not in self.shared:
+            matrix = self._weighted(self.system.matrix(self.w))
+            self.shared["constraints"] = csr(matrix) if self.is_sparse else matrix
+        return self.shared["constraints"]
 
     @functools.cached_property
     def root(self) -> Matrix | None:
@@ -157,9 +159,11 @@ class Linearized(Penalty):
         shape = (system.fields, *grid.shape)
         scales = np.ones(system.fields) if self.scales is None else self.scales
         weights = np.ones(len(system.blocks)) if self.weights is None else self.weights
-        found = [
-            _templates(block, shape, axis, weight * scales) for block, weight in zip(system.blocks, weights)
-        ]
+        if "templates" not in self.shared:
+            self.shared["templates"] = [
+                _templates(b, shape, axis, weight * scales) for b, weight in zip(system.blocks, weights)
+            ]
+        found = self.shared["templates"]
 
         def split(b: Array) -> list[Array]:
             parts = np.split(b, np.cumsum([block.size for block in system.blocks])[:-1])

@@ -81,18 +81,24 @@ class System:
         self.width = fields * basis.size
         self.is_linear = all(block.form.is_linear for block in blocks)
         self._cache: dict[Any, Any] = {}  # of what depends neither on theta nor on the rows kept
+        #: Work on this very system, which fits share. A copy starts without it.
+        self.shared: dict[Any, Any] = {}
 
     @property
     def size(self) -> int:
         return sum(block.size for block in self.blocks) if self.kept is None else len(self.kept)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_cache": {}}
+        return self.__dict__ | {"_cache": {}, "shared": {}}
 
     def _changed(self, **changes: Any) -> "System":
         other = copy.copy(self)
         other.__dict__.update(changes, _cache=self._cache)
         return other
+
+    def without_unknowns(self) -> "System":
+        """The unknowns held at their present values."""
+        return self._changed(unknowns=Unknowns({})) if self.unknowns.size else self
 
     def select(self, rows: Array) -> "System":
         other = self._changed(kept=rows if self.kept is None else self.kept[rows])
@@ -116,7 +122,17 @@ class System:
             return sp.csr_array((0, self.width)) if self.basis.is_local else np.empty((0, self.width))
         return self.joined([block.jacobian(w) for block in self.blocks])
 
+    def matrix(self, w: Array | None) -> Matrix:
+        """The Jacobian, not to be modified: that of a linear system is assembled once."""
+        if not self.is_linear:
+            return self.jacobian(w)
+        if "matrix" not in self.shared:
+            self.shared["matrix"] = self.jacobian(None)
+        return self.shared["matrix"]
+
     def magnitude(self, w: Array | None) -> Matrix:
+        if not self.size:
+            return self.jacobian(w)
         return self.joined([block.magnitude(w) for block in self.blocks])
 
     def rhs(self) -> Array | None:

@@ -1,0 +1,41 @@
+"""The measured data sets, through the examples."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def test_soil(data):
+    errors, interpolated = example("soil")["errors"](data / "soil_temperature.csv")
+    assert np.mean(errors) <= 0.22 and interpolated == pytest.approx(0.41, abs=0.01)
+
+
+def test_pendulum(data):
+    found = example("pendulum")["fit"](data / "pendulum.csv").params_
+    assert found == {"a": pytest.approx(64.072, rel=0.002), "b": pytest.approx(0.0572, rel=0.1)}
+
+
+def test_lynx_and_hare(data):
+    found = example("lynx_hare")["fit"](data / "lynx_hare.csv").params_
+    assert found == pytest.approx({"a": 0.4812, "b": 0.02483, "c": 0.9260, "d": 0.02753}, rel=0.01)
+
+
+def test_the_wave_problems_are_set_up(data):
+    """The fits take minutes, and are benchmarks."""
+    waves = example("waves")
+    for name, size in (("kdv", 201 * 128), ("burgers", 100 * 1021)):
+        variety, X, y, _ = waves["problem"](name, data / waves["FILES"][name], 0)
+        assert variety.design(X).shape == (len(y), size)
+
+
+def test_demo(capsys):
+    runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
+    assert "d = 8020, d_V = 20" in capsys.readouterr().out
