@@ -150,18 +150,29 @@ struct Eliminator {
         return candidates;
     }
 
+    // How many pivots to take. Growth comes from a run of small ones, so a lone one is forgiven if good ones
+    // follow; stopping at it would delay them all, again and again up the tree.
+    int acceptable(int alive, int border) const {
+        int accepted = 0;
+        double debt = 1;
+        for (int k = 0; k < alive; ++k) {
+            const double *row = heavy[k], pivot = std::abs(row[k]);
+            double largest = 0;
+            for (int j = alive; j < alive + border; ++j) largest = std::max(largest, std::abs(row[j]));
+            if (pivot <= pivoting.tolerance || pivot < 0.05 * largest) break;
+            debt *= std::max(threshold * largest / pivot, 0.8);
+            if (debt <= 1) accepted = k + 1, debt = 1;
+        }
+        return accepted;
+    }
+
     // Factors the constraints, and orders the columns as accepted, free of constraints, delayed, border.
     void resolve_constraints(const Front& front, int candidates, Frontal::Piece& piece, Remainder& rest) {
         const int size = int(columns.size()), border = size - candidates;
         rows.clear(), collect(front, true);
         const int alive = choose_pivots(candidates);
         stage(heavy, 0, piece.heavy);
-        int& accepted = piece.constraints;
-        for (; accepted < alive; ++accepted) {
-            const double *row = heavy[accepted], pivot = std::abs(row[accepted]);
-            auto dwarfs = [&](double x) { return threshold * std::abs(x) > pivot; };
-            if (pivot <= pivoting.tolerance || std::any_of(row + alive, row + alive + border, dwarfs)) break;
-        }
+        const int accepted = piece.constraints = acceptable(alive, border);
         const int filled = std::min(heavy.rows, size);
         left.assign(size, 0.0);
         for (int i = accepted; i < filled; ++i) {

@@ -74,7 +74,7 @@ def one_step(n_t):
     def run():
         return (
             GaussNewton(variety.system, "auto", lambda: None)
-            .minimize(frame, Choice(1e-2 / len(t), math.inf, 0), start, 1, 0, False)[0]
+            .minimize(frame, Choice(1e-2 / len(t), math.inf, 0), start, 1, 0)[0]
             .w
         )
 
@@ -126,7 +126,7 @@ add(
     102100,
     inverse_problem,
     "burgers",
-    {"xi": 1e-13, "nu": math.inf, "smoothness": 2},
+    {"xi": 3e-13, "nu": math.inf, "smoothness": 2},
     bound=0.02,
 )
 add("inverse", "Burgers, self-tuned", 102100, inverse_problem, "burgers", {}, bound=0.02)

@@ -34,6 +34,12 @@ class Case(NamedTuple):
     traffic: float  # bytes that it must read and write, where it is bound by memory
     prepare: Callable[[], Work]
 
+    def is_quick(self, who):
+        """Whether a run is short enough for its first-time costs to show."""
+        if who == "pilr":
+            return self.area != "inverse" and self.flops < 1e11
+        return self.size < 2e5 and self.flops < 5e9
+
 
 CASES: dict[str, Case] = {}
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import scipy.sparse as sp
 
-from pilr import PILR, Axis, Chebyshev, Condition, Equation, Fourier, Grid, Variety, linalg
+from pilr import PILR, Axis, Chebyshev, Condition, Equation, Fourier, Grid, Variety, gallery, linalg
 
 from .registry import HEAT_SIZES, Work, add, disagreement, heat
 
@@ -14,8 +14,7 @@ CHOLMOD = ("CHOLMOD",)
 
 def observe(variety, n):
     rng = np.random.default_rng(0)
-    low, high = np.array(list(variety.basis.domain.values())).T
-    X = rng.uniform(low, high, (n, len(low)))
+    X = gallery.uniform(variety.basis, n, rng)
     y = (
         1
         + np.exp(-(math.pi**2) * X[:, :1]) * np.cos(math.pi * X[:, -1:])

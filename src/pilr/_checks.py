@@ -17,7 +17,7 @@ def real_array(value: Any, name: str, allow_nan: bool = False) -> Array:
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix; convert it with {name}.toarray()")
     if np.ma.isMaskedArray(value):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.asarray(value)
     except ValueError as error:

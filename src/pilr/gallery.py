@@ -16,7 +16,8 @@ from pilr.variety import Variety
 Solution = Callable[[Array], Array]
 
 
-def _uniform(basis: Basis, n: int, rng: np.random.Generator) -> Array:
+def uniform(basis: Basis, n: int, rng: np.random.Generator) -> Array:
+    """n points drawn uniformly from the domain, shape (n, axes)."""
     low, high = np.array(list(basis.domain.values())).T
     return rng.uniform(low, high, (n, len(low)))
 
@@ -30,7 +31,7 @@ class Problem(NamedTuple):
     def draw(self, n: int, noise: float = 0.1, random_state: Seed = None) -> tuple[Array, Array, Solution]:
         """n uniform points X, observations y with this standard deviation, and the solution that they come from."""
         rng = _checks.generator(random_state)
-        truth, X = self.solution(rng), _uniform(self.variety.basis, n, rng)
+        truth, X = self.solution(rng), uniform(self.variety.basis, n, rng)
         return X, truth(X) + noise * rng.standard_normal(n), truth
 
 
@@ -51,7 +52,7 @@ def oscillator(
     """
     span = (0, 2 * math.pi)
     basis = Fourier("t", span, modes, period=None if holds_solution else math.pi)
-    points = _uniform(basis, trials, np.random.default_rng(0))
+    points = uniform(basis, trials, np.random.default_rng(0))
     tests = Weak(Fourier("t", span, trials // 2, period=4 * math.pi)) if weak else Collocation(points)
 
     def solution(rng: np.random.Generator) -> Solution:
@@ -76,7 +77,7 @@ def diffusion(
             Indicator("t", t, trials[0]) * Fourier("x", x, max(d_x, min(trials[1] // 2, 25)))
         )
     else:
-        tests = Collocation(_uniform(basis, math.prod(trials), np.random.default_rng(0)))
+        tests = Collocation(uniform(basis, math.prod(trials), np.random.default_rng(0)))
 
     def solution(rng: np.random.Generator) -> Solution:
         level, a, b = rng.normal(1, 1, 3)

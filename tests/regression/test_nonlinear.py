@@ -98,7 +98,11 @@ def test_a_fit_that_stops_short_says_so(capsys):
 
 @pytest.mark.parametrize(
     "basis",
-    [Grid(t=Axis(0, 2, 200, accuracy=4)), Chebyshev("t", (0, 2), 24), BSpline("t", (0, 2), 60, 5)],
+    [
+        Grid(t=Axis(0, 2, 200, scheme="midpoint", accuracy=4)),
+        Chebyshev("t", (0, 2), 24),
+        BSpline("t", (0, 2), 60, 5),
+    ],
     ids=repr,
 )
 def test_parameters_and_their_covariance_match_curve_fit(basis):
@@ -113,7 +117,7 @@ def test_parameters_and_their_covariance_match_curve_fit(basis):
         "u_t = r*u*(1 - u^m)", {"r": Unknown(1), "m": Unknown(1, (0.1, None)), "u0": Unknown(0.5)}
     )
     model = PILR(Variety(equation, basis, conditions=Condition("u = u0", t=0)), xi=0, nu=np.inf).fit(t, y)
-    assert list(model.params_.values()) == pytest.approx(expected, rel=1e-4)
+    assert list(model.params_.values()) == pytest.approx(list(expected), rel=1e-4)
     assert error(model.params_cov_, covariance) < 1e-3
     assert np.abs(model.variety_.residual(model.coef_)).max() < 1e-9
 

@@ -5,7 +5,7 @@ side it grows on the other, which gives centred, one-sided and masked stencils b
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Lattice(NamedTuple):
     periodic: Array
     spacing: Array  # 0 on a non-uniform axis
     nodes: Array  # (axes, most): coordinates on non-uniform axes; a periodic one repeats its first node
-    index: Array  # each node's coefficient, or -1 where masked; empty without a mask
+    numbering: Array  # each node's coefficient, or -1 where masked; empty without a mask
 
 
 @kernel
@@ -60,14 +60,14 @@ def fornberg(offsets: Array, size: int, order: int, weights: Array) -> None:
 
 
 @kernel
-def _coefficient(lattice: Lattice, low: Array, size: Array, k: int) -> int:
+def _coefficient(lattice: Lattice, low: Array, size: Array, k: Any) -> int:
     """The coefficient of the k-th node of a box, in C order."""
     flat, stride = 0, 1
     for axis in range(len(low) - 1, -1, -1):
         flat += (low[axis] + k % size[axis]) % lattice.shape[axis] * stride
         k //= size[axis]
         stride *= lattice.shape[axis]
-    return lattice.index[flat] if lattice.index.size else flat
+    return lattice.numbering[flat] if lattice.numbering.size else flat
 
 
 @kernel
@@ -75,7 +75,7 @@ def _face_is_kept(lattice: Lattice, low: Array, size: Array, axis: int, node: in
     if not (lattice.periodic[axis] or 0 <= node < lattice.shape[axis]):
         return False
     kept = True
-    if lattice.index.size:
+    if lattice.numbering.size:
         saved_low, saved_size = low[axis], size[axis]
         low[axis], size[axis] = node, 1
         total = 1
@@ -101,7 +101,7 @@ def _seed(lattice: Lattice, position: Array, low: Array, size: Array) -> bool:
             low[axis], size[axis] = node, 1
             distance += abs(node - position[axis])
         if distance < nearest and (
-            lattice.index.size == 0 or _coefficient(lattice, low, size, np.int64(0)) >= 0
+            lattice.numbering.size == 0 or _coefficient(lattice, low, size, np.int64(0)) >= 0
         ):
             best, nearest = corner, distance
             if distance == 0:

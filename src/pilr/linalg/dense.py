@@ -148,9 +148,9 @@ class DenseCholesky(Factor):
         _checks.require_memory(8.0 * size * size, "The dense route", "use a Grid or a BSpline")
         H = np.zeros((size, size), order="F")
         for rows, weight in ((design, 1.0), (penalty.constraints if nu else None, nu), (penalty.root, xi)):
-            if sp.issparse(rows):
+            if rows is not None and sp.issparse(rows):
                 H += weight * (rows.T @ rows).toarray()
-            elif rows is not None and rows.size:
+            elif isinstance(rows, np.ndarray) and rows.size:
                 by_rows = rows.flags.c_contiguous
                 H = blas.dsyrk(
                     weight,

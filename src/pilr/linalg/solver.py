@@ -35,7 +35,7 @@ class Solver:
         self.penalty = penalty
         # A dense row would make the whole problem one front.
         is_sparse = penalty.is_sparse and (
-            sp.issparse(self.design) or np.count_nonzero(design) * 20 <= self.design.size
+            sp.issparse(self.design) or np.count_nonzero(self.design) * 20 <= self.design.size
         )
         self.is_dense = route == "dense" or (route != "frontal" and not is_sparse)
         self.may_reduce = route in ("auto", "reduced") and is_sparse

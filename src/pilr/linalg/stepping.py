@@ -102,7 +102,7 @@ class _Stepper:
         """Rows on consecutive levels, shape (rows, span, width), as rows on the state at the first of them."""
         extra = max(block.shape[1] - self.depth, 0)
         rows = np.zeros((len(block), self.state))
-        rows[:, : (block.shape[1] - extra) * self.width] = block[:, extra:].reshape(len(block), -1)
+        rows.reshape(len(block), self.depth, self.width)[:, : block.shape[1] - extra] = block[:, extra:]
         for level in reversed(range(extra)):
             rows = rows @ self.transition
             rows[:, : self.width] += block[:, level]

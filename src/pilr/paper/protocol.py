@@ -54,7 +54,7 @@ def _trial(cell: Cell, seed: int) -> dict[str, Any]:
         warnings.simplefilter("always")
         models, _, _, truth = fits(cell, seed)
     variety, rng = models["default"].variety, np.random.default_rng([seed, 2])
-    X = rng.uniform(*np.array(list(variety.basis.domain.values())).T, (TEST_POINTS, len(variety.basis.axes)))
+    X = gallery.uniform(variety.basis, TEST_POINTS, rng)
     clean = truth(X)
     targets = {"clean": clean, "noisy": clean + NOISE * rng.standard_normal(TEST_POINTS)}
     found: dict[str, Any] = {

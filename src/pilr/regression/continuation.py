@@ -14,7 +14,7 @@ from pilr.variety.penalty import Linearized
 from pilr.variety.system import System
 
 #: The weight of the equation's relative misfit beside the data's, at each stage.
-STAGES = (1e-2, 1.0, 1e2, 1e4, 1e6)
+STAGES = (1e-2, 1.0, 1e2, 1e4)
 #: What xi is multiplied by from stage to stage. The equation takes over the smoothing, and sharp features can form.
 RELEASE = 0.1
 
@@ -77,5 +77,5 @@ def approach(method: GaussNewton, frame: Frame, nu: float) -> Point:
         if stage * unit >= nu / 10:
             break
         choice = Choice(xi * RELEASE**k, stage * unit, 2, weights)
-        point, _ = method.minimize(frame, choice, point, 8, 1e-2, retune=True)
+        point, _ = method.minimize(frame, choice, point, 8, 2e-2)
     return point

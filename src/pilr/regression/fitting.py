@@ -99,15 +99,14 @@ class Fitter:
             posterior.problem, posterior.factor = problem, factor
             return Fit(posterior, factor.name)
         steps, tol = settings.max_iter or 100, tol or settings.tol or 1e-7
-        point, converged = self.method.minimize(
-            frame, choice, point or self.start(choice.nu), steps, tol, retune=True
-        )
-        return Fit(
-            Posterior(self.system, frame, choice, point, self.route),
-            self.method.solver_name,
-            converged,
-            self.method.iterations,
-        )
+        point, converged = self.method.minimize(frame, choice, point or self.start(choice.nu), steps, tol)
+        posterior, step = Posterior(self.system, frame, choice, point, self.route), self.method.latest
+        assert step is not None
+        if converged:  # the last step was too short to change the linearisation
+            posterior.anchor, posterior.problem, posterior.factor = step.point, step.problem, step.factor
+            if step.reduced is not None:
+                posterior.reduced = step.reduced
+        return Fit(posterior, step.factor.name, converged, self.method.iterations)
 
     def _local(self, frame: Frame, point: Point | None) -> Linear:
         return self.problem(frame) if point is None else self.method.linearized(frame, point, None)
@@ -121,11 +120,11 @@ class Fitter:
         point = point or self.start(max(request.nu or [math.inf]))
         choice = Tuner(self._local(frame, point), self.tick).tune(request).choice
         for _ in range(4):
-            before, point = point, self.given(frame, choice, point, tol=1e-3).posterior.point
+            before, point = point, self.given(frame, choice, point, tol=1e-2).posterior.point
             if np.linalg.norm(point.w - before.w) < 0.05 * np.linalg.norm(frame.stretch(frame.to_v(point.w))):
                 request = request._replace(orders=[choice.order])  # so small a move will not change the order
             previous, choice = choice, Tuner(self._local(frame, point), self.tick).tune(request).choice
-            if choice[1:3] == previous[1:3] and previous.xi / 10 <= choice.xi <= 10 * previous.xi:
+            if choice[1:3] == previous[1:3] and previous.xi / 1.7 <= choice.xi <= 1.7 * previous.xi:
                 break
         return self.given(frame, choice, point)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
-from pilr.linalg.route import Factor
+from pilr.equation import UnknownField
 from pilr.regression import unknowns
 from pilr.regression.linear import Choice, Linear
 from pilr.regression.observations import Frame
@@ -25,61 +25,68 @@ class GaussNewton:
 
     def __init__(self, system: System, route: str, tick: Callable[[], object]) -> None:
         self.system, self.route, self.tick = system, route, tick
-        self.iterations, self.solver_name = 0, ""
+        self.iterations = 0
+        self.latest: Step | None = None
 
     def linearized(self, frame: Frame, point: Point, weights: Array | None) -> Linear:
         return Linear(frame, self.system.at(point.theta), self.route, point.w, weights)
 
     def minimize(
-        self, frame: Frame, choice: Choice, point: Point, steps: int, tol: float, retune: bool
+        self, frame: Frame, choice: Choice, point: Point, steps: int, tol: float
     ) -> tuple[Point, bool]:
-        """The point reached, and whether the next step would have gained less than `tol` of the objective.
-
-        `retune` chooses the smoothness of unknown fields again, at the first two steps.
-        """
-        pressure = 0.0
-        for step in range(steps):
-            search = _Step(self, frame, choice, point, retune and step < 2)
-            self.iterations, self.solver_name = self.iterations + 1, search.factor.name
+        """The point reached, and whether another step would gain less than `tol` of the objective."""
+        pressure, previous = 0.0, 0.0
+        has_fields = any(isinstance(spec, UnknownField) for spec in self.system.unknowns.specs.values())
+        for k in range(steps):
+            self.latest = None  # its factor is large
+            step = self.latest = Step(self, frame, choice, point, retune=has_fields and k < 2)
+            self.iterations += 1
             self.tick()
             if (
-                choice.nu == math.inf and not search.is_feasible
+                choice.nu == math.inf and not step.is_feasible
             ):  # the weight of the violation in an exact penalty
-                pressure = max(
-                    pressure, 3 * (search.aim - search.fit) / search.norm, 1e-3 * search.fit / search.norm
-                )
-            moved, gain = search.take(pressure)
-            point = moved or search.point
-            settled = search.is_feasible or choice.nu < math.inf
+                pressure = max(pressure, 3 * (step.aim - step.fit) / step.norm, 1e-3 * step.fit / step.norm)
+            moved, gain = step.take(pressure)
+            point = moved or step.point
+            # Gains fall geometrically near the end, which foretells the next one.
+            foretold = (
+                gain * gain / previous if gain < min(previous, 100 * tol) and step.length == 1 else gain
+            )
+            is_small = step.is_tiny or (foretold <= tol if moved else gain <= max(tol, 1e-6))
             if (
-                settled
-                and (gain <= (tol if moved else max(tol, 1e-6)) or search.is_tiny)
-                and not (retune and step == 0 and len(point.prior))
+                is_small
+                and (choice.nu < math.inf or step.is_feasible or step.arrived)
+                and (k or not has_fields or not moved)
             ):
                 return point, True
             if moved is None:
                 break
+            previous = gain
         return point, False
 
 
-class _Step:
+class Step:
+    """The linearised problem at a point, its solution, and the search along the way there."""
+
     def __init__(self, method: GaussNewton, frame: Frame, choice: Choice, point: Point, retune: bool) -> None:
         self.system, self.frame, self.choice = method.system, frame, choice
-        problem = method.linearized(frame, point, choice.weights)
-        self.factor: Factor
-        target, self.factor = problem.solve(choice)
-        self.penalty, self.v, self.move = problem.penalty, frame.to_v(point.w), np.zeros(len(point.theta))
-        self.residual = self.penalty.side(problem.system.residual(point.w))
-        pushed = 0.0
+        self.problem = method.linearized(frame, point, choice.weights)
+        target, self.factor = self.problem.solve(choice)
+        self.penalty, self.v, self.move = (
+            self.problem.penalty,
+            frame.to_v(point.w),
+            np.zeros(len(point.theta)),
+        )
+        self.residual = self.penalty.side(self.problem.system.residual(point.w))
+        self.reduced, pushed = None, np.zeros(1)
         if len(point.theta):
-            reduced = unknowns.reduce(problem, self.factor, choice, point.w, target)
+            specs = self.system.unknowns
+            reduced = self.reduced = unknowns.reduce(self.problem, self.factor, choice, point.w, target)
             if retune:
                 point = point._replace(
-                    prior=unknowns.field_prior(
-                        self.system.unknowns, reduced.R, point.theta, frame.observations.n
-                    )
+                    prior=unknowns.field_prior(specs, reduced.R, point.theta, frame.observations.n)
                 )
-            self.move = unknowns.best_move(reduced.R, point.prior, point.theta, self.system.unknowns.bounds)
+            self.move = unknowns.best_move(reduced.R, point.prior, point.theta, specs.bounds)
             target, pushed = target + self.move @ reduced.directions, self.move @ reduced.G
         self.point, self.direction = point, target - self.v
         self.change = self.penalty.constraints @ self.direction + pushed  # of the residual, to first order
@@ -87,78 +94,63 @@ class _Step:
             self.objective(self.v, point.theta),
             self.objective(target, point.theta + self.move),
         )
-        self.norm = float(np.linalg.norm(self.residual))
+        self.norm, terms = float(np.linalg.norm(self.residual)), abs(self.penalty.constraints)
         self.rounding = 1e-15 * float(
-            np.linalg.norm(
-                abs(self.penalty.constraints) @ (np.abs(point.w) / frame.stretch(np.ones(len(self.v))))
-            )
+            np.linalg.norm(terms @ (np.abs(point.w) / frame.stretch(np.ones(len(self.v)))))
         )
-        # What the step cannot remove is the inconsistency of the rows, which `fit` reports.
+        self.reach = float(np.linalg.norm(terms @ np.abs(self.direction)))
+        # What no step can remove is the inconsistency of the rows, which is reported after the fit.
         self.is_feasible = self.norm - np.linalg.norm(self.residual + self.change) <= 1e4 * self.rounding
         self.is_tiny = np.abs(self.direction).max() <= 1e-10 * np.abs(self.v).max()
+        self.length, self.arrived = 0.0, False
 
     def objective(self, v: Array, theta: Array) -> float:
         """All but the constraints' term."""
         L = self.penalty.root
-        smoothness = np.sum((v if L is None else L @ v) ** 2) if self.choice.xi else 0.0
-        return float(
-            np.sum((self.frame.design @ v - self.frame.y) ** 2)
-            + self.choice.xi * smoothness
-            + np.sum((self.point.prior @ theta) ** 2)
-        )
+        roughness = np.sum((v if L is None else L @ v) ** 2) if self.choice.xi else 0.0
+        misfit = np.sum((self.frame.design @ v - self.frame.y) ** 2)
+        return float(misfit + self.choice.xi * roughness + np.sum((self.point.prior @ theta) ** 2))
+
+    def _merit(self, fit: float, residual: Array, pressure: float) -> float:
+        norm = float(np.linalg.norm(residual))
+        if self.choice.nu < math.inf:
+            return fit + self.choice.nu * norm * norm
+        return fit + pressure * max(norm - 100 * self.rounding, 0)
+
+    def _corrected(
+        self, length: float, theta: Array, pressure: float, enough: float
+    ) -> tuple[float, Array, float]:
+        """The merit and v after going this far and correcting for curvature, and what is left to correct."""
+        system, v = self.system.at(theta), self.v + length * self.direction
+        wanted, best = self.residual + length * self.change, (math.inf, v, math.inf)
+        previous, is_exact = math.inf, self.choice.nu == math.inf
+        for _ in range(8):
+            residual = self.penalty.side(system.residual(self.frame.to_w(v)))
+            size = float(np.linalg.norm(excess := residual - wanted))
+            if not size < previous:
+                break
+            merit = self._merit(self.objective(v, theta), residual, pressure)
+            best = (merit, v, size) if is_exact or merit < best[0] else best
+            if size <= 10 * self.rounding or size > 0.7 * previous or (merit < enough and not is_exact):
+                break
+            (correction,) = self.factor.solve(np.zeros((1, len(self.frame.y))), -excess[None])
+            v, wanted, previous = v + correction, residual + self.penalty.constraints @ correction, size
+        return best
 
     def take(self, pressure: float) -> tuple[Point | None, float]:
         """The new point, if any lowers the merit, and the gain that the linear model promised, as a share."""
-        nu = self.choice.nu
-
-        def merit(fit: float, residual: Array) -> float:
-            norm = float(np.linalg.norm(residual))
-            if nu < math.inf:
-                return fit + nu * norm**2
-            return fit + pressure * max(norm - 1e2 * self.rounding, 0)
-
-        start = merit(self.fit, self.residual)
-        promise = start - merit(self.aim, self.residual + self.change)
-        no_data = np.zeros((1, len(self.frame.y)))
-        for length in 0.4 ** np.arange(10):
-            theta, v = (
-                np.clip(self.point.theta + length * self.move, *self.system.unknowns.bounds),
-                self.v + length * self.direction,
-            )
-            system, wanted = self.system.at(theta), self.residual + length * self.change
-            best, pushed, previous = (math.inf, v), 0.0 * wanted, math.inf
+        start = self._merit(self.fit, self.residual, pressure)
+        promise = start - self._merit(self.aim, self.residual + self.change, pressure)
+        gain = abs(promise) / (start or 1)
+        for length in 0.4 ** np.arange(10 if gain > 1e-12 else 1):
+            theta = np.clip(self.point.theta + length * self.move, *self.system.unknowns.bounds)
             with np.errstate(all="ignore"):
-                for _ in range(8):
-                    residual = self.penalty.side(system.residual(self.frame.to_w(v)))
-                    excess = residual - wanted - pushed
-                    size = float(np.linalg.norm(excess))
-                    if not size < previous:
-                        break
-                    value = merit(self.objective(v, theta), residual)
-                    best = (value, v) if value < best[0] or nu == math.inf else best
-                    if (
-                        size <= 10 * self.rounding
-                        or size > 0.7 * previous
-                        or (nu < math.inf and value < start - 0.8 * length * promise)
-                    ):
-                        break
-                    (correction,) = self.factor.solve(no_data, -excess[None])
-                    v, pushed, previous = (
-                        v + correction,
-                        pushed + excess + self.penalty.constraints @ correction,
-                        size,
-                    )
-                # Off the variety the objective can fall by cheating, so a step from on it must come back near.
-                strays = nu == math.inf and not min(size, previous) <= max(
-                    self.norm, 1e-3 * np.linalg.norm(length * self.scale_of_move()), 1e4 * self.rounding
-                )
-            if best[0] <= start - 1e-3 * length * promise and not strays:
-                return self.point._replace(w=self.frame.to_w(best[1]), theta=theta), abs(promise) / (
-                    start or 1
-                )
-            if abs(promise) <= 1e-12 * start:
-                break
-        return None, abs(promise) / (start or 1)
-
-    def scale_of_move(self) -> Array:
-        return abs(self.penalty.constraints) @ np.abs(self.direction) * 1e-3
+                merit, v, left = self._corrected(length, theta, pressure, start - 0.8 * length * promise)
+            # Off the variety the objective can fall by cheating, so a step from on it must come back near.
+            is_near = self.choice.nu < math.inf or left <= max(
+                self.norm, 1e-6 * length * self.reach, 1e4 * self.rounding
+            )
+            if is_near and merit <= start - 1e-3 * length * promise:
+                self.length, self.arrived = length, length == 1 and left <= 1e4 * self.rounding
+                return self.point._replace(w=self.frame.to_w(v), theta=theta), gain
+        return None, gain

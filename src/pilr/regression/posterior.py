@@ -31,10 +31,11 @@ class Band(Expansion):
 class Posterior:
     """The Gaussian approximation at the fit, which is exact for a linear equation without unknowns."""
 
-    _CACHES = ("problem", "factor", "_reduced")
+    _CACHES = ("problem", "factor", "reduced")
 
     def __init__(self, system: System, frame: Frame, choice: Choice, point: Point, route: str) -> None:
         self.system, self.frame, self.choice, self.point, self.route = system, frame, choice, point, route
+        self.anchor = point  # where the problem is linearised: at the fit, or a last short step before it
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name not in self._CACHES}
@@ -42,7 +43,7 @@ class Posterior:
     @functools.cached_property
     def problem(self) -> Linear:
         return Linear(
-            self.frame, self.system.at(self.point.theta), self.route, self.point.w, self.choice.weights
+            self.frame, self.system.at(self.anchor.theta), self.route, self.anchor.w, self.choice.weights
         )
 
     @functools.cached_property
@@ -50,16 +51,16 @@ class Posterior:
         return self.problem.solver(self.choice.order).factor(self.choice.xi, self.choice.nu)
 
     @functools.cached_property
-    def _reduced(self) -> unknowns.Reduced:
+    def reduced(self) -> unknowns.Reduced:
         return unknowns.reduce(
-            self.problem, self.factor, self.choice, self.point.w, self.frame.to_v(self.point.w)
+            self.problem, self.factor, self.choice, self.anchor.w, self.frame.to_v(self.point.w)
         )
 
     @functools.cached_property
     def _spread(self) -> tuple[Array, Array]:
         """A root of theta's covariance at unit variance, and which unknowns the data cannot determine."""
-        point, choice, specs = self.point, self.choice, self.system.unknowns
-        root, lost = unknowns.covariance_root(self._reduced.R, point.prior)
+        point, choice, specs = self.anchor, self.choice, self.system.unknowns
+        root, lost = unknowns.covariance_root(self.reduced.R, point.prior)
         if not choice.xi:
             return root, lost
 
@@ -76,7 +77,7 @@ class Posterior:
             [specs.slices[name].start for name, spec in specs.specs.items() if isinstance(spec, Unknown)]
         ] = True
         scale = (self.misfit + choice.xi * self.roughness) / self.frame.observations.n
-        weak = scalar & (row_norms(root) * math.sqrt(scale) > 0.005 * np.abs(point.theta))
+        weak = scalar & (row_norms(root) * math.sqrt(scale) > 0.01 * np.abs(point.theta))
         if weak.any():
             weak &= 10 * row_norms(root) > widths(choice, False)
         if weak.any():
@@ -89,7 +90,7 @@ class Posterior:
         """Of rows @ v, in units of `variance`."""
         values = self.factor.variances(rows)
         if len(self.point.theta):
-            values = values + row_norms((rows @ self._reduced.directions.T) @ self._spread[0]) ** 2
+            values = values + row_norms((rows @ self.reduced.directions.T) @ self._spread[0]) ** 2
         return values
 
     @functools.cached_property
@@ -154,14 +155,12 @@ class Posterior:
             return np.empty((0, 0))
         root, lost = self._spread
         root = np.pad(root, ((0, 0), (0, 1))) * math.sqrt(self.variance)
-        start = np.abs(self.system.unknowns.start)
-        # Rounding alone can give an unknown some effect, and so a width that is absurd but finite.
-        root[lost | ~(row_norms(root) <= 1e6 * np.where(start > 0, start, np.inf))] = np.inf
+        root[lost | np.isnan(root).any(axis=1)] = np.inf
         return root
 
     def theta_covariance(self) -> Array:
         lost = np.isinf(self.theta_root).any(axis=1)
-        root = np.where(lost[:, None], 0, self.theta_root)
+        root = np.where(np.isinf(self.theta_root), 0, self.theta_root)
         return root @ root.T + np.diag(np.where(lost, np.inf, 0))
 
     def theta_std(self) -> dict[str, Any]:

@@ -156,7 +156,7 @@ def relax(
         return tuner.scorer(order, unit * 10 ** (power - 4) / exact.xi)[0](exact.xi)
 
     coarse: dict[tuple[int, int], Scored] = {}
-    for order in sorted({exact.order, min(request.orders)}):
+    for order in sorted(request.orders):
         coarse |= {(order, power): at(order, power) for power in range(2 * order - 3, 2 * order + 8, 2)}
         if min(one.noise for one in coarse.values()) > (1 + NOISE_DROP) / 2 * before.noise:
             return None

@@ -31,12 +31,16 @@ def reduce(
     problem: Linear, factor: Factor, choice: Choice, w: Array, v: Array, with_data: bool = True
 ) -> Reduced:
     """The small problem around the solution v of `problem`."""
-    frame, penalty = problem.frame, problem.solver(choice.order).penalty
+    frame, solver, penalty = problem.frame, problem.solver(choice.order), problem.penalty
     G = np.ascontiguousarray(penalty.side(problem.system.sensitivity(w)).T)
+    # An effect no larger than the rounding of the rows is none.
+    terms = np.linalg.norm(abs(penalty.constraints) @ (np.abs(w) / frame.stretch(np.ones(len(w)))))
+    start = np.abs(problem.system.unknowns.start)
+    G[(start > 0) & (row_norms(G) * start < 1e-13 * terms)] = 0
     if with_data:
         directions = factor.solve(np.zeros((len(G), len(frame.y))), -G)
     else:
-        directions = problem.solver(choice.order).prior(choice.ratio).mean(-G)
+        directions = solver.prior(choice.ratio).mean(-G)
     vectors = np.vstack([directions, v])
     misfit, violation = apply(frame.design, vectors) * with_data, apply(penalty.constraints, vectors)
     misfit[-1] -= frame.y
@@ -49,7 +53,7 @@ def reduce(
     elif (shares := row_norms(violation[:-1]) / np.maximum(row_norms(G), 1e-300)).max() > 1e-6:
         # No v can absorb these changes, so the constraints bind theta itself.
         bound = int(shares.argmax())
-        size = max(np.linalg.norm(np.vstack(parts)[:, bound]) / np.linalg.norm(violation[bound]), 1e-300)
+        size = float(np.linalg.norm(np.vstack(parts)[:, bound]) / np.linalg.norm(violation[bound])) or 1.0
         parts.insert(0, 1e5 * size * triangle(violation.T))
     return Reduced(directions, triangle(np.vstack(parts)), G)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._types import Array
@@ -56,6 +57,7 @@ def _describe(model: PILR) -> dict[str, Any]:
         "frame": [frame.offset, frame.scales, frame.trust],
         "choice": posterior.choice,
         "point": posterior.point,
+        "anchor": None if posterior.anchor is posterior.point else posterior.anchor,
         "route": posterior.route,
         "report": [model.solver_, model.converged_, model.n_iter_],
         "xi": model.xi_,
@@ -89,15 +91,37 @@ def save(model: PILR, path: str | os.PathLike[str]) -> None:
 def _rebuild(parts: dict[str, Any]) -> PILR:
     variety = Variety(*parts["variety"])
     variety = variety if parts["rows"] is None else variety.select(parts["rows"])
-    point = Point(*(_checks.real_array(array, "the fit") for array in parts["point"]))
+    point, anchor = (
+        Point(*(_checks.real_array(a, "the fit") for a in parts[key] or parts["point"]))
+        for key in ("point", "anchor")
+    )
     fields = [Observed(*field) for field in parts["observations"]]
-    if point.w.shape != (variety.n_coefficients,) or point.theta.shape != (variety.system.unknowns.size,):
+    unknowns = variety.system.unknowns.size
+    if any(
+        (p.w.shape, p.theta.shape, p.prior.shape[1:]) != ((variety.n_coefficients,), (unknowns,), (unknowns,))
+        for p in (point, anchor)
+    ):
         raise ValueError("its coefficients do not match its variety")
+    for field in fields:
+        for value in (*field[1:], field.design.data if sp.issparse(field.design) else field.design):
+            _checks.real_array(value, "the observations")
+    xi, nu, order, weights = parts["choice"]
+    if weights is not None and _checks.real_array(weights, "the weights").shape != (
+        len(variety.system.blocks),
+    ):
+        raise ValueError("its weights do not match its variety")
+    choice = Choice(
+        _checks.number(xi, "xi", 0),
+        _checks.number(nu, "nu", 0, True),
+        _checks.count(order, "the order", 0),
+        weights,
+    )
     frame = Frame(Observations(variety.basis, fields, []), *parts["frame"])
     if frame.design.shape != (len(frame.y), len(point.w)):
         raise ValueError("its observations do not match its variety")
     model = PILR(variety, **parts["options"])
-    posterior = Posterior(variety.system, frame, Choice(*parts["choice"]), point, parts["route"])
+    posterior = Posterior(variety.system, frame, choice, point, parts["route"])
+    posterior.anchor = anchor
     model._adopt(variety, Fit(posterior, *parts["report"]), parts["xi"])
     if parts["cv_results"] is not None:
         model.cv_results_ = parts["cv_results"]

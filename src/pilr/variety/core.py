@@ -213,15 +213,22 @@ class Variety:
         w = None if at is None else self._points(at, "at", batch=False)
         return scipy.linalg.svdvals(dense(balanced(self.system, self.system.jacobian(w), w, None)[0]))
 
-    def dimension(self, at: Any = None, tol: float | None = None, random_state: Seed = None) -> Dimension:
+    def dimension(
+        self, at: Any = None, tol: float | None = None, random_state: Seed = None, n_jobs: int | None = None
+    ) -> Dimension:
         """d_V. A nonlinear variety is examined at random points of it, or at the points `at`, shape (N, d).
 
         Points off the variety and singular points are reported and do not decide. `tol` is the cut on the singular
         values of the scaled Jacobian. Each Unknown adds a coordinate, and an UnknownField one for each function.
+        `n_jobs` are joblib's workers for the samples.
         """
         points = None if at is None else np.atleast_2d(self._points(at, "at"))
         return dimension(
-            self.system, points, None if tol is None else _checks.number(tol, "tol", least=0), random_state
+            self.system,
+            points,
+            None if tol is None else _checks.number(tol, "tol", least=0),
+            random_state,
+            n_jobs,
         )
 
     def simulate(self, initial: Any) -> Array:
@@ -231,9 +238,9 @@ class Variety:
         """
         return marching.simulate(self.system, self.fields, initial)
 
-    def sample(self, n: int, random_state: Seed = None) -> Array:
+    def sample(self, n: int, random_state: Seed = None, n_jobs: int | None = None) -> Array:
         """n random points of the variety, shape (n, d). A linear variety's are standard normal within it."""
-        return sampling.sample(self.system, _checks.count(n, "n"), _checks.generator(random_state))
+        return sampling.sample(self.system, _checks.count(n, "n"), _checks.generator(random_state), n_jobs)
 
     def project(self, w: Any) -> Array:
         """The point of the variety nearest to w, or to each of a batch; for a nonlinear variety, locally nearest."""

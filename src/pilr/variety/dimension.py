@@ -128,7 +128,9 @@ def _on_variety(system: System, points: Array) -> list[bool]:
     return [k not in off for k in range(len(points))]
 
 
-def dimension(system: System, at: Array | None, tol: float | None, random_state: Seed) -> Dimension:
+def dimension(
+    system: System, at: Array | None, tol: float | None, random_state: Seed, n_jobs: int | None
+) -> Dimension:
     rng = _checks.generator(0 if random_state is None else random_state)
     coordinates = system.width + system.unknowns.size
     if system.is_linear and not system.unknowns.size:
@@ -136,7 +138,7 @@ def dimension(system: System, at: Array | None, tol: float | None, random_state:
         if ranks[0].value < system.size and system.rhs() is not None:
             sampling.project(system, np.zeros((1, system.width)))  # raises if the variety is empty
     else:
-        points = sampling.sample(system, SAMPLES, rng) if at is None else at
+        points = sampling.sample(system, SAMPLES, rng, n_jobs) if at is None else at
         valid = [True] * SAMPLES if at is None else _on_variety(system, at)
         ranks = _ranks(system, list(points), tol, rng)
         deciding = [result for result, on in zip(ranks, valid) if on]

@@ -141,7 +141,7 @@ class GridRows:
                 if not axis.spacing and axis.accuracy > 2:
                     places[:, along] = self._among_middles(k, places[:, along] + half)
             if kept is not None:
-                lattice = lattice._replace(index=np.where(kept.ravel(), np.arange(kept.size), -1))
+                lattice = lattice._replace(numbering=np.where(kept.ravel(), np.arange(kept.size), -1))
             rules = [Rule(0, 1, 1)] * places.shape[1]
             rules[along] = Rule(
                 order, order + 1, flux_points(order, axis.accuracy), symmetric=axis.accuracy > 2

@@ -201,7 +201,7 @@ class _March:
 
     def run(self) -> Array:
         w, solve, shape, before = self.w, None, (0, 0), self.columns[:0]
-        for stage, end in enumerate(self.ends):
+        for stage, end in enumerate(self.ends.tolist()):
             columns = self.columns[self.cuts[stage][0] : self.cuts[stage + 1][0]]
             if len(before) == len(columns):
                 w[columns] = w[before]

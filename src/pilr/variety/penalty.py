@@ -43,7 +43,7 @@ def _templates(
             found
             and (last := found[-1][0]).start + last.repeats == start
             and all(a.tobytes() == b.tobytes() for a, b in zip(entries, last[:4]))
-        ):  # type: ignore[attr-defined]
+        ):
             found[-1] = last._replace(repeats=last.repeats + stop - line), slice(found[-1][1].start, stop)
         else:
             size = (height, int(entries[1].max()) + 1, math.prod(shape) // shape[axis + 1])
@@ -70,9 +70,8 @@ def _root_templates(grid: Grid, fields: int, axis: int, order: int) -> list[Temp
             before, after = sp.eye_array(math.prod(others[: k + 1])), sp.eye_array(math.prod(others[k + 2 :]))
             span, repeats, rows = 1, levels, sp.kron(sp.kron(before, line, format="coo"), after, format="coo")
         values = rows.data / math.sqrt(rows.shape[0] * repeats / fields)
-        templates.append(
-            Template(rows.row, *np.divmod(rows.col, width), values, (rows.shape[0], span, width), 0, repeats)
-        )
+        level, place = np.divmod(rows.col, width)
+        templates.append(Template(rows.row, level, place, values, (rows.shape[0], span, width), 0, repeats))
     return templates
 
 
@@ -120,7 +119,7 @@ class Linearized(Penalty):
         return other
 
     @functools.cached_property
-    def constraints(self) -> Matrix:  # type: ignore[override]
+    def constraints(self) -> Matrix:
         if "constraints" not in self.shared:
             matrix = self._weighted(self.system.matrix(self.w))
             self.shared["constraints"] = csr(matrix) if self.is_sparse else matrix

@@ -54,11 +54,14 @@ class SparseRows:
             compression = (np.arange(self.size), zero, zero, np.arange(self.size + 1))
         else:
             self.length = shape[-1]
-        anchors, *layout = compression
+        anchors, line_anchor, line_class, segments = compression
         jets = np.repeat(np.arange(len(tables)), [columns.shape[1] for columns, _ in tables])
         offsets = np.concatenate([columns for columns, _ in tables], axis=1) - anchors[:, None]
         self.stencil = Stencil(
-            *layout, *kernels.merge(offsets, np.concatenate([v for _, v in tables], axis=1), jets)
+            line_anchor,
+            line_class,
+            segments,
+            *kernels.merge(offsets, np.concatenate([v for _, v in tables], axis=1), jets),
         )
 
     def take(self, chosen: Array) -> "SparseRows":

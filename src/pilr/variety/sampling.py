@@ -2,6 +2,7 @@
 
 import math
 
+import joblib
 import numpy as np
 import scipy.sparse as sp
 
@@ -114,21 +115,21 @@ def smooth_fields(system: System, count: int, rng: np.random.Generator) -> Array
     return (fields / np.linalg.norm(values @ fields.T, axis=0)[:, None]).reshape(count, -1)
 
 
-def sample(system: System, count: int, rng: np.random.Generator) -> Array:
-    if system.is_linear:
-        return _project_linear(system, rng.standard_normal((count, system.width)))
+def _point_near(system: System, field: Array) -> Array:
     constant = system.basis.constant()
     level = np.zeros(system.width) if constant is None else np.tile(constant, system.fields)
-    points = []
-    for field in smooth_fields(system, count, rng):
-        # Smaller fields are closer to linear, and positive ones suit roots and logarithms.
-        for size, shift in ((1, 0), (0.2, 1), (0.2, 0), (0.02, 0.1), (0.01, 0), (2, 10), (1e-4, 0)):
-            if (w := restore(system, size * field + shift * level)) is not None:
-                points.append(w)
-                break
-        else:
-            raise ValueError(
-                "found no point on the variety from random starts; it may be empty or far from fields of size 1. "
-                "Use fewer trials, or give dimension(at=...) a solution"
-            )
-    return np.array(points)
+    # Smaller fields are closer to linear, and positive ones suit roots and logarithms.
+    for size, shift in ((1, 0), (0.2, 1), (0.2, 0), (0.02, 0.1), (0.01, 0), (2, 10), (1e-4, 0)):
+        if (w := restore(system, size * field + shift * level)) is not None:
+            return w
+    raise ValueError(
+        "found no point on the variety from random starts; it may be empty or far from fields of size 1. "
+        "Use fewer trials, or give dimension(at=...) a solution"
+    )
+
+
+def sample(system: System, count: int, rng: np.random.Generator, n_jobs: int | None) -> Array:
+    if system.is_linear:
+        return _project_linear(system, rng.standard_normal((count, system.width)))
+    tasks = [joblib.delayed(_point_near)(system, field) for field in smooth_fields(system, count, rng)]
+    return np.array(joblib.Parallel(n_jobs)(tasks))

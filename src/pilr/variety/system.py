@@ -199,9 +199,10 @@ class System:
         if (k, j) not in self._cache:
             atom = self.blocks[k].form.known[j]
             spec = self.unknowns.specs[atom.name]
-            is_field = isinstance(spec, UnknownField)
             self._cache[k, j] = (
-                table_at(spec.basis, self.blocks[k].placement, atom) if is_field else (np.ones((1, 1)), ())
+                table_at(spec.basis, self.blocks[k].placement, atom)
+                if isinstance(spec, UnknownField)
+                else (np.ones((1, 1)), ())
             )
         return self._cache[k, j]
 

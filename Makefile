@@ -1,0 +1,51 @@
+# Every target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INCLUDES = $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
+
+.PHONY: demo test lint bench sanitize fuzz
+
+demo: $(VENV)/built
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/built $(VENV)/with-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/built $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run -Werror cpp/*
+
+# ARGS may be a regular expression that picks cases.
+bench: $(VENV)/built $(VENV)/with-bench
+	-sh benchmarks/install_peers.sh $(BIN)/python
+	$(BIN)/python -m benchmarks.table $(ARGS)
+
+sanitize: $(VENV)/built $(VENV)/with-test $(VENV)/with-lint
+	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r src/pilr build/sanitize && rm build/sanitize/pilr/_native*.so
+	$(CXX) -std=c++17 -O1 -g -shared -fPIC -pthread -Wno-psabi -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-D_GLIBCXX_ASSERTIONS $(INCLUDES) cpp/*.cpp -o build/sanitize/pilr/_native.so
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH=build/sanitize NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/sanitize/cache \
+		$(BIN)/python -m pytest --capture=sys tests/kernels tests/linalg tests/bases tests/variety \
+		tests/regression/test_nonlinear.py::test_adam_matches_a_numpy_twin
+
+fuzz: $(VENV)/built $(VENV)/with-test
+	PILR_FUZZ_SECONDS=60 PILR_RANK_MATRICES=2000 $(BIN)/python -m pytest -k 'fuzzed or agrees_with_the_svd'
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml setup.py $(wildcard cpp/*) | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+# Installs an extra's packages without building pilr again.
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(PIP) --requirement $@.txt
+	touch $@

@@ -1,0 +1,108 @@
+"""Runs asv on the working tree and prints one table. An argument is a regular expression that picks cases."""
+
+import ast
+import json
+import math
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from .cases import CASES
+from .cases.registry import NEEDS, is_installed
+
+
+def measure(pattern):
+    """asv's results, by benchmark and parameter."""
+    asv, commit = (
+        [sys.executable, "-m", "asv"],
+        subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip(),
+    )
+    subprocess.run([*asv, "machine", "--yes"], check=True, stdout=subprocess.DEVNULL)
+    picked = [f"--bench={each}" for each in (pattern, r"time_work\('(copy|dgemm),")] if pattern else []
+    subprocess.run([*asv, "run", "--python=same", "--set-commit-hash", commit, *picked], stdout=sys.stderr)
+    path = max(Path(".asv/results").glob(f"*/{commit[:8]}-*.json"), key=lambda path: path.stat().st_mtime)
+    return {
+        benchmark.rpartition(".")[2]: {
+            ast.literal_eval(key): value
+            for key, value in zip(row[1][0], row[0] or [])
+            if value is not None and not math.isnan(value)
+        }
+        for benchmark, row in json.loads(path.read_text())["results"].items()
+    }
+
+
+def seconds(value):
+    return f"{value:.3g} s" if value >= 0.9995 else f"{1e3 * value:.3g} ms"
+
+
+def whole(value):
+    return f"{value:.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def rows(results, flop_rate, bandwidth):
+    times, errors, memory = (
+        results.get(key, {}) for key in ("time_work", "track_error", "track_peak_memory")
+    )
+    for name, case in CASES.items():
+        if case.area == "limits" or (ours := times.get(f"{name}: pilr")) is None:
+            continue
+        peer = min(
+            ((times[f"{name}: {who}"], who) for who in case.peers if f"{name}: {who}" in times), default=None
+        )
+        share = (case.flops / flop_rate + case.traffic / bandwidth) / ours
+        verdict = (
+            "" if name not in errors else f"{errors[name]:.1g}" + " WRONG" * (not errors[name] <= case.bound)
+        )
+        yield [
+            case.work,
+            f"{case.size:,.0f}",
+            seconds(ours),
+            f"{seconds(peer[0])}, {peer[1]}" if peer else "",
+            whole(peer[0] / ours) if peer else "",
+            f"{case.target:g}" + " missed" * (peer[0] / ours < case.target) if peer and case.target else "",
+            whole(max(memory[name], 0) // 1e6) if name in memory else "",
+            f"{share:.0%}" if share else "",
+            verdict,
+        ]
+
+
+def exponents(times):
+    """The slope of log time on log size, from 1000 up where that leaves two sizes, for work at three or more."""
+    series = defaultdict(list)
+    for name, case in CASES.items():
+        series[case.work] += [(case.size, times[f"{name}: pilr"])] if f"{name}: pilr" in times else []
+    return {
+        work: np.polyfit(*np.log([p for p in pairs if p[0] >= 1000]).T, 1)[0]
+        for work, pairs in series.items()
+        if len(pairs) >= 3
+    }
+
+
+def main():
+    results = measure(sys.argv[1] if len(sys.argv) > 1 else None)
+    times = results["time_work"]
+    limits = {
+        case.work: (case.flops + case.traffic) / times[f"{name}: pilr"]
+        for name, case in CASES.items()
+        if case.area == "limits"
+    }
+    header = ["work", "size", "pilr", "fastest peer", "ratio", "aim", "peak MB", "of limit", "check"]
+    table = list(rows(results, limits["dgemm"], limits["copy"]))
+    for row in [header, ["---"] * len(header), *table]:
+        print("| " + " | ".join(row) + " |")
+    print(f"\nLimits: dgemm {limits['dgemm'] / 1e9:.0f} Gflop/s, copy {limits['copy'] / 1e9:.0f} GB/s.")
+    print(
+        "Scaling exponents: "
+        + "; ".join(f"{work} {slope:.2f}" for work, slope in exponents(times).items())
+        + "."
+    )
+    if skipped := [peer for peer in NEEDS if not is_installed(peer)]:
+        print(f"Skipped peers: {', '.join(skipped)}.")
+    sys.exit(any("WRONG" in row[-1] for row in table))
+
+
+if __name__ == "__main__":
+    main()
