@@ -35,7 +35,7 @@ void in_groups(Index modes, Index groups, Team& team, Task task) {
 }
 
 Index groups_for(Bands bands, Index work) {
-    return std::clamp<Index>(bands.modes * work / 20000, 1, std::min<Index>(bands.modes, 8));
+    return std::clamp<Index>(bands.modes * work / 60000, 1, std::min<Index>(bands.modes, 8));
 }
 
 // The state is the values at `span` consecutive levels. Going backwards it is a Markov chain, so its

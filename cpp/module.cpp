@@ -12,6 +12,7 @@
 #include "echelon.hpp"
 #include "frontal.hpp"
 #include "modes.hpp"
+#include "products.hpp"
 #include "rank.hpp"
 
 namespace py = pybind11;
@@ -99,7 +100,20 @@ py::tuple estimate_ranks(const std::vector<py::array_t<double, 0>>& matrices,
     return py::make_tuple(out, Array<double>(Index(kernel.size()), kernel.data()));
 }
 
-void bind_echelon(py::module_& m) {
+void bind_sparse(py::module_& m) {
+    m.def("norm_bound", [](const Sparse& sparse) { return norm_bound(checked(sparse)); });
+    m.def("times", [](const Array<double>& x, const Sparse& sparse) {
+        const Csr a = checked(sparse);
+        require(x.ndim() == 2 && x.shape(1) == a.rows, "wrong shape");
+        const Index count = x.shape(0);
+        Array<double> out({count, a.cols});
+        const double* in = x.data();
+        double* sums = out.mutable_data();
+        released(1, [&](Team& team) {
+            team.run(count, [&](Index k, int) { times(in + k * a.rows, a, sums + k * a.cols); });
+        });
+        return out;
+    });
     m.def("peel", [](const Sparse& sparse, double least) {
         const Csr a = checked(sparse);
         Array<int> pivots({Index(2), a.rows});
@@ -291,7 +305,7 @@ void bind_modes(py::module_& m) {
 PYBIND11_MODULE(_native, m) {
     load_blas();
     m.def("estimate_ranks", estimate_ranks);
-    bind_echelon(m);
+    bind_sparse(m);
     bind_frontal(m);
     bind_modes(m);
 }

@@ -23,14 +23,14 @@ struct Lanes {
 
 // Sixteen partial sums let the compiler vectorise without being allowed to reorder.
 PILR_INLINE double dot(const double* a, const double* b, Index n) {
-    double total = 0;
+    using V = Lanes<4>::Vector;
+    V part[4] = {};
     Index i = 0;
-    if (n >= 16) {
-        double part[16] = {};
-        for (; i + 16 <= n; i += 16)
-            for (int k = 0; k < 16; ++k) part[k] += a[i + k] * b[i + k];
-        for (int k = 0; k < 4; ++k) total += (part[k] + part[k + 8]) + (part[k + 4] + part[k + 12]);
-    }
+    for (; i + 16 <= n; i += 16)
+        for (int k = 0; k < 4; ++k) part[k] += *(const V*)(a + i + 4 * k) * *(const V*)(b + i + 4 * k);
+    for (; i + 4 <= n; i += 4) part[0] += *(const V*)(a + i) * *(const V*)(b + i);
+    const V sum = (part[0] + part[1]) + (part[2] + part[3]);
+    double total = (sum[0] + sum[2]) + (sum[1] + sum[3]);
     for (; i < n; ++i) total += a[i] * b[i];
     return total;
 }

@@ -9,18 +9,38 @@
 namespace pilr {
 namespace {
 
+// The rectangle beside the triangle goes apart from it, where no row waits for the one before.
 PILR_CLONES void forward_rows(const double* r, int pivots, Index size, double* x) {
-    for (int i = 0; i < pivots; ++i, r += size) axpy(-(x[i] /= r[i]), r + i + 1, x + i + 1, size - i - 1);
+    for (int i = 0; i < pivots; ++i) {
+        const double* row = r + i * size;
+        const double value = x[i] *= 1 / row[i];
+        axpy(-value, row + i + 1, x + i + 1, pivots - i - 1);
+    }
+    int i = 0;
+    for (; i + 4 <= pivots; i += 4) {
+        const double* __restrict a = r + i * size, f0 = x[i], f1 = x[i + 1], f2 = x[i + 2], f3 = x[i + 3];
+        for (Index j = pivots; j < size; ++j)
+            x[j] -= f0 * a[j] + f1 * a[size + j] + f2 * a[2 * size + j] + f3 * a[3 * size + j];
+    }
+    for (; i < pivots; ++i) axpy(-x[i], r + i * size + pivots, x + pivots, size - pivots);
 }
 
 PILR_CLONES void backward_rows(const double* r, int pivots, Index size, double* x) {
-    for (int i = pivots - 1; i >= 0; --i)
-        x[i] = (x[i] - dot(r + i * size + i + 1, x + i + 1, size - i - 1)) / r[i * size + i];
+    for (int i = 0; i < pivots; ++i) x[i] -= dot(r + i * size + pivots, x + pivots, size - pivots);
+    for (int i = pivots - 1; i >= 0; --i) {
+        const double* row = r + i * size;
+        double sum = x[i];
+        for (int j = pivots - 1; j > i && pivots <= 32; --j)
+            sum -= row[j] * x[j];  // the latest value comes last
+        if (pivots > 32) sum -= dot(row + i + 1, x + i + 1, pivots - i - 1);
+        x[i] = sum * (1 / row[i]);
+    }
 }
 
 }  // namespace
 
-void Frontal::forward(double* x, Index count, Team& team) const {
+void Frontal::forward(double* x, Index count, Team& all) const {
+    Team alone, &team = tree->is_large() || count > 2 ? all : alone;
     std::vector<std::vector<double>> work(pieces_.size());
     tree->upward(team, [&](int f, int) {
         const Front& front = tree->fronts[f];
@@ -43,7 +63,8 @@ void Frontal::forward(double* x, Index count, Team& team) const {
     });
 }
 
-void Frontal::backward(double* x, Index count, Team& team) const {
+void Frontal::backward(double* x, Index count, Team& all) const {
+    Team alone, &team = tree->is_large() || count > 2 ? all : alone;
     std::vector<std::vector<double>> work(team.threads());
     tree->downward(team, [&](int f, int worker) {
         const Piece& piece = pieces_[f];

@@ -45,6 +45,9 @@ struct Tree {
 
     Tree(const std::vector<Csr>& blocks, const int* places, int axes, Team& team);
 
+    // Whether a pass over the factor takes long enough to pay for starting a thread.
+    bool is_large() const { return entries > 1e6; }
+
     // Calls visit(front, worker) on every front, children first.
     template <class Visit>
     void upward(Team& team, Visit visit) const {

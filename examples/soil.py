@@ -14,7 +14,7 @@ from pilr import PILR, Axis, Equation, Grid, Variety
 
 
 def errors(path, draws=10):
-    """The RMS error at the inner depths for each draw, and that of interpolating between all the outer readings."""
+    """The RMS error at the inner depths for each draw, and that of interpolating between the same readings."""
     table = np.genfromtxt(path, delimiter=",", names=True, encoding="utf-8-sig")
     X, T = np.column_stack([table["t"], table["z"]]), table["T"]
     top, bottom = X[:, 1].min(), X[:, 1].max()
@@ -23,14 +23,16 @@ def errors(path, draws=10):
     )
     variety = Variety(Equation("T_t = kappa*T_zz", params={"kappa": 4.1e-7}), grid)
     outer = np.isin(X[:, 1], (top, bottom))
-    found = []
+    inner, found = X[~outer], []
     for seed in range(draws):
-        rows = np.random.default_rng(seed).choice(np.flatnonzero(outer), 200, replace=False)
-        model = PILR(variety).fit(X[rows], T[rows])
-        found.append(np.sqrt(np.mean((model.predict(X[~outer]) - T[~outer]) ** 2)))
-    above, below = (np.interp(X[~outer, 0], X[X[:, 1] == z, 0], T[X[:, 1] == z]) for z in (top, bottom))
-    line = above + (below - above) * (X[~outer, 1] - top) / (bottom - top)
-    return found, np.sqrt(np.mean((line - T[~outer]) ** 2))
+        rows = np.sort(np.random.default_rng(seed).choice(np.flatnonzero(outer), 200, replace=False))
+        fitted = PILR(variety).fit(X[rows], T[rows]).predict(inner)
+        above, below = (
+            np.interp(inner[:, 0], X[at, 0], T[at]) for at in (rows[X[rows, 1] == z] for z in (top, bottom))
+        )
+        line = above + (below - above) * (inner[:, 1] - top) / (bottom - top)
+        found.append(np.sqrt(np.mean((np.array([fitted, line]) - T[~outer]) ** 2, axis=1)))
+    return np.transpose(found)
 
 
 if __name__ == "__main__":
@@ -40,4 +42,4 @@ if __name__ == "__main__":
     print(
         f"RMS error over {len(ours)} draws: {np.mean(ours):.3f} °C (from {min(ours):.3f} to {max(ours):.3f})"
     )
-    print(f"linear interpolation:     {interpolated:.3f} °C")
+    print(f"linear interpolation:     {interpolated.mean():.3f} °C")

@@ -16,7 +16,7 @@ from typing import Any
 _chosen: int | None = None
 _pool: ThreadPoolExecutor | None = None
 _lock = threading.Lock()
-_blas_requests: list[int] = []
+_blas_requests: dict[int, int] = {}  # by thread
 _blas_original: list[int] = []
 _blas_limit: int | None = None
 
@@ -70,7 +70,7 @@ def _blas_libraries() -> list[Any]:
 
 def _apply_blas_limit() -> None:
     global _blas_limit
-    limit = min(_blas_requests, default=None)
+    limit = min(_blas_requests.values(), default=None)
     if limit != _blas_limit:
         for library, original in zip(_blas_libraries(), _blas_original):
             library.set_num_threads(min(original, limit or original))
@@ -81,20 +81,25 @@ def _apply_blas_limit() -> None:
 def blas_threads(parallel: bool) -> Iterator[None]:
     """Give BLAS our thread count, or one thread where the work is small or the threads are ours.
 
-    The setting belongs to the whole process, so overlapping callers get the smallest request.
+    A thread's innermost request counts. The setting belongs to the whole process, so overlapping threads get the
+    smallest of theirs.
     """
-    request = get_threads() if parallel else 1
+    thread, request = threading.get_ident(), get_threads() if parallel else 1
+    outer = _blas_requests.get(thread)
+    if request == outer:
+        yield
+        return
     with _lock:
         if not _blas_requests:
             _blas_original[:] = [library.get_num_threads() for library in _blas_libraries()]
-        _blas_requests.append(request)
+        _blas_requests[thread] = request
         _apply_blas_limit()
     try:
         yield
     finally:
         with _lock:
-            if request in _blas_requests:  # a fork forgets the requests
-                _blas_requests.remove(request)
+            _blas_requests.pop(thread, None)
+            _blas_requests.update({thread: outer} if outer else {})
             _apply_blas_limit()
 
 

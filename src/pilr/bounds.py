@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Grid
-from pilr.linalg.matrices import dense, row_norms
+from pilr.linalg.matrices import dense, identity, row_norms
 from pilr.linalg.solver import Solver
 from pilr.variety import Variety
 from pilr.variety.penalty import Linearized
@@ -132,8 +131,8 @@ def effective_dimension_bound(variety: Variety, xi: float, nu: float) -> float:
     variety._require_linear("Proposition 3.7")
     xi, nu = _checks.number(xi, "xi", least=0), _checks.number(nu, "nu", least=0, allow_inf=True)
     # The sum is the trace of (I + M)^-1, which needs no eigenvalues.
-    identity = sp.eye_array(variety.n_coefficients, format="csr")
-    return float(Solver(None, Linearized(variety.system)).factor(1 + xi, nu).variances(identity).sum())
+    every = identity(variety.n_coefficients)
+    return float(Solver(None, Linearized(variety.system)).factor(1 + xi, nu).variances(every).sum())
 
 
 def dimension_lower_bound(variety: Variety) -> int:

@@ -71,10 +71,16 @@ def read_only(array):
 
 
 FORMS = {
-    "list": np.ndarray.tolist, "integer": lambda a: a.astype(np.int16), "float32": lambda a: a.astype(np.float32), "read-only": read_only,
-    "strided": lambda a: np.repeat(a, 2, axis=-1)[..., ::2], "Fortran": np.asfortranarray, "big-endian": lambda a: a.astype(">f8"),
-    "object": lambda a: a.astype(object), "frame": pd.DataFrame,
-}  # fmt: skip
+    "list": np.ndarray.tolist,
+    "integer": lambda a: a.astype(np.int16),
+    "float32": lambda a: a.astype(np.float32),
+    "read-only": read_only,
+    "strided": lambda a: np.repeat(a, 2, axis=-1)[..., ::2],
+    "Fortran": np.asfortranarray,
+    "big-endian": lambda a: a.astype(">f8"),
+    "object": lambda a: a.astype(object),
+    "frame": pd.DataFrame,
+}
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
@@ -135,13 +141,23 @@ def test_frames_are_matched_by_name():
 @pytest.mark.parametrize(
     ("options", "change", "message"),
     [
-        ({}, {"X": [[0.5, np.nan]] * 3}, "NaN"), ({}, {"X": np.ones((3, 2)) * 1j}, r"X\.real"), ({}, {"X": np.zeros((3, 2), "M8[s]")}, "timedelta64"),
-        ({}, {"X": pd.DataFrame({"t": pd.date_range("2020", periods=3, tz="UTC"), "x": 0})}, "dates"), ({}, {"X": pd.DataFrame({"time": [0] * 3, "x": 0})}, "no column 't'"),
-        ({}, {"y": [1, 2]}, "X has 3 rows"), ({}, {"y": [np.nan] * 3}, "no observations"), ({}, {"y": np.ones((3, 2))}, "one column for each"),
-        ({}, {"sample_weight": [1, -1, 1]}, "negative"), ({"xi": -1}, {}, "xi"), ({"nu": "inf"}, {}, "nu"), ({"xi": []}, {}, "empty"),
-        ({"solver": "Adam"}, {}, "did you mean 'adam'"), ({"solver": "adam"}, {}, "needs a number"), ({"smoothness": 40}, {}, "limit"),
+        ({}, {"X": [[0.5, np.nan]] * 3}, "NaN"),
+        ({}, {"X": np.ones((3, 2)) * 1j}, r"X\.real"),
+        ({}, {"X": np.zeros((3, 2), "M8[s]")}, "timedelta64"),
+        ({}, {"X": pd.DataFrame({"t": pd.date_range("2020", periods=3, tz="UTC"), "x": 0})}, "dates"),
+        ({}, {"X": pd.DataFrame({"time": [0] * 3, "x": 0})}, "no column 't'"),
+        ({}, {"y": [1, 2]}, "X has 3 rows"),
+        ({}, {"y": [np.nan] * 3}, "no observations"),
+        ({}, {"y": np.ones((3, 2))}, "one column for each"),
+        ({}, {"sample_weight": [1, -1, 1]}, "negative"),
+        ({"xi": -1}, {}, "xi"),
+        ({"nu": "inf"}, {}, "nu"),
+        ({"xi": []}, {}, "empty"),
+        ({"solver": "Adam"}, {}, "did you mean 'adam'"),
+        ({"solver": "adam"}, {}, "needs a number"),
+        ({"smoothness": 40}, {}, "limit"),
     ],
-)  # fmt: skip
+)
 def test_bad_input_names_its_cause(options, change, message):
     model = PILR(gallery.heat(30, 6).variety, **options)
     with pytest.raises(ValueError, match=message):

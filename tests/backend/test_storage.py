@@ -55,10 +55,19 @@ def rich_variety():
 
 
 VARIETIES = {
-    "rich": rich_variety, "heat": lambda: gallery.heat(30, 6).variety.select(slice(3, None)), "weak": lambda: gallery.diffusion(2, weak=True, trials=(4, 4)).variety,
-    "features": lambda: Variety(Equation("u_t = u_x"), RandomFeatures({"t": (0, 1), "x": (0, 1)}, 9) + Functions({"t": (0, 1)}, ["t"]), Collocation({"x": [0, 1], "t": [0.5, 1]})),
-    "system": lambda: Variety(Equation(["u_t = v_x", "v_t = u_x"], fields=["u", "v"]), Chebyshev("t", (0, 1), 5) * Chebyshev("x", (0, 1), 5)),
-}  # fmt: skip
+    "rich": rich_variety,
+    "heat": lambda: gallery.heat(30, 6).variety.select(slice(3, None)),
+    "weak": lambda: gallery.diffusion(2, weak=True, trials=(4, 4)).variety,
+    "features": lambda: Variety(
+        Equation("u_t = u_x"),
+        RandomFeatures({"t": (0, 1), "x": (0, 1)}, 9) + Functions({"t": (0, 1)}, ["t"]),
+        Collocation({"x": [0, 1], "t": [0.5, 1]}),
+    ),
+    "system": lambda: Variety(
+        Equation(["u_t = v_x", "v_t = u_x"], fields=["u", "v"]),
+        Chebyshev("t", (0, 1), 5) * Chebyshev("x", (0, 1), 5),
+    ),
+}
 
 
 def fitted(name):

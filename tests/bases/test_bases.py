@@ -41,11 +41,14 @@ def test_products_and_sums():
 @pytest.mark.parametrize(
     "basis",
     [
-        Fourier("t", (0, 1), 3) * Chebyshev("x", (1, 3), 7), Exponential("t", (0, 1), [1, 2]) * BSpline("x", (1, 3), 9, 5) + Fourier("x", (1, 3), 1),
-        RandomFeatures(BOX, 9, random_state=0), Functions(BOX, ["t*x^3", "sin(x*t)", "2"]), BSpline("t", (0, 1), 6, 4) * BSpline("x", (1, 3), 7, 4),
+        Fourier("t", (0, 1), 3) * Chebyshev("x", (1, 3), 7),
+        Exponential("t", (0, 1), [1, 2]) * BSpline("x", (1, 3), 9, 5) + Fourier("x", (1, 3), 1),
+        RandomFeatures(BOX, 9, random_state=0),
+        Functions(BOX, ["t*x^3", "sin(x*t)", "2"]),
+        BSpline("t", (0, 1), 6, 4) * BSpline("x", (1, 3), 7, 4),
     ],
     ids=lambda basis: repr(basis)[:12],
-)  # fmt: skip
+)
 def test_derivatives_match_differences(basis):
     for lower, axis, step in [("", "t", (1e-6, 0)), ("t", "x", (0, 1e-6)), ("xx", "x", (0, 1e-6))]:
         assert (
@@ -92,13 +95,22 @@ def test_smoothness_norm_is_the_stated_mean():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Axis(1, 0, 5), "start below"), (lambda: Axis(0, 1, 2.5), "whole number"), (lambda: Axis(0, 1, 5, scheme="foward"), "did you mean 'forward'"),
-        (lambda: Axis.from_nodes([0, 2, 1]), "must increase"), (lambda: Grid(x=(0, 1, 5)), "give Axis"), (lambda: Grid(x=Axis(0, 1, 4), mask=[True]), "shape"),
-        (lambda: Chebyshev("x", (0, 1), 3) * Fourier("x", (0, 1), 1), "both factors"), (lambda: Indicator("x", (1, 3), 3)(x, "x"), "no derivative"),
-        (lambda: Functions(BOX, ["x"])(POINTS[:, ::-1]), r"257 of 257 rows of X lie outside t .* order \(t, x\)"),
-        (lambda: Functions(BOX, ["x"])(x), "one column for each"), (lambda: Grid(x=Axis(0, 1, 4))([0, np.nan]), r"X\[1\] = nan"),
+        (lambda: Axis(1, 0, 5), "start below"),
+        (lambda: Axis(0, 1, 2.5), "whole number"),
+        (lambda: Axis(0, 1, 5, scheme="foward"), "did you mean 'forward'"),
+        (lambda: Axis.from_nodes([0, 2, 1]), "must increase"),
+        (lambda: Grid(x=(0, 1, 5)), "give Axis"),
+        (lambda: Grid(x=Axis(0, 1, 4), mask=[True]), "shape"),
+        (lambda: Chebyshev("x", (0, 1), 3) * Fourier("x", (0, 1), 1), "both factors"),
+        (lambda: Indicator("x", (1, 3), 3)(x, "x"), "no derivative"),
+        (
+            lambda: Functions(BOX, ["x"])(POINTS[:, ::-1]),
+            r"257 of 257 rows of X lie outside t .* order \(t, x\)",
+        ),
+        (lambda: Functions(BOX, ["x"])(x), "one column for each"),
+        (lambda: Grid(x=Axis(0, 1, 4))([0, np.nan]), r"X\[1\] = nan"),
     ],
-)  # fmt: skip
+)
 def test_errors_name_the_cause(make, message):
     with pytest.raises(ValueError, match=message):
         make()

@@ -20,11 +20,18 @@ def residual(text, **params):
 @pytest.mark.parametrize(
     ("text", "name"),
     [
-        ("u_t = k*u_xx - u^2", "k"), ("u_t − k·u_xx + u²", "k"), ("  u_t ==\n k * u_xx\t- u ** 2 \r\n", "k"), ("\ufeffu_t\u00a0= κ*u_xx - u*u", "κ"),
-        ("diff(u, t) = lambda*diff(u, x, 2) - u^2", "lambda"), ("uₜ = µ*uₓₓ - u^2", "μ"), ("u_t = E*u_xx - u^2", "E"),
-        ("u_t = gamma*diff(diff(u, x), x) - u^2", "gamma"), ("u_t = u_x*u_xx - u^2", "u_x"), ("u_t = I*u_xx - u^2.0 + 0e0", "I"),
+        ("u_t = k*u_xx - u^2", "k"),
+        ("u_t − k·u_xx + u²", "k"),
+        ("  u_t ==\n k * u_xx\t- u ** 2 \r\n", "k"),
+        ("\ufeffu_t\u00a0= κ*u_xx - u*u", "κ"),
+        ("diff(u, t) = lambda*diff(u, x, 2) - u^2", "lambda"),
+        ("uₜ = µ*uₓₓ - u^2", "μ"),
+        ("u_t = E*u_xx - u^2", "E"),
+        ("u_t = gamma*diff(diff(u, x), x) - u^2", "gamma"),
+        ("u_t = u_x*u_xx - u^2", "u_x"),
+        ("u_t = I*u_xx - u^2.0 + 0e0", "I"),
     ],
-)  # fmt: skip
+)
 def test_as_people_type_it(text, name):
     u = W.reshape(5, 6)
     expected = (u[1:] - u[:-1])[:, 1:-1] * 4 - 0.3 * 25 * np.diff(u[:-1], 2) + u[:-1, 1:-1] ** 2
@@ -60,16 +67,30 @@ def test_linearity_is_decided_by_the_numbers():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("u_t = kapa*u_xx", "unknown name 'kapa'.*did you mean the parameter 'kappa'"), ("u_t = u_yy", "no axis 'y'"),
-        ("u_t = diff(u, z)", "no axis 'z'"), ("u_t = 2u", "operator is missing"), ("u_t = kappa u", "operator is missing"),
-        ("u_t = (u", "parentheses"), ("u' = u", "write derivatives"), ("u_t = u = 0", "more than one"), ("u_t =", "empty side"),
-        ("u_t = sinn(u)", "did you mean 'sin'"), ("u_t = 0,5*u", "decimals with a point"), ("u_t = u/0", "not finite"),
-        ("u_t = v_x", "several unknown names"), ("u_t = u^5000", "limit is 1000"), ("diff(u, x, 13)", "limit is 12"),
-        ("u" + "+u" * 6000, "over the limit"), ("(" * 300 + "u" + ")" * 300, "nests more"), ("-" * 3000 + "u", "nests more"),
-        ("u_t = 9^9^9^9", "not finite"), ("u_t = np.sin(u)", "bare names"), ("u - u", "does not depend"),
+        ("u_t = kapa*u_xx", "unknown name 'kapa'.*did you mean the parameter 'kappa'"),
+        ("u_t = u_yy", "no axis 'y'"),
+        ("u_t = diff(u, z)", "no axis 'z'"),
+        ("u_t = 2u", "operator is missing"),
+        ("u_t = kappa u", "operator is missing"),
+        ("u_t = (u", "parentheses"),
+        ("u' = u", "write derivatives"),
+        ("u_t = u = 0", "more than one"),
+        ("u_t =", "empty side"),
+        ("u_t = sinn(u)", "did you mean 'sin'"),
+        ("u_t = 0,5*u", "decimals with a point"),
+        ("u_t = u/0", "not finite"),
+        ("u_t = v_x", "several unknown names"),
+        ("u_t = u^5000", "limit is 1000"),
+        ("diff(u, x, 13)", "limit is 12"),
+        ("u" + "+u" * 6000, "over the limit"),
+        ("(" * 300 + "u" + ")" * 300, "nests more"),
+        ("-" * 3000 + "u", "nests more"),
+        ("u_t = 9^9^9^9", "not finite"),
+        ("u_t = np.sin(u)", "bare names"),
+        ("u - u", "does not depend"),
     ],
     ids=lambda value: value[:20],
-)  # fmt: skip
+)
 def test_errors_name_the_cause(text, message):
     with pytest.raises(ValueError, match=message):
         residual(text, kappa=1.0)
@@ -90,11 +111,15 @@ def test_text_is_never_run(tmp_path):
 
 def test_statements_are_checked():
     for make, message in [
-        (lambda: Equation(3), "is a string"), (lambda: Equation("u_t = c", {"c": "1"}), "parameter 'c'"), (lambda: Unknown(2, (0, 1)), "within"),
-        (lambda: Condition("u = 0"), "say where"), (lambda: Chebyshev("on", (0, 1), 3), "reserved"),
+        (lambda: Equation(3), "is a string"),
+        (lambda: Equation("u_t = c", {"c": "1"}), "parameter 'c'"),
+        (lambda: Unknown(2, (0, 1)), "within"),
+        (lambda: Condition("u = 0"), "say where"),
+        (lambda: Chebyshev("on", (0, 1), 3), "reserved"),
         (lambda: Variety(Equation("u_t"), GRID, conditions=[Condition("u", x=3)]), "outside x"),
-        (lambda: Variety(Equation("u_t", {"c": Unknown(1)}), GRID), "appears in no"), (lambda: Variety("u_t", GRID), "equation must be"),
-    ]:  # fmt: skip
+        (lambda: Variety(Equation("u_t", {"c": Unknown(1)}), GRID), "appears in no"),
+        (lambda: Variety("u_t", GRID), "equation must be"),
+    ]:
         with pytest.raises(ValueError, match=message):
             make()
 

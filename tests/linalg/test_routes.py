@@ -70,11 +70,20 @@ def test_routes_agree_with_high_precision(name, order):
 @pytest.mark.parametrize(
     ("name", "nu", "route"),
     [
-        ("explicit", np.inf, "reduced"), ("explicit", 1.0, "reduced"), ("torus", 1.0, "reduced"), ("advection, time last", 1.0, "reduced"),
-        ("wave", np.inf, "reduced"), ("wave", 1.0, "reduced"), ("walls", np.inf, "reduced"), ("system", np.inf, "reduced"),
-        ("walls", 1.0, "frontal"), ("open", np.inf, "frontal"), ("growing", np.inf, "frontal"), ("chebyshev", 1.0, "dense"),
+        ("explicit", np.inf, "reduced"),
+        ("explicit", 1.0, "reduced"),
+        ("torus", 1.0, "reduced"),
+        ("advection, time last", 1.0, "reduced"),
+        ("wave", np.inf, "reduced"),
+        ("wave", 1.0, "reduced"),
+        ("walls", np.inf, "reduced"),
+        ("system", np.inf, "reduced"),
+        ("walls", 1.0, "frontal"),
+        ("open", np.inf, "frontal"),
+        ("growing", np.inf, "frontal"),
+        ("chebyshev", 1.0, "dense"),
     ],
-)  # fmt: skip
+)
 def test_structure_decides_the_route(name, nu, route):
     variety = VARIETIES[name]()
     A = variety.design(np.full((1, len(variety.basis.axes)), 0.4))
@@ -158,10 +167,15 @@ def test_many_sides_and_inconsistency(form):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"y": np.ones(4)}, "one row for each"), ({"xi": -1}, "xi"), ({"nu": np.nan}, "nu"), ({"D": np.ones((1, 2))}, "same columns"),
-        ({"T": -np.eye(1)}, "semidefinite"), ({"T": np.eye(2)}, "square"), ({"rhs": [1, 2]}, "rhs has shape"),
+        ({"y": np.ones(4)}, "one row for each"),
+        ({"xi": -1}, "xi"),
+        ({"nu": np.nan}, "nu"),
+        ({"D": np.ones((1, 2))}, "same columns"),
+        ({"T": -np.eye(1)}, "semidefinite"),
+        ({"T": np.eye(2)}, "square"),
+        ({"rhs": [1, 2]}, "rhs has shape"),
     ],
-)  # fmt: skip
+)
 def test_bad_arguments(change, message):
     with pytest.raises(ValueError, match=message):
         solve(**({"Phi": np.eye(3), "y": np.ones(3), "D": np.ones((1, 3)), "xi": 1, "nu": 1} | change))

@@ -22,10 +22,15 @@ from pilr import (
 )
 
 PROBLEMS = {
-    "oscillator": lambda: gallery.oscillator(8), "weak": lambda: gallery.oscillator(4, True), "diffusion": lambda: gallery.diffusion(4, weak=True, trials=(9, 9)),
-    "heat": lambda: gallery.heat(30, 6), "bernoulli": gallery.bernoulli,
-    "spline": lambda: gallery.oscillator()._replace(variety=Variety(Equation("u_tt + u = t"), BSpline("t", (0, 7), 30), Weak(BSpline("t", (0, 7), 20, 1)))),
-}  # fmt: skip
+    "oscillator": lambda: gallery.oscillator(8),
+    "weak": lambda: gallery.oscillator(4, True),
+    "diffusion": lambda: gallery.diffusion(4, weak=True, trials=(9, 9)),
+    "heat": lambda: gallery.heat(30, 6),
+    "bernoulli": gallery.bernoulli,
+    "spline": lambda: gallery.oscillator()._replace(
+        variety=Variety(Equation("u_tt + u = t"), BSpline("t", (0, 7), 30), Weak(BSpline("t", (0, 7), 20, 1)))
+    ),
+}
 
 
 def precision(variety, xi, nu):

@@ -19,11 +19,15 @@ from pilr import (
 )
 
 TERMS = {
-    "u_t": lambda d, t, x: d("t"), "x*u_xx": lambda d, t, x: x * d("xx"), "u*u_x": lambda d, t, x: d("") * d("x"),
-    "sin(u)*exp(-t)": lambda d, t, x: np.sin(d("")) * np.exp(-t), "u_xt/(2 + u^2)": lambda d, t, x: d("xt") / (2 + d("") ** 2),
-    "diff(u^2*u_x, x)": lambda d, t, x: 2 * d("") * d("x") ** 2 + d("") ** 2 * d("xx"), "f*u": lambda d, t, x: np.cos(x * t) * d(""),
+    "u_t": lambda d, t, x: d("t"),
+    "x*u_xx": lambda d, t, x: x * d("xx"),
+    "u*u_x": lambda d, t, x: d("") * d("x"),
+    "sin(u)*exp(-t)": lambda d, t, x: np.sin(d("")) * np.exp(-t),
+    "u_xt/(2 + u^2)": lambda d, t, x: d("xt") / (2 + d("") ** 2),
+    "diff(u^2*u_x, x)": lambda d, t, x: 2 * d("") * d("x") ** 2 + d("") ** 2 * d("xx"),
+    "f*u": lambda d, t, x: np.cos(x * t) * d(""),
     "diff(f*u, x)": lambda d, t, x: np.cos(x * t) * d("x") - t * np.sin(x * t) * d(""),
-}  # fmt: skip
+}
 F = {"f": lambda t, x: np.cos(x * t)}
 
 

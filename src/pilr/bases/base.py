@@ -273,7 +273,7 @@ class Product(_Pair):
         for k, (orders, factor) in enumerate(terms):
             a, b = (as_dense(part.table(points, _own(part, orders))) for part in (self.left, self.right))
             narrow = a if a.shape[1] <= b.shape[1] else b
-            narrow *= np.reshape(factor, (-1, 1))
+            narrow.T[:] *= factor
             tables.outer_rows(a, b, out, column, k > 0)
 
     def default_points(self, orders: Orders, fixed: Collection[str], tight: bool) -> Points:

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse as sp
 
 from pilr import _checks, _native
 from pilr._threads import blas_threads, get_threads
@@ -14,6 +13,7 @@ from pilr.linalg.dense import REFINABLE, refine
 from pilr.linalg.matrices import (
     apply,
     csr,
+    identity,
     native,
     reciprocal,
     row_norms,
@@ -42,27 +42,19 @@ def _sides(y: Array, b: Array | None) -> list[Array | None]:
     return [np.ascontiguousarray(y), None, None if b is None else np.ascontiguousarray(b)]
 
 
-def _norm_bound(A: Matrix) -> float:
-    """An upper bound on |A|^2, by Gershgorin's theorem on A'A."""
-    sizes = np.abs(A.data)
-    totals = np.concatenate([[0], np.cumsum(sizes)])[A.indptr]
-    return float(np.bincount(A.indices, sizes * np.repeat(np.diff(totals), np.diff(A.indptr)), 1).max())
-
-
 class Fronts:
     """The tree of the rows A, L and D, which serves every (xi, nu)."""
 
     def __init__(self, design: Matrix, penalty: Penalty) -> None:
         self.penalty, self.size = penalty, penalty.size
         self.design, self.constraints = csr(design), csr(penalty.constraints)
-        self.root = sp.eye_array(self.size, format="csr") if penalty.root is None else csr(penalty.root)
-        blocks = [self.design, self.root, self.constraints]
-        self.tree = _native.Tree([native(A) for A in blocks], penalty.places(), get_threads())
-        self.bounds = (
-            _norm_bound(self.design),
-            1.0 if penalty.root is None else _norm_bound(self.root),
-            _norm_bound(self.constraints),
-        )
+        self.root = identity(self.size) if penalty.root is None else csr(penalty.root)
+        blocks = [native(A) for A in (self.design, self.root, self.constraints)]
+        self.bounds = [_native.norm_bound(block) for block in blocks]
+        pattern, kept = [array for block in blocks for array in block[:2]], penalty.ordering.get("tree")
+        if kept is None or not all(map(np.array_equal, kept[0], pattern)):
+            kept = penalty.ordering["tree"] = pattern, _native.Tree(blocks, penalty.places(), get_threads())
+        self.tree: _native.Tree = kept[1]
 
     def cholesky(
         self, data: float, xi: float, nu: float, limit: float
@@ -144,8 +136,13 @@ class Triangle:
         solve_normal(self.factor, x)
         return x
 
-    def solve(self, y: Array, b: Array | None) -> Array:
+    def solve(self, y: Array, b: Array | None, rough: bool = False) -> Array:
         data, xi, nu = self.weights
+        if self.is_cholesky and (
+            rough or self.condition <= 1e6
+        ):  # a first solve errs by eps times the condition
+            gradient = data * times(y, self.fronts.design)
+            return self.inverse(gradient if b is None else gradient + nu * times(b, self.fronts.constraints))
         if self.is_cholesky:
             design = self.fronts.design if data else self.fronts.design[:0]
             return refine(self.inverse, design, self.fronts.penalty, xi, nu, y[:, : design.shape[0]], b)
@@ -228,6 +225,11 @@ class FrontalFactor(Factor):
 
     def solve(self, y: Array, b: Array | None) -> Array:
         return self.triangle.solve(y, b)
+
+    def shift(self, b: Array) -> Array:
+        if not self.triangle.is_cholesky:
+            return super().shift(b)
+        return self.triangle.solve(np.zeros((len(b), self.design.shape[0])), b, rough=True)
 
     def _precise(self) -> Triangle:
         if self.triangle.is_cholesky and self.triangle.condition > PRECISE:

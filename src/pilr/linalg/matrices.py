@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from pilr import _checks
+from pilr import _checks, _native
 from pilr._types import Array, Matrix
 
 
@@ -58,6 +58,11 @@ def csr(A: Matrix) -> Matrix:
     return A
 
 
+def identity(size: int) -> Matrix:
+    steps = np.arange(size + 1, dtype=np.int32)
+    return sp.csr_array((np.ones(size), steps[:-1], steps), shape=(size, size))
+
+
 def row_norms(A: Matrix) -> Array:
     if not sp.issparse(A):
         return np.sqrt(np.einsum("ij,ij->i", A, A))
@@ -85,9 +90,7 @@ def reciprocal(sizes: Array) -> Array:
 
 def times(vectors: Array, A: Matrix) -> Array:
     """vectors @ A, as contiguous rows."""
-    if not sp.issparse(A):
-        return vectors @ A
-    return (A.T @ vectors[0])[None] if len(vectors) == 1 else np.ascontiguousarray((A.T @ vectors.T).T)
+    return _native.times(vectors, native(csr(A))) if sp.issparse(A) else vectors @ A
 
 
 def apply(A: Matrix, vectors: Array) -> Array:

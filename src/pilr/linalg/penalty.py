@@ -101,6 +101,11 @@ class Penalty:
         """Work that routes keep here because it depends on D alone."""
         return {}
 
+    @property
+    def ordering(self) -> dict[str, Any]:
+        """Where the front tree may be left for the next problem with the same pattern."""
+        return {}
+
     @functools.cached_property
     def root(self) -> Matrix | None:
         """L; None for the identity."""

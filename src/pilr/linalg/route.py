@@ -52,6 +52,10 @@ class Factor(ABC):
     def logdet(self) -> float:
         """log det H, for L = I."""
 
+    def shift(self, b: Array) -> Array:
+        """How the minimiser moves with b, to a few digits."""
+        return self.solve(np.zeros((len(b), self.design.shape[0])), b)
+
     def trace(self) -> float:
         """The trace of the hat matrix A H^-1 A'."""
         return float(self.variances(self.design).sum())

@@ -185,6 +185,9 @@ class _Chain(Factor):
     def logdet(self) -> float:
         return self._ask(lambda factor: factor.logdet())
 
+    def shift(self, b: Array) -> Array:
+        return self._ask(lambda factor: factor.shift(b))
+
     def trace(self) -> float:
         return self._ask(lambda factor: factor.trace())
 

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from pilr import _checks
+from pilr._threads import blas_threads
 from pilr._types import Array, Seed
 from pilr.bases.points import as_matrix, count_of
 from pilr.errors import AccuracyWarning
@@ -202,7 +203,8 @@ class PILR(RegressorMixin, BaseEstimator):
         """
         request = self._request()
         settings, data = self._settings(request), self._read(self.variety, X, y, sample_weight)
-        with _progress(self.verbose) as tick:
+        # Idle BLAS threads spin against ours, so only the steps that gain by them ask for them.
+        with blas_threads(False), _progress(self.verbose) as tick:
             fitter = Fitter(self.variety.system, Observations.of(self.variety.basis, data), settings, tick)
             fit, results = (
                 (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request)

@@ -133,7 +133,7 @@ class Step:
             best = (merit, v, size) if is_exact or merit < best[0] else best
             if size <= 10 * self.rounding or size > 0.7 * previous or (merit < enough and not is_exact):
                 break
-            (correction,) = self.factor.solve(np.zeros((1, len(self.frame.y))), -excess[None])
+            (correction,) = self.factor.shift(-excess[None])
             v, wanted, previous = v + correction, residual + self.penalty.constraints @ correction, size
         return best
 

@@ -121,9 +121,14 @@ class Tuner:
         """The best candidate, with an "auto" nu taken as infinite."""
         if request.xi is not None:
             return _best(self.candidates(request.product()))
-        return _best(
-            [self.best_xi(order, nu) for order in request.orders for nu in request.nu or (math.inf,)]
-        )
+        found: list[Scored] = []
+        for order in sorted(request.orders):
+            found.append(_best([self.best_xi(order, nu) for nu in request.nu or (math.inf,)]))
+            if (
+                found[-1].deviance > _best(found).deviance + 30
+            ):  # a higher order would only be worse, and slower
+                break
+        return _best(found)
 
 
 def _best(scored: Sequence[Scored]) -> Scored:

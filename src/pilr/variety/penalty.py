@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -132,6 +133,10 @@ class Linearized(Penalty):
     @property
     def floor(self) -> float:  # type: ignore[override]
         return self.system.root_floor(self.order)
+
+    @property
+    def ordering(self) -> dict[str, Any]:
+        return self.system.ordering if self.is_reused else {}
 
     def places(self) -> Array | None:
         return self.system.places()

@@ -57,12 +57,17 @@ class SparseRows:
         anchors, line_anchor, line_class, segments = compression
         jets = np.repeat(np.arange(len(tables)), [columns.shape[1] for columns, _ in tables])
         offsets = np.concatenate([columns for columns, _ in tables], axis=1) - anchors[:, None]
-        self.stencil = Stencil(
-            line_anchor,
-            line_class,
-            segments,
-            *kernels.merge(offsets, np.concatenate([v for _, v in tables], axis=1), jets),
-        )
+        weights = np.concatenate([values for _, values in tables], axis=1)
+        if (
+            self.size > 10**5 and len(segments) < 100
+        ):  # short segments are slow, so equal neighbours are joined
+            patterns = np.stack([offsets * (weights != 0), weights], axis=1).reshape(
+                -1, len(segments) - 1, 2 * len(jets)
+            )
+            starts = np.append(True, (patterns[:, 1:] != patterns[:, :-1]).any(axis=(0, 2)))
+            kept, segments = np.tile(starts, len(patterns)), segments[np.append(starts, True)]
+            offsets, weights = offsets[kept], weights[kept]
+        self.stencil = Stencil(line_anchor, line_class, segments, *kernels.merge(offsets, weights, jets))
 
     def take(self, chosen: Array) -> "SparseRows":
         """Some of the rows, in the given order, each as a line of its own."""

@@ -88,6 +88,10 @@ class System:
     def size(self) -> int:
         return sum(block.size for block in self.blocks) if self.kept is None else len(self.kept)
 
+    @property
+    def ordering(self) -> dict[str, Any]:
+        return self._cache.setdefault("ordering", {})
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_cache": {}, "shared": {}}
 
@@ -227,7 +231,7 @@ class System:
         parts = []
         for k, block in enumerate(self.blocks):
             part = np.zeros((math.prod(block.rows.shape), self.unknowns.size))
-            slopes = (
+            slopes: Any = (
                 block.rows.evaluate(block.form.sensitivities, block.bound, w) if block.form.unknown else []
             )
             for j, slope in zip(block.form.unknown, slopes):
