@@ -13,11 +13,11 @@ PIECE = 256
 
 
 class Operator(NamedTuple):
-    """CSR with unsigned indices."""
+    """A sparse matrix as runs along diagonals, which for a stencil are long and vectorise."""
 
-    start: Array
-    column: Array
-    value: Array
+    runs: Array  # (n, 3), unsigned: first row, first column, length
+    value: Array  # of the runs, one after another
+    rows: int
 
 
 class Pointwise(NamedTuple):
@@ -35,7 +35,6 @@ class Problem(NamedTuple):
     xi: float
     nu: float
     B: Operator
-    B_transposed: Operator
     W: Operator
     has_weights: bool
     held_design: Operator
@@ -43,29 +42,41 @@ class Problem(NamedTuple):
 
 
 @kernel
-def _product(A: Operator, x: Array, out: Array) -> None:
-    start, column, value = A
-    for i in range(len(start) - 1):
-        total = 0.0
-        for e in range(start[i], start[i + 1]):
-            total += value[e] * x[column[e]]
-        out[i] = total
+def _add_product(A: Operator, transposed: np.bool_, x: Array, out: Array) -> None:
+    runs, value, _ = A
+    at = np.uint64(0)
+    for k in range(len(runs)):
+        row, column, length = runs[k, int(transposed)], runs[k, 1 - int(transposed)], runs[k, 2]
+        if length == 1:
+            out[row] += value[at] * x[column]
+        else:
+            for j in range(length):
+                out[row + j] += value[at + j] * x[column + j]
+        at += length
+
+
+@kernel
+def _squares(x: Array) -> float:
+    a = b = c = d = 0.0
+    for i in range(np.uint64(len(x) // 4)):
+        j = np.uint64(4) * i
+        a, b = a + x[j] ** 2, b + x[j + np.uint64(1)] ** 2
+        c, d = c + x[j + np.uint64(2)] ** 2, d + x[j + np.uint64(3)] ** 2
+    for i in range(len(x) // 4 * 4, len(x)):
+        a += x[i] ** 2
+    return a + b + c + d
 
 
 @kernel
 def _misfit(A: Operator, x: Array, y: Array, gradient: Array) -> float:
     """|Ax - y|^2, where y is zero past its end. Half its gradient is added to `gradient`, unless that is empty."""
-    start, column, value = A
-    squares = 0.0
-    for i in range(len(start) - 1):
-        total = -y[i] if i < len(y) else 0.0
-        for e in range(start[i], start[i + 1]):
-            total += value[e] * x[column[e]]
-        squares += total * total
-        if len(gradient):
-            for e in range(start[i], start[i + 1]):
-                gradient[column[e]] += value[e] * total
-    return squares
+    residual = np.zeros(A.rows)
+    for i in range(len(y)):
+        residual[i] = -y[i]
+    _add_product(A, np.bool_(False), x, residual)
+    if len(gradient):
+        _add_product(A, np.bool_(True), residual, gradient)
+    return _squares(residual)
 
 
 @kernel
@@ -74,7 +85,7 @@ def _values(forms: tuple[Pointwise, ...], jets: Array, values: Array) -> None:
     first = row = 0
     for form in forms:
         for at in range(0, form.rows, PIECE):
-            registers, size = form.registers[at // PIECE], min(PIECE, form.rows - at)
+            registers, size = form.registers[at // PIECE % len(form.registers)], min(PIECE, form.rows - at)
             for k in range(len(form.outputs) - 1):
                 part = jets[first + k * form.rows + at :]
                 for i in range(size):
@@ -96,13 +107,14 @@ def _penalty(
 ) -> float:
     """nu |W F(Bw)|^2; half its gradient replaces `gradient`."""
     jets, values, pull = work[2 * rows :], work[:rows], work[rows : 2 * rows]
-    _product(problem.B, w, jets)
+    jets.fill(0.0)
+    _add_product(problem.B, np.bool_(False), w, jets)
     _values(forms, jets, values)
-    squares = 0.0
-    for i in range(rows):
-        pull[i] = 0.0 if problem.has_weights else values[i]
-        squares += pull[i] * pull[i]
-    squares += _misfit(problem.W, values, values[:0], pull)
+    if problem.has_weights:
+        pull.fill(0.0)
+        squares = _misfit(problem.W, values, values[:0], pull)
+    else:
+        pull, squares = values, _squares(values)
     first = row = 0
     for form in forms:
         for _ in range(len(form.outputs) - 1):
@@ -111,7 +123,8 @@ def _penalty(
                 part[i] *= problem.nu * factors[i]
             first += form.rows
         row += form.rows
-    _product(problem.B_transposed, jets, gradient)
+    gradient.fill(0.0)
+    _add_product(problem.B, np.bool_(True), jets, gradient)
     return problem.nu * squares
 
 
@@ -134,7 +147,7 @@ def adam(
     rows = 0
     for form in forms:
         rows += form.rows
-    work, gradient = np.empty(2 * rows + len(problem.B.start) - 1), np.empty(len(w))
+    work, gradient = np.empty(2 * rows + problem.B.rows), np.empty(len(w))
     for epoch in range(first, last):
         watched = _penalty(problem, forms, w, work, rows, gradient) + _misfit(
             problem.Q, w, problem.y, gradient
@@ -142,8 +155,7 @@ def adam(
         if len(problem.held_values) and math.isfinite(watched):
             watched = _misfit(problem.held_design, w, problem.held_values, gradient[:0])
         else:
-            for j in range(len(w)):
-                watched += problem.xi * w[j] * w[j]
+            watched += problem.xi * _squares(w)
         if watched < (1 - tol) * record[0]:
             record[0], record[1] = watched, epoch
             for j in range(len(w)):

@@ -17,25 +17,21 @@ def fourier(angles: Array, on_cos: Array, on_sin: Array, out: Array) -> None:
     modes = len(on_cos)
     skip = out.shape[1] - 2 * modes
     # Rotation is a chain of dependent products, so a few points advance side by side.
-    state, tile = np.zeros((4, 16)), np.empty((2 * modes, 16))
+    state = np.empty((4, 16))
     for first in range(0, len(angles), 16):
         n = min(16, len(angles) - first)
         for i in range(n):
             state[0, i] = state[2, i] = math.cos(angles[first + i])
             state[1, i] = state[3, i] = math.sin(angles[first + i])
         for j in range(modes):
-            a, b, row = on_cos[j], on_sin[j], np.uint64(2 * j)
-            for i in range(16):
-                c, s = state[2, i], state[3, i]
-                tile[row, i], tile[row + np.uint64(1), i] = a * c - b * s, b * c + a * s
+            a, b, column = on_cos[j], on_sin[j], np.uint64(skip + 2 * j)
+            for i in range(n):
+                c, s, row = state[2, i], state[3, i], np.uint64(first + i)
+                out[row, column], out[row, column + np.uint64(1)] = a * c - b * s, b * c + a * s
                 state[2, i], state[3, i] = (
                     c * state[0, i] - s * state[1, i],
                     s * state[0, i] + c * state[1, i],
                 )
-        for i in range(n):
-            target = out[first + i, skip:]
-            for k in range(2 * modes):
-                target[k] = tile[k, i]
 
 
 @kernel

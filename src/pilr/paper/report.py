@@ -48,6 +48,7 @@ def _prediction(figure: Any) -> None:
         ax.plot(t, models[name].predict(t), label=LABELS[name], linewidth=1)
     ax.plot(t, truth(t), "k--", label="solution", linewidth=1)
     plot.fit(models["default"], X, y, ax, label=LABELS["default"])
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
 def pictures(name: str, rows: list[dict[str, Any]], folder: Path) -> None:
@@ -58,9 +59,7 @@ def pictures(name: str, rows: list[dict[str, Any]], folder: Path) -> None:
     across = 3 if len(groups) == 6 else min(len(groups), 2)
     figure = Figure((4 * across, 3.2 * len(groups) / across), layout="constrained")
     key = "d_V" if any(row["dropped"] for row in rows) else "d"
-    for k, (group, ax) in enumerate(
-        zip(groups, figure.subplots(len(groups) // across, across, squeeze=False).flat)
-    ):
+    for group, ax in zip(groups, figure.subplots(len(groups) // across, across, squeeze=False).flat):
         own = [row for row in rows if row["group"] == group]
         plot.errors(
             [row[key] for row in own],
@@ -69,8 +68,9 @@ def pictures(name: str, rows: list[dict[str, Any]], folder: Path) -> None:
             ax,
         )
         ax.set(title=group, ylabel="error against the clean field")
-        ax.get_legend().set_visible(k == 0)
+        ax.get_legend().remove()
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize="small")
     figure.savefig(folder / f"{name}.png", dpi=100)
     if name == "figure1":
-        _prediction(figure := Figure((6, 3.6), layout="constrained"))
+        _prediction(figure := Figure((8, 3.2), layout="constrained"))
         figure.savefig(folder / "figure1c.png", dpi=100)

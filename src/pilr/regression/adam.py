@@ -20,15 +20,22 @@ DEFAULTS = {"learning_rate": 1e-2, "decay": 0.999, "patience": 100.0}
 
 
 def _operator(matrix: Matrix) -> Operator:
-    matrix = sp.csr_array(matrix)
-    return Operator(
-        matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data.astype(float)
-    )
+    entries = sp.coo_array(matrix)
+    order = np.lexsort((entries.row, entries.col - entries.row))
+    row, column, value = entries.row[order], entries.col[order], entries.data[order].astype(float)
+    gaps = np.diff(row, prepend=0)
+    opens = (gaps > 3) | (np.diff(column - row, prepend=-(2**40)) != 0)  # short gaps are filled with zeros
+    at = np.cumsum(np.where(opens, 1, gaps)) - 1
+    values = np.bincount(at, value).astype(float)
+    runs = np.column_stack([row[opens], column[opens], np.diff(at[opens], append=len(values))])
+    return Operator(runs.astype(np.uint64), values, matrix.shape[0])
 
 
 def _registers(block: Block, tape: Tape) -> Array:
-    """A tape's registers in pieces of rows, with the known values and the constants in place."""
-    jets, rows = len(block.form.jets), math.prod(block.rows.shape)
+    """A tape's registers in pieces of rows, with the known values in place. One piece serves if they are all numbers."""
+    jets = len(block.form.jets)
+    shape = block.rows.shape if any(map(np.ndim, block.known)) else (descent.PIECE,)
+    rows = math.prod(shape)
     registers = np.ones(
         (
             jets + len(block.known) + len(tape.constants) + len(tape.operations),
@@ -36,11 +43,11 @@ def _registers(block: Block, tape: Tape) -> Array:
         )
     )
     for k, value in enumerate([*block.known, *tape.constants], jets):
-        registers[k, :rows] = np.broadcast_to(value, block.rows.shape).ravel()
+        registers[k, :rows] = np.broadcast_to(value, shape).ravel()
     return np.ascontiguousarray(registers.reshape(len(registers), -1, descent.PIECE).swapaxes(0, 1))
 
 
-def _pieces(system: System) -> tuple[Matrix, Matrix | None, tuple[Pointwise, ...]]:
+def _pieces(system: System) -> tuple[Operator, Operator | None, tuple[Pointwise, ...]]:
     """B, which gives every jet; the map from values of F to sqrt(T) p, unless it is the identity; and each F."""
     jets, weights, forms = [], [], []
     for block in system.blocks:
@@ -54,9 +61,9 @@ def _pieces(system: System) -> tuple[Matrix, Matrix | None, tuple[Pointwise, ...
     B, W = sp.vstack(jets, format="csr"), sp.block_diag(weights, format="csr")
     B.eliminate_zeros()
     if system.kept is None and system.weight_root is None:
-        return B, None, tuple(forms)
+        return _operator(B), None, tuple(forms)
     W = W if system.kept is None else W[system.kept]
-    return B, W if system.weight_root is None else system.weight_root @ W, tuple(forms)
+    return _operator(B), _operator(W if system.weight_root is None else system.weight_root @ W), tuple(forms)
 
 
 def fit(
@@ -92,9 +99,8 @@ def fit(
         np.pad(frame.y, (0, quadratic.shape[0] - len(frame.y))),
         choice.xi if L is None else 0.0,
         choice.nu,
-        _operator(B),
-        _operator(B.T),
-        _operator(nothing if W is None else W),
+        B,
+        W or _operator(nothing),
         W is not None,
         _operator(nothing if held is None else held.design),
         np.empty(0) if held is None else held.y,
@@ -102,7 +108,7 @@ def fit(
     state, record = np.zeros((4, system.width)), np.array([math.inf, 0.0])
     epochs, done, stopped = epochs or 2000, 0, False
     while done < epochs and not stopped:  # in short runs, between which Ctrl-C is heard
-        until = min(done + max(2 * 10**7 // max(B.nnz, 1), 1), epochs)
+        until = min(done + max(2 * 10**7 // (len(B.value) + 1), 1), epochs)
         done, stopped = descent.adam(
             problem, forms, state, record, done, until, rate, decay, patience, tol or 1e-4
         )
