@@ -40,9 +40,7 @@ class Quality:
 
     def track_error(self, name):
         """Each case's figure of quality, which for most is the difference from the peers' answers."""
-        return self.work.check(
-            {who: self.work.runs[who]() for who in ("pilr", *self.case.peers) if is_installed(who)}
-        )
+        return self.work.check({who: self.work.runs[who]() for who in ("pilr", *self.case.peers) if is_installed(who)})
 
     def track_peak_memory(self, name):
         """Beyond the input and the libraries."""

@@ -43,19 +43,13 @@ def whole(value):
 
 
 def rows(results, flop_rate, bandwidth):
-    times, errors, memory = (
-        results.get(key, {}) for key in ("time_work", "track_error", "track_peak_memory")
-    )
+    times, errors, memory = (results.get(key, {}) for key in ("time_work", "track_error", "track_peak_memory"))
     for name, case in CASES.items():
         if case.area == "limits" or (ours := times.get(f"{name}: pilr")) is None:
             continue
-        peer = min(
-            ((times[f"{name}: {who}"], who) for who in case.peers if f"{name}: {who}" in times), default=None
-        )
+        peer = min(((times[f"{name}: {who}"], who) for who in case.peers if f"{name}: {who}" in times), default=None)
         share = (case.flops / flop_rate + case.traffic / bandwidth) / ours
-        verdict = (
-            "" if name not in errors else f"{errors[name]:.1g}" + " WRONG" * (not errors[name] <= case.bound)
-        )
+        verdict = "" if name not in errors else f"{errors[name]:.1g}" + " WRONG" * (not errors[name] <= case.bound)
         yield [
             case.work,
             f"{case.size:,.0f}",
@@ -94,11 +88,7 @@ def main():
     for row in [header, ["---"] * len(header), *table]:
         print("| " + " | ".join(row) + " |")
     print(f"\nLimits: dgemm {limits['dgemm'] / 1e9:.0f} Gflop/s, copy {limits['copy'] / 1e9:.0f} GB/s.")
-    print(
-        "Scaling exponents: "
-        + "; ".join(f"{work} {slope:.2f}" for work, slope in exponents(times).items())
-        + "."
-    )
+    print("Scaling exponents: " + "; ".join(f"{work} {slope:.2f}" for work, slope in exponents(times).items()) + ".")
     if skipped := [peer for peer in NEEDS if not is_installed(peer)]:
         print(f"Skipped peers: {', '.join(skipped)}.")
     sys.exit(any("WRONG" in row[-1] for row in table))

@@ -16,6 +16,4 @@ if __name__ == "__main__":
         seconds = time.perf_counter() - start
         probes = np.random.default_rng(1).uniform((0, -1), (1, 1), (5000, 2))
         error = np.mean((model.predict(probes) - truth(probes)) ** 2)
-        print(
-            f"{problem.variety.n_coefficients:9} {dimension.value:4} {error:9.2e} {seconds:8.2f}  {model.solver_}"
-        )
+        print(f"{problem.variety.n_coefficients:9} {dimension.value:4} {error:9.2e} {seconds:8.2f}  {model.solver_}")

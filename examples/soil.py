@@ -18,9 +18,7 @@ def errors(path, draws=10):
     table = np.genfromtxt(path, delimiter=",", names=True, encoding="utf-8-sig")
     X, T = np.column_stack([table["t"], table["z"]]), table["T"]
     top, bottom = X[:, 1].min(), X[:, 1].max()
-    grid = Grid(
-        t=Axis(X[:, 0].min(), X[:, 0].max(), steps=1475, scheme="backward"), z=Axis(top, bottom, steps=20)
-    )
+    grid = Grid(t=Axis(X[:, 0].min(), X[:, 0].max(), steps=1475, scheme="backward"), z=Axis(top, bottom, steps=20))
     variety = Variety(Equation("T_t = kappa*T_zz", params={"kappa": 4.1e-7}), grid)
     outer = np.isin(X[:, 1], (top, bottom))
     inner, found = X[~outer], []
@@ -39,7 +37,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("path")
     ours, interpolated = errors(parser.parse_args().path)
-    print(
-        f"RMS error over {len(ours)} draws: {np.mean(ours):.3f} °C (from {min(ours):.3f} to {max(ours):.3f})"
-    )
+    print(f"RMS error over {len(ours)} draws: {np.mean(ours):.3f} °C (from {min(ours):.3f} to {max(ours):.3f})")
     print(f"linear interpolation:     {interpolated.mean():.3f} °C")

@@ -40,9 +40,7 @@ def _eliminate(rows):
 
 def exact_rank(A):
     """The rank of a matrix whose entries are fractions with small denominators, but for rounding."""
-    return len(
-        _eliminate(np.vectorize(lambda x: Fraction(x).limit_denominator(10**4), otypes=[object])(dense(A)))
-    )
+    return len(_eliminate(np.vectorize(lambda x: Fraction(x).limit_denominator(10**4), otypes=[object])(dense(A))))
 
 
 def precise_fit(A, y, D, xi, nu, b=None, L=None, probes=None):

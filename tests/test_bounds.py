@@ -20,32 +20,20 @@ def test_formulas_by_hand():
         "delta": 2 / math.e**9,
         "C": 5,
     }
-    assert bounds.minimax_risk(100, 1, 55, **constants) == pytest.approx(
-        1.2 * (math.sqrt(math.log(55)) + 2 + 6)
-    )
+    assert bounds.minimax_risk(100, 1, 55, **constants) == pytest.approx(1.2 * (math.sqrt(math.log(55)) + 2 + 6))
     n = bounds.samples_needed(0.01, 20, 8020, **constants)
-    assert (
-        bounds.minimax_risk(n, 20, 8020, **constants)
-        <= 0.01
-        < bounds.minimax_risk(n - 1, 20, 8020, **constants)
-    )
+    assert bounds.minimax_risk(n, 20, 8020, **constants) <= 0.01 < bounds.minimax_risk(n - 1, 20, 8020, **constants)
     first = 3 * 8 * 2 * 5 * (math.sqrt(4 / 100 * math.log(2 * 4 * 50 / 10)) + math.sqrt(math.log(2) / 100))
     second = max(math.sqrt(8**4 / 100 * math.log(40)), 64 * math.log(100) / 100 * math.log(120))
     constants = {"sigma": 0, "F_max": 2, "delta": 0.1, "C": (3, 1, 1)}
     assert bounds.generalization_gap(100, 4, 50, M=5, **constants) == pytest.approx(first + second)
-    assert bounds.network_generalization_gap(100, 4, 50, lipschitz=5, **constants) == pytest.approx(
-        first + second
-    )
+    assert bounds.network_generalization_gap(100, 4, 50, lipschitz=5, **constants) == pytest.approx(first + second)
     with pytest.raises(ValueError, match="in that order"):
         bounds.minimax_risk(10, 50, 4)
 
 
 def test_degrees():
-    varieties = [
-        gallery.heat().variety,
-        gallery.bernoulli(linear=False).variety,
-        gallery.nonlinear_diffusion().variety,
-    ]
+    varieties = [gallery.heat().variety, gallery.bernoulli(linear=False).variety, gallery.nonlinear_diffusion().variety]
     assert [variety.degree for variety in varieties] == [1, 2, 3]
     with pytest.raises(ValueError, match="not polynomial"):
         bounds.log_beta(Variety(Equation("u_t = sin(u)"), varieties[1].basis).degree, 100)
@@ -56,13 +44,9 @@ def test_proposition_3_7(problem):
     variety = problem().variety
     D = dense(variety.matrix())
     bound = bounds.effective_dimension_bound(variety, 0.1, 0.01)
-    assert bound == pytest.approx(
-        np.sum(1 / (1.1 + 0.01 * np.linalg.eigvalsh(D.T @ dense(variety.gram()) @ D)))
-    )
+    assert bound == pytest.approx(np.sum(1 / (1.1 + 0.01 * np.linalg.eigvalsh(D.T @ dense(variety.gram()) @ D))))
     assert PIKernel(variety, 0.1, 0.01).effective_dimension() <= bound
-    assert bounds.effective_dimension_bound(variety, 0.1, np.inf) == pytest.approx(
-        variety.dimension().value / 1.1
-    )
+    assert bounds.effective_dimension_bound(variety, 0.1, np.inf) == pytest.approx(variety.dimension().value / 1.1)
 
 
 def test_proposition_4_4_checks_its_premises():
@@ -82,6 +66,4 @@ def test_constants_from_a_variety():
         0,
     )
     variety = gallery.bernoulli(20, linear=False).variety
-    assert bounds.restricted_eigenvalue(
-        variety, variety.basis.nodes, at=variety.simulate(1)
-    ) == pytest.approx(1 / 20)
+    assert bounds.restricted_eigenvalue(variety, variety.basis.nodes, at=variety.simulate(1)) == pytest.approx(1 / 20)

@@ -20,9 +20,9 @@ def test_every_printed_dimension():
     cells = [cell for name in ("table1", "table2", "fewer-trials") for cell in EXPERIMENTS[name]]
     varieties = [protocol.variety_of(cell, 0) for cell in cells]
     assert [v.dimension().value for v in varieties] == [cell.printed_dimension for cell in cells]
-    assert [v.n_coefficients for v in varieties] == [100, 200, 100, 200, 4010, 8020, 2010, 4020] + [
-        100
-    ] * 6 + [4010] * 3 + [2010] * 3
+    assert [v.n_coefficients for v in varieties] == [100, 200, 100, 200, 4010, 8020, 2010, 4020] + [100] * 6 + [
+        4010
+    ] * 3 + [2010] * 3
 
 
 @pytest.mark.parametrize("name", ["figure1", "figure2"])
@@ -45,9 +45,7 @@ def test_approximation_error_dominates_a_basis_without_the_solution():
 
 
 def test_the_default_is_no_worse_than_the_protocol():
-    paper, default = means(
-        EXPERIMENTS["table1"][::2] + EXPERIMENTS["table2"][:1], "paper_clean default_clean"
-    )
+    paper, default = means(EXPERIMENTS["table1"][::2] + EXPERIMENTS["table2"][:1], "paper_clean default_clean")
     assert all(np.less_equal(default, paper))
 
 
@@ -56,13 +54,8 @@ def test_the_command(has_matplotlib, tmp_path, capsys, monkeypatch):
     if not has_matplotlib:
         monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     cli.main(["reproduce", "misspecified", "--out", str(tmp_path / "new"), "--seeds", "2", "--jobs", "1"])
-    assert (
-        "1.435" in capsys.readouterr().out
-        and (tmp_path / "new" / "misspecified.png").exists() == has_matplotlib
-    )
-    assert [
-        cell["d"] for cell in json.loads((tmp_path / "new" / "misspecified.json").read_text())["cells"]
-    ] == [17, 33]
+    assert "1.435" in capsys.readouterr().out and (tmp_path / "new" / "misspecified.png").exists() == has_matplotlib
+    assert [cell["d"] for cell in json.loads((tmp_path / "new" / "misspecified.json").read_text())["cells"]] == [17, 33]
 
 
 def test_plots_draw_what_they_are_given():

@@ -51,8 +51,7 @@ def collocation_matrix(K, d_x):
         return out
 
     return Work(
-        {"pilr": lambda: Variety(model.equation, model.basis, Collocation(X)).matrix(), "NumPy": numpy},
-        disagreement,
+        {"pilr": lambda: Variety(model.equation, model.basis, Collocation(X)).matrix(), "NumPy": numpy}, disagreement
     )
 
 
@@ -75,9 +74,7 @@ def residual(n_t, n_x):
         second = (Diff(1, 2 / n_x, periodic=True) ** 2)(u[:-1])
         return ((u[1:] - u[:-1]) * n_t - 0.1 / (1 + u[:-1] ** 2) * second).ravel()
 
-    return Work(
-        {"pilr": lambda: variety.residual(u.ravel()), "NumPy": numpy, "findiff": findiff}, disagreement
-    )
+    return Work({"pilr": lambda: variety.residual(u.ravel()), "NumPy": numpy, "findiff": findiff}, disagreement)
 
 
 for size in (100, 8020, 1e6, 1e7):
@@ -102,15 +99,7 @@ for size in (100, 8020, 1e6, 1e7):
         target=6 if size == 1e7 else None,
         traffic=16 * K,
     )
-add(
-    "assembly",
-    "fourth-order Laplace matrix",
-    250000,
-    laplace_matrix,
-    500,
-    peers=["findiff"],
-    traffic=112 * 250000,
-)
+add("assembly", "fourth-order Laplace matrix", 250000, laplace_matrix, 500, peers=["findiff"], traffic=112 * 250000)
 add(
     "assembly",
     "collocation matrix, 25000 rows",

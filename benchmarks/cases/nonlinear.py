@@ -37,11 +37,7 @@ def against_adam():
         for _ in range(2000):
             now = u[:-1]
             residual = (u[1:] - now) * 200 - 10 / (1 + now**2) * (now.roll(1, 1) - 2 * now + now.roll(-1, 1))
-            loss = (
-                (u.ravel()[seen] - target).square().mean()
-                + xi * u.square().sum()
-                + nu * residual.square().sum()
-            )
+            loss = (u.ravel()[seen] - target).square().mean() + xi * u.square().sum() + nu * residual.square().sum()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -53,8 +49,7 @@ def against_adam():
         "PyTorch": pytorch,
     }
     return Work(
-        runs,
-        lambda found: float(objective(found["pilr"]) / objective(found.get("PyTorch", 0 * found["pilr"]))),
+        runs, lambda found: float(objective(found["pilr"]) / objective(found.get("PyTorch", 0 * found["pilr"])))
     )
 
 
@@ -66,9 +61,7 @@ def one_step(n_t):
 
     variety, rng = gallery.nonlinear_diffusion(n_t).variety, np.random.default_rng(0)
     X, (t, x) = rng.uniform((0, -1), 1, (50, 2)), variety.basis.nodes.T
-    frame = Frame(
-        Observations.of(variety.basis, Data(variety.basis.read(X), [np.cos(math.pi * X[:, 1])], None))
-    )
+    frame = Frame(Observations.of(variety.basis, Data(variety.basis.read(X), [np.cos(math.pi * X[:, 1])], None)))
     start = Point(np.exp(-t) * np.cos(math.pi * x), np.empty(0), np.empty((0, 0)))
 
     def run():
@@ -109,9 +102,7 @@ def start_up(cold):
     def run():
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | ({"NUMBA_CACHE_DIR": cache} if cold else {})
-            return subprocess.run(
-                [sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL
-            ).returncode
+            return subprocess.run([sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL).returncode
 
     return Work({"pilr": run}, equal_to(0))
 

@@ -42,15 +42,10 @@ def dense(*shape):
 def burgers_jacobians():
     rng = np.random.default_rng(0)
     basis = Chebyshev("t", (0, 1), 8) * Fourier("x", (-1, 1), 12)
-    variety = Variety(
-        Equation("u_t + u*u_x = 0.01*u_xx"), basis, Collocation(rng.uniform((0, -1), 1, (5000, 2)))
-    )
+    variety = Variety(Equation("u_t + u*u_x = 0.01*u_xx"), basis, Collocation(rng.uniform((0, -1), 1, (5000, 2))))
     stack = variety.jacobian(rng.standard_normal((64, 200)))
     return Work(
-        {
-            "pilr": lambda: ours(stack, method="randomized"),
-            "matrix_rank": lambda: np.linalg.matrix_rank(stack),
-        },
+        {"pilr": lambda: ours(stack, method="randomized"), "matrix_rank": lambda: np.linalg.matrix_rank(stack)},
         equal_to(200),
     )
 
@@ -58,10 +53,7 @@ def burgers_jacobians():
 def heat_dimension(n_t, n_x, with_peer):
     D = sp.coo_matrix(heat(n_t, n_x).variety.matrix()) if with_peer else None
     return Work(
-        {
-            "pilr": lambda: heat(n_t, n_x).variety.dimension().value,
-            "SuiteSparseQR": lambda: D.shape[1] - spqr(D),
-        },
+        {"pilr": lambda: heat(n_t, n_x).variety.dimension().value, "SuiteSparseQR": lambda: D.shape[1] - spqr(D)},
         equal_to(n_x),
     )
 
@@ -72,8 +64,7 @@ def repeated_rows(n_t, n_x):
     listed = sp.coo_matrix(A)
     # SuiteSparseQR overestimates this rank, so only ours is checked.
     return Work(
-        {"pilr": lambda: ours(A), "SuiteSparseQR": lambda: spqr(listed)},
-        lambda found: abs(found["pilr"] - D.shape[0]),
+        {"pilr": lambda: ours(A), "SuiteSparseQR": lambda: spqr(listed)}, lambda found: abs(found["pilr"] - D.shape[0])
     )
 
 
@@ -104,18 +95,7 @@ for n in (100, 1000, 4000, 10000):
         target=3 if n == 4000 else None,
         flops=4 / 3 * n**3,
     )
-add(
-    "rank",
-    "rank 100, square",
-    4000,
-    dense,
-    4000,
-    4000,
-    100,
-    peers=["geqp3"],
-    target=20,
-    flops=4 * 100 * 4000**2,
-)
+add("rank", "rank 100, square", 4000, dense, 4000, 4000, 100, peers=["geqp3"], target=20, flops=4 * 100 * 4000**2)
 add(
     "rank",
     "ranks of 256 matrices, 100 rows",
@@ -129,14 +109,7 @@ add(
     target=5,
     flops=256 * 4e6 / 3,
 )
-add(
-    "rank",
-    "ranks of 64 Burgers Jacobians, 5000 rows",
-    200,
-    burgers_jacobians,
-    peers=["matrix_rank"],
-    target=4,
-)
+add("rank", "ranks of 64 Burgers Jacobians, 5000 rows", 200, burgers_jacobians, peers=["matrix_rank"], target=4)
 for size, shape in HEAT_SIZES.items():
     add(
         "rank",
@@ -149,11 +122,5 @@ for size, shape in HEAT_SIZES.items():
         target=10 if size == 8020 else None,
     )
 add(
-    "rank",
-    "rank of heat with repeated rows",
-    1e5,
-    repeated_rows,
-    *HEAT_SIZES[1e5],
-    peers=["SuiteSparseQR"],
-    target=1.5,
+    "rank", "rank of heat with repeated rows", 1e5, repeated_rows, *HEAT_SIZES[1e5], peers=["SuiteSparseQR"], target=1.5
 )

@@ -57,20 +57,14 @@ def disagreement(results):
     """The largest relative difference between pilr's answer and a peer's."""
     ours = results["pilr"] if sp.issparse(results["pilr"]) else np.asarray(results["pilr"], float)
     return max(
-        (
-            float(abs(theirs - ours).max() / abs(ours).max())
-            for name, theirs in results.items()
-            if name != "pilr"
-        ),
+        (float(abs(theirs - ours).max() / abs(ours).max()) for name, theirs in results.items() if name != "pilr"),
         default=0.0,
     )
 
 
 def equal_to(expected):
     """A check that pilr's answer, and each peer's, is this number."""
-    return lambda results: float(
-        max(np.abs(np.asarray(found) - expected).max() for found in results.values())
-    )
+    return lambda results: float(max(np.abs(np.asarray(found) - expected).max() for found in results.values()))
 
 
 def heat(n_t, n_x, **options):

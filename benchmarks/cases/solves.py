@@ -24,11 +24,7 @@ def observe(variety, n):
 
 
 def normal_parts(D, Phi):
-    return (
-        sp.csc_matrix(Phi.T @ Phi / Phi.shape[0]),
-        sp.csc_matrix(D.T @ D),
-        sp.identity(D.shape[1], format="csc"),
-    )
+    return (sp.csc_matrix(Phi.T @ Phi / Phi.shape[0]), sp.csc_matrix(D.T @ D), sp.identity(D.shape[1], format="csc"))
 
 
 def fit(make, nu_over_xi, n=200, with_peer=True, smoothness=0):
@@ -54,9 +50,7 @@ def fit(make, nu_over_xi, n=200, with_peer=True, smoothness=0):
             return disagreement(results)
         if len(w) <= 1.1e6:
             return disagreement({"pilr": w, "frontal": ours(solver="frontal")})
-        return float(
-            np.abs(variety.residual(w)).max() / np.abs(variety.residual(np.cos(np.arange(len(w))))).max()
-        )
+        return float(np.abs(variety.residual(w)).max() / np.abs(variety.residual(np.cos(np.arange(len(w))))).max())
 
     return Work({"pilr": ours, "CHOLMOD": cholmod}, check)
 
@@ -72,16 +66,12 @@ def laplace():
 
 def walls():
     grid = Grid(t=Axis(0, 1, 2999, scheme="midpoint"), x=Axis(-1, 1, 66))
-    return Variety(
-        Equation("u_t = 0.1*u_xx"), grid, conditions=[Condition("u_x = 0", x=-1), Condition("u_x = 0", x=1)]
-    )
+    return Variety(Equation("u_t = 0.1*u_xx"), grid, conditions=[Condition("u_x = 0", x=-1), Condition("u_x = 0", x=1)])
 
 
 def plate():
     ring = Axis(-1, 1, 23, periodic=True)
-    return Variety(
-        Equation("u_t = 0.1*(u_xx + u_yy)"), Grid(t=Axis(0, 1, 150, scheme="backward"), x=ring, y=ring)
-    )
+    return Variety(Equation("u_t = 0.1*(u_xx + u_yy)"), Grid(t=Axis(0, 1, 150, scheme="backward"), x=ring, y=ring))
 
 
 def acoustics():
@@ -199,18 +189,7 @@ for size in (100, 8020, 1e6, 1e7):
             bound=1e-6,
         )
 for size, target in ((8020, 2), (1e6, 3)):
-    add(
-        "solves",
-        "varying heat fit, nu = xi",
-        size,
-        heat_fit,
-        size,
-        1,
-        True,
-        peers=CHOLMOD,
-        target=target,
-        bound=1e-6,
-    )
+    add("solves", "varying heat fit, nu = xi", size, heat_fit, size, 1, True, peers=CHOLMOD, target=target, bound=1e-6)
     add("solves", "varying heat fit, nu = 1e14 xi", size, heat_fit, size, 1e14, True, peers=CHOLMOD, target=1)
 add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, peers=CHOLMOD, target=1.5, bound=1e-3)
 for name, make, size in (

@@ -27,8 +27,7 @@ def real_array(value: Any, name: str, allow_nan: bool = False) -> Array:
     dated = array.dtype.kind == "O" and any(hasattr(item, "isoformat") for item in array.flat[:16])
     if array.dtype.kind in "mM" or dated:
         raise ValueError(
-            f"{name} holds dates or durations; convert them to numbers, as in "
-            "(t - t.min()) / np.timedelta64(1, 's')"
+            f"{name} holds dates or durations; convert them to numbers, as in (t - t.min()) / np.timedelta64(1, 's')"
         )
     try:
         array = array.astype(np.float64, copy=False)
@@ -125,6 +124,4 @@ def free_memory() -> float:
 def require_memory(size: float, what: str, remedy: str) -> None:
     """Refuse, before allocating, work that needs `size` bytes when fewer are free."""
     if size > 1e8 and size > (free := free_memory()):
-        raise MemoryError(
-            f"{what} needs about {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB is free; {remedy}"
-        )
+        raise MemoryError(f"{what} needs about {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB is free; {remedy}")

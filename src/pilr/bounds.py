@@ -79,9 +79,7 @@ def minimax_risk(
     if _checks.number(eta, "eta", least=0) == 0:
         return math.inf
     terms = (
-        math.sqrt(_entropy(d_V, int(d_V) * d))
-        + math.sqrt(math.log(2) + log_beta)
-        + 2 * math.sqrt(math.log(2 / delta))
+        math.sqrt(_entropy(d_V, int(d_V) * d)) + math.sqrt(math.log(2) + log_beta) + 2 * math.sqrt(math.log(2 / delta))
     )
     return C * sigma * M * Gamma * radius / eta * terms / math.sqrt(n)
 
@@ -109,9 +107,7 @@ def generalization_gap(
     _check(d_V, d, log_beta, delta)
     _positive(n=n, M=M, F_max=F_max, radius=radius, C=min(C))
     spread = 4 * F_max + _checks.number(sigma, "sigma", least=0)
-    complexity = math.sqrt(_entropy(d_V, 2 * radius * int(d_V) * d / (M * F_max))) + math.sqrt(
-        math.log(2) + log_beta
-    )
+    complexity = math.sqrt(_entropy(d_V, 2 * radius * int(d_V) * d / (M * F_max))) + math.sqrt(math.log(2) + log_beta)
     mean = C[0] * (4 * F_max + sigma * math.sqrt(2 / math.pi)) * F_max * M * complexity / math.sqrt(n)
     return mean + spread**2 * max(
         math.sqrt(C[1] * math.log(4 / delta) / n), C[2] * math.log(n) * math.log(12 / delta) / n
@@ -143,9 +139,7 @@ def dimension_lower_bound(variety: Variety) -> int:
     zero = np.zeros(variety.n_coefficients)
     with np.errstate(all="ignore"):
         if np.any(variety.residual(zero) != 0):
-            raise ValueError(
-                "Proposition 4.4 needs w = 0 on the variety, and p(0) is not 0; use variety.dimension()"
-            )
+            raise ValueError("Proposition 4.4 needs w = 0 on the variety, and p(0) is not 0; use variety.dimension()")
         nullity = variety.tangent_space(zero).shape[1]
     if not variety.is_linear and nullity != variety.n_coefficients - variety.n_constraints:
         raise ValueError(

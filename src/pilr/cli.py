@@ -18,15 +18,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("name", choices=[*EXPERIMENTS, "all"])
     command.add_argument(
-        "--out",
-        type=Path,
-        default=Path("results"),
-        help="the folder for NAME.json and the pictures (results)",
+        "--out", type=Path, default=Path("results"), help="the folder for NAME.json and the pictures (results)"
     )
     command.add_argument("--seeds", type=int, default=10, help="draws of each setting (10)")
-    command.add_argument(
-        "--jobs", type=int, default=-1, help="worker processes; -1 is one for each core (-1)"
-    )
+    command.add_argument("--jobs", type=int, default=-1, help="worker processes; -1 is one for each core (-1)")
     return parser
 
 
@@ -34,16 +29,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.seeds < 1 or arguments.jobs == 0:
-        parser.error(
-            f"--seeds must be at least 1 and --jobs not 0, got {arguments.seeds} and {arguments.jobs}"
-        )
+        parser.error(f"--seeds must be at least 1 and --jobs not 0, got {arguments.seeds} and {arguments.jobs}")
     folder = arguments.out.expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in EXPERIMENTS if arguments.name == "all" else [arguments.name]:
             rows = run(EXPERIMENTS[name], arguments.seeds, arguments.jobs, name)
             print(
-                f"\n{name}: mean squared error against noisy (and clean) targets, {arguments.seeds} seeds\n\n{report.table(rows)}"
+                f"\n{name}: mean squared error against noisy (and clean) targets, {arguments.seeds} "
+                f"seeds\n\n{report.table(rows)}"
             )
             if warned := sorted({kind for row in rows for kind in row["warnings"]}):
                 print(f"\nSome fits gave {' or '.join(warned)}; {name}.json lists the settings.", flush=True)
@@ -53,10 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             try:
                 report.pictures(name, rows, folder)
             except ImportError:
-                print(
-                    "No pictures were drawn, since matplotlib is missing; install pilr[plot].",
-                    file=sys.stderr,
-                )
+                print("No pictures were drawn, since matplotlib is missing; install pilr[plot].", file=sys.stderr)
     except OSError as error:
         parser.exit(1, f"pilr: cannot write to {folder}: {error}\n")
     except KeyboardInterrupt:

@@ -43,9 +43,7 @@ def _stepped(variety: Variety, initial: Callable[[np.random.Generator], Any]) ->
     return Problem(variety, solution)
 
 
-def oscillator(
-    modes: int = 16, weak: bool = False, trials: int = 100, holds_solution: bool = True
-) -> Problem:
+def oscillator(modes: int = 16, weak: bool = False, trials: int = 100, holds_solution: bool = True) -> Problem:
     """u_tt + u = 0 over one period, on d = 2 modes + 1 Fourier functions. d_V = 2.
 
     Without `holds_solution` the basis has the frequencies 2, 4, 6, ..., which miss the solution (section 5.4).
@@ -91,17 +89,11 @@ def bernoulli(nodes: int = 100, linear: bool = True) -> Problem:
     params = dict(zip(("P", "Q", "rho"), (1, 0, 0) if linear else (1, 0.5, 2)))
     grid = Grid(t=Axis(0, 1, nodes - 1, scheme="forward"), interpolation="constant")
     # From y above 3.16 the nonlinear solution blows up before t = 1.
-    return _stepped(
-        Variety(Equation("y_t + P*y = Q*y^rho", params), grid), lambda rng: min(rng.normal(), 2.5)
-    )
+    return _stepped(Variety(Equation("y_t + P*y = Q*y^rho", params), grid), lambda rng: min(rng.normal(), 2.5))
 
 
 def _periodic(equation: Equation, n_t: int, n_x: int, duration: float) -> Problem:
-    grid = Grid(
-        t=Axis(0, duration, n_t, scheme="forward"),
-        x=Axis(-1, 1, n_x, periodic=True),
-        interpolation="constant",
-    )
+    grid = Grid(t=Axis(0, duration, n_t, scheme="forward"), x=Axis(-1, 1, n_x, periodic=True), interpolation="constant")
 
     def initial(rng: np.random.Generator) -> Array:
         level, a, b = rng.normal(1, 1, 3)

@@ -29,10 +29,7 @@ class PIKernel:
         if not isinstance(variety, Variety) or not variety.is_linear:
             raise ValueError(f"PIKernel needs the Variety of a linear equation, got {variety!r}")
         self.variety = variety
-        self.xi, self.nu = (
-            _checks.number(xi, "xi", least=1e-300),
-            _checks.number(nu, "nu", least=0, allow_inf=True),
-        )
+        self.xi, self.nu = (_checks.number(xi, "xi", least=1e-300), _checks.number(nu, "nu", least=0, allow_inf=True))
         self._solver = Solver(None, Linearized(variety.system))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,9 +41,7 @@ class PIKernel:
         right = left if Y is None else self.variety.design(Y)
         if right.shape[0] > left.shape[0]:
             return self(Y, X).T
-        _checks.require_memory(
-            16.0 * left.shape[0] * right.shape[0], "The kernel matrix", "pass fewer points"
-        )
+        _checks.require_memory(16.0 * left.shape[0] * right.shape[0], "The kernel matrix", "pass fewer points")
         prior, out = self._solver.prior(self.nu / self.xi), np.empty((right.shape[0], left.shape[0]))
         step = 2**22 // left.shape[1] + 1
         for a in range(0, len(out), step):

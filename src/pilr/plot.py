@@ -1,4 +1,5 @@
-"""Pictures of fits, ranks and errors. Each function draws on the matplotlib axes `ax`, or new ones, and returns them."""
+"""Pictures of fits, ranks and errors. Each function draws on the matplotlib axes `ax`, or new ones, and returns
+them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -74,12 +75,7 @@ def fit(
     if len(free) == 1:
         (line,) = ax.plot(lines[free[0]], mean, label=label)
         ax.fill_between(
-            lines[free[0]],
-            mean - 1.96 * std,
-            mean + 1.96 * std,
-            color=line.get_color(),
-            alpha=0.25,
-            linewidth=0,
+            lines[free[0]], mean - 1.96 * std, mean + 1.96 * std, color=line.get_color(), alpha=0.25, linewidth=0
         )
         if len(values):
             ax.plot(*places, values, "k.", label="data")
@@ -102,10 +98,7 @@ def singular_values(subject: Any, ax: Any = None, around: int = 20) -> Any:
         values = subject.singular_values()
         tolerance = subject.dimension().tolerance or values[0] * subject.n_coefficients * np.finfo(float).eps
     else:
-        values, tolerance = (
-            np.linalg.svdvals(dense(checked(subject, "the matrix"))),
-            linalg.rank(subject).tolerance,
-        )
+        values, tolerance = (np.linalg.svdvals(dense(checked(subject, "the matrix"))), linalg.rank(subject).tolerance)
     rank = int(np.count_nonzero(values > tolerance))
     ax, tolerance = _axes(ax), tolerance or 1e-300
     # A logarithmic scale cannot show exact zeros, so they sit at a floor.
@@ -134,9 +127,7 @@ def errors(x: Any, series: Mapping[str, Any], xlabel: str = "d", ax: Any = None)
             )
         values = values.reshape(len(x), -1)
         (line,) = ax.plot(x, values.mean(axis=1), "o-", label=label, markersize=4)
-        ax.fill_between(
-            x, values.min(axis=1), values.max(axis=1), color=line.get_color(), alpha=0.15, linewidth=0
-        )
+        ax.fill_between(x, values.min(axis=1), values.max(axis=1), color=line.get_color(), alpha=0.15, linewidth=0)
     ax.set(
         xlabel=xlabel,
         ylabel="mean squared error",

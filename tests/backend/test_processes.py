@@ -30,10 +30,7 @@ def job(seed):
 
 def python(code, **environment):
     return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(code)],
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        text=True,
+        [sys.executable, "-c", textwrap.dedent(code)], env=os.environ | environment, stdout=subprocess.PIPE, text=True
     )
 
 
@@ -76,7 +73,10 @@ def test_children_after_a_fit(method, tmp_path):
 
 
 def test_two_processes_fill_an_empty_cache(tmp_path):
-    code = "from pilr import gallery; print(gallery.heat(30, 6).variety.matrix().data.sum(), gallery.heat(9, 4).variety.dimension().value)"
+    code = (
+        "from pilr import gallery; "
+        "print(gallery.heat(30, 6).variety.matrix().data.sum(), gallery.heat(9, 4).variety.dimension().value)"
+    )
     pair = [python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert [output(process) for process in pair] == ["0.0 4"] * 2
     written = sorted(tmp_path.rglob("*.nbc"))
@@ -96,15 +96,10 @@ def test_no_writable_cache():
 
 
 def test_the_back_end_imports_little():
-    assert (
-        output(python("import sys, pilr.linalg; print({'sympy', 'sklearn', 'numba'} & set(sys.modules))"))
-        == "set()"
-    )
+    assert output(python("import sys, pilr.linalg; print({'sympy', 'sklearn', 'numba'} & set(sys.modules))")) == "set()"
 
 
-@pytest.mark.parametrize(
-    "work", ["linalg.rank(A)", "PILR(variety, xi=1e-9, nu=np.inf).fit([[0.5, 0.5]], [1.0])"]
-)
+@pytest.mark.parametrize("work", ["linalg.rank(A)", "PILR(variety, xi=1e-9, nu=np.inf).fit([[0.5, 0.5]], [1.0])"])
 def test_ctrl_c_stops_a_call_inside_the_kernels(work):
     code = f"""
         import numpy as np, signal, traceback
@@ -175,11 +170,7 @@ def test_dask_even_when_a_worker_is_killed():
         "silence_logs": 60,
     }
     serial = work(None)
-    with (
-        LocalCluster(**options) as cluster,
-        Client(cluster) as client,
-        joblib.parallel_config(backend="dask"),
-    ):
+    with LocalCluster(**options) as cluster, Client(cluster) as client, joblib.parallel_config(backend="dask"):
         assert error(work(2), serial) < 1e-9
         assert min(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > 0
         victim = next(iter(client.run(os.getpid).values()))

@@ -21,10 +21,7 @@ class AnyColumns(PILR):
         shape = np.asarray(X).shape
         axes = [f"x{k}" for k in range(max(shape[1], 1) if len(shape) == 2 else 2)]
         basis = Functions(dict.fromkeys(axes, (-1e4, 1e4)), ["1", "x0^2", *axes])
-        given, self.variety = (
-            self.variety,
-            Variety(Equation("diff(u, x0, 2)"), basis, Collocation([[0] * len(axes)])),
-        )
+        given, self.variety = (self.variety, Variety(Equation("diff(u, x0, 2)"), basis, Collocation([[0] * len(axes)])))
         try:
             return super().fit(X, y, sample_weight)
         finally:
@@ -58,10 +55,7 @@ def test_model_selection_does_not_assemble_again(problem, monkeypatch):
         monkeypatch.delattr(rows, "assemble")
     assert GridSearchCV(model, {"nu": [0, 1.0]}, error_score="raise").fit(X, y).best_params_ == {"nu": 1.0}
     assert cross_val_score(model, X, y, cv=3, error_score="raise").min() > 0.5
-    assert (
-        error(make_pipeline(FunctionTransformer(np.negative), clone(model)).fit(-X, y).predict(-X), expected)
-        < 1e-12
-    )
+    assert error(make_pipeline(FunctionTransformer(np.negative), clone(model)).fit(-X, y).predict(-X), expected) < 1e-12
 
 
 def read_only(array):
@@ -114,10 +108,7 @@ def test_every_sparse_format(name, kind, index):
     )
     assert linalg.rank(given).value == 32
     assert (
-        error(
-            linalg.solve(type(given)(Phi), y, given, 0.1, np.inf),
-            linalg.solve(Phi, y, D.toarray(), 0.1, np.inf),
-        )
+        error(linalg.solve(type(given)(Phi), y, given, 0.1, np.inf), linalg.solve(Phi, y, D.toarray(), 0.1, np.inf))
         < 1e-12
     )
 
@@ -131,10 +122,7 @@ def test_frames_are_matched_by_name():
     X, y, _ = (problem := gallery.heat(30, 6)).draw(30, random_state=0)
     frame = pd.DataFrame({"note": "a", " x": X[:, 1], "u": y, "\ufefft": X[:, 0]})
     assert (
-        error(
-            PILR(problem.variety).fit(frame, frame).predict(frame), PILR(problem.variety).fit(X, y).predict(X)
-        )
-        == 0
+        error(PILR(problem.variety).fit(frame, frame).predict(frame), PILR(problem.variety).fit(X, y).predict(X)) == 0
     )
 
 

@@ -48,9 +48,7 @@ def rich_variety():
         "a": np.ones((1, 8)),
     }
     return Variety(
-        Equation("u_t = c*a*u_xx + f + s - u^2", params),
-        grid,
-        conditions=[Condition("u_x = 0", on=lambda x: x == 0)],
+        Equation("u_t = c*a*u_xx + f + s - u^2", params), grid, conditions=[Condition("u_x = 0", on=lambda x: x == 0)]
     )
 
 
@@ -64,8 +62,7 @@ VARIETIES = {
         Collocation({"x": [0, 1], "t": [0.5, 1]}),
     ),
     "system": lambda: Variety(
-        Equation(["u_t = v_x", "v_t = u_x"], fields=["u", "v"]),
-        Chebyshev("t", (0, 1), 5) * Chebyshev("x", (0, 1), 5),
+        Equation(["u_t = v_x", "v_t = u_x"], fields=["u", "v"]), Chebyshev("t", (0, 1), 5) * Chebyshev("x", (0, 1), 5)
     ),
 }
 
@@ -74,9 +71,9 @@ def fitted(name):
     variety, rng = VARIETIES[name](), np.random.default_rng(0)
     X = 0.85 * rng.random((90, 2))
     y = np.exp(-X[:, :1]) * np.cos(3 * X[:, 1:]) + 0.01 * rng.standard_normal((90, len(variety.fields)))
-    return PILR(
-        variety, **({"xi": np.array([1e-6, 1e-4]), "nu": [1, np.inf], "cv": 3} if name == "heat" else {})
-    ).fit(X, y)
+    return PILR(variety, **({"xi": np.array([1e-6, 1e-4]), "nu": [1, np.inf], "cv": 3} if name == "heat" else {})).fit(
+        X, y
+    )
 
 
 def summary(model):
@@ -97,10 +94,7 @@ def test_round_trips(name, tmp_path):
     model, path = fitted(name), tmp_path / "my modèl"
     pilr.save(model, path)
     assert os.listdir(tmp_path) == [path.name]
-    for copy in (
-        pilr.load(path, {"s": source}),
-        pickle.loads(pickle.dumps(model)) if name != "rich" else model,
-    ):
+    for copy in (pilr.load(path, {"s": source}), pickle.loads(pickle.dumps(model)) if name != "rich" else model):
         assert summary(copy) == pytest.approx(summary(model), rel=1e-7, abs=1e-12)
         assert np.array_equal(copy.coef_, model.coef_) and copy.solver_ == model.solver_
         assert hasattr(copy, "cv_results_") == (name == "heat")
@@ -178,9 +172,7 @@ def test_fuzzed_files_open_or_raise_value_error(tmp_path):
     while seed < 300 or time.monotonic() < end:
         rng = random.Random(seed := seed + 1)
         try:
-            pilr.load(rewritten(tmp_path / "model.npz", damage), {"s": source}).predict(
-                PROBES, return_std=True
-            )
+            pilr.load(rewritten(tmp_path / "model.npz", damage), {"s": source}).predict(PROBES, return_std=True)
         except (ValueError, MemoryError):
             refused += 1
         except Exception as failure:

@@ -44,10 +44,7 @@ def test_each_function_and_its_derivative(name):
     variety = Variety(Equation(f"{name}(u + {shift}) + u"), GRID)
     assert error(variety.residual(W), OPERATIONS[name](W + shift) + W) < 1e-14
     assert (
-        error(
-            variety.jacobian(W).diagonal(), (variety.residual(W + 1e-6) - variety.residual(W - 1e-6)) / 2e-6
-        )
-        < 1e-8
+        error(variety.jacobian(W).diagonal(), (variety.residual(W + 1e-6) - variety.residual(W - 1e-6)) / 2e-6) < 1e-8
     )
 
 

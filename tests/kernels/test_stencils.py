@@ -9,10 +9,7 @@ from pilr._kernels.windows import fornberg
 def test_weights_match_the_vandermonde_solve():
     rng = np.random.default_rng(0)
     for size in range(2, 8):
-        offsets, weights = (
-            np.arange(size) - rng.uniform(0, 3) + 0.3 * rng.random(size),
-            np.empty((size, size)),
-        )
+        offsets, weights = (np.arange(size) - rng.uniform(0, 3) + 0.3 * rng.random(size), np.empty((size, size)))
         fornberg(offsets, size, size - 1, weights)
         assert all(error(weights[:, q], difference_weights(offsets, q)) < 1e-9 for q in range(size))
 
@@ -46,22 +43,18 @@ def test_central_stencils_converge_at_their_order(order, accuracy, kind):
     errors = []
     for steps in (40, 80):
         z = np.linspace(0, 1, steps + 1)
-        axis = Axis.from_nodes(
-            z + (kind == "uneven") * 0.3 * z * (1 - z), kind == "periodic", accuracy=accuracy
-        )
+        axis = Axis.from_nodes(z + (kind == "uneven") * 0.3 * z * (1 - z), kind == "periodic", accuracy=accuracy)
         variety = Variety(Equation(f"diff(u, x, {order}) = diff(sin(2*pi*x + 1), x, {order})"), Grid(x=axis))
         errors.append(np.abs(variety.residual(np.sin(2 * np.pi * axis.nodes + 1))).max())
     assert slope(errors) > accuracy - 0.4
 
 
 @pytest.mark.parametrize(
-    ("scheme", "accuracy"),
-    [("forward", 1), ("backward", 1), ("midpoint", 2), ("backward", 3), ("midpoint", 4)],
+    ("scheme", "accuracy"), [("forward", 1), ("backward", 1), ("midpoint", 2), ("backward", 3), ("midpoint", 4)]
 )
 def test_stepped_schemes_converge_at_their_order(scheme, accuracy):
     variety = (
-        Variety(Equation("u_t = -2*t*u^2"), Grid(t=Axis(0, 1, n, scheme=scheme, accuracy=accuracy)))
-        for n in (40, 80)
+        Variety(Equation("u_t = -2*t*u^2"), Grid(t=Axis(0, 1, n, scheme=scheme, accuracy=accuracy))) for n in (40, 80)
     )
     errors = [np.abs(v.simulate(1.0) - 1 / (1 + v.basis.nodes[:, 0] ** 2)).max() for v in variety]
     assert slope(errors) == pytest.approx(accuracy, abs=0.4)

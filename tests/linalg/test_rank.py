@@ -17,9 +17,7 @@ MATRICES = int(os.environ.get("PILR_RANK_MATRICES", 200))
 
 def svd_rank(A):
     values = scipy.linalg.svdvals(A.astype(float))
-    tol = max(
-        max(A.shape) * np.finfo(float).eps * values[0], np.finfo(A.dtype).eps * scipy.linalg.norm(values)
-    )
+    tol = max(max(A.shape) * np.finfo(float).eps * values[0], np.finfo(A.dtype).eps * scipy.linalg.norm(values))
     count = int((values > tol).sum())
     clear = not ((values > tol / 30) & (values < 30 * tol)).any()
     return count, clear
@@ -96,12 +94,7 @@ def test_sparse_structures_without_an_echelon_form():
 def test_batches(threads):
     rng = np.random.default_rng(0)
     stack = np.array([rng.standard_normal((30, k)) @ rng.standard_normal((k, 31)) for k in range(31)])
-    for batch in (
-        stack,
-        list(stack),
-        iter(stack),
-        [sp.csr_array(A) if k % 2 else A for k, A in enumerate(stack)],
-    ):
+    for batch in (stack, list(stack), iter(stack), [sp.csr_array(A) if k % 2 else A for k, A in enumerate(stack)]):
         assert rank(batch).value.tolist() == list(range(31))
     assert rank(np.empty((0, 3, 3))).value.shape == (0,)
 

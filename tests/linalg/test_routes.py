@@ -25,13 +25,9 @@ VARIETIES = {
         conditions=Condition("u_t = 1", t=0),
     ),
     "walls": lambda: Variety(
-        Equation("u_t = (1 + x)*u_xx"),
-        Grid(t=Axis(0, 1, 15, scheme="backward"), x=Axis(0, 1, 6)),
-        conditions=WALLS,
+        Equation("u_t = (1 + x)*u_xx"), Grid(t=Axis(0, 1, 15, scheme="backward"), x=Axis(0, 1, 6)), conditions=WALLS
     ),
-    "open": lambda: Variety(
-        Equation("u_t = u_xx"), Grid(t=Axis(0, 1, 15, scheme="backward"), x=Axis(0, 1, 6))
-    ),
+    "open": lambda: Variety(Equation("u_t = u_xx"), Grid(t=Axis(0, 1, 15, scheme="backward"), x=Axis(0, 1, 6))),
     "torus": lambda: Variety(
         Equation("u_t = 0.1*(u_xx + u_yy) + u_y"),
         Grid(t=Axis(0, 1, 5, scheme="backward"), x=Axis(0, 1, 4, True), y=Axis(0, 1, 5, True)),
@@ -99,9 +95,9 @@ def test_scores_by_factorisation_match_the_dual_form(monkeypatch):
         dual = Solver(A, Linearized(variety.system, 2)).curve(ratio, y, None).score(1e-3)
         with monkeypatch.context() as patch:
             patch.setattr("pilr.linalg.frontal.DUAL_LIMIT", 0)
-            assert Solver(A, Linearized(variety.system, 2)).curve(ratio, y, None).score(
-                1e-3
-            ) == pytest.approx(dual, rel=1e-8)
+            assert Solver(A, Linearized(variety.system, 2)).curve(ratio, y, None).score(1e-3) == pytest.approx(
+                dual, rel=1e-8
+            )
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -111,11 +107,7 @@ def test_plain_matrices_with_dependent_rows_and_duplicate_points(seed, form):
     size, n, count = rng.integers(30, 90), rng.integers(3, 60), rng.integers(1, 28)
     banded = sum(np.eye(size, k=k) * rng.integers(-3, 4, size) for k in range(3))
     D = banded[rng.integers(0, size, count * 3)]
-    Phi, y, rhs = (
-        np.eye(size)[rng.integers(0, size, n)],
-        rng.standard_normal(n),
-        D @ rng.integers(-4, 5, size),
-    )
+    Phi, y, rhs = (np.eye(size)[rng.integers(0, size, n)], rng.standard_normal(n), D @ rng.integers(-4, 5, size))
     T = np.eye(len(D)) * 2 + 0.5 * (np.eye(len(D), k=1) + np.eye(len(D), k=-1))
     for xi, nu in [(1e-3, 0), (1e-3, 1), (1e-6, 1e12), (1e-3, np.inf), (0, 0), (0, 1), (0, np.inf)]:
         w, logdet, _ = precise_fit(Phi, y, D, xi * n, nu * n, rhs)
@@ -123,9 +115,7 @@ def test_plain_matrices_with_dependent_rows_and_duplicate_points(seed, form):
         assert error(fit.solve(y, rhs), w) < 1e-8, (xi, nu)
         if xi and nu < np.inf:
             assert fit.logdet == pytest.approx(logdet - size * np.log(n), abs=1e-6)
-    expected = np.linalg.solve(
-        Phi.T @ Phi / n + 0.1 * np.eye(size) + D.T @ T @ D, Phi.T @ y / n + D.T @ T @ rhs
-    )
+    expected = np.linalg.solve(Phi.T @ Phi / n + 0.1 * np.eye(size) + D.T @ T @ D, Phi.T @ y / n + D.T @ T @ rhs)
     assert error(solve(form(Phi), y, form(D), 0.1, 1, form(T), rhs), expected) < 1e-10
 
 
@@ -156,9 +146,7 @@ def test_many_sides_and_inconsistency(form):
     rng, D = np.random.default_rng(0), heat_matrix(10, 5).toarray()
     fit = factor(form(np.eye(55)[::3]), form(np.vstack([D, D[:1]])), 1e-3, np.inf)
     y, rhs = rng.standard_normal((19, 3)), np.vstack([D, D[:1]]) @ rng.standard_normal((55, 3))
-    assert (
-        error(fit.solve(y, rhs), np.column_stack([fit.solve(y[:, k], rhs[:, k]) for k in range(3)])) < 1e-12
-    )
+    assert error(fit.solve(y, rhs), np.column_stack([fit.solve(y[:, k], rhs[:, k]) for k in range(3)])) < 1e-12
     rhs[-1, 1] += 1
     with pytest.raises(InconsistentError, match="finite nu"):
         fit.solve(y, rhs)

@@ -47,19 +47,13 @@ def test_numbers_give_the_papers_closed_form(name, n):
     inverse = np.linalg.inv(Phi.T @ Phi + n * M)
     model = PILR(variety, xi=1e-3, nu=1e-2).fit(X, y)
     assert (
-        error(
-            model.coef_,
-            inverse @ (Phi.T @ y + n * 1e-2 * variety.matrix().T @ (variety.gram() @ variety.rhs())),
-        )
+        error(model.coef_, inverse @ (Phi.T @ y + n * 1e-2 * variety.matrix().T @ (variety.gram() @ variety.rhs())))
         < 1e-8
     )
     trace = np.trace(Phi @ inverse @ Phi.T)
     assert model.effective_dimension_ == pytest.approx(trace)
     assert model.noise_ == pytest.approx(np.linalg.norm(y - Phi @ model.coef_) / np.sqrt(n - trace))
-    assert (
-        error(model.predict(X, return_std=True)[1], model.noise_ * np.sqrt(np.diag(Phi @ inverse @ Phi.T)))
-        < 1e-7
-    )
+    assert error(model.predict(X, return_std=True)[1], model.noise_ * np.sqrt(np.diag(Phi @ inverse @ Phi.T))) < 1e-7
     p = variety.residual(model.coef_)
     assert model.residual_norm_ == pytest.approx(np.sqrt(p @ variety.gram() @ p))
     weights = np.arange(n) % 3
@@ -76,23 +70,14 @@ def test_kernel(name, monkeypatch):
         dense(variety.design(X)),
         np.linalg.inv(precision(variety, 0.01, 0.1)),
     )
-    assert (
-        error(kernel(X), Phi @ inverse @ Phi.T) < 1e-8
-        and error(kernel(X[:3], X), Phi[:3] @ inverse @ Phi.T) < 1e-8
-    )
+    assert error(kernel(X), Phi @ inverse @ Phi.T) < 1e-8 and error(kernel(X[:3], X), Phi[:3] @ inverse @ Phi.T) < 1e-8
     B = Phi.T @ Phi / 40
     for printed, C in ((False, inverse @ B), (True, B @ inverse @ B)):
-        assert kernel.effective_dimension(X, printed) == pytest.approx(
-            np.trace(np.linalg.solve(C + np.eye(len(C)), C))
-        )
+        assert kernel.effective_dimension(X, printed) == pytest.approx(np.trace(np.linalg.solve(C + np.eye(len(C)), C)))
     exact = kernel.effective_dimension()
     monkeypatch.setattr("pilr.kernel.EXACT_LIMIT", 0)
     estimate = kernel.effective_dimension()
-    assert (
-        exact.error == 0
-        and abs(estimate - exact) < 4 * estimate.error + 1e-9
-        and estimate.error < 0.2 * exact
-    )
+    assert exact.error == 0 and abs(estimate - exact) < 4 * estimate.error + 1e-9 and estimate.error < 0.2 * exact
 
 
 @pytest.mark.parametrize("solver", ["auto", "frontal"])
@@ -101,10 +86,7 @@ def test_solutions_come_back_as_xi_vanishes(solver):
     X, y, truth = problem.draw(400, noise=0, random_state=0)
     nodes = problem.variety.basis.nodes
     for xi, nu in [(1e-22, np.inf), (0, np.inf), (1e-22, 1), (0, 1)]:
-        assert (
-            error(PILR(problem.variety, xi=xi, nu=nu, solver=solver).fit(X, y).predict(nodes), truth(nodes))
-            < 1e-8
-        )
+        assert error(PILR(problem.variety, xi=xi, nu=nu, solver=solver).fit(X, y).predict(nodes), truth(nodes)) < 1e-8
 
 
 def test_self_tuned_heat_is_accurate_and_its_bands_cover():
@@ -159,8 +141,7 @@ def test_units_do_not_matter(source, seconds, metres, scale, shift):
     assert error((found[0] - shift) / scale, mean) < 1e-6 and error(found[1] / scale, std) < 1e-5
 
 
-@pytest.mark.parametrize(("noise", "bound"), [(0, 1e-7), (0.1, 1.5e-2)])
-def test_the_wave_problem_of_doumeche_et_al(noise, bound):
+def test_the_wave_problem_of_doumeche_et_al():
     def truth(X):
         t, x = np.pi * X.T
         return np.sin(x) * np.cos(2 * t) + 0.5 * np.sin(4 * x) * np.cos(8 * t)
@@ -174,8 +155,9 @@ def test_the_wave_problem_of_doumeche_et_al(noise, bound):
         Chebyshev("t", (0, 1), 48) * Chebyshev("x", (0, 1), 32),
         conditions=[Condition("u_t = 0", t=0)],
     )
-    model = PILR(variety).fit(X, truth(X) + noise * rng.standard_normal(len(X)))
-    assert np.linalg.norm(model.predict(probes) - truth(probes)) <= bound * np.linalg.norm(truth(probes))
+    for noise, bound in [(0, 1e-7), (0.1, 1.5e-2)]:
+        model = PILR(variety).fit(X, truth(X) + noise * rng.standard_normal(len(X)))
+        assert np.linalg.norm(model.predict(probes) - truth(probes)) <= bound * np.linalg.norm(truth(probes))
 
 
 def test_derivatives():
@@ -195,9 +177,7 @@ def test_lists_take_the_likeliest_and_cv_the_least_error():
         return 40 * np.log(y @ np.linalg.solve(covariance, y)) + np.linalg.slogdet(covariance)[1]
 
     def held_out(pair):
-        return np.mean(
-            (PILR(variety, xi=pair[0], nu=pair[1]).fit(X[:25], y[:25]).predict(X[25:]) - y[25:]) ** 2
-        )
+        return np.mean((PILR(variety, xi=pair[0], nu=pair[1]).fit(X[:25], y[:25]).predict(X[25:]) - y[25:]) ** 2)
 
     pairs = [(a, b) for a in xi for b in nu]
     model = PILR(variety, xi=xi, nu=nu).fit(X, y)

@@ -35,9 +35,7 @@ def test_penalised_fit_matches_a_general_minimiser():
     def residuals(w):
         return np.concatenate([(Phi @ w - y) / np.sqrt(30), 1e-2 * w, 0.1 * variety.residual(w)])
 
-    expected = scipy.optimize.least_squares(
-        residuals, np.ones(66), jac="3-point", xtol=1e-15, ftol=1e-15, gtol=1e-15
-    ).x
+    expected = scipy.optimize.least_squares(residuals, np.ones(66), jac="3-point", xtol=1e-15, ftol=1e-15, gtol=1e-15).x
     assert error(PILR(variety, xi=1e-4, nu=1e-2, tol=1e-14).fit(X, y).coef_, expected) < 1e-6
     adam = PILR(
         variety, xi=1e-4, nu=1e-2, solver="adam", max_iter=20000, tol=1e-9, solver_options={"decay": 0.9998}
@@ -62,9 +60,7 @@ def test_adam_matches_a_numpy_twin(kind):
             + 1e-8 * variety.jacobian(w).T @ (variety.gram() @ variety.residual(w))
         )
         mean, square = 0.9 * mean + 0.1 * g, 0.999 * square + 0.001 * g**2
-        w = w - 0.01 * 0.999 ** (epoch - 1) * mean / (1 - 0.9**epoch) / (
-            np.sqrt(square / (1 - 0.999**epoch)) + 1e-8
-        )
+        w = w - 0.01 * 0.999 ** (epoch - 1) * mean / (1 - 0.9**epoch) / (np.sqrt(square / (1 - 0.999**epoch)) + 1e-8)
     with pytest.warns(ConvergenceWarning):
         assert error(PILR(variety, xi=1e-3, nu=1e-8, solver="adam", max_iter=20).fit(X, y).coef_, w) < 1e-9
 
@@ -98,11 +94,7 @@ def test_a_fit_that_stops_short_says_so(capsys):
 
 @pytest.mark.parametrize(
     "basis",
-    [
-        Grid(t=Axis(0, 2, 200, scheme="midpoint", accuracy=4)),
-        Chebyshev("t", (0, 2), 24),
-        BSpline("t", (0, 2), 60, 5),
-    ],
+    [Grid(t=Axis(0, 2, 200, scheme="midpoint", accuracy=4)), Chebyshev("t", (0, 2), 24), BSpline("t", (0, 2), 60, 5)],
     ids=repr,
 )
 def test_parameters_and_their_covariance_match_curve_fit(basis):
@@ -113,9 +105,7 @@ def test_parameters_and_their_covariance_match_curve_fit(basis):
     t = rng.uniform(0, 2, 80)
     y = logistic(t, 3, 1.5, 0.1) + 0.005 * rng.standard_normal(80)
     expected, covariance = scipy.optimize.curve_fit(logistic, t, y, (3, 1.5, 0.1))
-    equation = Equation(
-        "u_t = r*u*(1 - u^m)", {"r": Unknown(1), "m": Unknown(1, (0.1, None)), "u0": Unknown(0.5)}
-    )
+    equation = Equation("u_t = r*u*(1 - u^m)", {"r": Unknown(1), "m": Unknown(1, (0.1, None)), "u0": Unknown(0.5)})
     model = PILR(Variety(equation, basis, conditions=Condition("u = u0", t=0)), xi=0, nu=np.inf).fit(t, y)
     assert list(model.params_.values()) == pytest.approx(list(expected), rel=1e-4)
     assert error(model.params_cov_, covariance) < 1e-3
@@ -170,11 +160,7 @@ def test_unknown_fields_lie_inside_their_bands(text, start, truth):
     )
     x = np.linspace(0.05, 0.95, 50)
     misses, std = np.abs(model.params_["f"](x) - truth(x)), model.params_std_["f"](x=x)
-    assert (
-        np.mean(misses < 1.96 * std) >= 0.8
-        and (misses < 3.5 * std).all()
-        and std.mean() < 0.05 * truth(x).max()
-    )
+    assert np.mean(misses < 1.96 * std) >= 0.8 and (misses < 3.5 * std).all() and std.mean() < 0.05 * truth(x).max()
     assert np.abs(model.variety_.residual(model.coef_)).max() < 1e-8
 
 
@@ -195,38 +181,25 @@ def test_undetermined_parameters_are_reported(case):
         y, X = y - variety.design(X) @ w + variety.design(X * [0, 1]) @ w, X * [0, 1]
     with pytest.warns(AccuracyWarning, match="do not determine 'a'"):
         model = PILR(variety, nu=np.inf).fit(X, y)
-    assert (
-        model.params_std_["a"] == model.params_cov_[0, 0] == np.inf and model.params_std_.get("k", 0) < 0.05
-    )
+    assert model.params_std_["a"] == model.params_cov_[0, 0] == np.inf and model.params_std_.get("k", 0) < 0.05
 
 
 def test_a_field_that_is_never_observed():
-    equation = Equation(
-        ["u_t = (a - v)*u", "v_t = (u - c)*v"], {"a": Unknown(0.7), "c": Unknown(1)}, ["u", "v"]
-    )
+    equation = Equation(["u_t = (a - v)*u", "v_t = (u - c)*v"], {"a": Unknown(0.7), "c": Unknown(1)}, ["u", "v"])
     variety = Variety(equation, Grid(t=Axis(0, 12, 240, scheme="midpoint")))
     w, t = variety.with_params(a=1, c=1.5).simulate({"u": 3, "v": 0.5}), np.linspace(0, 12, 80)
     u, v = (variety.design(t) @ w).reshape(2, -1)
     model = PILR(variety).fit(t, np.c_[u + 0.02 * np.random.default_rng(0).standard_normal(80), np.nan * v])
-    assert (
-        model.params_ == pytest.approx({"a": 1, "c": 1.5}, rel=0.05)
-        and error(model.predict(t)[:, 1], v) < 0.05
-    )
+    assert model.params_ == pytest.approx({"a": 1, "c": 1.5}, rel=0.05) and error(model.predict(t)[:, 1], v) < 0.05
 
 
 def test_units_do_not_matter():
     X, y, _ = gallery.nonlinear_diffusion(30, 8).draw(80, 0.02, 0)
 
     def fit(seconds, scale):
-        grid = Grid(
-            t=Axis(0, seconds, 30, scheme="forward"),
-            x=Axis(-1, 1, 8, periodic=True),
-            interpolation="constant",
-        )
+        grid = Grid(t=Axis(0, seconds, 30, scheme="forward"), x=Axis(-1, 1, 8, periodic=True), interpolation="constant")
         equation = Equation("u_t = c/(1 + (u/s)^2)*u_xx", {"c": Unknown(0.05 / seconds), "s": scale})
         model = PILR(Variety(equation, grid)).fit(X * [seconds, 1], y * scale)
-        return np.append(
-            model.coef_ / scale, [model.params_["c"] * seconds, model.params_std_["c"] * seconds]
-        )
+        return np.append(model.coef_ / scale, [model.params_["c"] * seconds, model.params_std_["c"] * seconds])
 
     assert error(fit(1e9, 1e-9), fit(1, 1)) < 1e-5 and error(fit(1e-9, 1e9), fit(1, 1)) < 1e-5

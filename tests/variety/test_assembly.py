@@ -56,20 +56,14 @@ def random_grid(rng):
     mask = (lambda t, x: t + x < 1.8) if rng.integers(3) == 0 else None
     along = axis(scheme=rng.choice(["central", "forward", "backward", "midpoint"]))
     return Grid(
-        t=along,
-        x=axis(periodic=bool(rng.integers(2)) and mask is None, accuracy=rng.choice([2, 4])),
-        mask=mask,
+        t=along, x=axis(periodic=bool(rng.integers(2)) and mask is None, accuracy=rng.choice([2, 4])), mask=mask
     )
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_collocation_matches_the_tables_and_the_complex_step(seed):
     rng = np.random.default_rng(seed)
-    basis, names, X = (
-        random_basis(rng),
-        rng.choice(list(TERMS), 3, replace=False),
-        rng.uniform(0, 0.7, (21, 2)),
-    )
+    basis, names, X = (random_basis(rng), rng.choice(list(TERMS), 3, replace=False), rng.uniform(0, 0.7, (21, 2)))
     variety, w = (
         Variety(Equation(" + ".join(names) + " = t", F), basis, Collocation(X)),
         rng.standard_normal(basis.size),
@@ -107,19 +101,13 @@ def test_weak_forms_match_exact_integrals():
     residual = u.deriv(2) + x * u**3 - 1
     equation = Equation("u_xx + x*u^3 = 1")
     smooth = Variety(equation, basis, Weak(Chebyshev("x", (0, 2), 5)))
-    assert (
-        error(smooth.residual(w), [(residual * P.basis(k, (0, 2))).integ(lbnd=0)(2) for k in range(5)])
-        < 1e-13
-    )
+    assert error(smooth.residual(w), [(residual * P.basis(k, (0, 2))).integ(lbnd=0)(2) for k in range(5)]) < 1e-13
     cells = Variety(equation, basis, Weak(Indicator("x", (0, 2), 7)))
     assert error(cells.residual(w), np.diff(residual.integ()(np.linspace(0, 2, 8)))) < 1e-13
     assert error(cells.gram(), np.eye(7) * 2 / 7) < 1e-14
     ring = Fourier("x", (0, 2 * np.pi), 3)
     assert (
-        error(
-            Variety(Equation("u_xx + u"), ring, Weak(ring)).matrix(),
-            np.pi * np.diag([2, 0, 0, -3, -3, -8, -8]),
-        )
+        error(Variety(Equation("u_xx + u"), ring, Weak(ring)).matrix(), np.pi * np.diag([2, 0, 0, -3, -3, -8, -8]))
         < 1e-13
     )
 
@@ -140,10 +128,7 @@ def test_sources_arrays_and_callables_agree():
     w = np.random.default_rng(0).standard_normal(30)
     for params in given:
         variety = Variety(Equation("u_t = a*u_xx + s", params), grid, conditions=[Condition("u = g", x=1)])
-        assert (
-            error(variety.matrix(), expected.matrix()) < 1e-15
-            and error(variety.rhs(), expected.rhs()) < 1e-15
-        )
+        assert error(variety.matrix(), expected.matrix()) < 1e-15 and error(variety.rhs(), expected.rhs()) < 1e-15
         assert error(variety.matrix() @ w - variety.rhs(), variety.residual(w)) < 1e-14
 
 
@@ -151,12 +136,12 @@ def test_members():
     grid = Grid(x=Axis(0, 1, 4), y=Axis(0, 1, 3), mask=lambda x, y: x + y < 1.9)
     variety = Variety(Equation(["u_x = v", "v_y = u*v"], fields=["v", "u"]), grid)
     parts = variety.unpack(np.arange(38))
-    assert (
-        parts["v"][0, 0],
-        parts["u"][0, 0],
-        np.isnan(parts["u"][-1, -1]),
-        variety.design([[0, 0]]).shape,
-    ) == (0, 19, True, (2, 38))
+    assert (parts["v"][0, 0], parts["u"][0, 0], np.isnan(parts["u"][-1, -1]), variety.design([[0, 0]]).shape) == (
+        0,
+        19,
+        True,
+        (2, 38),
+    )
     for action, message in [
         (variety.matrix, "needs a linear"),
         (lambda: variety.residual([1, 2]), r"\(38,\)"),

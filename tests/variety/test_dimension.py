@@ -24,9 +24,7 @@ from pilr import (
 def test_the_papers_smooth_problems(weak):
     assert [int(gallery.oscillator(modes, weak).variety.dimension()) for modes in (2, 4, 8, 16)] == [2] * 4
     for d_x, d_t, c in [(10, 2, 1), (25, 2, 1), (10, 2, 0.7), (2, 3, 1), (4, 4, 1)]:
-        assert (
-            gallery.diffusion(d_x, d_t, weak, (50, 60), c).variety.dimension().value == 2 * min(d_x, d_t) + 1
-        )
+        assert gallery.diffusion(d_x, d_t, weak, (50, 60), c).variety.dimension().value == 2 * min(d_x, d_t) + 1
 
 
 def test_the_papers_grids():
@@ -46,17 +44,14 @@ def test_the_papers_grids():
         (2010, 10),
         (4020, 20),
     ]
-    assert (
-        problems[2].variety.select(np.random.default_rng(0).permutation(4000)[100:]).dimension().value == 110
-    )
+    assert problems[2].variety.select(np.random.default_rng(0).permutation(4000)[100:]).dimension().value == 110
 
 
 def test_unknowns_add_coordinates():
     assert gallery.heat(400, 10, c=Unknown(1)).variety.dimension().value == 11
     assert gallery.heat(400, 10, c=UnknownField(BSpline("x", (-1, 1), 5), 1)).variety.dimension().value == 15
     assert (
-        Variety(Equation("u_tt + k*u", {"k": Unknown(1)}), Fourier("t", (0, 2 * np.pi), 4)).dimension().value
-        == 2
+        Variety(Equation("u_tt + k*u", {"k": Unknown(1)}), Fourier("t", (0, 2 * np.pi), 4)).dimension().value == 2
     )  # k is bound
 
 
@@ -82,26 +77,18 @@ def test_accuracy_adds_no_freedom(accuracy):
 )
 def test_default_trials_leave_the_true_freedom(basis):
     assert Variety(Equation("u_tt + t*u"), basis).dimension().value == 2
-    assert (
-        Variety(Equation("u_tt + sin(u)"), basis, conditions=Condition("u_t = 0", t=0)).dimension().value == 1
-    )
+    assert Variety(Equation("u_tt + sin(u)"), basis, conditions=Condition("u_t = 0", t=0)).dimension().value == 1
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_small_grids_agree_with_exact_arithmetic(seed):
     rng = np.random.default_rng(seed)
-    text = [
-        "u_t = u_xx",
-        "u_tt + u_xx = 0",
-        "u_tt = u_xx",
-        "u_t + u_x",
-        "u_xt = 0",
-        ["u_t = v_x", "v_t = u_x"],
-    ][seed % 6]
+    text = ["u_t = u_xx", "u_tt + u_xx = 0", "u_tt = u_xx", "u_t + u_x", "u_xt = 0", ["u_t = v_x", "v_t = u_x"]][
+        seed % 6
+    ]
     scheme, (n_t, n_x) = rng.choice(["central", "forward", "midpoint"]), rng.integers(4, 9, 2)
     grid = Grid(
-        t=Axis(0, n_t, n_t, scheme == "central" and seed % 4 == 1, scheme),
-        x=Axis(0, n_x, n_x, bool(rng.integers(2))),
+        t=Axis(0, n_t, n_t, scheme == "central" and seed % 4 == 1, scheme), x=Axis(0, n_x, n_x, bool(rng.integers(2)))
     )
     variety = Variety(
         Equation(text, fields=None if isinstance(text, str) else ["u", "v"]),
@@ -121,10 +108,7 @@ def test_the_torus_needs_the_sparse_qr():
 
 def test_dense_null_space():
     variety = gallery.diffusion(6, c=0.7, trials=(10, 30)).variety
-    assert (
-        error(np.sum(variety.null_space() ** 2, axis=1), np.isin(np.arange(25), [0, 1, 2, 15, 16]) * 1.0)
-        < 1e-12
-    )
+    assert error(np.sum(variety.null_space() ** 2, axis=1), np.isin(np.arange(25), [0, 1, 2, 15, 16]) * 1.0) < 1e-12
 
 
 def test_singular_points_and_points_off_the_variety_do_not_decide():
@@ -147,9 +131,7 @@ def test_an_empty_variety_has_no_dimension():
 
 
 @pytest.mark.parametrize(
-    "basis",
-    [Grid(t=Axis(0, 2, 40, accuracy=4)), Chebyshev("t", (0, 2), 14), BSpline("t", (0, 2), 15)],
-    ids=repr,
+    "basis", [Grid(t=Axis(0, 2, 40, accuracy=4)), Chebyshev("t", (0, 2), 14), BSpline("t", (0, 2), 15)], ids=repr
 )
 @pytest.mark.parametrize("text", ["u_tt + u = t", "u_tt + sin(u)", "u_t = sqrt(u)"])
 def test_samples_and_projections(basis, text):

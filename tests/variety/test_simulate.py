@@ -15,10 +15,7 @@ def test_a_mode_decays_by_its_exact_factor(scheme, implicit, boundary, time_firs
     w = Variety(Equation("u_t = u_xx"), grid, conditions=walls).simulate(lambda x: np.sin(np.pi * x))
     rate = 0.002 * 64 * 4 * np.sin(np.pi / 16) ** 2
     t, x = grid.nodes.T if time_first else grid.nodes.T[::-1]
-    assert (
-        error(w, np.sin(np.pi * x) * ((1 - (1 - implicit) * rate) / (1 + implicit * rate)) ** (t / 0.002))
-        < 1e-13
-    )
+    assert error(w, np.sin(np.pi * x) * ((1 - (1 - implicit) * rate) / (1 + implicit * rate)) ** (t / 0.002)) < 1e-13
 
 
 @pytest.mark.parametrize("scheme", ["forward", "midpoint", "central"])
@@ -50,9 +47,7 @@ def test_two_space_axes(region):
     )
     places = [{"on": "boundary"}] if region == "disc" else [{name: side} for name in "xy" for side in (-1, 1)]
     variety = Variety(
-        Equation("u_t = u_xx + u_yy"),
-        grid,
-        conditions=[Condition("u = 4*t + x^2 + y^2", **place) for place in places],
+        Equation("u_t = u_xx + u_yy"), grid, conditions=[Condition("u = 4*t + x^2 + y^2", **place) for place in places]
     )
     t, x, y = grid.nodes.T
     assert error(variety.simulate(lambda x, y: x**2 + y**2), 4 * t + x**2 + y**2) < 1e-12
@@ -63,9 +58,9 @@ def test_instability_is_reported_and_true_growth_is_not():
         gallery.heat(400, 30).variety.simulate(1.0)
     with pytest.warns(StabilityWarning):
         gallery.heat(20, 200, duration=0.002).variety.simulate(1.0)
-    assert Variety(Equation("u_t = 9*u"), Grid(t=Axis(0, 1, 100, scheme="forward"))).simulate(1)[
-        -1
-    ] == pytest.approx(1.09**100)
+    assert Variety(Equation("u_t = 9*u"), Grid(t=Axis(0, 1, 100, scheme="forward"))).simulate(1)[-1] == pytest.approx(
+        1.09**100
+    )
 
 
 def test_errors_name_the_cause():

@@ -149,9 +149,7 @@ def adam(
         rows += form.rows
     work, gradient = np.empty(2 * rows + problem.B.rows), np.empty(len(w))
     for epoch in range(first, last):
-        watched = _penalty(problem, forms, w, work, rows, gradient) + _misfit(
-            problem.Q, w, problem.y, gradient
-        )
+        watched = _penalty(problem, forms, w, work, rows, gradient) + _misfit(problem.Q, w, problem.y, gradient)
         if len(problem.held_values) and math.isfinite(watched):
             watched = _misfit(problem.held_design, w, problem.held_values, gradient[:0])
         else:

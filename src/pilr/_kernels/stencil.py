@@ -41,9 +41,7 @@ class Packed(NamedTuple):
 
 
 @kernel
-def merge(
-    offsets: Array, weights: Array, jets: Array
-) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
+def merge(offsets: Array, weights: Array, jets: Array) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
     """The term and entry arrays of a Stencil, from one padded row for each pattern."""
     patterns, width = offsets.shape
     total = 0
@@ -87,15 +85,7 @@ def _segment_of(segment_start: Array, place: int) -> int:
 
 @kernel
 def evaluate(
-    stencil: Stencil,
-    tape: Tape,
-    known: Packed,
-    jets: int,
-    w: Array,
-    start: int,
-    stop: int,
-    out: Array,
-    at: int,
+    stencil: Stencil, tape: Tape, known: Packed, jets: int, w: Array, start: int, stop: int, out: Array, at: int
 ) -> None:
     """Write the tape's outputs for rows start..stop to out[:, at:]. Its inputs are the jets, then `known`."""
     cuts, layout, data = stencil.segment_start, known.layout, known.data
@@ -120,11 +110,7 @@ def evaluate(
             n, into = np.uint64(min(cuts[segment + 1] - place, size - filled)), np.uint64(filled)
             pattern, anchor = stencil.line_class[line] * segments + segment, stencil.line_anchor[line] + place
             for t in range(term_start[pattern], term_start[pattern + 1]):
-                jet, source, weight = (
-                    np.uint64(term_jet[t]),
-                    np.uint64(anchor + term_offset[t]),
-                    term_weight[t],
-                )
+                jet, source, weight = (np.uint64(term_jet[t]), np.uint64(anchor + term_offset[t]), term_weight[t])
                 for j in range(n):
                     registers[jet, into + j] += weight * w[source + j]
             for k in range(len(layout)):
@@ -165,14 +151,7 @@ def entries_before(stencil: Stencil, row: int) -> int:
 
 @kernel
 def assemble(
-    stencil: Stencil,
-    factors: Packed,
-    start: int,
-    stop: int,
-    at: int,
-    ends: Array,
-    indices: Array,
-    data: Array,
+    stencil: Stencil, factors: Packed, start: int, stop: int, at: int, ends: Array, indices: Array, data: Array
 ) -> None:
     """Write rows start..stop of sum_a diag(factors[a]) B_a from entry `at` on; ends[k] closes row start + k."""
     cuts, layout, values = stencil.segment_start, factors.layout, factors.data

@@ -100,9 +100,7 @@ def _seed(lattice: Lattice, position: Array, low: Array, size: Array) -> bool:
                 node = min(max(node, 0), lattice.shape[axis] - 1)
             low[axis], size[axis] = node, 1
             distance += abs(node - position[axis])
-        if distance < nearest and (
-            lattice.numbering.size == 0 or _coefficient(lattice, low, size, np.int64(0)) >= 0
-        ):
+        if distance < nearest and (lattice.numbering.size == 0 or _coefficient(lattice, low, size, np.int64(0)) >= 0):
             best, nearest = corner, distance
             if distance == 0:
                 break
@@ -152,9 +150,7 @@ def _coordinate(lattice: Lattice, axis: int, position: float) -> float:
 
 
 @kernel
-def tabulate(
-    lattice: Lattice, rules: Array, positions: Array, columns: Array, values: Array, status: Array
-) -> None:
+def tabulate(lattice: Lattice, rules: Array, positions: Array, columns: Array, values: Array, status: Array) -> None:
     """Fill a row of `columns` and `values` (zero on entry) for each row of fractional indices."""
     axes, widest = positions.shape[1], 1
     for axis in range(axes):

@@ -43,13 +43,9 @@ class Axis:
         self.periodic = bool(periodic)
         self.scheme = _checks.choice(scheme, "scheme", SCHEMES)
         lowest = SCHEMES[scheme]
-        self.accuracy = (
-            lowest if accuracy is None else -(-_checks.count(accuracy, "accuracy") // lowest) * lowest
-        )
+        self.accuracy = lowest if accuracy is None else -(-_checks.count(accuracy, "accuracy") // lowest) * lowest
         if self.accuracy > MAX_ACCURACY:
-            raise ValueError(
-                f"accuracy = {accuracy} is over the limit of {MAX_ACCURACY}; use a Chebyshev basis"
-            )
+            raise ValueError(f"accuracy = {accuracy} is over the limit of {MAX_ACCURACY}; use a Chebyshev basis")
         self.size = self.steps + (not self.periodic)
         #: The step, or 0 if the nodes are not equally spaced.
         self.spacing = (self.stop - self.start) / self.steps
@@ -90,9 +86,7 @@ class Axis:
         """Coordinates as fractional indices. A coordinate that is a node but for rounding becomes that node."""
         if self.periodic:
             x = np.where(
-                (x < self.start) | (x > self.stop),
-                self.start + (x - self.start) % (self.stop - self.start),
-                x,
+                (x < self.start) | (x > self.stop), self.start + (x - self.start) % (self.stop - self.start), x
             )
         if self.spacing:
             index = (x - self.start) / self.spacing
@@ -123,11 +117,7 @@ class Axis:
         if highest == 0:
             return Rule(0, 1, 1)
         spare = self.accuracy - SCHEMES[self.scheme]
-        lean = (
-            highest / 2
-            - self.rows(highest, 0)[0]
-            + {"forward": 1, "backward": -1}.get(self.scheme, 0) * spare / 2
-        )
+        lean = highest / 2 - self.rows(highest, 0)[0] + {"forward": 1, "backward": -1}.get(self.scheme, 0) * spare / 2
         average = self.scheme == "midpoint" and order == 0 and highest > 1 and not spare
         return Rule(order, highest + 1, highest + 1 + spare, lean, average=average)
 

@@ -64,9 +64,7 @@ def _compress(root: Matrix) -> Matrix:
     band = int(np.max(last - root.indices[np.minimum(root.indptr[:-1], root.nnz - 1)]))
     # Rows of derivatives are dependent, so R is banded only if rounding cannot choose the pivots.
     floor = 1e-13 * abs(root).max() * np.eye(size)
-    return sp.csr_array(
-        np.tril(scipy.linalg.qr(np.vstack([floor, root.toarray()]), mode="r")[0][:size], band)
-    )
+    return sp.csr_array(np.tril(scipy.linalg.qr(np.vstack([floor, root.toarray()]), mode="r")[0][:size], band))
 
 
 class Basis(ABC):
@@ -126,9 +124,7 @@ class Basis(ABC):
     def quadrature(self) -> tuple[Points, Array]:
         """Points, and weights that sum to 1, for the mean over the domain."""
         rules = {axis: gauss(self.breaks(axis), self.resolution(axis)) for axis in self.axes}
-        weights = np.prod(
-            list(tensor({axis: w / w.sum()} for axis, (_, w) in rules.items()).values()), axis=0
-        )
+        weights = np.prod(list(tensor({axis: w / w.sum()} for axis, (_, w) in rules.items()).values()), axis=0)
         return tensor({axis: x} for axis, (x, _) in rules.items()), weights
 
     def mean_square_root(self, axis: str | None, order: int) -> Matrix:
@@ -148,9 +144,7 @@ class Basis(ABC):
             return _compress(np.vstack([root, 1e-9 * np.diag(np.where(sizes > 0, sizes, 1.0))]))
         order = int(min(order, self.highest_order(axis)))
         scale = (self.domain[axis][1] - self.domain[axis][0]) ** order
-        return _compress(
-            sp.diags_array(scale * np.sqrt(weights)) @ as_matrix(self.table(points, {axis: order}))
-        )
+        return _compress(sp.diags_array(scale * np.sqrt(weights)) @ as_matrix(self.table(points, {axis: order})))
 
     def constant(self) -> Array | None:
         """The coefficients of the function 1, if the basis holds it."""
@@ -171,11 +165,7 @@ class Basis(ABC):
             slack = min(2e-7 * max(abs(low), abs(high)), 1e-4 * (high - low))  # single-precision rounding
             outside = np.flatnonzero((x < low - slack) | (x > high + slack))
             if outside.size:
-                ask = (
-                    f"are the columns in the order ({', '.join(self.axes)})?"
-                    if len(points) > 1
-                    else "widen it"
-                )
+                ask = f"are the columns in the order ({', '.join(self.axes)})?" if len(points) > 1 else "widen it"
                 raise ValueError(
                     f"{outside.size} of {len(x)} rows of {name} lie outside {axis} in [{low:.10g}, {high:.10g}] "
                     f"(first: row {outside[0]}, {axis} = {x[outside[0]]:.10g}); {ask}"
@@ -250,9 +240,7 @@ class Product(_Pair):
 
     def __init__(self, left: Basis, right: Basis) -> None:
         if shared := [axis for axis in left.axes if axis in right.domain]:
-            raise ValueError(
-                f"both factors of {left!r} * {right!r} have the axis {shared[0]!r}; use + or rename it"
-            )
+            raise ValueError(f"both factors of {left!r} * {right!r} have the axis {shared[0]!r}; use + or rename it")
         super().__init__(left, right)
         self.size = left.size * right.size
 
@@ -265,9 +253,7 @@ class Product(_Pair):
         assert isinstance(a, Local) and isinstance(b, Local)
         shape = (len(a.values), a.values.shape[1] * b.values.shape[1])
         columns = a.columns[:, :, None] * b.size + b.columns[:, None, :]
-        return Local(
-            columns.reshape(shape), (a.values[:, :, None] * b.values[:, None, :]).reshape(shape), self.size
-        )
+        return Local(columns.reshape(shape), (a.values[:, :, None] * b.values[:, None, :]).reshape(shape), self.size)
 
     def combine(self, points: Points, terms: Terms, out: Array, column: int) -> None:
         for k, (orders, factor) in enumerate(terms):
@@ -280,9 +266,7 @@ class Product(_Pair):
         return tensor(part.default_points(orders, fixed, tight) for part in (self.left, self.right))
 
     def mean_square_root(self, axis: str | None, order: int) -> Matrix:
-        roots = (
-            p.mean_square_root(axis if axis in p.domain else None, order) for p in (self.left, self.right)
-        )
+        roots = (p.mean_square_root(axis if axis in p.domain else None, order) for p in (self.left, self.right))
         return kron(*roots)
 
     def constant(self) -> Array | None:
@@ -298,9 +282,7 @@ class Sum(_Pair):
 
     def __init__(self, left: Basis, right: Basis) -> None:
         for axis in left.axes:
-            if not np.allclose(
-                left.domain[axis], right.domain.get(axis, left.domain[axis]), rtol=1e-12, atol=0
-            ):
+            if not np.allclose(left.domain[axis], right.domain.get(axis, left.domain[axis]), rtol=1e-12, atol=0):
                 raise ValueError(
                     f"the parts of a sum span {axis} in {left.domain[axis]} and in {right.domain[axis]}; "
                     "give them the same interval"

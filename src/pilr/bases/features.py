@@ -16,9 +16,7 @@ from pilr.equation.form import compile_functions
 class _Scattered(Basis):
     def __init__(self, domain: Mapping[str, tuple[float, float]], size: int) -> None:
         if not isinstance(domain, Mapping) or not domain:
-            raise ValueError(
-                f"the domain must be a dict such as {{'t': (0, 1), 'x': (-1, 1)}}, got {domain!r}"
-            )
+            raise ValueError(f"the domain must be a dict such as {{'t': (0, 1), 'x': (-1, 1)}}, got {domain!r}")
         self.domain = {axis_name(a): _checks.interval(b, f"the interval of {a}") for a, b in domain.items()}
         self.size = size
 
@@ -42,18 +40,12 @@ class RandomFeatures(_Scattered):
     """
 
     def __init__(
-        self,
-        domain: Mapping[str, tuple[float, float]],
-        size: int,
-        random_state: Seed = None,
-        scale: float = 2.0,
+        self, domain: Mapping[str, tuple[float, float]], size: int, random_state: Seed = None, scale: float = 2.0
     ) -> None:
         super().__init__(domain, _checks.count(size, "size"))
         rng = _checks.generator(random_state)
         low, high = np.array(list(self.domain.values())).T[:, :, None]
-        self.slopes = (
-            rng.normal(0, _checks.number(scale, "scale", 0), (len(low), self.size)) * 2 / (high - low)
-        )
+        self.slopes = rng.normal(0, _checks.number(scale, "scale", 0), (len(low), self.size)) * 2 / (high - low)
         self.centres = rng.uniform(low, high, self.slopes.shape)
 
     def table(self, points: Points, orders: Orders) -> Array:
@@ -62,10 +54,7 @@ class RandomFeatures(_Scattered):
         for axis, slopes, centres in zip(self.axes, self.slopes, self.centres):
             inner += slopes * (points[axis][:, None] - centres)
             for _ in range(orders.get(axis, 0)):  # each derivative of tanh is a polynomial in tanh
-                factor, derivative = (
-                    factor * slopes,
-                    derivative.deriv() * np.polynomial.Polynomial([1, 0, -1]),
-                )
+                factor, derivative = (factor * slopes, derivative.deriv() * np.polynomial.Polynomial([1, 0, -1]))
         return factor * np.polynomial.polynomial.polyval(np.tanh(inner), derivative.coef)
 
 
@@ -74,12 +63,8 @@ class Functions(_Scattered):
 
     def __init__(self, domain: Mapping[str, tuple[float, float]], functions: Sequence[str]) -> None:
         self.functions = (functions,) if isinstance(functions, str) else tuple(functions)
-        if not self.functions or not all(
-            isinstance(text, str) and "=" not in text for text in self.functions
-        ):
-            raise ValueError(
-                f"functions must be a list of expressions such as ['1', 'cos(x)'], got {functions!r}"
-            )
+        if not self.functions or not all(isinstance(text, str) and "=" not in text for text in self.functions):
+            raise ValueError(f"functions must be a list of expressions such as ['1', 'cos(x)'], got {functions!r}")
         super().__init__(domain, len(self.functions))
         compile_functions(self.functions, self.axes, (0,) * len(self.axes))
 
@@ -87,16 +72,12 @@ class Functions(_Scattered):
         return 24 + math.ceil(4 * self.size ** (1 / max(len(self.domain) - 1, 1)))
 
     def table(self, points: Points, orders: Orders) -> Array:
-        program = compile_functions(
-            self.functions, self.axes, tuple(orders.get(axis, 0) for axis in self.axes)
-        )
+        program = compile_functions(self.functions, self.axes, tuple(orders.get(axis, 0) for axis in self.axes))
         out = np.empty((count_of(points), self.size))
         for k, column in enumerate(tape.broadcast(program, [points[axis] for axis in self.axes])):
             out[:, k] = column
         if not np.isfinite(out).all():
             row, k = np.argwhere(~np.isfinite(out))[0]
             where = ", ".join(f"{axis} = {points[axis][row]:g}" for axis in self.axes)
-            raise ValueError(
-                f"{self.functions[k]!r} or its derivative is not finite at {where}; narrow the domain"
-            )
+            raise ValueError(f"{self.functions[k]!r} or its derivative is not finite at {where}; narrow the domain")
         return out

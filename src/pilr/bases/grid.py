@@ -94,9 +94,7 @@ class Grid(Basis):
         self.domain = {name: (axis.start, axis.stop) for name, axis in self.axis.items()}
         self.shape = tuple(axis.size for axis in self.axis.values())
         self.size = math.prod(self.shape)
-        _checks.require_memory(
-            8.0 * self.size, f"One field on a grid of shape {self.shape}", "use fewer steps"
-        )
+        _checks.require_memory(8.0 * self.size, f"One field on a grid of shape {self.shape}", "use fewer steps")
         self.mask = None if mask is None else self.selection(mask, "mask")
         if self.mask is not None:
             self.size = int(self.mask.sum())
@@ -108,9 +106,7 @@ class Grid(Basis):
     def selection(self, chosen: Any, what: str) -> Array:
         """A boolean array of the grid's shape, from such an array or from a callable."""
         values = (
-            np.broadcast_to(call(chosen, self.mesh(), what), self.shape)
-            if callable(chosen)
-            else np.asarray(chosen)
+            np.broadcast_to(call(chosen, self.mesh(), what), self.shape) if callable(chosen) else np.asarray(chosen)
         )
         if values.shape != self.shape or not np.isin(values, (0, 1)).all():
             raise ValueError(
@@ -152,9 +148,7 @@ class Grid(Basis):
         if self.interpolation == "constant":
             positions = np.minimum(np.floor(positions), [axis.steps for axis in self.axis.values()])
         rules = [
-            axis.point_rule(
-                orders.get(name, 0), None if orders.get(name) else INTERPOLATIONS[self.interpolation]
-            )
+            axis.point_rule(orders.get(name, 0), None if orders.get(name) else INTERPOLATIONS[self.interpolation])
             for name, axis in self.axis.items()
         ]
         columns, values, status = stencils(self.lattice, rules, positions)
@@ -201,9 +195,7 @@ class Grid(Basis):
         along = self.axis[axis]
         positions = [np.arange(size, dtype=float) for size in self.shape]
         positions[k] = np.arange(along.size if along.periodic else along.size - order) + order / 2
-        rules = [
-            Rule(order, order + 1, order + 1) if j == k else Rule(0, 1, 1) for j in range(len(self.shape))
-        ]
+        rules = [Rule(order, order + 1, order + 1) if j == k else Rule(0, 1, 1) for j in range(len(self.shape))]
         places = np.stack(np.meshgrid(*positions, indexing="ij"), axis=-1).reshape(-1, len(positions))
         columns, values, status = stencils(self.lattice, rules, places)
         fits = status == windows.CENTRED

@@ -25,17 +25,13 @@ class BSpline(OneAxis):
     def along(self, x: Array, order: int) -> Local:
         cells = self.size - self.degree
         # The nudge keeps a point that is meant to lie on a knot in the cell to its right.
-        cell = np.clip(
-            np.floor((x - self.bounds[0]) / self.length * cells + 1e-9).astype(np.int64), 0, cells - 1
-        )
+        cell = np.clip(np.floor((x - self.bounds[0]) / self.length * cells + 1e-9).astype(np.int64), 0, cells - 1)
         values = np.ones((len(x), 1))
         for degree in range(1, self.degree + 1):  # de Boor's recurrence; the last steps differentiate
             first = cell[:, None] + np.arange(self.degree - degree + 1, self.degree + 1)
             low, high = self.knots[first], self.knots[first + degree]
             share = values / (high - low)
-            rise, fall = (
-                (degree, -degree) if degree > self.degree - order else (x[:, None] - low, high - x[:, None])
-            )
+            rise, fall = (degree, -degree) if degree > self.degree - order else (x[:, None] - low, high - x[:, None])
             values = np.zeros((len(x), degree + 1))
             values[:, 1:] = rise * share
             values[:, :-1] += fall * share

@@ -46,9 +46,7 @@ def tensor(sets: Iterable[Points]) -> dict[str, Array]:
     result: dict[str, Array] = {}
     for points in sets:
         before, here = count_of(result), count_of(points)
-        _checks.require_memory(
-            8.0 * before * here * (len(result) + 2), "A tensor grid of points", "use fewer"
-        )
+        _checks.require_memory(8.0 * before * here * (len(result) + 2), "A tensor grid of points", "use fewer")
         result = {axis: np.repeat(x, here) for axis, x in result.items()}
         result |= {axis: np.tile(x, before) for axis, x in points.items()}
     return result
@@ -86,9 +84,7 @@ def read_points(X: Any, axes: tuple[str, ...], name: str = "X") -> dict[str, Arr
             )
         columns = [_checks.real_array(X[found[axis]], f"{name}[{axis!r}]") for axis in axes]
         if any(column.ndim > 1 for column in columns) or len({column.size for column in columns} - {1}) > 1:
-            raise ValueError(
-                f"the columns of {name} have the shapes {[c.shape for c in columns]}; make them equal"
-            )
+            raise ValueError(f"the columns of {name} have the shapes {[c.shape for c in columns]}; make them equal")
         return dict(zip(axes, np.broadcast_arrays(*map(np.atleast_1d, columns))))
     array = _checks.real_array(X, name)
     if array.ndim == 1 and len(axes) == 1:

@@ -20,9 +20,7 @@ def axes_taken(function: Callable[..., Any], axes: tuple[str, ...], what: str) -
     if parameters is None or isinstance(function, np.ufunc | np.vectorize):
         if len(axes) == 1:
             return list(axes), []
-        raise ValueError(
-            f"cannot tell which axes {what} takes; wrap it, as in lambda {axes[-1]}: f({axes[-1]})"
-        )
+        raise ValueError(f"cannot tell which axes {what} takes; wrap it, as in lambda {axes[-1]}: f({axes[-1]})")
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     for p in named:
         if p.name not in axes and p.default is p.empty:
@@ -44,16 +42,12 @@ def call(function: Callable[..., Any], points: Points, what: str) -> Array:
     arguments = dict(zip(taken, (x.copy() for x in np.broadcast_arrays(*(points[axis] for axis in taken)))))
     shape = np.broadcast_shapes(*(x.shape for x in arguments.values()))
     try:
-        result = function(
-            *(arguments[axis] for axis in positional), **{axis: arguments[axis] for axis in named}
-        )
+        result = function(*(arguments[axis] for axis in positional), **{axis: arguments[axis] for axis in named})
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{what} failed on arrays of coordinates ({error}); use NumPy's functions, and np.where for `if`"
         ) from error
     values = _checks.real_array(result, what)
     if values.shape not in (shape, ()):
-        raise ValueError(
-            f"{what} returned shape {values.shape} for coordinates of shape {shape}; make them equal"
-        )
+        raise ValueError(f"{what} returned shape {values.shape} for coordinates of shape {shape}; make them equal")
     return values

@@ -16,12 +16,7 @@ class Fourier(OneAxis):
     """1, cos, sin, cos, sin, ... of 2 pi j x / period for j = 1..modes; the period defaults to b - a."""
 
     def __init__(
-        self,
-        axis: str,
-        bounds: tuple[float, float],
-        modes: int,
-        period: float | None = None,
-        constant: bool = True,
+        self, axis: str, bounds: tuple[float, float], modes: int, period: float | None = None, constant: bool = True
     ) -> None:
         self.modes = _checks.count(modes, "modes", least=0 if constant else 1)
         super().__init__(axis, bounds, 2 * self.modes + bool(constant))

@@ -123,9 +123,7 @@ def _compile(text: str, scope: Scope, flux: FluxAccuracy) -> Form:
         expr = lowering.lower(syntax.parse(text), flux)
         jets = lowering.symbols_in(expr, "field")
         known = lowering.symbols_in(expr, "axis", "constant", "varying", "weight")
-        unknown = [
-            s for s in known if lowering.atoms[s].kind != "axis" and lowering.atoms[s].name in scope.unknown
-        ]
+        unknown = [s for s in known if lowering.atoms[s].kind != "axis" and lowering.atoms[s].name in scope.unknown]
         slopes = [lowering.partial(expr, {s: sympy.S.One}) for s in jets + unknown]
         partials, inputs = slopes[: len(jets)], jets + known
         return Form(
@@ -145,9 +143,7 @@ def _compile(text: str, scope: Scope, flux: FluxAccuracy) -> Form:
         raise lowering.error("the nesting is too deep", "simplify or split it") from None
 
 
-def compile_form(
-    text: str, scope: Scope, params: Mapping[str, Any], flux: FluxAccuracy | None = None
-) -> Form:
+def compile_form(text: str, scope: Scope, params: Mapping[str, Any], flux: FluxAccuracy | None = None) -> Form:
     """The form of one equation or condition. Parameters stay symbols unless their values make it linear."""
     flux = flux or (0,) * len(scope.axes)
     form = _compile(text, scope, flux)

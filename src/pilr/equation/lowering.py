@@ -125,9 +125,7 @@ class Lowering:
             result = self._call(node.func.id, node.args, flux)
         factor = result.as_coeff_Mul()[0]
         if result.has(sympy.zoo, sympy.nan, sympy.I) or not math.isfinite(float(factor)):
-            raise self.error(
-                f"{syntax.quoted(ast.unparse(node))} is not finite and real", "check its numbers"
-            )
+            raise self.error(f"{syntax.quoted(ast.unparse(node))} is not finite and real", "check its numbers")
         return result
 
     def _name(self, name: str) -> Expr:
@@ -247,9 +245,7 @@ class Lowering:
         """The total derivative, by the chain rule."""
         for axis in (k for k, order in enumerate(orders) for _ in range(order)):
             rates = {
-                s: sympy.S.One
-                for s in self.symbols_in(expr, "axis")
-                if self.atoms[s].name == self.scope.axes[axis]
+                s: sympy.S.One for s in self.symbols_in(expr, "axis") if self.atoms[s].name == self.scope.axes[axis]
             }
             for s in self.symbols_in(expr, "field", "varying"):
                 raised = tuple(q + (k == axis) for k, q in enumerate(self.atoms[s].orders))

@@ -68,16 +68,12 @@ def split_derivative(name: str, axes: Sequence[str]) -> tuple[str, tuple[int, ..
 
 def _infer_field(equation: Equation, axes: tuple[str, ...]) -> str:
     taken = {*equation.params, *axes, "pi", "π"}
-    free = [
-        (name, inside) for text in equation.texts for name, inside in syntax.names(text) if name not in taken
-    ]
+    free = [(name, inside) for text in equation.texts for name, inside in syntax.names(text) if name not in taken]
     splits = {name: split_derivative(name, axes) for name, _ in free}
     guesses = (
         [split[0] for split in splits.values() if split],
         [name for name, inside in free if inside and not splits[name]],
-        [
-            name.rpartition("_")[0] for name in splits if "_" in name.strip("_")
-        ],  # along an axis that is lacking
+        [name.rpartition("_")[0] for name in splits if "_" in name.strip("_")],  # along an axis that is lacking
         [name for name in splits if not splits[name]],
     )
     shown = syntax.quoted("; ".join(equation.texts))
@@ -109,7 +105,5 @@ def scope_of(equation: Equation, axes: tuple[str, ...]) -> Scope:
         varying=tuple(name for name in params if name not in constants),
         unknown=tuple(name for name, value in params.items() if isinstance(value, Unknown | UnknownField)),
         # A term that vanishes must not widen the stencil.
-        values=tuple(
-            (name, 0.0) for name, value in params.items() if isinstance(value, float) and value == 0
-        ),
+        values=tuple((name, 0.0) for name, value in params.items() if isinstance(value, float) and value == 0),
     )

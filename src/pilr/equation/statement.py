@@ -50,9 +50,7 @@ class UnknownField:
     It starts as the constant `start`. Its smoothness is tuned with the fit.
     """
 
-    def __init__(
-        self, basis: Any, start: float = 0.0, bounds: tuple[float | None, float | None] | None = None
-    ) -> None:
+    def __init__(self, basis: Any, start: float = 0.0, bounds: tuple[float | None, float | None] | None = None) -> None:
         if not hasattr(basis, "domain"):
             raise ValueError(f"UnknownField takes a basis, such as BSpline('x', (0, 1), 12), got {basis!r}")
         self.basis = basis
@@ -110,8 +108,7 @@ class Equation:
         if params is not None and not isinstance(params, Mapping):
             raise ValueError(f"params must be a dict such as {{'c': 1.0}}, got {params!r}")
         self.params = {
-            identifier(name, "a parameter's name"): _parameter(name, value)
-            for name, value in (params or {}).items()
+            identifier(name, "a parameter's name"): _parameter(name, value) for name, value in (params or {}).items()
         }
         self.fields: tuple[str, ...] | None = None
         if fields is not None:

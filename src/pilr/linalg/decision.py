@@ -52,12 +52,7 @@ def default_rule(shape: tuple[int, ...], eps: float = EPS) -> Rule:
 
 
 def from_estimates(
-    value: int,
-    last: float,
-    following: float,
-    tolerance: float,
-    method: str,
-    slack: tuple[float, float] = (10, 1),
+    value: int, last: float, following: float, tolerance: float, method: str, slack: tuple[float, float] = (10, 1)
 ) -> Rank:
     """The verdict when sigma_r >= last / slack[0] and sigma_(r+1) <= following * slack[1]."""
     gap = float(last / following) if following > 0 and value else math.inf

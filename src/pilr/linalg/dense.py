@@ -76,17 +76,13 @@ class DensePrior(Subspace):
             self.triangle = triangle(self.rooted)
         else:  # each heavy row is the pivot of its own column, so no weight can swamp the rows of L
             heavy = np.diag(np.pad(math.sqrt(ratio) * parts.values, (0, size - rank)))
-            self.triangle, self.reflectors, self.blocks, _ = lapack.dtpqrt(
-                0, min(size, 32), heavy, self.rooted
-            )
+            self.triangle, self.reflectors, self.blocks, _ = lapack.dtpqrt(0, min(size, 32), heavy, self.rooted)
             self.logdet = 2 * float(np.log(np.abs(self.triangle.diagonal())).sum()) - parts.log_volume
 
     def _solve(self, vectors: Array, transposed: bool) -> Array:
         if self.triangle is None or not vectors.size:
             return vectors
-        return scipy.linalg.solve_triangular(
-            self.triangle, vectors.T, trans=int(transposed), check_finite=False
-        ).T
+        return scipy.linalg.solve_triangular(self.triangle, vectors.T, trans=int(transposed), check_finite=False).T
 
     def whiten(self, rows: Matrix) -> Array:
         return self._solve(dense(rows) if self.basis is None else rows @ self.basis, True)
@@ -107,20 +103,12 @@ class DensePrior(Subspace):
             return self.expand(lapack.dtpmqrt(0, self.reflectors, self.blocks, top, bottom, trans="T")[0].T)
         w = (along / parts.values) @ parts.basis[:, :rank].T
         for _ in range(2):
-            w -= self.expand(
-                self._solve((w if self.root is None else apply(self.root, w)) @ self.rooted, True)
-            )
+            w -= self.expand(self._solve((w if self.root is None else apply(self.root, w)) @ self.rooted, True))
         return w
 
 
 def refine(
-    inverse: Callable[[Array], Array],
-    design: Matrix,
-    penalty: Penalty,
-    xi: float,
-    nu: float,
-    y: Array,
-    b: Array | None,
+    inverse: Callable[[Array], Array], design: Matrix, penalty: Penalty, xi: float, nu: float, y: Array, b: Array | None
 ) -> Array:
     """Solves with an approximate H^-1, correcting by the residuals of the rows until they stop mattering."""
     D, L = penalty.constraints if nu else None, penalty.root
@@ -151,16 +139,9 @@ class DenseCholesky(Factor):
             if rows is not None and sp.issparse(rows):
                 H += weight * (rows.T @ rows).toarray()
             elif isinstance(rows, np.ndarray) and rows.size:
-                by_rows = rows.flags.c_contiguous
-                H = blas.dsyrk(
-                    weight,
-                    rows.T if by_rows else rows,
-                    1.0,
-                    H,
-                    trans=not by_rows,
-                    lower=True,
-                    overwrite_c=True,
-                )
+                step = max(int(2e10 / size**2), 256)  # pieces between which Ctrl-C is heard
+                for a in range(0, len(rows), step):
+                    H = blas.dsyrk(weight, rows[a : a + step].T, 1.0, H, lower=True, overwrite_c=True)
         if penalty.root is None:
             H[np.diag_indices(size)] += xi
         trace = float(np.trace(H))
@@ -180,9 +161,7 @@ class DenseCholesky(Factor):
             raise Unsuitable
         with blas_threads(True):
             return (
-                row_norms(
-                    scipy.linalg.solve_triangular(self.lower, dense(rows).T, lower=True, check_finite=False).T
-                )
+                row_norms(scipy.linalg.solve_triangular(self.lower, dense(rows).T, lower=True, check_finite=False).T)
                 ** 2
             )
 

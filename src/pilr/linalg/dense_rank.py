@@ -19,14 +19,10 @@ def by_svd(A: Array, rule: Rule) -> Rank:
         return from_spectrum(scipy.linalg.svdvals(_checks.real_array(A, "A"), check_finite=False), rule)
 
 
-def _estimates(
-    matrices: Sequence[Array], rules: Sequence[Rule], seed: int, kernel: bool
-) -> tuple[Array, Array]:
+def _estimates(matrices: Sequence[Array], rules: Sequence[Rule], seed: int, kernel: bool) -> tuple[Array, Array]:
     shape = max((A.shape for A in matrices), key=math.prod)
     if max(shape) < 3 * min(shape):
-        _checks.require_memory(
-            9.0 * math.prod(shape), f"The rank of a matrix of shape {shape}", "pass it sparse"
-        )
+        _checks.require_memory(9.0 * math.prod(shape), f"The rank of a matrix of shape {shape}", "pass it sparse")
     with blas_threads(len(matrices) == 1 and min(shape) > 256):
         return _native.estimate_ranks(matrices, rules, seed, kernel, get_threads())
 

@@ -16,9 +16,7 @@ from pilr.linalg.solver import Solver, require_consistent
 def _columns(value: Any, name: str, rows: int, of: str) -> Array:
     array = _checks.real_array(value, name)
     if array.ndim not in (1, 2) or len(array) != rows:
-        raise ValueError(
-            f"{name} has shape {array.shape}; it needs one row for each of the {rows} rows of {of}"
-        )
+        raise ValueError(f"{name} has shape {array.shape}; it needs one row for each of the {rows} rows of {of}")
     return np.ascontiguousarray(np.atleast_2d(array.T))
 
 
@@ -28,9 +26,7 @@ class Factorization:
     def __init__(self, Phi: Any, D: Any, xi: float, nu: float, T: Any = None) -> None:
         Phi, D = checked(Phi, "Phi"), checked(D, "D")
         if Phi.shape[1] != D.shape[1] or 0 in Phi.shape:
-            raise ValueError(
-                f"Phi has shape {Phi.shape} and D {D.shape}; they need the same columns, and Phi a row"
-            )
+            raise ValueError(f"Phi has shape {Phi.shape} and D {D.shape}; they need the same columns, and Phi a row")
         self._root = None
         if T is not None and D.shape[0]:
             if (T := checked(T, "T")).shape != (D.shape[0],) * 2:
@@ -42,10 +38,7 @@ class Factorization:
         self._weigh(xi, nu)
 
     def _weigh(self, xi: float, nu: float) -> None:
-        self.xi, self.nu = (
-            _checks.number(xi, "xi", least=0),
-            _checks.number(nu, "nu", least=0, allow_inf=True),
-        )
+        self.xi, self.nu = (_checks.number(xi, "xi", least=0), _checks.number(nu, "nu", least=0, allow_inf=True))
         self._factor = self._solver.factor(self.xi, self.nu)
 
     def with_weights(self, xi: float, nu: float) -> "Factorization":

@@ -56,28 +56,19 @@ class Fronts:
             kept = penalty.ordering["tree"] = pattern, _native.Tree(blocks, penalty.places(), get_threads())
         self.tree: _native.Tree = kept[1]
 
-    def cholesky(
-        self, data: float, xi: float, nu: float, limit: float
-    ) -> tuple[_native.Frontal | None, float]:
+    def cholesky(self, data: float, xi: float, nu: float, limit: float) -> tuple[_native.Frontal | None, float]:
         """The Cholesky factor and its condition number, if that is within the limit."""
-        largest, floor = (
-            data * self.bounds[0] + xi * self.bounds[1] + nu * self.bounds[2],
-            xi * self.penalty.floor,
-        )
+        largest, floor = (data * self.bounds[0] + xi * self.bounds[1] + nu * self.bounds[2], xi * self.penalty.floor)
         # Under a smoothness norm the weakest directions are smooth, so scattered data may well hold them.
         hope = floor + data * (self.penalty.root is not None) * float(np.sum(self.design.data**2)) / self.size
         if not largest <= limit * hope:
             return None, math.inf
         _checks.require_memory(10 * self.tree.entries, "The sparse factor", _SMALLER)
         weighted = zip((self.design, self.root, self.constraints), (data, xi, nu))
-        factor = self.tree.cholesky(
-            [(A.data, math.sqrt(weight), False) for A, weight in weighted], get_threads()
-        )
+        factor = self.tree.cholesky([(A.data, math.sqrt(weight), False) for A, weight in weighted], get_threads())
         if not factor.singular and largest > limit * floor:
             solve = functools.partial(solve_normal, factor)
-            floor = max(
-                floor, smallest_singular_value(solve, self.size, np.random.default_rng(0), 2) ** 2 / 3
-            )
+            floor = max(floor, smallest_singular_value(solve, self.size, np.random.default_rng(0), 2) ** 2 / 3)
         return (None, math.inf) if factor.singular or largest > limit * floor else (factor, largest / floor)
 
     @functools.cached_property
@@ -97,13 +88,9 @@ class Triangle:
     def __init__(self, fronts: Fronts, data: float, xi: float, nu: float, limit: float) -> None:
         self.fronts, self.weights = fronts, (data, xi, nu)
         with blas_threads(False):
-            self._factor, self.condition = (
-                fronts.cholesky(data, xi, nu, limit) if nu < math.inf else (None, math.inf)
-            )
+            self._factor, self.condition = fronts.cholesky(data, xi, nu, limit) if nu < math.inf else (None, math.inf)
         self.is_cholesky = self._factor is not None
-        self.heavy = (
-            1e35 * math.sqrt(data * fronts.bounds[0] + xi * fronts.bounds[1]) if nu == math.inf else 0.0
-        )
+        self.heavy = 1e35 * math.sqrt(data * fronts.bounds[0] + xi * fronts.bounds[1]) if nu == math.inf else 0.0
 
     def _qr(self, sides: tuple[list[Array | None], Array]) -> _native.Frontal:
         (data, xi, nu), fronts, tree = self.weights, self.fronts, self.fronts.tree
@@ -138,9 +125,7 @@ class Triangle:
 
     def solve(self, y: Array, b: Array | None, rough: bool = False) -> Array:
         data, xi, nu = self.weights
-        if self.is_cholesky and (
-            rough or self.condition <= 1e6
-        ):  # a first solve errs by eps times the condition
+        if self.is_cholesky and (rough or self.condition <= 1e6):  # a first solve errs by eps times the condition
             gradient = data * times(y, self.fronts.design)
             return self.inverse(gradient if b is None else gradient + nu * times(b, self.fronts.constraints))
         if self.is_cholesky:
@@ -182,9 +167,7 @@ class FrontalPrior(Prior):
     @functools.cached_property
     def gram(self) -> Gram:
         design = self.fronts.design
-        _checks.require_memory(
-            24.0 * design.shape[0] ** 2, "The kernel matrix of the observations", "give xi > 0"
-        )
+        _checks.require_memory(24.0 * design.shape[0] ** 2, "The kernel matrix of the observations", "give xi > 0")
         with blas_threads(design.shape[0] > 500):
             return Gram(self.triangle.factor.gram(native(design), get_threads()))
 
@@ -211,8 +194,7 @@ class FrontalPrior(Prior):
             return self._primal_score(misfit, xi)
 
         return Curve(
-            score,
-            self.gram.trace if is_dual else n * float(self.triangle.variances(design[:: n // 64 + 1]).mean()),
+            score, self.gram.trace if is_dual else n * float(self.triangle.variances(design[:: n // 64 + 1]).mean())
         )
 
 
@@ -253,15 +235,11 @@ class Unpenalised(FrontalFactor):
         super().__init__(fronts, 1e-30 * scale, nu, 0)
         probe = np.random.default_rng(0).standard_normal((1, fronts.size))
         self.undetermined = bool(
-            row_norms(
-                apply(fronts.root, self.triangle.inverse(times(apply(fronts.root, probe), fronts.root)))
-            )[0]
+            row_norms(apply(fronts.root, self.triangle.inverse(times(apply(fronts.root, probe), fronts.root))))[0]
             * self.xi
             > 1e-7 * math.sqrt(fronts.bounds[1])
         )
-        if (
-            self.undetermined and nu < math.inf
-        ):  # all the rows become constraints, met in the least-squares sense
+        if self.undetermined and nu < math.inf:  # all the rows become constraints, met in the least-squares sense
             self.size = math.sqrt(fronts.bounds[0] + nu * fronts.bounds[2]) or 1.0
             numbers = [
                 (fronts.design.data, 1 / self.size, True),
@@ -290,9 +268,7 @@ class Unpenalised(FrontalFactor):
 
     def variances(self, rows: Matrix) -> Array:
         values = super().variances(rows)
-        return np.where(
-            values * self.xi * self.fronts.bounds[1] > 1e-10 * row_norms(csr(rows)) ** 2, np.inf, values
-        )
+        return np.where(values * self.xi * self.fronts.bounds[1] > 1e-10 * row_norms(csr(rows)) ** 2, np.inf, values)
 
     def logdet(self) -> float:
         return -math.inf if self.undetermined else super().logdet()

@@ -46,9 +46,7 @@ def native(A: Matrix) -> tuple[Array, Array, Array, int]:
 def dense(A: Matrix) -> Array:
     if not sp.issparse(A):
         return A
-    _checks.require_memory(
-        8.0 * A.shape[0] * A.shape[1], f"A dense matrix of shape {A.shape}", "keep it sparse"
-    )
+    _checks.require_memory(8.0 * A.shape[0] * A.shape[1], f"A dense matrix of shape {A.shape}", "keep it sparse")
     return A.toarray()
 
 
@@ -75,9 +73,7 @@ def scaled(A: Matrix, rows: Array | None = None, columns: Array | None = None) -
         A = A if rows is None else A * rows[:, None]
         return A if columns is None else A * columns
     data = A.data if rows is None else A.data * np.repeat(rows, np.diff(A.indptr))
-    result = sp.csr_array(
-        (data if columns is None else data * columns[A.indices], A.indices, A.indptr), shape=A.shape
-    )
+    result = sp.csr_array((data if columns is None else data * columns[A.indices], A.indices, A.indptr), shape=A.shape)
     result.has_canonical_format = A.has_canonical_format
     return result
 

@@ -26,9 +26,7 @@ def _is_circulant(template: Template, shape: tuple[int, ...]) -> bool:
     if rows != width or (np.bincount(template.row, minlength=rows) != len(template.row) // rows).any():
         return False
     moved = np.subtract(np.unravel_index(template.place, shape), np.unravel_index(template.row, shape))
-    offsets = (template.level * width + np.ravel_multi_index(tuple(moved), shape, mode="wrap")).reshape(
-        rows, -1
-    )
+    offsets = (template.level * width + np.ravel_multi_index(tuple(moved), shape, mode="wrap")).reshape(rows, -1)
     order = np.argsort(offsets, axis=1)
     return all(
         (x == x[0]).all()
@@ -59,9 +57,7 @@ class Modes:
         for template in recurrence.constraints:
             first_row, own = np.zeros((self.width, template.shape[2])), template.row == 0
             first_row[template.level[own], template.place[own]] = template.value[own]
-            self.symbols.append(
-                np.ascontiguousarray(self.transform(first_row).conj().T) * math.sqrt(template.shape[2])
-            )
+            self.symbols.append(np.ascontiguousarray(self.transform(first_row).conj().T) * math.sqrt(template.shape[2]))
 
         first, observed = first_levels(self.design, recurrence)
         span = max(observed.shape[1], self.width - 1)
@@ -73,12 +69,8 @@ class Modes:
         rows[self.rank[observed.row], observed.level, observed.place] = observed.value
         # A real transform keeps one of each conjugate pair, which must count twice.
         kept = np.arange(self.shape[-1] // 2 + 1)
-        twice = np.broadcast_to(
-            (kept > 0) & (2 * kept < self.shape[-1]), (*self.shape[:-1], len(kept))
-        ).ravel()
-        self.weights = np.ascontiguousarray(
-            np.moveaxis(self.transform(rows).conj() * np.sqrt(1 + twice), -1, 0)
-        )
+        twice = np.broadcast_to((kept > 0) & (2 * kept < self.shape[-1]), (*self.shape[:-1], len(kept))).ravel()
+        self.weights = np.ascontiguousarray(np.moveaxis(self.transform(rows).conj() * np.sqrt(1 + twice), -1, 0))
 
     def transform(self, levels: Array) -> Array:
         """The unitary FFT of the last dimension, which is one level."""
@@ -136,9 +128,7 @@ class ModalPrior(Prior):
         gram = Gram(_native.gram_of_modes(self.bands, modes.weights, modes.first, get_threads()))
         if modes.width > 2:  # the covariance of a state of several levels can lose digits, so it is checked
             probe = np.cos(np.arange(len(modes.first)))
-            direct = apply(modes.design, self.inverse(times(probe[None, modes.rank], modes.design)))[
-                0, modes.order
-            ]
+            direct = apply(modes.design, self.inverse(times(probe[None, modes.rank], modes.design)))[0, modes.order]
             if not np.abs(direct - gram.matrix @ probe).max() <= 1e-12 * gram.trace:
                 raise Unsuitable
         return gram

@@ -36,9 +36,7 @@ class Recurrence(NamedTuple):
     axis: int
     constraints: list[Template]
     root: Callable[[], list[Template]]
-    split: Callable[
-        [Array], list[Array]
-    ]  # b as one array (repeats, rows) for each template of the constraints
+    split: Callable[[Array], list[Array]]  # b as one array (repeats, rows) for each template of the constraints
 
     @property
     def levels(self) -> int:

@@ -97,9 +97,7 @@ def rank(A: Any, tol: float | None = None, method: str = "auto", random_state: S
         return ranks_of([_read(A, tol)], method, random_state)[0]
     results = ranks_of((_read(item, tol) for item in A), method, random_state)
     columns = zip(dataclasses.fields(Rank), (int, bool, float, float, str))
-    return Rank(
-        *(np.array([getattr(result, field.name) for result in results], kind) for field, kind in columns)
-    )
+    return Rank(*(np.array([getattr(result, field.name) for result in results], kind) for field, kind in columns))
 
 
 def warn_if_ambiguous(result: Rank, what: str, remedy: str) -> None:

@@ -16,8 +16,11 @@ from pilr._threads import blas_threads
 from pilr._types import Array, Matrix
 
 
-class Unsuitable(Exception):
-    """This route cannot solve the problem accurately, so the next should be tried."""
+class Unsuitable(ValueError):
+    """This route cannot solve the problem accurately, so the next should be tried. The user sees the last one."""
+
+    def __str__(self) -> str:
+        return "the system is singular to working precision; check its scaling, or raise xi"
 
 
 class Score(NamedTuple):

@@ -173,7 +173,7 @@ class _Chain(Factor):
                         return question(factor)
                 except Unsuitable:
                     continue
-        raise ValueError("the system is singular to working precision; check its scaling, or raise xi")
+        raise Unsuitable
 
     def solve(self, y: Array, b: Array | None) -> Array:
         w, self.name = self._ask(lambda factor: (factor.solve(y, b), factor.name))
@@ -200,5 +200,6 @@ def require_consistent(D: Matrix, w: Array, b: Array, magnitude: Matrix | None =
         row = int(errors.max(axis=0).argmax())
         raise InconsistentError(
             f"no coefficients satisfy all the constraints: at best row {row} misses by {errors.max():.1e} of its size. "
-            "Check that the conditions agree with each other and with the source, enlarge the basis, or give a finite nu"
+            "Check that the conditions agree with each other and with the source, enlarge the basis, or give "
+            "a finite nu"
         )

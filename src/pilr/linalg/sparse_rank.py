@@ -42,16 +42,12 @@ def _largest(A: Matrix) -> float:
 def _by_qr(A: Matrix, tolerance: float, places: Array | None, rng: np.random.Generator) -> Rank:
     threads = get_threads()
     tree = _native.Tree([native(A)], places, threads)
-    _checks.require_memory(
-        16 * tree.entries, "The sparse QR of this matrix", "reorder or drop its dense rows"
-    )
+    _checks.require_memory(16 * tree.entries, "The sparse QR of this matrix", "reorder or drop its dense rows")
     # Up to one row and one column are dropped for each that there is, and together they must stay below the cut.
     least = max(tolerance / math.sqrt(max(A.shape)), min(tolerance / 4, 1e-14))
     factor = tree.qr([(A.data, 1.0, True)], (0.0, least, least / 8), None, threads)
     last = (
-        smallest_singular_value(functools.partial(solve_normal, factor), A.shape[1], rng)
-        if factor.rank
-        else math.inf
+        smallest_singular_value(functools.partial(solve_normal, factor), A.shape[1], rng) if factor.rank else math.inf
     )
     following = factor.dropped if factor.rank < min(A.shape) else 0.0
     return from_estimates(factor.rank, last, following, tolerance, "sparse-qr")
@@ -82,9 +78,7 @@ def sparse_rank(A: Matrix, rule: Rule, rng: np.random.Generator, places: Array |
 
 def sparse_null_space(penalty: Penalty, nullity: int) -> Array:
     """An orthonormal basis of the kernel of the constraints, from projections of random vectors."""
-    _checks.require_memory(
-        40.0 * penalty.size * nullity, f"A null space of dimension {nullity}", "use a coarser grid"
-    )
+    _checks.require_memory(40.0 * penalty.size * nullity, f"A null space of dimension {nullity}", "use a coarser grid")
     if nullity == 0:
         return np.empty((penalty.size, 0))
     prior = Solver(None, penalty).prior(math.inf)

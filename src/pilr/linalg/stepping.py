@@ -24,11 +24,7 @@ class _Stepper:
     """What depends on the constraints alone."""
 
     def __init__(self, recurrence: Recurrence) -> None:
-        self.recurrence, self.levels, self.width = (
-            recurrence,
-            recurrence.levels,
-            math.prod(recurrence.level_shape),
-        )
+        self.recurrence, self.levels, self.width = (recurrence, recurrence.levels, math.prod(recurrence.level_shape))
         self.depth = max(max(t.shape[1] for t in recurrence.constraints) - 1, 1)
         self.state = self.depth * self.width
         if self.state > min(2500, 30 * self.levels) or self.levels <= 2 * self.depth:
@@ -57,22 +53,13 @@ class _Stepper:
         """Rows that end within the first state restrict it; all later levels must have the same square set."""
         depth, width = self.depth, self.width
         later, initial = [], []
-        self.first_step: list[
-            int
-        ] = []  # for each template, the repeat whose rows first reach past the first state
+        self.first_step: list[int] = []  # for each template, the repeat whose rows first reach past the first state
         for template in self.recurrence.constraints:
-            block, span, start, repeats = (
-                template.dense(),
-                template.shape[1],
-                template.start,
-                template.repeats,
-            )
+            block, span, start, repeats = (template.dense(), template.shape[1], template.start, template.repeats)
             early = min(max(depth - span + 1 - start, 0), repeats)
             self.first_step.append(early)
             for level in range(start, start + early):
-                initial.append(
-                    np.pad(block, ((0, 0), (level, depth - span - level), (0, 0))).reshape(len(block), -1)
-                )
+                initial.append(np.pad(block, ((0, 0), (level, depth - span - level), (0, 0))).reshape(len(block), -1))
             if early < repeats:
                 if repeats - early != self.levels - depth:
                     raise Unsuitable
@@ -112,9 +99,7 @@ class _Stepper:
         """R with R'R = the sum over the repeats of (rows T^l)'(rows T^l)."""
         total = rows[:0]
         for bit in range(repeats.bit_length()):
-            power = self.powers[
-                min(bit, len(self.powers) - 1)
-            ]  # the clamp is reached only with nothing to move
+            power = self.powers[min(bit, len(self.powers) - 1)]  # the clamp is reached only with nothing to move
             if repeats >> bit & 1:
                 total = triangle(np.vstack([rows, total @ power]))
             if repeats >> bit > 1:

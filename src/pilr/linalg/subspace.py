@@ -39,9 +39,7 @@ class Subspace(Prior):
         beside, squares = float(np.sum((misfit - left @ along) ** 2)), values**2
 
         def score(xi: float) -> Score:
-            return Score(
-                beside + float(along**2 @ (xi / (squares + xi))), float(np.log1p(squares / xi).sum())
-            )
+            return Score(beside + float(along**2 @ (xi / (squares + xi))), float(np.log1p(squares / xi).sum()))
 
         return Curve(score, float(squares.max(initial=0)))
 

@@ -21,9 +21,7 @@ class Cell(NamedTuple):
 
 def _figure(weak: bool) -> list[Cell]:
     return [
-        Cell(
-            f"{problem}, n = {n}", problem, ((argument, size), ("weak", weak)), n, printed_dimension=dimension
-        )
+        Cell(f"{problem}, n = {n}", problem, ((argument, size), ("weak", weak)), n, printed_dimension=dimension)
         for problem, argument, sizes, counts, dimension in (
             ("oscillator", "modes", (2, 4, 8, 16), (10, 20, 40), 2),
             ("diffusion", "d_x", (10, 15, 20, 25), (20, 50, 100), 5),

@@ -30,9 +30,7 @@ def variety_of(cell: Cell, seed: int) -> Variety:
     if not cell.dropped:
         return variety
     # With one order of dropping for each seed, a setting with fewer rows keeps a subset of them.
-    return variety.select(
-        np.sort(np.random.default_rng([seed, 1]).permutation(variety.n_constraints)[cell.dropped :])
-    )
+    return variety.select(np.sort(np.random.default_rng([seed, 1]).permutation(variety.n_constraints)[cell.dropped :]))
 
 
 def fits(cell: Cell, seed: int) -> tuple[dict[str, PILR], Array, Array, gallery.Solution]:
@@ -63,9 +61,7 @@ def _trial(cell: Cell, seed: int) -> dict[str, Any]:
         for kind, target in targets.items()
     }
     if dict(cell.arguments).get("holds_solution") is False:
-        found["approximation"] = float(
-            np.mean((PILR(variety, xi=0, nu=0).fit(X, clean).predict(X) - clean) ** 2)
-        )
+        found["approximation"] = float(np.mean((PILR(variety, xi=0, nu=0).fit(X, clean).predict(X) - clean) ** 2))
     sizes = {"d": variety.n_coefficients, "d_V": variety.dimension().value} if seed == 0 else {}
     return {"errors": found, "sizes": sizes, "warnings": {warning.category.__name__ for warning in caught}}
 
@@ -79,23 +75,12 @@ def run(
     """
     tasks = [joblib.delayed(_trial)(cell, seed) for cell in cells for seed in range(seeds)]
     trials = list(
-        tqdm(
-            joblib.Parallel(jobs, return_as="generator")(tasks),
-            label,
-            len(tasks),
-            disable=label is None,
-            leave=False,
-        )
+        tqdm(joblib.Parallel(jobs, return_as="generator")(tasks), label, len(tasks), disable=label is None, leave=False)
     )
     rows = []
     for k, cell in enumerate(cells):
         own = trials[k * seeds : (k + 1) * seeds]
         errors = {key: [trial["errors"][key] for trial in own] for key in own[0]["errors"]}
         warned = sorted(set().union(*(trial["warnings"] for trial in own)))
-        rows.append(
-            cell._asdict()
-            | {"arguments": dict(cell.arguments), "warnings": warned}
-            | own[0]["sizes"]
-            | errors
-        )
+        rows.append(cell._asdict() | {"arguments": dict(cell.arguments), "warnings": warned} | own[0]["sizes"] | errors)
     return rows

@@ -22,18 +22,12 @@ def table(rows: list[dict[str, Any]]) -> str:
     for row in rows:
         printed = [shown(row[f"printed_{key}"]) for key in ("dimension", "ridge", "pilr")]
         ours = [f"{np.mean(row[f'{m}_noisy']):.3g} ({np.mean(row[f'{m}_clean']):.2g})" for m in METHODS]
-        lines.append(
-            [row["group"].split(",")[0], *(str(row[key]) for key in ("n", "d", "d_V")), *printed, *ours]
-        )
+        lines.append([row["group"].split(",")[0], *(str(row[key]) for key in ("n", "d", "d_V")), *printed, *ours])
     if "approximation" in rows[0]:
-        for line, text in zip(
-            lines, ["approximation", *(f"{np.mean(row['approximation']):.3g}" for row in rows)]
-        ):
+        for line, text in zip(lines, ["approximation", *(f"{np.mean(row['approximation']):.3g}" for row in rows)]):
             line.append(text)
     columns = [column for column in zip(*lines) if any(column[1:])]
-    padded = [
-        [text.ljust(max(map(len, column))) for text in (column[0], "", *column[1:])] for column in columns
-    ]
+    padded = [[text.ljust(max(map(len, column))) for text in (column[0], "", *column[1:])] for column in columns]
     return "\n".join(
         "|" + "|".join("-" * (len(t) + 2) if k == 1 else f" {t} " for t in line) + "|"
         for k, line in enumerate(zip(*padded))
@@ -62,10 +56,7 @@ def pictures(name: str, rows: list[dict[str, Any]], folder: Path) -> None:
     for group, ax in zip(groups, figure.subplots(len(groups) // across, across, squeeze=False).flat):
         own = [row for row in rows if row["group"] == group]
         plot.errors(
-            [row[key] for row in own],
-            {LABELS[m]: [row[f"{m}_clean"] for row in own] for m in METHODS},
-            key,
-            ax,
+            [row[key] for row in own], {LABELS[m]: [row[f"{m}_clean"] for row in own] for m in METHODS}, key, ax
         )
         ax.set(title=group, ylabel="error against the clean field")
         ax.get_legend().remove()

@@ -32,7 +32,8 @@ def _operator(matrix: Matrix) -> Operator:
 
 
 def _registers(block: Block, tape: Tape) -> Array:
-    """A tape's registers in pieces of rows, with the known values in place. One piece serves if they are all numbers."""
+    """A tape's registers in pieces of rows, with the known values in place. One piece serves if they are all
+    numbers."""
     jets = len(block.form.jets)
     shape = block.rows.shape if any(map(np.ndim, block.known)) else (descent.PIECE,)
     rows = math.prod(shape)
@@ -52,9 +53,7 @@ def _pieces(system: System) -> tuple[Operator, Operator | None, tuple[Pointwise,
     jets, weights, forms = [], [], []
     for block in system.blocks:
         count, rows = len(block.form.jets), math.prod(block.rows.shape)
-        jets += [
-            sp.csr_array(block.rows.assemble([float(j == k) for j in range(count)])) for k in range(count)
-        ]
+        jets += [sp.csr_array(block.rows.assemble([float(j == k) for j in range(count)])) for k in range(count)]
         weights.append(sp.csr_array(block.weigh(sp.eye_array(rows, format="csr"))))
         tape = block.form.gradient
         forms.append(Pointwise(tape.operations, tape.outputs, _registers(block, tape), rows))
@@ -82,8 +81,7 @@ def fit(
     for name in options or ():
         _checks.choice(name, "a key of solver_options", DEFAULTS)
     rate, decay, patience = (
-        _checks.number((options or {}).get(name, value), name, least=1e-300)
-        for name, value in DEFAULTS.items()
+        _checks.number((options or {}).get(name, value), name, least=1e-300) for name, value in DEFAULTS.items()
     )
     if "adam" not in system.shared:
         system.shared["adam"] = _pieces(system)
@@ -109,9 +107,7 @@ def fit(
     epochs, done, stopped = epochs or 2000, 0, False
     while done < epochs and not stopped:  # in short runs, between which Ctrl-C is heard
         until = min(done + max(2 * 10**7 // (len(B.value) + 1), 1), epochs)
-        done, stopped = descent.adam(
-            problem, forms, state, record, done, until, rate, decay, patience, tol or 1e-4
-        )
+        done, stopped = descent.adam(problem, forms, state, record, done, until, rate, decay, patience, tol or 1e-4)
     if record[0] == math.inf:
         raise ValueError("the equation is not finite at w = 0, where Adam starts; use solver='auto'")
     return state[3].copy(), stopped and math.isfinite(state[0].sum()), done

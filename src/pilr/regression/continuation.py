@@ -29,9 +29,7 @@ def smooth_start(system: System, frame: Frame, route: str) -> tuple[Array, float
     wanted = min(frame.observations.n, frame.design.shape[0], system.width) / 2
 
     def excess(log: float) -> float:  # the slope of the log-determinant in log xi is the hat matrix's trace
-        return (
-            curve.score(math.exp(log - 0.5)).log_ratio - curve.score(math.exp(log + 0.5)).log_ratio - wanted
-        )
+        return curve.score(math.exp(log - 0.5)).log_ratio - curve.score(math.exp(log + 0.5)).log_ratio - wanted
 
     high = math.log(curve.top or 1.0)
     above = excess(high)
@@ -46,9 +44,7 @@ def smooth_start(system: System, frame: Frame, route: str) -> tuple[Array, float
                 )
             )
             break
-        if (
-            below - above < 0.02 * wanted < above + wanted - 0.1 * wanted
-        ):  # repeated points cannot give so many
+        if below - above < 0.02 * wanted < above + wanted - 0.1 * wanted:  # repeated points cannot give so many
             break
         high, above = high - 4, below
     xi = math.exp(high)

@@ -151,25 +151,19 @@ class PILR(RegressorMixin, BaseEstimator):
             if self.variety.system.unknowns.size or self.radius is not None:
                 raise ValueError("solver='adam' takes neither unknowns nor a radius; use solver='auto'")
         elif self.solver_options:
-            raise ValueError(
-                f"solver_options {list(self.solver_options)} are for solver='adam'; this solver has none"
-            )
+            raise ValueError(f"solver_options {list(self.solver_options)} are for solver='adam'; this solver has none")
         return Settings(
             solver,
             None if self.max_iter is None else _checks.count(self.max_iter, "max_iter"),
             None if self.tol is None else _checks.number(self.tol, "tol", least=1e-16),
             self.solver_options,
-            None
-            if self.radius is None
-            else _checks.number(self.radius, "radius", least=1e-150, allow_inf=True),
+            None if self.radius is None else _checks.number(self.radius, "radius", least=1e-150, allow_inf=True),
         )
 
     def _read(self, variety: Variety, X: Any, y: Any, sample_weight: Any) -> Data:
         points = variety.basis.read(X)
         return Data(
-            points,
-            read_targets(y, variety.fields, count_of(points)),
-            read_weights(sample_weight, count_of(points)),
+            points, read_targets(y, variety.fields, count_of(points)), read_weights(sample_weight, count_of(points))
         )
 
     def _validated(self, fitter: Fitter, data: Data, request: Request) -> tuple[Fit, dict[str, Array]]:
@@ -177,9 +171,7 @@ class PILR(RegressorMixin, BaseEstimator):
         if request.xi is None or request.nu is None:
             likeliest = fitter.tuned(request).posterior.choice
             xi = request.xi or [likeliest.xi * 10 ** (k / 2) for k in range(-4, 5)]
-            around = Request(
-                xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order]
-            )
+            around = Request(xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order])
             choices = [choice._replace(weights=likeliest.weights) for choice in around.product()]
         errors = validation_errors(
             fitter.system, data, splits, request, choices, fitter.settings, self.n_jobs, fitter.tick
@@ -189,12 +181,11 @@ class PILR(RegressorMixin, BaseEstimator):
             train, held = (Observations.of(self.variety.basis, data.take(rows)) for rows in splits[0])
             fitter = Fitter(fitter.system, train, fitter.settings, fitter.tick)
         results = {
-            name: np.array([choice[k] for choice in choices])
-            for k, name in enumerate(("xi", "nu", "smoothness"))
+            name: np.array([choice[k] for choice in choices]) for k, name in enumerate(("xi", "nu", "smoothness"))
         }
-        return fitter.given(
-            fitter.frame(request), choices[int(errors.argmin())], validation=held
-        ), results | {"error": errors}
+        return fitter.given(fitter.frame(request), choices[int(errors.argmin())], validation=held), results | {
+            "error": errors
+        }
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "PILR":
         """Fit y, shape (n,) or (n, fields), at the points X, shape (n, axes). NaN in y means not observed.
@@ -206,22 +197,23 @@ class PILR(RegressorMixin, BaseEstimator):
         # Idle BLAS threads spin against ours, so only the steps that gain by them ask for them.
         with blas_threads(False), _progress(self.verbose) as tick:
             fitter = Fitter(self.variety.system, Observations.of(self.variety.basis, data), settings, tick)
-            fit, results = (
-                (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request)
-            )
+            fit, results = (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request)
             choice, fit = fit.posterior.choice, fitter.within_radius(fit)
         fitter.check(fit, request)
         self._adopt(self.variety, fit, choice.xi)
         if results is not None:
             self.cv_results_ = results
         if not fit.converged:
-            message = f"the fit did not converge in {fit.iterations} steps; raise max_iter, start the unknowns nearer, or check the equation"
+            message = (
+                f"the fit did not converge in {fit.iterations} steps; "
+                "raise max_iter, start the unknowns nearer, or check the equation"
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         widths = row_norms(fit.posterior.theta_root)
-        if lost := [
-            name for name, part in self.variety.system.unknowns.slices.items() if np.isinf(widths[part]).any()
-        ]:
-            message = f"the data do not determine {', '.join(map(repr, lost))}; fix a value, or observe where it matters"
+        if lost := [name for name, part in self.variety.system.unknowns.slices.items() if np.isinf(widths[part]).any()]:
+            message = (
+                f"the data do not determine {', '.join(map(repr, lost))}; fix a value, or observe where it matters"
+            )
             warnings.warn(message, AccuracyWarning, stacklevel=2)
         return self
 
@@ -267,12 +259,7 @@ class PILR(RegressorMixin, BaseEstimator):
         parts = {k: part for k in range(fields) if len((part := data.of_field(k)).targets[0])}
         predicted = {k: self.predict(part.points).reshape(-1, fields)[:, k] for k, part in parts.items()}
         return float(
-            np.mean(
-                [
-                    r2_score(part.targets[0], predicted[k], sample_weight=part.weights)
-                    for k, part in parts.items()
-                ]
-            )
+            np.mean([r2_score(part.targets[0], predicted[k], sample_weight=part.weights) for k, part in parts.items()])
         )
 
     @property
@@ -286,9 +273,7 @@ class PILR(RegressorMixin, BaseEstimator):
         """sqrt(p' T p) at the fit."""
         system = self._fitted.system.at(self._fitted.point.theta)
         residual = system.residual(self.coef_)
-        return float(
-            np.linalg.norm(residual if system.weight_root is None else system.weight_root @ residual)
-        )
+        return float(np.linalg.norm(residual if system.weight_root is None else system.weight_root @ residual))
 
     @property
     def effective_dimension_(self) -> float:

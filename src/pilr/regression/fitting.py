@@ -40,11 +40,7 @@ class Fitter:
     """Fits of one system to one set of observations. Candidates that follow each other share what they can."""
 
     def __init__(
-        self,
-        system: System,
-        observations: Observations,
-        settings: Settings,
-        tick: Callable[[], object] = lambda: None,
+        self, system: System, observations: Observations, settings: Settings, tick: Callable[[], object] = lambda: None
     ) -> None:
         self.system, self.observations, self.settings, self.tick = system, observations, settings, tick
         self.route = "auto" if settings.solver == "adam" else settings.solver
@@ -54,9 +50,7 @@ class Fitter:
         self._starts: dict[float, Point] = {}
 
     def frame(self, request: Request) -> Frame:
-        return (
-            natural_frame(self.system, self.observations) if request.xi is None else Frame(self.observations)
-        )
+        return natural_frame(self.system, self.observations) if request.xi is None else Frame(self.observations)
 
     def problem(self, frame: Frame) -> Linear:
         if self._problem is None or self._problem.frame is not frame:
@@ -93,9 +87,7 @@ class Fitter:
         if self.is_linear:
             problem = self.problem(frame).weighted(choice.weights)
             v, factor = problem.solve(choice)
-            posterior = Posterior(
-                self.system, frame, choice, Point(frame.to_w(v), np.empty(0), none), self.route
-            )
+            posterior = Posterior(self.system, frame, choice, Point(frame.to_w(v), np.empty(0), none), self.route)
             posterior.problem, posterior.factor = problem, factor
             return Fit(posterior, factor.name)
         steps, tol = settings.max_iter or 100, tol or settings.tol or 1e-7
@@ -145,9 +137,7 @@ class Fitter:
             seen = np.isfinite(noise) & np.array([field.n >= 5 for field in self.observations.fields])
             if seen.sum() < 2 or np.ptp(np.log((noise * frame.trust)[seen])) < 0.1:
                 break
-            frame = Frame(
-                self.observations, frame.offset, frame.scales, np.where(seen, noise[seen][0] / noise, 1.0)
-            )
+            frame = Frame(self.observations, frame.offset, frame.scales, np.where(seen, noise[seen][0] / noise, 1.0))
             fit = self._tuned(frame, request, point())
         return fit
 
@@ -165,9 +155,7 @@ class Fitter:
             if choice.order == 0 and frame.offset is None and frame.scales is None:
                 return self.given(frame, choice._replace(xi=choice.xi + unit * math.exp(log)), point)
             found = self.given(frame.with_ridge(unit * math.exp(log)), choice, point)
-            return found._replace(
-                posterior=Posterior(self.system, frame, choice, found.posterior.point, self.route)
-            )
+            return found._replace(posterior=Posterior(self.system, frame, choice, found.posterior.point, self.route))
 
         def excess(log: float) -> float:
             return float(np.linalg.norm(shrunk(log).posterior.point.w)) / radius - 1
@@ -192,11 +180,7 @@ class Fitter:
                         f"the fit misses the constraints by {violation:.1e} of their size, and no step helps. "
                         "Use fewer trials or conditions, a larger basis, or a finite nu"
                     )
-            elif (
-                posterior.problem.b is not None
-                and fit.solver != "reduced"
-                and (b := system.rhs()) is not None
-            ):
+            elif posterior.problem.b is not None and fit.solver != "reduced" and (b := system.rhs()) is not None:
                 require_consistent(
                     system.matrix(None),
                     posterior.point.w[None],

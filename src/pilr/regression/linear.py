@@ -38,19 +38,13 @@ class Linear:
         self._solver: Solver | None = None
 
     def weighted(self, weights: Array | None) -> "Linear":
-        return (
-            self
-            if weights is self.penalty.weights
-            else Linear(self.frame, self.system, self.route, self.w, weights)
-        )
+        return self if weights is self.penalty.weights else Linear(self.frame, self.system, self.route, self.w, weights)
 
     @functools.cached_property
     def b(self) -> Array | None:
         system, offset = self.system, self.frame.offset
         if self.w is not None:
-            return self.penalty.constraints @ self.frame.to_v(self.w) - self.penalty.side(
-                system.residual(self.w)
-            )
+            return self.penalty.constraints @ self.frame.to_v(self.w) - self.penalty.side(system.residual(self.w))
         b = system.rhs() if offset is None else -system.residual(offset)
         if offset is not None and system.rhs() is None and system.basis.is_local:
             # Where constants solve the equation only rounding is left, and a source would be work for nothing.

@@ -31,9 +31,7 @@ class GaussNewton:
     def linearized(self, frame: Frame, point: Point, weights: Array | None) -> Linear:
         return Linear(frame, self.system.at(point.theta), self.route, point.w, weights)
 
-    def minimize(
-        self, frame: Frame, choice: Choice, point: Point, steps: int, tol: float
-    ) -> tuple[Point, bool]:
+    def minimize(self, frame: Frame, choice: Choice, point: Point, steps: int, tol: float) -> tuple[Point, bool]:
         """The point reached, and whether another step would gain less than `tol` of the objective."""
         pressure, previous = 0.0, 0.0
         has_fields = any(isinstance(spec, UnknownField) for spec in self.system.unknowns.specs.values())
@@ -42,16 +40,12 @@ class GaussNewton:
             step = self.latest = Step(self, frame, choice, point, retune=has_fields and k < 2)
             self.iterations += 1
             self.tick()
-            if (
-                choice.nu == math.inf and not step.is_feasible
-            ):  # the weight of the violation in an exact penalty
+            if choice.nu == math.inf and not step.is_feasible:  # the weight of the violation in an exact penalty
                 pressure = max(pressure, 3 * (step.aim - step.fit) / step.norm, 1e-3 * step.fit / step.norm)
             moved, gain = step.take(pressure)
             point = moved or step.point
             # Gains fall geometrically near the end, which foretells the next one.
-            foretold = (
-                gain * gain / previous if gain < min(previous, 100 * tol) and step.length == 1 else gain
-            )
+            foretold = gain * gain / previous if gain < min(previous, 100 * tol) and step.length == 1 else gain
             is_small = step.is_tiny or (foretold <= tol if moved else gain <= max(tol, 1e-6))
             if (
                 is_small
@@ -72,32 +66,21 @@ class Step:
         self.system, self.frame, self.choice = method.system, frame, choice
         self.problem = method.linearized(frame, point, choice.weights)
         target, self.factor = self.problem.solve(choice)
-        self.penalty, self.v, self.move = (
-            self.problem.penalty,
-            frame.to_v(point.w),
-            np.zeros(len(point.theta)),
-        )
+        self.penalty, self.v, self.move = (self.problem.penalty, frame.to_v(point.w), np.zeros(len(point.theta)))
         self.residual = self.penalty.side(self.problem.system.residual(point.w))
         self.reduced, pushed = None, np.zeros(1)
         if len(point.theta):
             specs = self.system.unknowns
             reduced = self.reduced = unknowns.reduce(self.problem, self.factor, choice, point.w, target)
             if retune:
-                point = point._replace(
-                    prior=unknowns.field_prior(specs, reduced.R, point.theta, frame.observations.n)
-                )
+                point = point._replace(prior=unknowns.field_prior(specs, reduced.R, point.theta, frame.observations.n))
             self.move = unknowns.best_move(reduced.R, point.prior, point.theta, specs.bounds)
             target, pushed = target + self.move @ reduced.directions, self.move @ reduced.G
         self.point, self.direction = point, target - self.v
         self.change = self.penalty.constraints @ self.direction + pushed  # of the residual, to first order
-        self.fit, self.aim = (
-            self.objective(self.v, point.theta),
-            self.objective(target, point.theta + self.move),
-        )
+        self.fit, self.aim = (self.objective(self.v, point.theta), self.objective(target, point.theta + self.move))
         self.norm, terms = float(np.linalg.norm(self.residual)), abs(self.penalty.constraints)
-        self.rounding = 1e-15 * float(
-            np.linalg.norm(terms @ (np.abs(point.w) / frame.stretch(np.ones(len(self.v)))))
-        )
+        self.rounding = 1e-15 * float(np.linalg.norm(terms @ (np.abs(point.w) / frame.stretch(np.ones(len(self.v))))))
         self.reach = float(np.linalg.norm(terms @ np.abs(self.direction)))
         # What no step can remove is the inconsistency of the rows, which is reported after the fit.
         self.is_feasible = self.norm - np.linalg.norm(self.residual + self.change) <= 1e4 * self.rounding
@@ -117,9 +100,7 @@ class Step:
             return fit + self.choice.nu * norm * norm
         return fit + pressure * max(norm - 100 * self.rounding, 0)
 
-    def _corrected(
-        self, length: float, theta: Array, pressure: float, enough: float
-    ) -> tuple[float, Array, float]:
+    def _corrected(self, length: float, theta: Array, pressure: float, enough: float) -> tuple[float, Array, float]:
         """The merit and v after going this far and correcting for curvature, and what is left to correct."""
         system, v = self.system.at(theta), self.v + length * self.direction
         wanted, best = self.residual + length * self.change, (math.inf, v, math.inf)

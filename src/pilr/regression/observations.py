@@ -59,7 +59,8 @@ def read_weights(sample_weight: Any, n: int) -> Array | None:
     weights = _checks.real_array(sample_weight, "sample_weight")
     if weights.shape not in ((), (n,)) or weights.min(initial=0) < 0:
         raise ValueError(
-            f"sample_weight must be {n} numbers, none negative, got shape {weights.shape}, least {weights.min(initial=0):g}"
+            f"sample_weight must be {n} numbers, none negative, got shape {weights.shape}, least "
+            f"{weights.min(initial=0):g}"
         )
     return np.broadcast_to(weights, n)
 
@@ -73,9 +74,7 @@ class Data(NamedTuple):
 
     def take(self, rows: Any) -> "Data":
         weights = None if self.weights is None else self.weights[rows]
-        return Data(
-            {axis: x[rows] for axis, x in self.points.items()}, [y[rows] for y in self.targets], weights
-        )
+        return Data({axis: x[rows] for axis, x in self.points.items()}, [y[rows] for y in self.targets], weights)
 
     def of_field(self, field: int) -> "Data":
         """The rows at which one field was observed."""
@@ -100,20 +99,11 @@ def _observe(basis: Basis, data: Data, total: float) -> Observed:
     (y,), n = data.targets, len(data.targets[0])
     if not n:
         return Observed(
-            sp.csr_array((0, basis.size)) if basis.is_local else np.empty((0, basis.size)),
-            y,
-            0,
-            0.0,
-            0.0,
-            0.0,
+            sp.csr_array((0, basis.size)) if basis.is_local else np.empty((0, basis.size)), y, 0, 0.0, 0.0, 0.0
         )
 
     def factors(part: Data) -> Array:
-        return (
-            np.full(len(part.targets[0]), total**-0.5)
-            if part.weights is None
-            else np.sqrt(part.weights / total)
-        )
+        return np.full(len(part.targets[0]), total**-0.5) if part.weights is None else np.sqrt(part.weights / total)
 
     def pieces() -> Iterator[Array]:
         step = max(2**18 // basis.size, 1024)
@@ -123,9 +113,7 @@ def _observe(basis: Basis, data: Data, total: float) -> Observed:
             piece *= factors(part)[:, None]
             yield piece
 
-    share, mean = (
-        (n, y.mean()) if data.weights is None else (data.weights.sum(), np.average(y, weights=data.weights))
-    )
+    share, mean = (n, y.mean()) if data.weights is None else (data.weights.sum(), np.average(y, weights=data.weights))
     if not basis.is_local and n > 2 * basis.size + 100:  # the last row of R keeps what no w can fit
         _checks.require_memory(24.0 * basis.size**2, "The dense route", "use a Grid or a BSpline")
         with blas_threads(basis.size > 400):
@@ -157,19 +145,14 @@ class Observations:
         parts = [data.of_field(k) for k in range(len(data.targets))]
         total = sum(count_of(part.points) if part.weights is None else part.weights.sum() for part in parts)
         if not total:
-            raise ValueError(
-                "there are no observations: X is empty, or every y is NaN, or every sample_weight is zero"
-            )
+            raise ValueError("there are no observations: X is empty, or every y is NaN, or every sample_weight is zero")
         witnesses = [part.take(slice(None, None, len(part.targets[0]) // _WITNESSES + 1)) for part in parts]
         return cls(basis, [_observe(basis, part, total) for part in parts], witnesses)
 
     def misfits(self, w: Array) -> Array:
         """Each field's part of the mean squared error."""
         return np.array(
-            [
-                np.sum((f.design @ x - f.values) ** 2)
-                for f, x in zip(self.fields, w.reshape(len(self.fields), -1))
-            ]
+            [np.sum((f.design @ x - f.values) ** 2) for f, x in zip(self.fields, w.reshape(len(self.fields), -1))]
         )
 
     def has_structure(self, w: Array) -> bool:
@@ -180,20 +163,14 @@ class Observations:
             if len(part.targets[0]) < 8:
                 continue
             residuals = part.targets[0] - as_matrix(self.basis.table(part.points, {})) @ own
-            residuals *= (1 if part.weights is None else np.sqrt(part.weights)) / (
-                np.abs(residuals).max() or 1
-            )
+            residuals *= (1 if part.weights is None else np.sqrt(part.weights)) / (np.abs(residuals).max() or 1)
             places = np.column_stack(
                 [(part.points[axis] - low) / (high - low) for axis, (low, high) in self.basis.domain.items()]
             )
             near = KDTree(places).query(places.round(12), 3)[1]
-            pairs = np.unique(
-                np.sort(np.column_stack([np.repeat(np.arange(len(near)), 3), near.ravel()])), axis=0
-            )
+            pairs = np.unique(np.sort(np.column_stack([np.repeat(np.arange(len(near)), 3), near.ravel()])), axis=0)
             products = residuals[pairs[pairs[:, 0] != pairs[:, 1]]].prod(axis=1)
-            if products.mean() > 0.2 * np.mean(residuals**2) and products.sum() > 1.5 * np.linalg.norm(
-                products
-            ):
+            if products.mean() > 0.2 * np.mean(residuals**2) and products.sum() > 1.5 * np.linalg.norm(products):
                 return True
         return False
 
@@ -213,17 +190,13 @@ class Frame:
         self.trust = np.ones(len(fields)) if trust is None else trust
         offsets = np.zeros((len(fields), 0)) if offset is None else offset.reshape(len(fields), size)
         sides = [f.values if offset is None else f.values - f.design @ own for f, own in zip(fields, offsets)]
-        self.y = np.concatenate(
-            [side * factor for side, factor in zip(sides, self.trust / self.field_scales)]
-        )
+        self.y = np.concatenate([side * factor for side, factor in zip(sides, self.trust / self.field_scales)])
         designs = [f.design if trust is None else f.design * factor for f, factor in zip(fields, self.trust)]
         if len(designs) == 1:
             self.design = designs[0]
         else:
             self.design = (
-                sp.block_diag(designs, format="csr")
-                if sp.issparse(designs[0])
-                else scipy.linalg.block_diag(*designs)
+                sp.block_diag(designs, format="csr") if sp.issparse(designs[0]) else scipy.linalg.block_diag(*designs)
             )
 
     @property

@@ -42,9 +42,7 @@ class Posterior:
 
     @functools.cached_property
     def problem(self) -> Linear:
-        return Linear(
-            self.frame, self.system.at(self.anchor.theta), self.route, self.anchor.w, self.choice.weights
-        )
+        return Linear(self.frame, self.system.at(self.anchor.theta), self.route, self.anchor.w, self.choice.weights)
 
     @functools.cached_property
     def factor(self) -> Factor:
@@ -52,9 +50,7 @@ class Posterior:
 
     @functools.cached_property
     def reduced(self) -> unknowns.Reduced:
-        return unknowns.reduce(
-            self.problem, self.factor, self.choice, self.anchor.w, self.frame.to_v(self.point.w)
-        )
+        return unknowns.reduce(self.problem, self.factor, self.choice, self.anchor.w, self.frame.to_v(self.point.w))
 
     @functools.cached_property
     def _spread(self) -> tuple[Array, Array]:
@@ -73,17 +69,13 @@ class Posterior:
             return np.where(free, np.inf, row_norms(other))
 
         scalar = np.zeros(specs.size, bool)
-        scalar[
-            [specs.slices[name].start for name, spec in specs.specs.items() if isinstance(spec, Unknown)]
-        ] = True
+        scalar[[specs.slices[name].start for name, spec in specs.specs.items() if isinstance(spec, Unknown)]] = True
         scale = (self.misfit + choice.xi * self.roughness) / self.frame.observations.n
         weak = scalar & (row_norms(root) * math.sqrt(scale) > 0.01 * np.abs(point.theta))
         if weak.any():
             weak &= 10 * row_norms(root) > widths(choice, False)
         if weak.any():
-            lost = lost | (
-                weak & (widths(choice._replace(xi=1e-8 * choice.xi), True) > 1e3 * row_norms(root))
-            )
+            lost = lost | (weak & (widths(choice._replace(xi=1e-8 * choice.xi), True) > 1e3 * row_norms(root)))
         return root, lost
 
     def _variances(self, rows: Matrix) -> Array:
@@ -99,9 +91,7 @@ class Posterior:
         fields = self.frame.observations.fields
         if len(fields) == 1 and not len(self.point.theta):
             return np.array([self.factor.trace()])
-        parts = np.split(
-            self._variances(self.frame.design), np.cumsum([len(field.values) for field in fields])[:-1]
-        )
+        parts = np.split(self._variances(self.frame.design), np.cumsum([len(field.values) for field in fields])[:-1])
         return np.array([part.sum() for part in parts])
 
     @property
@@ -131,10 +121,7 @@ class Posterior:
         counts, shares = np.array([(field.n, field.share) for field in observations.fields]).T
         with np.errstate(all="ignore"):
             return np.sqrt(
-                observations.misfits(self.point.w)
-                / shares
-                * counts
-                / np.maximum(counts - self.freedoms, 1e-3)
+                observations.misfits(self.point.w) / shares * counts / np.maximum(counts - self.freedoms, 1e-3)
             )
 
     def std(self, table: Matrix) -> Array:

@@ -23,7 +23,8 @@ def responses(system: System, w: Array | None) -> Array:
 
 
 def block_weights(system: System, frame: Frame, w: Array | None) -> tuple[Array, float]:
-    """Weights that make the blocks alike, the first being 1; and the nu at which their misfit counts like the data's."""
+    """Weights that make the blocks alike, the first being 1; and the nu at which their misfit counts like the
+    data's."""
     sizes = np.linalg.norm(responses(system, w) * frame.field_scales, axis=1)
     sizes[sizes == 0] = sizes.max() or 1.0
     return sizes[0] / sizes, float(sizes[0] ** -2)
@@ -48,8 +49,5 @@ def natural_frame(system: System, observations: Observations) -> Frame:
         others = (terms * sizes)[:, known].max(axis=1)
         for field in np.flatnonzero(~known):
             if (linked := (terms[:, field] > 0) & (others > 0)).any():
-                sizes[field], known[field] = (
-                    np.exp(np.log(others[linked] / terms[linked, field]).mean()),
-                    True,
-                )
+                sizes[field], known[field] = (np.exp(np.log(others[linked] / terms[linked, field]).mean()), True)
     return Frame(observations, offset, sizes / sizes[0])

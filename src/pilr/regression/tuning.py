@@ -29,10 +29,7 @@ class Request(NamedTuple):
     def product(self) -> list[Choice]:
         """Sorted so that neighbours share work."""
         choices = [
-            Choice(xi, nu, order)
-            for order in self.orders
-            for xi in self.xi or ()
-            for nu in self.nu or (math.inf,)
+            Choice(xi, nu, order) for order in self.orders for xi in self.xi or () for nu in self.nu or (math.inf,)
         ]
         return sorted(choices, key=lambda choice: (choice.order, choice.ratio))
 
@@ -85,18 +82,14 @@ class Tuner:
         def score(xi: float) -> Scored:
             energy, log_ratio = curve.score(xi)
             choice = Choice(xi, ratio * xi, order, problem.penalty.weights)
-            return Scored(
-                self.n * math.log((energy + self.floor) / self.floor) + log_ratio, math.sqrt(energy), choice
-            )
+            return Scored(self.n * math.log((energy + self.floor) / self.floor) + log_ratio, math.sqrt(energy), choice)
 
         return score, curve.top
 
     def search(self, score: Callable[[float], Scored], top: float) -> Scored:
         # The cap keeps the prior's variance at least the noise's, so that the bands never collapse.
         seen: dict[float, Scored] = {}
-        xi = minimize(
-            lambda xi: seen.setdefault(xi, score(xi)).deviance, top or 1.0, 1 / self.n, 50 + self.n / 2
-        )
+        xi = minimize(lambda xi: seen.setdefault(xi, score(xi)).deviance, top or 1.0, 1 / self.n, 50 + self.n / 2)
         return seen[xi]
 
     def best_xi(self, order: int, nu: float) -> Scored:
@@ -124,9 +117,7 @@ class Tuner:
         found: list[Scored] = []
         for order in sorted(request.orders):
             found.append(_best([self.best_xi(order, nu) for nu in request.nu or (math.inf,)]))
-            if (
-                found[-1].deviance > _best(found).deviance + 30
-            ):  # a higher order would only be worse, and slower
+            if found[-1].deviance > _best(found).deviance + 30:  # a higher order would only be worse, and slower
                 break
         return _best(found)
 
@@ -135,9 +126,7 @@ def _best(scored: Sequence[Scored]) -> Scored:
     return min(scored, key=lambda one: one.deviance)
 
 
-def relax(
-    problem: Linear, request: Request, exact: Choice, w: np.ndarray, tick: Callable[[], object]
-) -> Choice | None:
+def relax(problem: Linear, request: Request, exact: Choice, w: np.ndarray, tick: Callable[[], object]) -> Choice | None:
     """A finite nu, if the residuals of the exact fit w clearly contradict the equation.
 
     Likelihood alone would drop a true equation that the data do not test, so the noise must fall too.
@@ -167,8 +156,4 @@ def relax(
             return None
     (order, power), best = min(coarse.items(), key=lambda item: item[1].deviance)
     best = _best([best, at(order, power - 0.7), at(order, power + 0.7)])
-    return (
-        best.choice
-        if best.noise <= NOISE_DROP * before.noise and best.deviance <= before.deviance - GAIN
-        else None
-    )
+    return best.choice if best.noise <= NOISE_DROP * before.noise and best.deviance <= before.deviance - GAIN else None

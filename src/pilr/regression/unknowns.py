@@ -27,9 +27,7 @@ class Reduced(NamedTuple):
     G: Array
 
 
-def reduce(
-    problem: Linear, factor: Factor, choice: Choice, w: Array, v: Array, with_data: bool = True
-) -> Reduced:
+def reduce(problem: Linear, factor: Factor, choice: Choice, w: Array, v: Array, with_data: bool = True) -> Reduced:
     """The small problem around the solution v of `problem`."""
     frame, solver, penalty = problem.frame, problem.solver(choice.order), problem.penalty
     G = np.ascontiguousarray(penalty.side(problem.system.sensitivity(w)).T)
@@ -73,9 +71,7 @@ def best_move(R: Array, prior: Array, theta: Array, bounds: Array) -> Array:
     move = np.linalg.lstsq(matrix, target / size, rcond=1e-9)[0]
     if not ((low <= move) & (move <= high)).all():
         damped = np.vstack([matrix, 1e-8 * np.eye(len(theta))])
-        move = scipy.optimize.lsq_linear(
-            damped, np.pad(target / size, (0, len(theta))), (low, high), "bvls"
-        ).x
+        move = scipy.optimize.lsq_linear(damped, np.pad(target / size, (0, len(theta))), (low, high), "bvls").x
     return np.clip(theta + move * size / sizes, *bounds) - theta
 
 
@@ -93,14 +89,10 @@ def field_prior(unknowns: Unknowns, R: Array, theta: Array, n: int) -> Array:
     fields = {name: spec.basis for name, spec in unknowns.specs.items() if isinstance(spec, UnknownField)}
     at_zero = np.column_stack([R[:, :-1], R[:, -1] - R[:, :-1] @ theta])
     floor = 1e-12 * np.diag(row_norms(at_zero.T))
-    for name in list(fields) * min(
-        len(fields), 2
-    ):  # with several fields, each is tuned again beside the others
+    for name in list(fields) * min(len(fields), 2):  # with several fields, each is tuned again beside the others
         basis, part, found = fields[name], unknowns.slices[name], []
         for order in (2, 3):
-            rough = triangle(
-                np.vstack([dense(basis.mean_square_root(a, q)) for a in basis.axes for q in (1, order)])
-            )
+            rough = triangle(np.vstack([dense(basis.mean_square_root(a, q)) for a in basis.axes for q in (1, order)]))
             _, values, right = svd(rough)
             values = values[values > 1e-10 * values[0]]
             rows = np.zeros((len(values), unknowns.size + 1))
@@ -109,12 +101,8 @@ def field_prior(unknowns: Unknowns, R: Array, theta: Array, n: int) -> Array:
             if not len(values):
                 break
 
-            def deviance(
-                xi: float, rows: Array = rows, rest: list[Array] = rest, values: Array = values
-            ) -> float:
-                logs = 2 * np.log(
-                    np.abs(triangle(np.vstack([math.sqrt(xi) * rows, *rest])).diagonal()) + 1e-300
-                )
+            def deviance(xi: float, rows: Array = rows, rest: list[Array] = rest, values: Array = values) -> float:
+                logs = 2 * np.log(np.abs(triangle(np.vstack([math.sqrt(xi) * rows, *rest])).diagonal()) + 1e-300)
                 return float(n * logs[-1] + logs[:-1].sum() - np.log(xi * values**2).sum())
 
             top = float(np.sum(R[:, part] ** 2) / values[-1] ** 2) or 1.0

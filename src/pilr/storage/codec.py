@@ -8,17 +8,7 @@ import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._types import Array
-from pilr.bases import (
-    Axis,
-    BSpline,
-    Chebyshev,
-    Exponential,
-    Fourier,
-    Functions,
-    Grid,
-    Indicator,
-    RandomFeatures,
-)
+from pilr.bases import Axis, BSpline, Chebyshev, Exponential, Fourier, Functions, Grid, Indicator, RandomFeatures
 from pilr.bases.base import Product, Sum
 from pilr.equation import Condition, Equation, Unknown, UnknownField
 from pilr.linalg.matrices import checked
@@ -28,10 +18,7 @@ from pilr.variety.known import Expansion
 
 def _features(domain: Any, slopes: Array, centres: Array) -> RandomFeatures:
     basis = RandomFeatures(domain, slopes.shape[1])
-    basis.slopes[:], basis.centres[:] = (
-        _checks.real_array(slopes, "slopes"),
-        _checks.real_array(centres, "centres"),
-    )
+    basis.slopes[:], basis.centres[:] = (_checks.real_array(slopes, "slopes"), _checks.real_array(centres, "centres"))
     return basis
 
 

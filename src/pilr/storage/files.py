@@ -92,8 +92,7 @@ def _rebuild(parts: dict[str, Any]) -> PILR:
     variety = Variety(*parts["variety"])
     variety = variety if parts["rows"] is None else variety.select(parts["rows"])
     point, anchor = (
-        Point(*(_checks.real_array(a, "the fit") for a in parts[key] or parts["point"]))
-        for key in ("point", "anchor")
+        Point(*(_checks.real_array(a, "the fit") for a in parts[key] or parts["point"])) for key in ("point", "anchor")
     )
     fields = [Observed(*field) for field in parts["observations"]]
     unknowns = variety.system.unknowns.size
@@ -106,15 +105,10 @@ def _rebuild(parts: dict[str, Any]) -> PILR:
         for value in (*field[1:], field.design.data if sp.issparse(field.design) else field.design):
             _checks.real_array(value, "the observations")
     xi, nu, order, weights = parts["choice"]
-    if weights is not None and _checks.real_array(weights, "the weights").shape != (
-        len(variety.system.blocks),
-    ):
+    if weights is not None and _checks.real_array(weights, "the weights").shape != (len(variety.system.blocks),):
         raise ValueError("its weights do not match its variety")
     choice = Choice(
-        _checks.number(xi, "xi", 0),
-        _checks.number(nu, "nu", 0, True),
-        _checks.count(order, "the order", 0),
-        weights,
+        _checks.number(xi, "xi", 0), _checks.number(nu, "nu", 0, True), _checks.count(order, "the order", 0), weights
     )
     frame = Frame(Observations(variety.basis, fields, []), *parts["frame"])
     if frame.design.shape != (len(frame.y), len(point.w)):
@@ -146,9 +140,7 @@ def load(path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) 
     try:
         parts = decode(header["model"], arrays, params or {})
         model = _rebuild(parts)
-        matches = np.isclose(
-            _fingerprint(model.variety, model.coef_), parts["fingerprint"], rtol=1e-7, atol=0
-        )
+        matches = np.isclose(_fingerprint(model.variety, model.coef_), parts["fingerprint"], rtol=1e-7, atol=0)
     except (MissingCallable, MemoryError):
         raise
     except Exception as error:
@@ -157,7 +149,5 @@ def load(path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) 
         ) from error
     if not matches:
         cause = "pass the same callables as in the fit" if params else "the file is damaged"
-        raise ValueError(
-            f"the equation rebuilt from {str(path)!r} differs from the one that was fitted; {cause}"
-        )
+        raise ValueError(f"the equation rebuilt from {str(path)!r} differs from the one that was fitted; {cause}")
     return model

@@ -28,11 +28,7 @@ class Block:
     """A form at its rows. `quadrature` is W for weak trials; otherwise W is the identity."""
 
     def __init__(
-        self,
-        form: Form,
-        placement: Placement,
-        params: Mapping[str, Any],
-        quadrature: Quadrature | None = None,
+        self, form: Form, placement: Placement, params: Mapping[str, Any], quadrature: Quadrature | None = None
     ) -> None:
         self.form, self.placement, self.quadrature = form, placement, quadrature
         self.known = [known_value(atom, placement, params) for atom in form.known]
@@ -112,9 +108,7 @@ def _form(text: str, scope: Scope, params: Mapping[str, Any], flux: tuple[int, .
 
 
 def _default_points(form: Form, basis: Basis, fixed: Mapping[str, float]) -> Any:
-    orders = basis.orders(
-        {axis: max(jet.orders[k] for jet in form.jets) for k, axis in enumerate(basis.axes)}
-    )
+    orders = basis.orders({axis: max(jet.orders[k] for jet in form.jets) for k, axis in enumerate(basis.axes)})
     free = basis.default_points(orders, fixed, form.varies)
     return tensor([free, {axis: np.array([x]) for axis, x in fixed.items()}])
 
@@ -160,9 +154,7 @@ def equation_block(
 ) -> Block:
     """The rows of one equation."""
     if trials is None and isinstance(basis, Grid):
-        form = _form(
-            text, scope, params, tuple(0 if a.is_stepped else a.accuracy for a in basis.axis.values())
-        )
+        form = _form(text, scope, params, tuple(0 if a.is_stepped else a.accuracy for a in basis.axis.values()))
         return Block(form, GridRows(basis, form, scope.fields, {}), params)
     form = _form(text, scope, params)
     if isinstance(trials, Weak):
@@ -181,9 +173,7 @@ def condition_block(condition: Condition, scope: Scope, params: Mapping[str, Any
             )
         low, high = basis.domain[axis]
         if not (basis.wraps(axis) or low - 1e-9 * (high - low) <= x <= high + 1e-9 * (high - low)):
-            raise ValueError(
-                f"{condition!r} lies outside {axis} in [{low:g}, {high:g}]; move it or widen the domain"
-            )
+            raise ValueError(f"{condition!r} lies outside {axis} in [{low:g}, {high:g}]; move it or widen the domain")
         fixed[axis] = x if basis.wraps(axis) else min(max(x, low), high)
     form = _form(condition.text, scope, params)
     if isinstance(basis, Grid):

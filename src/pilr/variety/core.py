@@ -61,10 +61,7 @@ class Variety:
         _require(equation, Equation, "equation", "Equation('u_t = u_xx')")
         _require(basis, Basis, "basis", "Grid(t=Axis(0, 1, steps=100)) or Chebyshev('t', (0, 1), 20)")
         _require(
-            trials,
-            Collocation | Weak | None,
-            "trials",
-            "Collocation(points) or Weak(basis); pass conditions by name",
+            trials, Collocation | Weak | None, "trials", "Collocation(points) or Weak(basis); pass conditions by name"
         )
         listed: tuple[Any, ...] = tuple(conditions) if isinstance(conditions, list | tuple) else (conditions,)
         scope, params = scope_of(equation, basis.axes), equation.params
@@ -74,17 +71,10 @@ class Variety:
             blocks.append(condition_block(condition, scope, params, basis))
         used = {block.form.known[j].name for block in blocks for j in block.form.unknown}
         if unused := [name for name in scope.unknown if name not in used]:
-            raise ValueError(
-                f"the unknown {unused[0]!r} appears in no equation or condition; remove it from params"
-            )
+            raise ValueError(f"the unknown {unused[0]!r} appears in no equation or condition; remove it from params")
         system = System(blocks, len(equation.texts), basis, len(scope.fields), Unknowns(params))
         self.__dict__.update(
-            equation=equation,
-            basis=basis,
-            trials=trials,
-            conditions=listed,
-            fields=scope.fields,
-            system=system,
+            equation=equation, basis=basis, trials=trials, conditions=listed, fields=scope.fields, system=system
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -147,10 +137,7 @@ class Variety:
     def unpack(self, w: Any) -> dict[str, Array]:
         """w, or a batch, as {field: coefficients}. On a grid they have its shape, with NaN at masked nodes."""
         parts = np.split(self._points(w).copy(), len(self.fields), axis=-1)
-        return {
-            f: self.basis.unflatten(x) if isinstance(self.basis, Grid) else x
-            for f, x in zip(self.fields, parts)
-        }
+        return {f: self.basis.unflatten(x) if isinstance(self.basis, Grid) else x for f, x in zip(self.fields, parts)}
 
     def matrix(self) -> Matrix:
         """D, shape (K, d), with p(w) = Dw - b. It is CSR if the basis is local."""
@@ -190,9 +177,7 @@ class Variety:
     def select(self, rows: Any) -> "Variety":
         """The variety of some of the constraints: `rows` is a slice, indices or a boolean mask."""
         try:
-            chosen = np.arange(self.n_constraints)[
-                rows if isinstance(rows, slice) or np.size(rows) else slice(0)
-            ]
+            chosen = np.arange(self.n_constraints)[rows if isinstance(rows, slice) or np.size(rows) else slice(0)]
         except (IndexError, TypeError) as error:
             raise ValueError(f"rows must index the {self.n_constraints} constraints: {error}") from None
         return self._with(system=self.system.select(np.ravel(chosen)))
@@ -224,11 +209,7 @@ class Variety:
         """
         points = None if at is None else np.atleast_2d(self._points(at, "at"))
         return dimension(
-            self.system,
-            points,
-            None if tol is None else _checks.number(tol, "tol", least=0),
-            random_state,
-            n_jobs,
+            self.system, points, None if tol is None else _checks.number(tol, "tol", least=0), random_state, n_jobs
         )
 
     def simulate(self, initial: Any) -> Array:
@@ -248,9 +229,7 @@ class Variety:
         points, settled = sampling.project(self.system, np.atleast_2d(w))
         if not settled:
             warnings.warn(
-                "the result is on the variety, but may not be its nearest point",
-                AccuracyWarning,
-                stacklevel=2,
+                "the result is on the variety, but may not be its nearest point", AccuracyWarning, stacklevel=2
             )
         return points.reshape(w.shape)
 

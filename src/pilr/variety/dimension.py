@@ -66,9 +66,7 @@ def balanced(system: System, J: Matrix, w: Array | None, tol: float | None) -> t
     if w is not None and system.unknowns.size:
         G = system.sensitivity(w) * rows[:, None]
         # A column may be rounding alone, so it is measured against what a like change of w does.
-        G *= np.where(system.unknowns.start == 0, 1, np.abs(system.unknowns.start)) / (
-            np.abs(w / columns).max() or 1
-        )
+        G *= np.where(system.unknowns.start == 0, 1, np.abs(system.unknowns.start)) / (np.abs(w / columns).max() or 1)
         G /= np.maximum(row_norms(G.T), 1e-4)
         J = sp.hstack([J, sp.csr_array(G)], format="csr") if sp.issparse(J) else np.hstack([J, G])
     return J, rule if tol is None else Rule(tol), columns
@@ -77,15 +75,11 @@ def balanced(system: System, J: Matrix, w: Array | None, tol: float | None) -> t
 def _finite_jacobian(system: System, w: Array | None) -> Matrix:
     J = system.jacobian(w)
     if not (system.is_linear or np.isfinite(J.data if sp.issparse(J) else J).all()):
-        raise ValueError(
-            "the Jacobian is not finite at a given point; give points where the equation is smooth"
-        )
+        raise ValueError("the Jacobian is not finite at a given point; give points where the equation is smooth")
     return J
 
 
-def _ranks(
-    system: System, points: list[Array | None], tol: float | None, rng: np.random.Generator
-) -> list[Rank]:
+def _ranks(system: System, points: list[Array | None], tol: float | None, rng: np.random.Generator) -> list[Rank]:
     proved: list[bool] = []
 
     def unproved() -> Iterator[tuple[Matrix, Rule]]:
@@ -128,9 +122,7 @@ def _on_variety(system: System, points: Array) -> list[bool]:
     return [k not in off for k in range(len(points))]
 
 
-def dimension(
-    system: System, at: Array | None, tol: float | None, random_state: Seed, n_jobs: int | None
-) -> Dimension:
+def dimension(system: System, at: Array | None, tol: float | None, random_state: Seed, n_jobs: int | None) -> Dimension:
     rng = _checks.generator(0 if random_state is None else random_state)
     coordinates = system.width + system.unknowns.size
     if system.is_linear and not system.unknowns.size:
@@ -146,17 +138,14 @@ def dimension(
             # The rank rises next to a singular point, so a neighbour is examined too.
             w = points[valid.index(True)]
             near = w + 0.03 * (np.abs(w).max() or 1) * sampling.smooth_fields(system, 1, rng)[0]
-            moved = (
-                sampling.project(system, near[None])[0][0]
-                if system.is_linear
-                else sampling.restore(system, near)
-            )
+            moved = sampling.project(system, near[None])[0][0] if system.is_linear else sampling.restore(system, near)
             deciding += [] if moved is None else _ranks(system, [moved], tol, rng)
     best = max(deciding, key=lambda result: (result.value, result.gap))
     nullities = tuple(coordinates - result.value for result in ranks)
     if any(result.value < best.value for result in deciding):
         warnings.warn(
-            f"the samples give the nullities {nullities}; those above {coordinates - best.value} are taken for singular "
+            f"the samples give the nullities {nullities}; "
+            f"those above {coordinates - best.value} are taken for singular "
             "points, and do not decide the dimension",
             AmbiguousRankWarning,
             stacklevel=3,
@@ -166,6 +155,4 @@ def dimension(
         f"the dimension {coordinates - best.value}",
         "the basis may be nearly redundant, or only just hold a solution. Try fewer or more functions, or pass tol",
     )
-    return Dimension(
-        coordinates - best.value, best.ambiguous, best.gap, best.tolerance, best.method, nullities
-    )
+    return Dimension(coordinates - best.value, best.ambiguous, best.gap, best.tolerance, best.method, nullities)

@@ -52,19 +52,12 @@ class GridRows:
     """
 
     def __init__(
-        self,
-        grid: Grid,
-        form: Form,
-        fields: tuple[str, ...],
-        fixed: Mapping[str, float],
-        on: Any = None,
+        self, grid: Grid, form: Form, fields: tuple[str, ...], fixed: Mapping[str, float], on: Any = None
     ) -> None:
         self.grid, self.form, self.fields, self.fixed = grid, form, fields, fixed
         self.basis: Basis = grid
         self.axes = list(grid.axis.values())
-        self.highest = [
-            max(jet.orders[k] + _outer(jet, k) for jet in form.jets) for k in range(len(self.axes))
-        ]
+        self.highest = [max(jet.orders[k] + _outer(jet, k) for jet in form.jets) for k in range(len(self.axes))]
         self.pinned = [name in fixed or on is not None for name in grid.axes]
         lines = [self._line(k, name) for k, name in enumerate(grid.axes)]
         self.positions = list(np.ix_(*lines))
@@ -96,18 +89,14 @@ class GridRows:
         if on is not None:
             chosen = _boundary(self.grid) if isinstance(on, str) else self.grid.selection(on, "on")
             table = table[chosen[tuple((np.rint(table).astype(int) % self.grid.shape).T)]]
-        spans = {
-            tuple((jet.orders[k], _outer(jet, k)) for k in range(len(self.axes))) for jet in self.form.jets
-        }
+        spans = {tuple((jet.orders[k], _outer(jet, k)) for k in range(len(self.axes))) for jet in self.form.jets}
         for span in spans:
             rules = [self._rule(k, inner + outer, 0) for k, (inner, outer) in enumerate(span)]
             lowest = [rule._replace(width=rule.least, symmetric=False) for rule in rules]
             status = stencils(self.grid.lattice, lowest, table)[2]
             table = table[status <= (windows.SHIFTED if any(self.pinned) else windows.CENTRED)]
         if not len(table):
-            raise ValueError(
-                f"{syntax.quoted(self.form.text)} fits at no kept node; widen the mask or add steps"
-            )
+            raise ValueError(f"{syntax.quoted(self.form.text)} fits at no kept node; widen the mask or add steps")
         self.positions, self.shape = list(np.ascontiguousarray(table.T)), (len(table),)
 
     def _rule(self, k: int, order: int, outer: int) -> Rule:
@@ -143,9 +132,7 @@ class GridRows:
             if kept is not None:
                 lattice = lattice._replace(numbering=np.where(kept.ravel(), np.arange(kept.size), -1))
             rules = [Rule(0, 1, 1)] * places.shape[1]
-            rules[along] = Rule(
-                order, order + 1, flux_points(order, axis.accuracy), symmetric=axis.accuracy > 2
-            )
+            rules[along] = Rule(order, order + 1, flux_points(order, axis.accuracy), symmetric=axis.accuracy > 2)
             nearest = np.where(np.arange(places.shape[1]) == along, places, np.floor(places))
             columns, weights, _ = stencils(lattice, rules, nearest)
             columns = np.where(weights == 0, columns[:, :1], columns)
@@ -167,10 +154,7 @@ class GridRows:
         return positions
 
     def points(self, atom: Atom) -> Points:
-        return {
-            name: axis.coordinate(x)
-            for (name, axis), x in zip(self.grid.axis.items(), self._positions(atom.site))
-        }
+        return {name: axis.coordinate(x) for (name, axis), x in zip(self.grid.axis.items(), self._positions(atom.site))}
 
     def flux_weight(self, atom: Atom) -> Array:
         ((k, order, point),) = atom.site

@@ -28,9 +28,7 @@ class Expansion:
         """The basis at the given coordinates, and the shape to which they broadcast."""
         given = dict(zip(self.basis.axes, args)) | kwargs
         if len(args) > len(self.basis.axes) or any(axis not in given for axis in self.basis.axes):
-            raise ValueError(
-                f"this function takes the coordinates {', '.join(self.basis.axes)}, one array each"
-            )
+            raise ValueError(f"this function takes the coordinates {', '.join(self.basis.axes)}, one array each")
         columns = np.broadcast_arrays(*(_checks.real_array(given[axis], axis) for axis in self.basis.axes))
         return self.basis(np.column_stack([x.ravel() for x in columns])), columns[0].shape
 
@@ -48,16 +46,12 @@ def table_at(basis: Basis, placement: Placement, atom: Atom) -> tuple[Matrix, tu
     for axis in basis.axes:
         _checks.choice(axis, f"an axis of {atom.name}'s basis", points)
     columns = np.broadcast_arrays(*(points[axis] for axis in basis.axes))
-    inside = basis.read(
-        np.column_stack([x.ravel() for x in columns]), f"the places where {atom.name} is needed"
-    )
+    inside = basis.read(np.column_stack([x.ravel() for x in columns]), f"the places where {atom.name} is needed")
     own = {axis: order for axis, order in orders.items() if axis in basis.domain}
     return as_matrix(basis.table(inside, basis.orders(own))) * float(own == orders), columns[0].shape
 
 
-def _derivative(
-    function: Callable[..., Any], points: Points, orders: Orders, basis: Basis, what: str
-) -> Array:
+def _derivative(function: Callable[..., Any], points: Points, orders: Orders, basis: Basis, what: str) -> Array:
     """A derivative of a callable, by eighth-order differences that stay within the domain."""
     choices = []
     for axis, order in orders.items():
@@ -94,7 +88,5 @@ def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> 
     if not callable(value):
         return _checks.real_array(placement.read_array(atom, value), atom.name)
     if any(atom.orders):
-        return _derivative(
-            value, placement.points(atom), orders_of(atom, placement.basis), placement.basis, what
-        )
+        return _derivative(value, placement.points(atom), orders_of(atom, placement.basis), placement.basis, what)
     return call(value, placement.points(atom), what)

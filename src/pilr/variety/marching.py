@@ -20,7 +20,9 @@ from pilr.linalg.matrices import reciprocal, row_norms, scaled
 from pilr.variety.gridrows import GridRows
 from pilr.variety.system import System
 
-_UNDETERMINED = "the rows do not determine every value at {where}; add a Condition on each boundary, or make the axis periodic"
+_UNDETERMINED = (
+    "the rows do not determine every value at {where}; add a Condition on each boundary, or make the axis periodic"
+)
 
 
 def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
@@ -32,9 +34,7 @@ def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
         return np.broadcast_to(call(value, mesh, what), shape)
     values = _checks.real_array(value, what, allow_nan=grid.mask is not None)
     if values.size != 1 and values.shape not in (face, shape):
-        raise ValueError(
-            f"{what} has shape {values.shape}; give a number, a callable, or one level, shape {face}"
-        )
+        raise ValueError(f"{what} has shape {values.shape}; give a number, a callable, or one level, shape {face}")
     return np.broadcast_to(values.reshape(shape if values.size > 1 else ()), shape)
 
 
@@ -47,9 +47,7 @@ def _initial_rows(system: System, fields: tuple[str, ...], axis: int, initial: A
     inside = np.zeros([1 if k == axis else size for k, size in enumerate(grid.shape)], bool)
     for block in system.blocks[: system.equations]:
         assert isinstance(block.placement, GridRows)
-        inside[tuple(0 if k == axis else x.astype(int) for k, x in enumerate(block.placement.positions))] = (
-            True
-        )
+        inside[tuple(0 if k == axis else x.astype(int) for k, x in enumerate(block.placement.positions))] = True
         for jet in block.form.jets:
             orders[jet.name] = max(orders[jet.name], jet.orders[axis])
     if grid.mask is not None:
@@ -75,9 +73,7 @@ def _initial_rows(system: System, fields: tuple[str, ...], axis: int, initial: A
         columns, weights, _ = stencils(grid.lattice, rules, np.argwhere(inside).astype(float))
         rows.append(Local(columns + fields.index(field) * grid.size, weights, system.width).csr())
         values.append(
-            _checks.real_array(
-                _face_values(value, grid, axis, f"initial[{key!r}]")[inside], f"initial[{key!r}]"
-            )
+            _checks.real_array(_face_values(value, grid, axis, f"initial[{key!r}]")[inside], f"initial[{key!r}]")
         )
     return sp.vstack(rows, format="csr"), np.concatenate(values)
 
@@ -85,11 +81,7 @@ def _initial_rows(system: System, fields: tuple[str, ...], axis: int, initial: A
 def _solver(J: Matrix) -> Callable[[Array], Array] | None:
     """Least squares with J, whose rows may repeat (at corners, say); None if it is singular."""
     J.eliminate_zeros()
-    if (
-        J.shape[0] == J.shape[1] == J.nnz
-        and len(np.unique(J.indices)) == J.nnz
-        and np.diff(J.indptr).min() == 1
-    ):
+    if J.shape[0] == J.shape[1] == J.nnz and len(np.unique(J.indices)) == J.nnz and np.diff(J.indptr).min() == 1:
         order = np.argsort(J.indices)
         inverse = 1 / J.data[order]
         return lambda r: r[order] * inverse
@@ -115,9 +107,7 @@ class _March:
         for block in [*system.blocks, None]:
             pattern = start_rows if block is None else block.rows.assemble([1.0] * len(block.form.jets))
             last = (
-                np.maximum.reduceat(self.level[pattern.indices], pattern.indptr[:-1])
-                if pattern.nnz
-                else self.level[:0]
+                np.maximum.reduceat(self.level[pattern.indices], pattern.indptr[:-1]) if pattern.nnz else self.level[:0]
             )
             order = np.argsort(last, kind="stable")
             counts.append(np.bincount(last, minlength=levels))
@@ -130,9 +120,7 @@ class _March:
         # Repeated rows leave a surplus, which is not carried from one stage to the next.
         self.ends = np.flatnonzero(spare >= np.maximum.accumulate(np.maximum(spare, 0)))
         if not self.ends.size or self.ends[-1] != levels - 1:
-            raise ValueError(
-                _UNDETERMINED.format(where=self.where(self.ends[-1] + 1 if self.ends.size else 0))
-            )
+            raise ValueError(_UNDETERMINED.format(where=self.where(self.ends[-1] + 1 if self.ends.size else 0)))
         self.cuts = np.pad(totals[:, self.ends], ((0, 0), (1, 0))).T.tolist()
         self.w = np.zeros(system.width)
 
@@ -153,9 +141,7 @@ class _March:
     def jacobian(self, stage: int) -> Matrix:
         low, high = self.cuts[stage], self.cuts[stage + 1]
         parts = [
-            block.take(np.arange(a, b)).jacobian(self.w)
-            for block, a, b in zip(self.blocks, low[1:], high[1:])
-            if a < b
+            block.take(np.arange(a, b)).jacobian(self.w) for block, a, b in zip(self.blocks, low[1:], high[1:]) if a < b
         ]
         return sp.vstack([*parts, self.start_rows[low[-1] : high[-1]]], format="csr")
 
@@ -175,25 +161,22 @@ class _March:
             return
         earlier = self._restricted(J, self.columns[first - size : first])
         step = scipy.sparse.linalg.LinearOperator(
-            (size, size),
-            lambda x: np.concatenate([x.ravel()[width:], -solve(earlier @ x.ravel())]),
-            dtype=float,
+            (size, size), lambda x: np.concatenate([x.ravel()[width:], -solve(earlier @ x.ravel())]), dtype=float
         )
         try:
             if size <= 150:
                 growth = np.linalg.eigvals(step @ np.eye(size))
             else:
                 start = np.cos(np.arange(size) ** 2.0)
-                growth = scipy.sparse.linalg.eigs(
-                    step, 2, v0=start, tol=1e-3, maxiter=20, return_eigenvectors=False
-                )
+                growth = scipy.sparse.linalg.eigs(step, 2, v0=start, tol=1e-3, maxiter=20, return_eigenvectors=False)
                 growth = np.where(np.abs(growth) > 1.01, growth, 0)  # the tolerance hides anything slower
         except (scipy.sparse.linalg.ArpackError, np.linalg.LinAlgError):
             return
         worst = np.abs(growth[growth.real <= 1 + 1e-12]).max(initial=0)
         if worst > 1 and math.log(worst) * len(self.ends) > math.log(10):
             warnings.warn(
-                f"the scheme is unstable: it multiplies some errors by {worst:.4g} at each of {len(self.ends) - 1} steps; "
+                f"the scheme is unstable: it multiplies some errors by {worst:.4g} at each of "
+                f"{len(self.ends) - 1} steps; "
                 f"take more steps along {self.grid.axes[self.axis]}, or use scheme='backward' or 'midpoint'",
                 StabilityWarning,
                 stacklevel=5,
@@ -208,9 +191,7 @@ class _March:
             elif stage == 0:
                 w[columns] = 1.0  # where roots, logarithms and quotients are finite
             else:
-                w[columns] = np.resize(
-                    w[self.columns[: self.cuts[stage][0]][-self.cuts[1][0] :]], len(columns)
-                )
+                w[columns] = np.resize(w[self.columns[: self.cuts[stage][0]][-self.cuts[1][0] :]], len(columns))
             previous, fresh = math.inf, 0
             for _ in range(60):
                 residual = self.residual(stage)
@@ -224,11 +205,7 @@ class _March:
                         raise ValueError(_UNDETERMINED.format(where=self.where(end)))
                 step = solve(residual)
                 change = float(np.abs(step).max())
-                if (
-                    fresh == 0
-                    and not change < 0.1 * previous
-                    and not change <= 1e-13 * np.abs(w[columns]).max()
-                ):
+                if fresh == 0 and not change < 0.1 * previous and not change <= 1e-13 * np.abs(w[columns]).max():
                     solve, previous = None, math.inf  # the Jacobian of an earlier stage no longer serves
                     continue
                 w[columns] = values = w[columns] - step
@@ -246,9 +223,7 @@ class _March:
                 shape[0] > shape[1]
                 and np.abs(self.residual(stage) / row_norms(self.jacobian(stage))).max() > 1e-8 * size
             ):
-                raise ValueError(
-                    f"the conditions contradict the initial values, or each other, at {self.where(end)}"
-                )
+                raise ValueError(f"the conditions contradict the initial values, or each other, at {self.where(end)}")
             if stage == min(3, len(self.ends) - 1) > 0 and solve is not None and len(before) == len(columns):
                 self.check_stability(stage, solve)
             # Early stages hold other kinds of rows, so their Jacobians are not reused.
@@ -263,16 +238,12 @@ def simulate(system: System, fields: tuple[str, ...], initial: Any) -> Array:
         or not all(isinstance(block.placement, GridRows) for block in system.blocks)
         or system.kept is not None
     ):
-        raise ValueError(
-            "simulate needs a Grid with all its default rows; for other varieties use sample or project"
-        )
+        raise ValueError("simulate needs a Grid with all its default rows; for other varieties use sample or project")
     axis = grid.stepped
     if axis is None:
         open_axes = [k for k, a in enumerate(grid.axis.values()) if not a.periodic]
         if len(open_axes) != 1:
-            raise ValueError(
-                f"no axis of {grid!r} is stepped; give one the scheme 'forward', 'backward' or 'midpoint'"
-            )
+            raise ValueError(f"no axis of {grid!r} is stepped; give one the scheme 'forward', 'backward' or 'midpoint'")
         axis = open_axes[0]
     with np.errstate(all="ignore"):
         return _March(system, axis, *_initial_rows(system, fields, axis, initial)).run()

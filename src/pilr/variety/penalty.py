@@ -17,9 +17,7 @@ from pilr.variety.gridrows import GridRows
 from pilr.variety.system import System
 
 
-def _templates(
-    block: Block, shape: tuple[int, ...], axis: int, factors: Array
-) -> list[tuple[Template, slice]]:
+def _templates(block: Block, shape: tuple[int, ...], axis: int, factors: Array) -> list[tuple[Template, slice]]:
     """The block's rows as templates, each with its range of the block's lines along the axis."""
     assert isinstance(block.placement, GridRows)
     box = block.placement.shape
@@ -99,9 +97,7 @@ class Linearized(Penalty):
         system = self.system
         if self.weights is not None or self.scales is not None:
             rows = None if self.weights is None else system.per_row(self.weights)
-            matrix = scaled(
-                matrix, rows, None if self.scales is None else np.repeat(self.scales, system.basis.size)
-            )
+            matrix = scaled(matrix, rows, None if self.scales is None else np.repeat(self.scales, system.basis.size))
         root = system.weight_root
         return matrix if root is None else (abs(root) if absolute else root) @ matrix
 
@@ -156,9 +152,7 @@ class Linearized(Penalty):
         for block in system.blocks:
             if not (isinstance(block.placement, GridRows) and block.placement.is_box):
                 return None
-            if block.form.varies and any(
-                np.ndim(x) and np.diff(x, axis=axis).any() for x in block.factors(None)
-            ):
+            if block.form.varies and any(np.ndim(x) and np.diff(x, axis=axis).any() for x in block.factors(None)):
                 return None
         shape = (system.fields, *grid.shape)
         scales = np.ones(system.fields) if self.scales is None else self.scales
@@ -171,13 +165,8 @@ class Linearized(Penalty):
 
         def split(b: Array) -> list[Array]:
             parts = np.split(b, np.cumsum([block.size for block in system.blocks])[:-1])
-            boxes = (
-                np.moveaxis(part.reshape(block.rows.shape), axis, 0)
-                for part, block in zip(parts, system.blocks)
-            )
-            return [
-                box[lines].reshape(t.repeats, -1) for box, pairs in zip(boxes, found) for t, lines in pairs
-            ]
+            boxes = (np.moveaxis(part.reshape(block.rows.shape), axis, 0) for part, block in zip(parts, system.blocks))
+            return [box[lines].reshape(t.repeats, -1) for box, pairs in zip(boxes, found) for t, lines in pairs]
 
         root = functools.partial(_root_templates, grid, system.fields, axis, self.order)
         return Recurrence(shape, axis + 1, [t for pairs in found for t, _ in pairs], root, split)

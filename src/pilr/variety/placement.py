@@ -36,15 +36,11 @@ def orders_of(atom: Atom, basis: Basis) -> dict[str, int]:
 def array_on_grid(name: str, values: Array, basis: Basis, fixed: Mapping[str, float]) -> Array:
     """An array parameter with one dimension for each axis, each of length 1 or the grid's."""
     if not isinstance(basis, Grid):
-        raise ValueError(
-            f"the parameter {name!r} is an array, which needs a Grid; give a callable of the coordinates"
-        )
+        raise ValueError(f"the parameter {name!r} is an array, which needs a Grid; give a callable of the coordinates")
     face = tuple(size for axis, size in zip(basis.axes, basis.shape) if axis not in fixed)
     if values.shape == face:
         values = values.reshape([1 if axis in fixed else size for axis, size in zip(basis.axes, basis.shape)])
-    if values.ndim != len(basis.shape) or any(
-        n not in (1, size) for n, size in zip(values.shape, basis.shape)
-    ):
+    if values.ndim != len(basis.shape) or any(n not in (1, size) for n, size in zip(values.shape, basis.shape)):
         raise ValueError(
             f"the parameter {name!r} has shape {values.shape}; give it the grid's shape {basis.shape}"
             f"{f' or the face, {face}' if fixed else ''}, with length 1 along any axis on which it is constant"
@@ -56,11 +52,7 @@ class Scattered:
     """Rows at arbitrary points."""
 
     def __init__(self, basis: Basis, points: Points, jets: Sequence[Atom], fields: tuple[str, ...]) -> None:
-        self.basis, self._points, self._fields = (
-            basis,
-            {axis: points[axis] for axis in basis.axes},
-            len(fields),
-        )
+        self.basis, self._points, self._fields = (basis, {axis: points[axis] for axis in basis.axes}, len(fields))
         self._jets = [(fields.index(jet.name), basis.orders(orders_of(jet, basis))) for jet in jets]
         self.shape: tuple[int, ...] = (count_of(points),)
 

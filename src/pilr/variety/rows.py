@@ -58,9 +58,7 @@ class SparseRows:
         jets = np.repeat(np.arange(len(tables)), [columns.shape[1] for columns, _ in tables])
         offsets = np.concatenate([columns for columns, _ in tables], axis=1) - anchors[:, None]
         weights = np.concatenate([values for _, values in tables], axis=1)
-        if (
-            self.size > 10**5 and len(segments) < 100
-        ):  # short segments are slow, so equal neighbours are joined
+        if self.size > 10**5 and len(segments) < 100:  # short segments are slow, so equal neighbours are joined
             patterns = np.stack([offsets * (weights != 0), weights], axis=1).reshape(
                 -1, len(segments) - 1, 2 * len(jets)
             )
@@ -156,9 +154,7 @@ class DenseRows:
         values = np.empty((len(self.jets), size))
         for k, (field, orders) in enumerate(self.jets):
             for a, b in [(0, size)] if self._tables else self._pieces(0, size):
-                table = (
-                    self._tables[k] if self._tables else as_dense(self.basis.table(self._piece(a, b), orders))
-                )
+                table = self._tables[k] if self._tables else as_dense(self.basis.table(self._piece(a, b), orders))
                 values[k, a:b] = table @ blocks[field]
         out = np.empty((len(tape.outputs), size))
         for k, result in enumerate(broadcast(tape, [*values, *known])):
@@ -168,9 +164,7 @@ class DenseRows:
     def assemble(self, factors: Sequence[Any]) -> Array:
         size, width = self.shape[0], self.basis.size
         _checks.require_memory(
-            8.0 * size * width * self.fields,
-            "The dense constraint matrix",
-            "use fewer trials, a Grid or a BSpline",
+            8.0 * size * width * self.fields, "The dense constraint matrix", "use fewer trials, a Grid or a BSpline"
         )
         out = np.empty((size, width * self.fields))
         factors = [np.broadcast_to(factor, size) for factor in factors]

@@ -28,10 +28,7 @@ def restore(system: System, w: Array) -> Array | None:
     """A point of a nonlinear variety near w, by damped Newton steps of least norm; None if they fail."""
     for _ in range(40):
         residual = system.residual(w)
-        if not (
-            np.isfinite(residual).all()
-            and all(np.isfinite(f).all() for b in system.blocks for f in b.factors(w))
-        ):
+        if not (np.isfinite(residual).all() and all(np.isfinite(f).all() for b in system.blocks for f in b.factors(w))):
             return None
         penalty, prior = _tangent(system, w)
         (step,) = prior.mean(-penalty.side(residual)[None])
@@ -41,10 +38,7 @@ def restore(system: System, w: Array) -> Array | None:
         size = np.linalg.norm(rows * penalty.side(residual))
         for length in 0.5 ** np.arange(12):
             with np.errstate(all="ignore"):
-                if (
-                    np.linalg.norm(rows * penalty.side(system.residual(w + length * step)))
-                    < (1 - length / 4) * size
-                ):
+                if np.linalg.norm(rows * penalty.side(system.residual(w + length * step))) < (1 - length / 4) * size:
                     w = w + length * step
                     break
         else:
@@ -73,9 +67,7 @@ def _nearest(system: System, target: Array) -> tuple[Array, bool]:
         (step,), distance = _tangent(system, w)[1].inverse((target - w)[None]), np.linalg.norm(target - w)
         if np.linalg.norm(step) <= max(1e-7 * distance, 1e-13 * np.linalg.norm(w)):
             return w, True
-        while (trial := restore(system, w + length * step)) is None or np.linalg.norm(
-            target - trial
-        ) >= distance:
+        while (trial := restore(system, w + length * step)) is None or np.linalg.norm(target - trial) >= distance:
             if (length := length / 2) < 1e-3:
                 return w, bool(np.linalg.norm(step) <= 1e-5 * distance)
         w, length = trial, min(1.5 * length, 1.0)
@@ -99,10 +91,7 @@ def smooth_fields(system: System, count: int, rng: np.random.Generator) -> Array
             for name, x in basis.mesh().items():
                 angle = 2 * math.pi * (x - basis.domain[name][0]) / np.ptp(basis.domain[name])
                 waves.append(
-                    sum(
-                        size * np.cos(k * angle + rng.uniform(0, 2 * math.pi))
-                        for k, size in enumerate((1, 1, 0.4))
-                    )
+                    sum(size * np.cos(k * angle + rng.uniform(0, 2 * math.pi)) for k, size in enumerate((1, 1, 0.4)))
                 )
             field += basis.flatten(math.prod(waves))
         return (fields * (math.sqrt(basis.size) / row_norms(fields))[:, None]).reshape(count, -1)

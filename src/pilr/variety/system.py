@@ -24,16 +24,12 @@ class Unknowns:
     """The Unknowns and the coefficients of the UnknownFields, as one vector theta."""
 
     def __init__(self, params: Mapping[str, Any]) -> None:
-        self.specs = {
-            name: value for name, value in params.items() if isinstance(value, Unknown | UnknownField)
-        }
+        self.specs = {name: value for name, value in params.items() if isinstance(value, Unknown | UnknownField)}
         self.slices: dict[str, slice] = {}
         starts = [np.empty(0)]
         for name, spec in self.specs.items():
             first = sum(map(len, starts))
-            starts.append(
-                np.array([spec.start]) if isinstance(spec, Unknown) else self._coefficients(name, spec)
-            )
+            starts.append(np.array([spec.start]) if isinstance(spec, Unknown) else self._coefficients(name, spec))
             self.slices[name] = slice(first, first + len(starts[-1]))
         self.start = np.concatenate(starts)
         self.size = len(self.start)
@@ -57,9 +53,7 @@ class Unknowns:
     def values(self, theta: Array) -> dict[str, Any]:
         """theta as parameters of an equation."""
         return {
-            name: float(theta[part][0])
-            if isinstance(spec, Unknown)
-            else Expansion(spec.basis, theta[part].copy())
+            name: float(theta[part][0]) if isinstance(spec, Unknown) else Expansion(spec.basis, theta[part].copy())
             for (name, spec), part in zip(self.specs.items(), self.slices.values())
         }
 
@@ -67,9 +61,7 @@ class Unknowns:
 class System:
     """The blocks' rows one after another, or those of them that are `kept`."""
 
-    def __init__(
-        self, blocks: Sequence[Block], equations: int, basis: Basis, fields: int, unknowns: Unknowns
-    ) -> None:
+    def __init__(self, blocks: Sequence[Block], equations: int, basis: Basis, fields: int, unknowns: Unknowns) -> None:
         self.blocks, self.equations, self.basis, self.fields, self.unknowns = (
             list(blocks),
             equations,
@@ -162,13 +154,10 @@ class System:
         if all(block.quadrature is None for block in self.blocks) or not self.size:
             return None
         grams = [
-            sp.eye_array(b.size) if b.quadrature is None else sp.csr_array(b.quadrature.gram())
-            for b in self.blocks
+            sp.eye_array(b.size) if b.quadrature is None else sp.csr_array(b.quadrature.gram()) for b in self.blocks
         ]
         T = sp.block_diag(grams, format="csr")
-        T.data[np.abs(T.data) < 1e-14 * np.repeat(T.diagonal(), np.diff(T.indptr))] = (
-            0  # orthogonal but for rounding
-        )
+        T.data[np.abs(T.data) < 1e-14 * np.repeat(T.diagonal(), np.diff(T.indptr))] = 0  # orthogonal but for rounding
         T.eliminate_zeros()
         root = root_of(T if self.kept is None else T[self.kept][:, self.kept])
         return csr(root) if self.basis.is_local else root
@@ -188,9 +177,7 @@ class System:
         if self.fields == 1:
             return matrix
         blocks = [matrix] * self.fields
-        return (
-            sp.block_diag(blocks, format="csr") if sp.issparse(matrix) else scipy.linalg.block_diag(*blocks)
-        )
+        return sp.block_diag(blocks, format="csr") if sp.issparse(matrix) else scipy.linalg.block_diag(*blocks)
 
     def places(self) -> Array | None:
         if not isinstance(grid := self.basis, Grid):
@@ -225,15 +212,11 @@ class System:
 
     def sensitivity(self, w: Array) -> Array:
         """dp/d(theta), shape (K, unknowns)."""
-        _checks.require_memory(
-            24.0 * self.size * self.unknowns.size, "The unknown fields", "give them smaller bases"
-        )
+        _checks.require_memory(24.0 * self.size * self.unknowns.size, "The unknown fields", "give them smaller bases")
         parts = []
         for k, block in enumerate(self.blocks):
             part = np.zeros((math.prod(block.rows.shape), self.unknowns.size))
-            slopes: Any = (
-                block.rows.evaluate(block.form.sensitivities, block.bound, w) if block.form.unknown else []
-            )
+            slopes: Any = block.rows.evaluate(block.form.sensitivities, block.bound, w) if block.form.unknown else []
             for j, slope in zip(block.form.unknown, slopes):
                 table, shape = self._table(k, j)
                 rows = np.broadcast_to(np.arange(table.shape[0]).reshape(shape), block.rows.shape).ravel()
@@ -247,9 +230,7 @@ class System:
             return 1 / self.basis.size if order else 1.0
         if "floor" not in self._cache:
             shortest = row_norms(csr(self.basis.mean_square_root(None, 0).T)).min()
-            self._cache["floor"] = shortest**2 * (
-                0.01 ** len(self.basis.axes) if self.basis.is_local else 1e-18
-            )
+            self._cache["floor"] = shortest**2 * (0.01 ** len(self.basis.axes) if self.basis.is_local else 1e-18)
         return self._cache["floor"]
 
 

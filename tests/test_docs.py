@@ -1,0 +1,16 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_runs_and_the_links_lead_somewhere(page, tmp_path):
+    text = page.read_text("utf-8")
+    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), "utf-8")
+    runpy.run_path(str(tmp_path / "page.py"))
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!https)([^)#]+)", text))
