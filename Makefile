@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INCLUDES = $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
+SANITIZE := -Og -g1 -fPIC -pthread -march=native -DPILR_NO_CLONES -D_GLIBCXX_ASSERTIONS -Wno-psabi \
+	-fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: demo test lint bench sanitize fuzz
 
@@ -27,8 +29,8 @@ bench: $(VENV)/built $(VENV)/with-bench
 
 sanitize: $(VENV)/built $(VENV)/with-test $(VENV)/with-lint
 	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r src/pilr build/sanitize && rm build/sanitize/pilr/_native*.so
-	$(CXX) -std=c++17 -O1 -g -shared -fPIC -pthread -Wno-psabi -fsanitize=address,undefined -fno-sanitize-recover=all \
-		-D_GLIBCXX_ASSERTIONS $(INCLUDES) cpp/*.cpp -o build/sanitize/pilr/_native.so
+	ls cpp/*.cpp | xargs -P 4 -I {} sh -c "$(CXX) -std=c++17 $(SANITIZE) $(INCLUDES) -c {} -o build/sanitize/\$$(basename {}).o"
+	$(CXX) $(SANITIZE) -shared build/sanitize/*.o -o build/sanitize/pilr/_native.so
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=build/sanitize NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/sanitize/cache \
 		$(BIN)/python -m pytest --capture=sys tests/kernels tests/linalg tests/bases tests/variety \

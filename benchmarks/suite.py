@@ -31,7 +31,7 @@ class Time:
 
 
 class Quality:
-    params = [name for name, case in CASES.items() if case.area != "start"]
+    params = [name for name, case in CASES.items() if case.area not in ("start", "inverse")]
     param_names = ["case"]
     timeout = 1200
 

@@ -58,8 +58,7 @@ bool factor_front(const Dense& a, int pivots) {
     blas::call(blas::dpotrf, 'L', pivots, a[0], a.stride, &info);
     if (info || !rest) return !info;
     blas::call(blas::dtrsm, 'R', 'L', 'T', 'N', rest, pivots, 1.0, a[0], a.stride, a[0] + pivots, a.stride);
-    blas::call(blas::dsyrk, 'L', 'N', rest, pivots, -1.0, a[0] + pivots, a.stride, 1.0, a[pivots] + pivots,
-               a.stride);
+    blas::call(blas::dsyrk, 'L', 'N', rest, pivots, -1.0, a[0] + pivots, a.stride, 1.0, a[pivots] + pivots, a.stride);
     return true;
 }
 
@@ -87,8 +86,7 @@ Frontal::Frontal(std::shared_ptr<const Tree> shared, const std::vector<Block>& b
         Dense& a = matrices[f];
         if (!spare[worker].empty()) a = std::move(spare[worker].back()), spare[worker].pop_back();
         a.shape(size + 3, size);
-        for (int i = 0; i < size + 3; ++i)
-            std::fill(a[i] + std::min<Index>(i / 8 * 8, a.stride), a[i] + a.stride, 0.0);
+        for (int i = 0; i < size + 3; ++i) std::fill(a[i] + std::min<Index>(i / 8 * 8, a.stride), a[i] + a.stride, 0.0);
         for (Index r = front.row_begin; r < front.row_end; ++r) {
             const auto [b, row] = tree->rows[r];
             const Tree::Pattern& pattern = tree->patterns[b];

@@ -25,8 +25,7 @@ std::vector<int> graph_places(const std::vector<Csr>& blocks, const std::vector<
     std::vector<std::pair<const int*, const int*>> rows;
     for (const Csr& a : blocks)
         for (Index i = 0; i < a.rows; ++i) {
-            for (Index e = a.start[i]; e < a.start[i + 1]; ++e)
-                rows_of[start[a.column[e] + 1]++] = int(rows.size());
+            for (Index e = a.start[i]; e < a.start[i + 1]; ++e) rows_of[start[a.column[e] + 1]++] = int(rows.size());
             rows.emplace_back(a.column + a.start[i], a.column + a.start[i + 1]);
         }
     std::vector<int> places(Index(size) * max_axes), seen(size), row_seen(rows.size()), nearest(size), queue;
@@ -45,8 +44,7 @@ std::vector<int> graph_places(const std::vector<Csr>& blocks, const std::vector<
                 for (Index e = start[j]; e < start[j + 1]; ++e) {
                     if (std::exchange(row_seen[rows_of[e]], pass) == pass) continue;
                     for (auto [k, end] = rows[rows_of[e]]; k < end; ++k)
-                        if (!hub[*k] && std::exchange(seen[*k], pass) != pass)
-                            at(*k) = at(j) + 1, queue.push_back(*k);
+                        if (!hub[*k] && std::exchange(seen[*k], pass) != pass) at(*k) = at(j) + 1, queue.push_back(*k);
                 }
             }
             reach = std::max(reach, at(queue.back()));
@@ -67,8 +65,7 @@ struct Dissector {
         for (int i = begin; i < end; ++i)
             for (int k = 0; k < max_axes; ++k)
                 low[k] = std::min(low[k], nodes[i].at[k]), high[k] = std::max(high[k], nodes[i].at[k]);
-        for (int k = 0; k < max_axes; ++k)
-            cut[k] = low[k] + std::max((high[k] - low[k] + 1 - width[k]) / 2, 1);
+        for (int k = 0; k < max_axes; ++k) cut[k] = low[k] + std::max((high[k] - low[k] + 1 - width[k]) / 2, 1);
         for (int i = begin; i < end; ++i)
             for (int k = 0; k < max_axes; ++k)
                 before[k] += nodes[i].at[k] < cut[k], within[k] += nodes[i].lowest[k] < cut[k];
@@ -77,14 +74,11 @@ struct Dissector {
         for (int k = 0; k < axes; ++k) {
             const double left = before[k], right = end - begin - within[k], separator = within[k] - before[k];
             const double cost = (separator + 0.5) / (left * right);
-            if (left > 0 && right > 0 && separator < 2 * (left + right) && cost < cheapest)
-                best = k, cheapest = cost;
+            if (left > 0 && right > 0 && separator < 2 * (left + right) && cost < cheapest) best = k, cheapest = cost;
         }
         if (best < 0) return {begin, begin};
-        Node* rest =
-            std::partition(nodes + begin, nodes + end, [&](const Node& n) { return n.at[best] < cut[best]; });
-        Node* last =
-            std::partition(rest, nodes + end, [&](const Node& n) { return n.lowest[best] >= cut[best]; });
+        Node* rest = std::partition(nodes + begin, nodes + end, [&](const Node& n) { return n.at[best] < cut[best]; });
+        Node* last = std::partition(rest, nodes + end, [&](const Node& n) { return n.lowest[best] >= cut[best]; });
         return {int(rest - nodes), int(last - nodes)};
     }
 
@@ -95,9 +89,7 @@ struct Dissector {
         if (separator > begin) {
             const int ends[3] = {begin, right, separator};
             std::vector<Front> second;
-            auto half = [&](Index k, int) {
-                build(ends[k], ends[k + 1], k && team ? second : fronts, nullptr);
-            };
+            auto half = [&](Index k, int) { build(ends[k], ends[k + 1], k && team ? second : fronts, nullptr); };
             if (team) team->run(2, half);
             for (int k = 0; k < 2; ++k) {
                 const int shift = int(fronts.size());
@@ -112,16 +104,15 @@ struct Dissector {
         }
         front.first = separator, front.own = end - separator;
         // In their own order a front's columns give its rows a staircase.
-        std::sort(nodes + separator, nodes + end,
-                  [](const Node& a, const Node& b) { return a.column < b.column; });
+        std::sort(nodes + separator, nodes + end, [](const Node& a, const Node& b) { return a.column < b.column; });
         fronts.push_back(front);
     }
 };
 
 }  // namespace
 
-std::vector<Front> dissect(const std::vector<Csr>& blocks, const int* places, int axes,
-                           std::vector<int>& order, Team& team) {
+std::vector<Front> dissect(const std::vector<Csr>& blocks, const int* places, int axes, std::vector<int>& order,
+                           Team& team) {
     const int size = int(blocks[0].cols);
     // A column that meets most others would defeat every cut, so it waits for the root.
     std::vector<char> hub(size);
@@ -146,8 +137,7 @@ std::vector<Front> dissect(const std::vector<Csr>& blocks, const int* places, in
             int lowest[max_axes] = {INT_MAX, INT_MAX, INT_MAX, INT_MAX};
             for (Index e = a.start[i]; e < a.start[i + 1]; ++e)
                 if (!hub[a.column[e]])
-                    for (int k = 0; k < max_axes; ++k)
-                        lowest[k] = std::min(lowest[k], nodes[a.column[e]].at[k]);
+                    for (int k = 0; k < max_axes; ++k) lowest[k] = std::min(lowest[k], nodes[a.column[e]].at[k]);
             for (Index e = a.start[i]; e < a.start[i + 1]; ++e)
                 for (int k = 0; k < max_axes; ++k)
                     nodes[a.column[e]].lowest[k] = std::min(nodes[a.column[e]].lowest[k], lowest[k]);
@@ -163,8 +153,7 @@ std::vector<Front> dissect(const std::vector<Csr>& blocks, const int* places, in
         dissector.width[k] = sample[15];
     }
     const int ordinary =
-        int(std::partition(nodes.begin(), nodes.end(), [&](const Node& n) { return !hub[n.column]; }) -
-            nodes.begin());
+        int(std::partition(nodes.begin(), nodes.end(), [&](const Node& n) { return !hub[n.column]; }) - nodes.begin());
     std::vector<Front> fronts;
     dissector.build(0, ordinary, fronts, size > 4000 ? &team : nullptr);
     fronts.back().own += size - ordinary;

@@ -32,8 +32,8 @@ public:
     // Cholesky. `singular` is set if a pivot is not positive.
     Frontal(std::shared_ptr<const Tree> tree, const std::vector<Block>& blocks, Team& team);
     // Householder QR. Q is several times the size of R; given `once`, it is applied to that and not kept.
-    Frontal(std::shared_ptr<const Tree> tree, const std::vector<Block>& blocks, Pivoting pivoting,
-            const Sides* once, Team& team);
+    Frontal(std::shared_ptr<const Tree> tree, const std::vector<Block>& blocks, Pivoting pivoting, const Sides* once,
+            Team& team);
 
     // Vectors are indexed by column. Where R has no pivot they are zero.
     void forward(double* x, Index count, Team& team) const;   // x <- R'^-1 x

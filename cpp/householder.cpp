@@ -84,8 +84,7 @@ PILR_INLINE void update_strip(const Panel& panel, double* strip, Index stride) {
     const int length = panel.length;
     for (int c = 0; c < 8; ++c)
         for (int u = 0; u < U && panel.exchange[c] != c; ++u) {
-            V *a = (V*)(strip + c * stride + W * u), *b = (V*)(strip + panel.exchange[c] * stride + W * u),
-              x = *a;
+            V *a = (V*)(strip + c * stride + W * u), *b = (V*)(strip + panel.exchange[c] * stride + W * u), x = *a;
             *a = *b, *b = x;
         }
     V w[8][U] = {};
@@ -147,8 +146,7 @@ PILR_CLONES void factor(Dense& a, Panel& panel) {
 
 // One reflection on a strip of the rows from `top` on, and the squared norms of the columns below `top`.
 template <int W, int U>
-PILR_INLINE void reflect_strip(const double* v, double tau, int length, double* top, Index stride,
-                               double* left) {
+PILR_INLINE void reflect_strip(const double* v, double tau, int length, double* top, Index stride, double* left) {
     using V = typename Lanes<W>::Vector;
     V w[U] = {}, norms[U] = {};
     for (int i = 0; i < length; ++i)
@@ -179,10 +177,8 @@ PILR_INLINE int pivot_with(Dense& a, double floor, int* order, double* left, dou
         for (int i = 1; i < length; ++i) v[i] *= h.scale;
         v[0] = 1;
         int j = k / W * W;
-        for (; j + 3 * W < a.cols; j += 4 * W)
-            reflect_strip<W, 4>(v, h.tau, length, a[k] + j, a.stride, left + j);
-        for (; j + W < a.cols; j += 2 * W)
-            reflect_strip<W, 2>(v, h.tau, length, a[k] + j, a.stride, left + j);
+        for (; j + 3 * W < a.cols; j += 4 * W) reflect_strip<W, 4>(v, h.tau, length, a[k] + j, a.stride, left + j);
+        for (; j + W < a.cols; j += 2 * W) reflect_strip<W, 2>(v, h.tau, length, a[k] + j, a.stride, left + j);
         if (j < a.cols) reflect_strip<W, 1>(v, h.tau, length, a[k] + j, a.stride, left + j);
         a[k][k] = h.beta;
     }
@@ -190,8 +186,7 @@ PILR_INLINE int pivot_with(Dense& a, double floor, int* order, double* left, dou
 }
 
 PILR_CLONES int pivot(Dense& a, double floor, int* order, double* left, double* v) {
-    return PILR_HAS_AVX512 ? pivot_with<8>(a, floor, order, left, v)
-                           : pivot_with<4>(a, floor, order, left, v);
+    return PILR_HAS_AVX512 ? pivot_with<8>(a, floor, order, left, v) : pivot_with<4>(a, floor, order, left, v);
 }
 
 }  // namespace

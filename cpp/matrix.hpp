@@ -22,8 +22,7 @@ public:
     explicit Buffer(Index size) { reserve(size); }
     void reserve(Index size) {
         if (size <= capacity_) return;
-        const std::size_t align = size >= (1 << 18) ? 1 << 21 : 64,
-                          bytes = (size * 8 + align - 1) / align * align;
+        const std::size_t align = size >= (1 << 18) ? 1 << 21 : 64, bytes = (size * 8 + align - 1) / align * align;
         data_.reset(static_cast<double*>(std::aligned_alloc(align, bytes)));
         capacity_ = data_ ? size : 0;
         if (!data_) throw std::bad_alloc();

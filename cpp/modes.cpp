@@ -13,8 +13,7 @@ PILR_INLINE Complex times(Complex a, Complex b) {
 }
 
 // One level of x <- R^-1 x, and below of x <- R^-H x.
-PILR_INLINE void back_substitute(const Complex* r, Index levels, Index width, Complex* x, Index step,
-                                 Index l) {
+PILR_INLINE void back_substitute(const Complex* r, Index levels, Index width, Complex* x, Index step, Index l) {
     Complex sum = x[l * step];
     for (Index k = 1; k < std::min(width, levels - l); ++k) sum -= times(r[l * width + k], x[(l + k) * step]);
     x[l * step] = sum * r[l * width].real();
@@ -62,15 +61,13 @@ PILR_INLINE void add_mode_with(const Complex* r, Bands bands, const Complex* h, 
                 covariance[a][b] = b ? covariance[a - 1][b - 1] : std::conj(cross[a - 1]);
                 transition[a][b] = transition[a - 1][b];
             }
-        for (int b = 0; b < S; ++b)
-            covariance[0][b] = b ? cross[b - 1] : variance, transition[0][b] = moved[b];
+        for (int b = 0; b < S; ++b) covariance[0][b] = b ? cross[b - 1] : variance, transition[0][b] = moved[b];
         if (level[j] != l) continue;
 #pragma GCC ivdep
         for (Index i = 0; i < j; ++i) {
             Complex next[S] = {};
             for (int a = 0; a < S; ++a)
-                for (int b = 0; b < S; ++b)
-                    next[a] += times(transition[a][b], {re[b * n + i], im[b * n + i]});
+                for (int b = 0; b < S; ++b) next[a] += times(transition[a][b], {re[b * n + i], im[b * n + i]});
             for (int a = 0; a < S; ++a) re[a * n + i] = next[a].real(), im[a * n + i] = next[a].imag();
         }
         for (int a = 0; a < S; ++a)
@@ -86,8 +83,8 @@ PILR_INLINE void add_mode_with(const Complex* r, Bands bands, const Complex* h, 
     }
 }
 
-PILR_CLONES void add_mode(const Complex* r, Bands bands, const Complex* h, const Index* level, Index n,
-                          Index span, double* work, double* out) {
+PILR_CLONES void add_mode(const Complex* r, Bands bands, const Complex* h, const Index* level, Index n, Index span,
+                          double* work, double* out) {
     span == 2 ? add_mode_with<2>(r, bands, h, level, n, work, work + 2 * n, out)
               : add_mode_with<4>(r, bands, h, level, n, work, work + 4 * n, out);
 }
@@ -142,8 +139,7 @@ void solve_modes(Bands bands, Complex* x, Team& team) {
     });
 }
 
-void gram_of_modes(Bands bands, const Complex* h, const Index* level, Index n, Index span, double* out,
-                   Team& team) {
+void gram_of_modes(Bands bands, const Complex* h, const Index* level, Index n, Index span, double* out, Team& team) {
     std::vector<std::vector<double>> parts(std::min<Index>(groups_for(bands, bands.levels + n * n / 40), 4));
     in_groups(bands.modes, Index(parts.size()), team, [&](Index g, Index first, Index last) {
         parts[g].resize(n * n);

@@ -32,7 +32,6 @@ void solve_modes(Bands bands, Complex* x, Team& team);
 
 // out[i][j] = sum over modes of Re(h_i M^-1 h_j^H). Row i has the weights h[mode][i][0..span) on the levels
 // from level[i] on, where the levels descend, and span is 2 or 4 and at least width - 1.
-void gram_of_modes(Bands bands, const Complex* h, const Index* level, Index n, Index span, double* out,
-                   Team& team);
+void gram_of_modes(Bands bands, const Complex* h, const Index* level, Index n, Index span, double* out, Team& team);
 
 }  // namespace pilr

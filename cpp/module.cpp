@@ -33,8 +33,8 @@ Csr checked(const Sparse& sparse) {
     const Csr a{start.size() - 1, cols, start.data(), column.data(), value.data()};
     require(a.rows >= 0 && a.rows < INT_MAX && cols > 0 && cols < INT_MAX,
             "a sparse matrix must have 1 to 2^31 columns");
-    require(a.start[0] == 0 && std::is_sorted(a.start, a.start + a.rows + 1) &&
-                a.start[a.rows] <= column.size() && a.start[a.rows] <= value.size(),
+    require(a.start[0] == 0 && std::is_sorted(a.start, a.start + a.rows + 1) && a.start[a.rows] <= column.size() &&
+                a.start[a.rows] <= value.size(),
             "malformed sparse matrix: indptr does not ascend from 0 to the number of entries");
     unsigned highest = 0;
     for (Index e = 0; e < a.start[a.rows]; ++e) highest = std::max(highest, unsigned(a.column[e]));
@@ -55,8 +55,7 @@ auto released(int threads, Work work) {
 
 void load_blas() {
     for (int k = 0; k < blas::routines; ++k) {
-        auto module =
-            py::module_::import(k < blas::dpotrf ? "scipy.linalg.cython_blas" : "scipy.linalg.cython_lapack");
+        auto module = py::module_::import(k < blas::dpotrf ? "scipy.linalg.cython_blas" : "scipy.linalg.cython_lapack");
         py::capsule capsule = module.attr("__pyx_capi__")[blas::names[k]];
         const std::string signature = capsule.name();
         if (signature.find(" int *") == std::string::npos && signature.find("(int *") == std::string::npos)
@@ -67,8 +66,7 @@ void load_blas() {
 }
 
 View view_of(const py::array_t<double, 0>& a) {
-    require(a.ndim() == 2 && a.size() > 0 && a.shape(0) < INT_MAX && a.shape(1) < INT_MAX,
-            "not a non-empty matrix");
+    require(a.ndim() == 2 && a.size() > 0 && a.shape(0) < INT_MAX && a.shape(1) < INT_MAX, "not a non-empty matrix");
     require(a.flags() & (py::array::c_style | py::array::f_style), "the matrix is not contiguous");
     if (a.flags() & py::array::c_style) return {a.data(), a.shape(0), a.shape(1), a.shape(1), 1};
     return {a.data(), a.shape(0), a.shape(1), 1, a.shape(0)};
@@ -76,10 +74,9 @@ View view_of(const py::array_t<double, 0>& a) {
 
 // One matrix takes every thread; in a batch each matrix takes one.
 py::tuple estimate_ranks(const std::vector<py::array_t<double, 0>>& matrices,
-                         const std::vector<std::array<double, 3>>& rules, std::uint64_t seed,
-                         bool with_kernel, int threads) {
-    require(rules.size() == matrices.size() && (!with_kernel || matrices.size() == 1),
-            "one tolerance for each matrix");
+                         const std::vector<std::array<double, 3>>& rules, std::uint64_t seed, bool with_kernel,
+                         int threads) {
+    require(rules.size() == matrices.size() && (!with_kernel || matrices.size() == 1), "one tolerance for each matrix");
     std::vector<View> views;
     for (const auto& a : matrices) views.push_back(view_of(a));
     Array<double> out({Index(views.size()), Index(sizeof(Estimate) / 8)});
@@ -150,8 +147,7 @@ std::vector<Block> blocks_of(const Tree& tree, const Numbers& numbers) {
 
 Index vectors_in(const Frontal& factor, const Array<double>& x) {
     require(!factor.singular, "the factor is singular");
-    require(x.ndim() == 2 && x.shape(1) == Index(factor.tree->order.size()),
-            "vectors must be the rows of a matrix");
+    require(x.ndim() == 2 && x.shape(1) == Index(factor.tree->order.size()), "vectors must be the rows of a matrix");
     return x.shape(0);
 }
 
@@ -172,32 +168,28 @@ Sides sides_of(const Tree& tree, Given given) {
 
 void bind_frontal(py::module_& m) {
     py::class_<Tree, std::shared_ptr<Tree>>(m, "Tree")
-        .def(py::init([](const std::vector<Sparse>& matrices, const std::optional<Array<int>>& places,
-                         int threads) {
+        .def(py::init([](const std::vector<Sparse>& matrices, const std::optional<Array<int>>& places, int threads) {
             std::vector<Csr> blocks;
             for (const Sparse& a : matrices)
                 blocks.push_back(checked(a)), require(blocks.back().cols == blocks[0].cols, "widths differ");
             require(!blocks.empty(), "no blocks");
             if (places) {
-                require(
-                    places->ndim() == 2 && places->shape(0) == blocks[0].cols && places->shape(1) <= max_axes,
-                    "bad places");
+                require(places->ndim() == 2 && places->shape(0) == blocks[0].cols && places->shape(1) <= max_axes,
+                        "bad places");
                 require(std::all_of(places->data(), places->data() + places->size(),
                                     [](int x) { return x >= 0 && x < INT_MAX; }),
                         "places must not be negative");
             }
             const int* data = places ? places->data() : nullptr;
             const int axes = places ? int(places->shape(1)) : 0;
-            return released(threads,
-                            [&](Team& team) { return std::make_shared<Tree>(blocks, data, axes, team); });
+            return released(threads, [&](Team& team) { return std::make_shared<Tree>(blocks, data, axes, team); });
         }))
         .def_readonly("entries", &Tree::entries)
         .def_readonly("flops", &Tree::flops)
         .def("cholesky",
              [](std::shared_ptr<Tree> tree, const Numbers& numbers, int threads) {
                  const auto blocks = blocks_of(*tree, numbers);
-                 return released(threads,
-                                 [&](Team& team) { return std::make_unique<Frontal>(tree, blocks, team); });
+                 return released(threads, [&](Team& team) { return std::make_unique<Frontal>(tree, blocks, team); });
              })
         .def(
             "qr",
@@ -251,8 +243,7 @@ void bind_frontal(py::module_& m) {
 }
 
 Bands bands_of(Array<Complex>& r) {
-    require(r.ndim() == 3 && r.size() > 0 && r.shape(2) <= 5,
-            "bands have the shape (modes, levels, at most 5)");
+    require(r.ndim() == 3 && r.size() > 0 && r.shape(2) <= 5, "bands have the shape (modes, levels, at most 5)");
     return {r.mutable_data(), r.shape(0), r.shape(1), r.shape(2)};
 }
 
@@ -264,8 +255,7 @@ void bind_modes(py::module_& m) {
             const Bands bands = bands_of(r);
             std::vector<Repeated> rows;
             for (const auto& [symbol, start, count, side] : listed) {
-                require(symbol.size() == bands.modes * bands.width &&
-                            (!side || side->size() == bands.modes * count),
+                require(symbol.size() == bands.modes * bands.width && (!side || side->size() == bands.modes * count),
                         "wrong sizes");
                 rows.push_back({symbol.data(), start, count, side ? side->data() : nullptr});
             }
@@ -284,8 +274,7 @@ void bind_modes(py::module_& m) {
             released(threads, [&](Team& team) { solve_modes(bands, values, team); });
         },
         py::arg(), py::arg().noconvert(), py::arg());
-    m.def("gram_of_modes", [](Array<Complex> r, const Array<Complex>& h, const Array<Index>& level,
-                              int threads) {
+    m.def("gram_of_modes", [](Array<Complex> r, const Array<Complex>& h, const Array<Index>& level, int threads) {
         const Bands bands = bands_of(r);
         const Index n = level.size(), *at = level.data();
         require(h.ndim() == 3 && h.shape(0) == bands.modes && h.shape(1) == n && n > 0, "wrong shape");

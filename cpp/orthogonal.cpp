@@ -43,8 +43,7 @@ struct Eliminator {
     std::vector<int> columns, own_map, child_map[2], order, slot, lead, stair;
     std::vector<double> left;
 
-    Eliminator(Frontal& factor, Pivoting pivoting, std::vector<Remainder>& remainders, Arena& arena,
-               Team& team)
+    Eliminator(Frontal& factor, Pivoting pivoting, std::vector<Remainder>& remainders, Arena& arena, Team& team)
         : factor(factor), pivoting(pivoting), remainders(remainders), arena(arena), team(team) {}
 
     // Lists the rows of one kind: the front's own, then each child's.
@@ -64,13 +63,11 @@ struct Eliminator {
             const int width = int(child_map[c].size()),
                       count = is_heavy ? int(piece.heavy_left.size()) : piece.light_left;
             const auto& into = tree.fronts[front.child[c]].into;
-            const int unordered =
-                width - int(into.end() - std::lower_bound(into.begin(), into.end(), front.own));
+            const int unordered = width - int(into.end() - std::lower_bound(into.begin(), into.end(), front.own));
             for (int i = 0, skip; i < count; ++i) {
                 const double* row = (is_heavy ? rest.heavy : rest.light).data() + Index(i) * width;
                 for (skip = is_heavy ? 0 : i; skip < width && row[skip] == 0;) ++skip;
-                rows.push_back(
-                    {row + skip, nullptr, child_map[c].data() + skip, width - skip, 1.0, unordered - skip});
+                rows.push_back({row + skip, nullptr, child_map[c].data() + skip, width - skip, 1.0, unordered - skip});
             }
         }
     }
@@ -137,8 +134,8 @@ struct Eliminator {
         child_map[0].clear(), child_map[1].clear();
         for (int c = 0; c < 2 && front.child[c] >= 0; ++c) {
             const Frontal::Piece& piece = factor.pieces_[front.child[c]];
-            for (std::size_t j = piece.passed;
-                 j < piece.columns.size() - tree.fronts[front.child[c]].border.size(); ++j)
+            for (std::size_t j = piece.passed; j < piece.columns.size() - tree.fronts[front.child[c]].border.size();
+                 ++j)
                 child_map[c].push_back(int(columns.size())), columns.push_back(piece.columns[j]);
         }
         const int candidates = int(columns.size());
@@ -193,8 +190,7 @@ struct Eliminator {
         std::rotate(order.begin() + alive, order.begin() + alive + border, order.end());
         auto is_free = [&](int j) { return left[j] <= pivoting.flush * pivoting.flush; };
         piece.passed =
-            int(std::stable_partition(order.begin() + accepted, order.begin() + candidates, is_free) -
-                order.begin());
+            int(std::stable_partition(order.begin() + accepted, order.begin() + candidates, is_free) - order.begin());
         for (int j = accepted; j < piece.passed; ++j) piece.dropped += left[order[j]];
         rest.heavy.resize(piece.heavy_left.size() * (size - piece.passed));
         double* out = rest.heavy.data();
@@ -222,8 +218,7 @@ struct Eliminator {
             piece.light_left = std::min(light.rows, size) - piece.pivots;
             remainders[f].light.reserve(Index(piece.light_left) * (size - piece.passed));
             for (int i = piece.pivots; i < piece.pivots + piece.light_left; ++i)
-                remainders[f].light.insert(remainders[f].light.end(), light[i] + piece.passed,
-                                           light[i] + size);
+                remainders[f].light.insert(remainders[f].light.end(), light[i] + piece.passed, light[i] + size);
         } else {
             for (int i = 0; i < piece.pivots; ++i)
                 for (int j = 0; j < size; ++j) piece.r[Index(i) * size + j] = heavy[i][order[j]];
@@ -254,8 +249,7 @@ Frontal::Frontal(std::shared_ptr<const Tree> shared, const std::vector<Block>& b
         if (!has_q) pieces_[f].heavy = pieces_[f].light = {}, workers[worker].passing.reset();
     });
     for (const Piece& piece : pieces_)
-        for (int i = 0; i < piece.pivots; ++i)
-            singular |= !std::isnormal(piece.r[i * (piece.columns.size() + 1)]);
+        for (int i = 0; i < piece.pivots; ++i) singular |= !std::isnormal(piece.r[i * (piece.columns.size() + 1)]);
 }
 
 void Frontal::project(const Sides& sides, Team& team) const {

@@ -27,12 +27,10 @@ struct Projector {
                     const auto [b, row] = tree.rows[r];
                     const Index at = k * Index(tree.patterns[b].start.size() - 1) + row;
                     if (factor.blocks_[b].heavy == is_heavy && factor.blocks_[b].weight > 0)
-                        list.push_back(sides.blocks[b] ? factor.blocks_[b].weight * sides.blocks[b][at]
-                                                       : 0.0);
+                        list.push_back(sides.blocks[b] ? factor.blocks_[b].weight * sides.blocks[b][at] : 0.0);
                 }
                 for (int c = 0; c < 2 && front.child[c] >= 0; ++c) {
-                    const auto& rest =
-                        is_heavy ? remainders[front.child[c]].heavy : remainders[front.child[c]].light;
+                    const auto& rest = is_heavy ? remainders[front.child[c]].heavy : remainders[front.child[c]].light;
                     const Index each = Index(rest.size()) / count;
                     list.insert(list.end(), rest.begin() + k * each, rest.begin() + (k + 1) * each);
                 }
@@ -45,10 +43,8 @@ struct Projector {
             for (int i : piece.heavy_left) remainders[f].heavy.push_back(vector[i]);
             for (int i = 0; i < piece.constraints; ++i) list.push_back(factor.heavy_weight_ * vector[i]);
             run(piece.light, false);
-            for (int i = 0; i < piece.pivots; ++i)
-                sides.x[k * Index(tree.order.size()) + piece.columns[i]] = vector[i];
-            for (int i = 0; i < piece.light_left; ++i)
-                remainders[f].light.push_back(vector[piece.pivots + i]);
+            for (int i = 0; i < piece.pivots; ++i) sides.x[k * Index(tree.order.size()) + piece.columns[i]] = vector[i];
+            for (int i = 0; i < piece.light_left; ++i) remainders[f].light.push_back(vector[piece.pivots + i]);
         }
         for (int c = 0; c < 2 && front.child[c] >= 0; ++c) remainders[front.child[c]] = {};
     }

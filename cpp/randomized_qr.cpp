@@ -45,13 +45,13 @@ Index sketch_pivoted_qr(double* a, Index m, Index n, double floor, std::vector<i
         double* corner = a + j * m + j;
         blas::call(blas::dgeqrt, m - j, width, width, corner, m, t.data(), block, work.data(), &info);
         if (!rest) return n;
-        blas::call(blas::dgemqrt, 'L', 'T', m - j, rest, width, width, corner, m, t.data(), block,
-                   corner + width * m, m, work.data(), &info);
+        blas::call(blas::dgemqrt, 'L', 'T', m - j, rest, width, width, corner, m, t.data(), block, corner + width * m,
+                   m, work.data(), &info);
         for (Index k = 0; k < width; ++k)
             if (!(std::abs(corner[k * m + k]) > floor)) return j + width;
         blas::call(blas::dtrsm, 'L', 'U', 'T', 'N', width, height, 1.0, corner, m, y.data() + j, n);
-        blas::call(blas::dgemm, 'T', 'N', rest, height, width, -1.0, corner + width * m, m, y.data() + j, n,
-                   1.0, y.data() + j + width, n);
+        blas::call(blas::dgemm, 'T', 'N', rest, height, width, -1.0, corner + width * m, m, y.data() + j, n, 1.0,
+                   y.data() + j + width, n);
     }
     return std::min(m, n);
 }

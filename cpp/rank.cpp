@@ -30,8 +30,7 @@ std::vector<double> gaussian(Index n, Random& random) {
 std::pair<double, double> copy(View a, double* out, Index stride, Team& team) {
     std::vector<double> norms(a.rows);
     team.run(a.rows * a.cols > 1 << 18 ? (a.rows + 31) / 32 : 1, [&](Index task, int) {
-        const Index first = 32 * task,
-                    last = a.rows * a.cols > 1 << 18 ? std::min(first + 32, a.rows) : a.rows;
+        const Index first = 32 * task, last = a.rows * a.cols > 1 << 18 ? std::min(first + 32, a.rows) : a.rows;
         for (Index j = 0; j < a.cols && !a.row_major(); j += 8)
             for (Index i = first; i < last; ++i)
                 for (Index k = j; k < std::min(j + 8, a.cols); ++k) out[i * stride + k] = a(i, k);
@@ -62,12 +61,10 @@ struct Pivoted {
         if (small) {
             std::vector<double> left;
             r = {storage[0], pivoted_qr(storage, floor, order, left), a.cols, storage.stride, 1};
-            if (r.rows < a.rows)
-                unfactored = std::accumulate(left.begin() + r.rows, left.begin() + a.cols, 0.0);
+            if (r.rows < a.rows) unfactored = std::accumulate(left.begin() + r.rows, left.begin() + a.cols, 0.0);
             return;
         }
-        r = {storage[0], sketch_pivoted_qr(storage[0], a.rows, a.cols, floor, order, random, team), a.cols, 1,
-             a.rows};
+        r = {storage[0], sketch_pivoted_qr(storage[0], a.rows, a.cols, floor, order, random, team), a.cols, 1, a.rows};
         for (Index j = r.rows; j < a.cols; ++j)
             unfactored += std::pow(norm_of(r.data + j * a.rows + r.rows, a.rows - r.rows), 2);
     }
@@ -136,8 +133,7 @@ std::array<double, probes> squares_of_product(View a, const double* x, Team& tea
         const Index size = std::min(chunk, a.rows - task * chunk);
         std::vector<double> y(size * probes);
         blas::call(blas::dgemm, 'T', a.row_major() ? 'N' : 'T', probes, size, a.cols, 1.0, x, a.cols,
-                   a.data + task * chunk * a.row_step, a.row_major() ? a.row_step : a.col_step, 0.0, y.data(),
-                   probes);
+                   a.data + task * chunk * a.row_step, a.row_major() ? a.row_step : a.col_step, 0.0, y.data(), probes);
         for (Index i = 0; i < size * probes; ++i) parts[task][i % probes] += y[i] * y[i];
     });
     for (Index task = 1; task < tasks; ++task) axpy(1.0, parts[task].data(), parts[0].data(), probes);
@@ -190,14 +186,12 @@ Estimate estimate_rank(View a, Tolerance tolerance, Random& random, Team& team, 
         Team serial;  // a wide matrix has BLAS on threads already
         const auto squares = squares_of_product(a, x.data(), a.cols > 256 ? serial : team);
         result.tolerance = tolerance(std::sqrt(squares[0]), result.norm);
-        result.next =
-            std::sqrt(std::accumulate(squares.begin() + 1, squares.end(), 0.0) / (sampled ? probes - 1 : 1));
+        result.next = std::sqrt(std::accumulate(squares.begin() + 1, squares.end(), 0.0) / (sampled ? probes - 1 : 1));
         result.next_slack = sampled ? 10 : 1;
     }
     if (kernel) {
         kernel->resize(a.cols * nullity);
-        for (Index k = 0; k < nullity; ++k, team.poll())
-            qr.null_vector(rank, unit(k), kernel->data() + k * a.cols);
+        for (Index k = 0; k < nullity; ++k, team.poll()) qr.null_vector(rank, unit(k), kernel->data() + k * a.cols);
     }
     return result;
 }

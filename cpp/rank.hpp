@@ -33,7 +33,6 @@ double sketch(View a, Dense& out, Random& random, Team& team, double& stretch);
 
 // Blocked QR of the column-major matrix `a`, with pivots from a sketch. Stops after a block with a pivot
 // below `floor`, and returns the number of columns factored.
-Index sketch_pivoted_qr(double* a, Index m, Index n, double floor, std::vector<int>& order, Random& random,
-                        Team& team);
+Index sketch_pivoted_qr(double* a, Index m, Index n, double floor, std::vector<int>& order, Random& random, Team& team);
 
 }  // namespace pilr

@@ -3,7 +3,10 @@
 #include <cstdint>
 #include <cstdlib>
 
-#if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
+#if defined(PILR_NO_CLONES) && defined(__AVX512F__)  // one instruction set, for builds under sanitizers
+#define PILR_CLONES
+#define PILR_HAS_AVX512 true
+#elif !defined(PILR_NO_CLONES) && defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
 #define PILR_CLONES __attribute__((target_clones("avx512f", "fma", "default")))
 #define PILR_HAS_AVX512 __builtin_cpu_supports("avx512f")
 #else

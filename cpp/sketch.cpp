@@ -17,8 +17,7 @@ struct Plan {
 
 // Adds blocks [first, last) of columns [left, right) to `out`, which is in the same memory order as the
 // matrix.
-PILR_CLONES double add_blocks(const Plan& plan, Index first, Index last, Index left, Index right,
-                              const Dense& out) {
+PILR_CLONES double add_blocks(const Plan& plan, Index first, Index last, Index left, Index right, const Dense& out) {
     const View& a = plan.a;
     const Index s = plan.height, width = right - left;
     double squares = 0;
@@ -26,8 +25,7 @@ PILR_CLONES double add_blocks(const Plan& plan, Index first, Index last, Index l
         for (Index block = first; block < last; ++block)
             for (Index i = block * s, k = 0; k < s && i < a.rows; ++i, ++k) {
                 const double* row = a.data + i * a.row_step + left;
-                for (Index j = 0; j < width && i + 4 < a.rows; j += 8)
-                    __builtin_prefetch(row + 4 * a.row_step + j);
+                for (Index j = 0; j < width && i + 4 < a.rows; j += 8) __builtin_prefetch(row + 4 * a.row_step + j);
                 for (int copy = 0; copy < 2; ++copy) {
                     const Index to = k + plan.shift[2 * block + copy];
                     axpy(plan.sign[copy * a.rows + i], row, out[to < s ? to : to - s] + left, width);

@@ -30,8 +30,7 @@ PILR_CLONES void backward_rows(const double* r, int pivots, Index size, double* 
     for (int i = pivots - 1; i >= 0; --i) {
         const double* row = r + i * size;
         double sum = x[i];
-        for (int j = pivots - 1; j > i && pivots <= 32; --j)
-            sum -= row[j] * x[j];  // the latest value comes last
+        for (int j = pivots - 1; j > i && pivots <= 32; --j) sum -= row[j] * x[j];  // the latest value comes last
         if (pivots > 32) sum -= dot(row + i + 1, x + i + 1, pivots - i - 1);
         x[i] = sum * (1 / row[i]);
     }
@@ -52,8 +51,7 @@ void Frontal::forward(double* x, Index count, Team& all) const {
             for (int i = 0; i < piece.passed; ++i) v[i] = global[piece.columns[i]];
             for (int c = 0; c < 2 && front.child[c] >= 0; ++c) {
                 const Piece& child = pieces_[front.child[c]];
-                const double* passed =
-                    work[front.child[c]].data() + k * Index(child.columns.size()) + child.passed;
+                const double* passed = work[front.child[c]].data() + k * Index(child.columns.size()) + child.passed;
                 for (std::size_t j = 0; j < child.into.size(); ++j) v[child.into[j]] += passed[j];
             }
             forward_rows(piece.r, piece.pivots, size, v);
@@ -90,8 +88,7 @@ void Frontal::sweep(const Csr& rows, const int* chosen, int count, Team& team, U
     std::map<int, std::vector<Entry>> pending;
     for (int id = 0; id < count; ++id)
         for (Index e = rows.start[chosen[id]]; e < rows.start[chosen[id] + 1]; ++e) {
-            const int p = tree->position[rows.column[e]], f = tree->front_at[p],
-                      own = p - tree->fronts[f].first;
+            const int p = tree->position[rows.column[e]], f = tree->front_at[p], own = p - tree->fronts[f].first;
             pending[f].push_back({id, pieces_[f].slot.empty() ? own : pieces_[f].slot[own], rows.value[e]});
         }
     struct Solved {
@@ -172,8 +169,7 @@ void Frontal::gram(const Csr& rows, double* out, Team& team) const {
 double Frontal::logdet() const {
     long double total = 0;
     for (const Piece& piece : pieces_)
-        for (int i = 0; i < piece.pivots; ++i)
-            total += 2 * std::log(std::abs(piece.r[i * (piece.columns.size() + 1)]));
+        for (int i = 0; i < piece.pivots; ++i) total += 2 * std::log(std::abs(piece.r[i * (piece.columns.size() + 1)]));
     return double(total);
 }
 
@@ -183,8 +179,8 @@ Index Frontal::rank() const {
 }
 
 double Frontal::dropped() const {
-    return std::sqrt(std::accumulate(pieces_.begin(), pieces_.end(), 0.0,
-                                     [](double s, const Piece& p) { return s + p.dropped; }));
+    return std::sqrt(
+        std::accumulate(pieces_.begin(), pieces_.end(), 0.0, [](double s, const Piece& p) { return s + p.dropped; }));
 }
 
 }  // namespace pilr

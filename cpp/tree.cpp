@@ -67,8 +67,7 @@ Tree::Tree(const std::vector<Csr>& blocks, const int* places, int axes, Team& te
         });
         std::sort(border.begin(), border.end());
         front.border = border;
-        for (int k = 0; k < front.size(); ++k)
-            slot[k < front.own ? front.first + k : border[k - front.own]] = k;
+        for (int k = 0; k < front.size(); ++k) slot[k < front.own ? front.first + k : border[k - front.own]] = k;
         each_entry([&](int& p) { p = slot[p]; });
     });
     for (const Front& front : fronts) {

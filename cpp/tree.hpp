@@ -27,8 +27,8 @@ struct Front {
 
 // Nested dissection. `places` has `axes` integer coordinates for each column; without any, they are made
 // from the graph. Returns the fronts, children first, and fills `order` with the column at each position.
-std::vector<Front> dissect(const std::vector<Csr>& blocks, const int* places, int axes,
-                           std::vector<int>& order, Team& team);
+std::vector<Front> dissect(const std::vector<Csr>& blocks, const int* places, int axes, std::vector<int>& order,
+                           Team& team);
 
 struct Tree {
     // One block of rows, with each entry's place in the front that takes its row.

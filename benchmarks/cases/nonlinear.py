@@ -79,8 +79,8 @@ def one_step(n_t):
     )
 
 
-def inverse_problem(name, options):
-    """The figure of quality is the larger relative error of the two coefficients."""
+def inverse_problem(name, tolerance, options):
+    """These are too slow to run again for a check, so the timed run fails if a coefficient is off."""
     import waves
 
     path = Path(os.environ.get("PILR_DATA", ROOT.parent / "shared" / "data")) / waves.FILES[name]
@@ -90,9 +90,11 @@ def inverse_problem(name, options):
 
     def run():
         with warnings.catch_warnings(action="error"):
-            return PILR(variety, **options).fit(X, y).params_
+            found = PILR(variety, **options).fit(X, y).params_
+        np.testing.assert_allclose([found[key] for key in truth], list(truth.values()), tolerance)
+        return 0
 
-    return Work({"pilr": run}, lambda found: max(abs(found["pilr"][key] / truth[key] - 1) for key in truth))
+    return Work({"pilr": run}, equal_to(0))
 
 
 def start_up(cold):
@@ -110,16 +112,16 @@ def start_up(cold):
 add("nonlinear", "nonlinear diffusion fit", 4020, against_adam, peers=["PyTorch"], target=30, bound=1)
 for n_t in (500, 5000, 50000):
     add("nonlinear", "one Gauss-Newton step", 20 * n_t, one_step, n_t, bound=0.1)
-add("inverse", "KdV, self-tuned", 25728, inverse_problem, "kdv", {}, bound=0.003)
+add("inverse", "KdV, self-tuned", 25728, inverse_problem, "kdv", 0.003, {})
 add(
     "inverse",
     "Burgers, given xi and nu",
     102100,
     inverse_problem,
     "burgers",
-    {"xi": 3e-13, "nu": math.inf, "smoothness": 2},
-    bound=0.02,
+    0.02,
+    {"xi": 2e-13, "nu": math.inf, "smoothness": 2},
 )
-add("inverse", "Burgers, self-tuned", 102100, inverse_problem, "burgers", {}, bound=0.02)
+add("inverse", "Burgers, self-tuned", 102100, inverse_problem, "burgers", 0.02, {})
 add("start", "README example, warm cache", 8020, start_up, False)
 add("start", "README example, first run", 8020, start_up, True)

@@ -25,11 +25,7 @@ def compress_rows(pieces: Iterable[Array]) -> Array:
     """The R of the rows of all the pieces, which are never held together."""
     total = None
     for piece in pieces:
-        width = piece.shape[1]
-        total = np.zeros((width, width), order="F") if total is None else total
-        total = lapack.dtpqrt(
-            0, min(width, 16 if width < 400 else 48), total, piece, overwrite_a=True, overwrite_b=True
-        )[0]
+        total = triangle(piece if total is None else np.concatenate([total.T, piece.T], axis=1).T)
     assert total is not None
     return total
 

@@ -101,7 +101,9 @@ def triangle(A: Array) -> Array:
     size = min(A.shape)
     if not size:
         return A[:0]
-    factored = scipy.linalg.lapack.dgeqrt(32, A)[0] if size > 48 else scipy.linalg.lapack.dgeqrf(A)[0]
+    factored = (
+        scipy.linalg.lapack.dgeqrt(32 if size < 500 else 96, A)[0] if size > 48 else scipy.linalg.lapack.dgeqrf(A)[0]
+    )
     return np.where(np.arange(size)[:, None] <= np.arange(A.shape[1]), factored[:size], 0.0)
 
 

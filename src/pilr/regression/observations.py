@@ -106,7 +106,7 @@ def _observe(basis: Basis, data: Data, total: float) -> Observed:
         return np.full(len(part.targets[0]), total**-0.5) if part.weights is None else np.sqrt(part.weights / total)
 
     def pieces() -> Iterator[Array]:
-        step = max(2**18 // basis.size, 1024)
+        step = max(2**18 // basis.size, 5 * basis.size)
         for part in (data.take(slice(a, a + step)) for a in range(0, n, step)):
             piece = np.empty((len(part.targets[0]), basis.size + 1), order="F")
             piece[:, :-1], piece[:, -1] = as_dense(basis.table(part.points, {})), part.targets[0]
@@ -115,7 +115,7 @@ def _observe(basis: Basis, data: Data, total: float) -> Observed:
 
     share, mean = (n, y.mean()) if data.weights is None else (data.weights.sum(), np.average(y, weights=data.weights))
     if not basis.is_local and n > 2 * basis.size + 100:  # the last row of R keeps what no w can fit
-        _checks.require_memory(24.0 * basis.size**2, "The dense route", "use a Grid or a BSpline")
+        _checks.require_memory(160.0 * basis.size**2, "The dense route", "use a Grid or a BSpline")
         with blas_threads(basis.size > 400):
             R = compress_rows(pieces())
         design, values = np.ascontiguousarray(R[:, :-1]), R[:, -1].copy()
