@@ -24,6 +24,7 @@ def observe(variety, n):
 
 
 def normal_parts(D, Phi):
+    Phi = sp.csr_matrix((Phi.data, Phi.indices, Phi.indptr), shape=Phi.shape)  # narrows the indices to 32 bits
     return (sp.csc_matrix(Phi.T @ Phi / Phi.shape[0]), sp.csc_matrix(D.T @ D), sp.identity(D.shape[1], format="csc"))
 
 
