@@ -22,7 +22,10 @@ def measure(pattern):
     )
     subprocess.run([*asv, "machine", "--yes"], check=True, stdout=subprocess.DEVNULL)
     picked = [f"--bench={each}" for each in (pattern, r"time_work\('(copy|dgemm),")] if pattern else []
-    subprocess.run([*asv, "run", "--python=same", "--set-commit-hash", commit, *picked], stdout=sys.stderr)
+    subprocess.run(
+        [*asv, "run", "--python=same", "--launch-method=forkserver", "--set-commit-hash", commit, *picked],
+        stdout=sys.stderr,
+    )
     path = max(Path(".asv/results").glob(f"*/{commit[:8]}-*.json"), key=lambda path: path.stat().st_mtime)
     return {
         benchmark.rpartition(".")[2]: {

@@ -152,7 +152,9 @@ def relax(problem: Linear, request: Request, exact: Choice, w: np.ndarray, tick:
     coarse: dict[tuple[int, int], Scored] = {}
     for order in sorted(request.orders):
         coarse |= {(order, power): at(order, power) for power in range(2 * order - 3, 2 * order + 8, 2)}
-        if min(one.noise for one in coarse.values()) > (1 + NOISE_DROP) / 2 * before.noise:
+        # The other orders are tried only if this one shows promise, beside the exact fit or its own stiffest.
+        bar = max(before.deviance, coarse[max(coarse)].deviance - GAIN / 2)
+        if not any(one.noise <= 0.9 * before.noise and one.deviance <= bar for one in coarse.values()):
             return None
     (order, power), best = min(coarse.items(), key=lambda item: item[1].deviance)
     best = _best([best, at(order, power - 0.7), at(order, power + 0.7)])
