@@ -1,5 +1,6 @@
 """The cases as asv benchmarks. The contender is a parameter."""
 
+import ctypes
 import gc
 import re
 from pathlib import Path
@@ -47,6 +48,7 @@ class Quality:
         if self.case.is_quick("pilr"):
             self.work.runs["pilr"]()
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far
         before = _resident("VmRSS")
         self.work.runs["pilr"]()

@@ -29,7 +29,6 @@ class AnyColumns(PILR):
 
 
 EXEMPT = {
-    "check_supervised_y_no_nan": "NaN in y means not observed; the message for infinity is our own",
     "check_supervised_y_2d": "y of shape (n, 1) is one column for the one field, and needs no warning",
     "check_n_features_in_after_fitting": "a wrong width is refused, in words that name the axes",
     "check_fit2d_predict1d": "a 1-D X is refused, in words that name the axes",
