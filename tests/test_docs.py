@@ -13,4 +13,5 @@ def test_the_code_runs_and_the_links_lead_somewhere(page, tmp_path):
     text = page.read_text("utf-8")
     (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), "utf-8")
     runpy.run_path(str(tmp_path / "page.py"))
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!https)([^)#]+)", text))
+    prose = "".join(text.split("```")[::2])
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!https)([^)#]+)", prose))
