@@ -1,8 +1,6 @@
 """Fit noisy data under a differential equation, and count the freedom that the equation leaves."""
 
-import gc
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -63,22 +61,11 @@ _LAYERS = ("errors", "_threads", "equation", "bases", "trials", "variety", "kern
 _MODULES = ("bounds", "gallery", "linalg", "plot")
 
 
-def _load(name: str) -> ModuleType:
-    """Collections find nothing while SymPy and scikit-learn load, and take much of the time, so they wait."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module(f"pilr.{name}")
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return _load(name)
+        return importlib.import_module(f"pilr.{name}")
     if name in __all__:
-        modules = map(_load, _LAYERS)
+        modules = (importlib.import_module(f"pilr.{layer}") for layer in _LAYERS)
         globals()[name] = next(getattr(module, name) for module in modules if hasattr(module, name))
         return globals()[name]
     raise AttributeError(f"module 'pilr' has no attribute {name!r}")
