@@ -61,6 +61,10 @@ private:
         std::vector<int> slot;  // of each own column; empty if they are in order
         std::vector<int> into;  // of each passed column, in the parent
         double* r = nullptr;    // pivots x columns
+        // The last `merged` columns before `passed` act on the constraints as combinations of the `delayed` ones, so
+        // the parent's unknown is x_delayed + W x_merged.
+        int merged = 0, delayed = 0;
+        double* w = nullptr;  // delayed x merged
         Stage heavy, light;
         std::vector<int> heavy_left;  // the constraint rows that go to the parent
         int constraints = 0, light_left = 0;

@@ -207,7 +207,18 @@ void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>&
             factor(a, panels[count]);
             update(a, panels + count++, 1, first + 8, end, packed);
         }
-        if (count) update(a, panels, count, end, a.cols, packed);
+        const Index height = count ? panels[count - 1].first + panels[count - 1].length - start : 0;
+        const int threads = int(std::min<Index>(team.share(), height * (a.cols - end) / 40000));
+        if (threads > 1) {
+            constexpr int width = 48;
+            const Buffer strips(threads * 24 * height);
+            Team(threads).run((a.cols - end + width - 1) / width, [&](Index k, int worker) {
+                const int from = end + int(k) * width;
+                update(a, panels, count, from, std::min(from + width, a.cols), strips.data() + worker * 24 * height);
+            });
+        } else if (count) {
+            update(a, panels, count, end, a.cols, packed);
+        }
         record.insert(record.end(), panels, panels + count);
         if (a.rows > 500) team.poll();
     }

@@ -1,21 +1,32 @@
 // Multifrontal QR in two stages, which stays accurate however heavily the constraints are weighted.
 //
-// A front first factors its constraint rows alone, with column pivoting. A pivot that is small beside the
-// rest of its row would amplify rounding, so its column is delayed to the parent. The accepted rows then take
-// their weight and join the other rows. Constraints that are left over stay apart, where rounding at their
-// own scale cannot swamp the lighter rows, and where dependent ones are seen to vanish.
+// A front first factors its constraint rows alone, with column pivoting. Pivots that would amplify rounding are
+// delayed to the parent. The accepted rows then take their weight and join the other rows. Constraints that are left
+// over stay apart, where rounding at their own scale cannot swamp the lighter rows, and where dependent ones are seen
+// to vanish. They delay no more columns than they have rows: a change of variables merges the others into those.
 #include <climits>
 #include <cmath>
 #include <numeric>
 
+#include "blas.hpp"
 #include "projection.hpp"
 
 namespace pilr {
 namespace {
 
-// The least pivot, as a share of the largest entry in its row. Growth compounds over the levels of the tree:
-// on a million-node heat problem 0.5 loses five more digits than this, and is no faster.
-constexpr double threshold = 0.9;
+// A column is merged into the delayed ones only with weights up to this.
+constexpr double largest_weight = 4;
+
+// Rows first..last of r hold a triangle T, and S in their last `count` columns. Sets w to T^-1 S.
+PILR_CLONES void solve_triangle(const Dense& r, int first, int last, int count, Dense& w) {
+    w.shape(last - first, count);
+    for (int i = last - 1; i >= first; --i) {
+        double* row = w[i - first];
+        std::copy_n(r[i] + r.cols - count, count, row);
+        for (int k = i + 1; k < last; ++k) axpy(-r[i][k], w[k - first], row, count);
+        for (int j = 0; j < count; ++j) row[j] /= r[i][i];
+    }
+}
 
 // A row on its way into a front: value[k] * weight belongs in column map[index[k]], or map[k] without
 // `index`.
@@ -38,10 +49,11 @@ struct Eliminator {
     Arena& arena;
     Team& team;
     Arena passing;  // for reflections that are not kept
-    Dense trial, heavy, light;
+    Dense trial, heavy, light, weights;
     std::vector<Incoming> rows;
     std::vector<int> columns, own_map, child_map[2], order, slot, lead, stair;
     std::vector<double> left;
+    std::vector<Probes> probes, work;
 
     Eliminator(Frontal& factor, Pivoting pivoting, std::vector<Remainder>& remainders, Arena& arena, Team& team)
         : factor(factor), pivoting(pivoting), remainders(remainders), arena(arena), team(team) {}
@@ -90,11 +102,17 @@ struct Eliminator {
         return first;
     }
 
-    // Lays the listed rows out as a staircase, and factors them.
-    void stage(Dense& a, int least_rows, Frontal::Stage& record) {
-        const int size = int(columns.size()), count = int(rows.size());
+    // Lays the listed rows out as a staircase, in the variables of `change` if it is given, and factors them.
+    void stage(Dense& a, int least_rows, Frontal::Stage& record, const Frontal::Piece* change = nullptr) {
+        const int size = int(columns.size()), count = int(rows.size()), merged = change ? change->merged : 0;
+        const int first_merged = merged ? change->passed - merged : 0,
+                  end = merged ? change->passed + change->delayed : 0;
         lead.resize(count), stair.assign(size + 2, 0);
-        for (int i = 0; i < count; ++i) ++stair[(lead[i] = first_column(rows[i])) + 1];
+        for (int i = 0; i < count; ++i) {
+            lead[i] = first_column(rows[i]);
+            if (lead[i] < end) lead[i] = std::min(lead[i], first_merged);
+            ++stair[lead[i] + 1];
+        }
         std::partial_sum(stair.begin(), stair.end(), stair.begin());
         a.zero(std::max(count, least_rows), size);
         record.source.assign(a.rows, -1);
@@ -104,6 +122,9 @@ struct Eliminator {
             const Incoming row = rows[i];
             for (int k = 0; k < row.count; ++k) out[row.column(k)] = row.weight * row.value[k];
         }
+        if (merged)
+            blas::call(blas::dgemm, 'N', 'N', merged, stair[first_merged], change->delayed, -1.0, change->w, merged,
+                       a[0] + change->passed, a.stride, 1.0, a[0] + first_merged, a.stride);
         triangularize(a, stair.data(), factor.has_q ? arena : passing, record.panels, team);
     }
 
@@ -147,29 +168,43 @@ struct Eliminator {
         return candidates;
     }
 
-    // How many pivots to take. Growth comes from a run of small ones, so a lone one is forgiven if good ones
-    // follow; stopping at it would delay them all, again and again up the tree.
-    int acceptable(int alive, int border) const {
-        int accepted = 0;
-        double debt = 1;
-        for (int k = 0; k < alive; ++k) {
-            const double *row = heavy[k], pivot = std::abs(row[k]);
-            double largest = 0;
-            for (int j = alive; j < alive + border; ++j) largest = std::max(largest, std::abs(row[j]));
-            if (pivot <= pivoting.tolerance || pivot < 0.05 * largest) break;
-            debt *= std::max(threshold * largest / pivot, 0.8);
-            if (debt <= 1) accepted = k + 1, debt = 1;
-        }
-        return accepted;
+    int acceptable(const Front& front, int alive, int border) {
+        probes.assign(columns.size(), Probes{});
+        for (int k = 0; k < front.own; ++k) probes[own_map[k]] = fresh_probes(front.first + k);
+        for (int c = 0; c < 2 && front.child[c] >= 0; ++c)
+            for (std::size_t j = 0; j < child_map[c].size(); ++j)
+                axpy(1.0, remainders[front.child[c]].probes[j].data(), probes[child_map[c][j]].data(), 4);
+        const int nodes = front.first + front.own - factor.tree->fronts[front.begin].first;
+        return accept_pivots(heavy, alive, border, pivoting.tolerance, nodes, probes, work);
     }
 
-    // Factors the constraints, and orders the columns as accepted, free of constraints, delayed, border.
+    // Among the columns order[piece.passed..candidates], merges those that had no pivot into those that had one.
+    void merge_columns(int candidates, int alive, Frontal::Piece& piece) {
+        const int first = piece.constraints, spare = candidates - alive, offset = heavy.cols - spare;
+        const auto begin = order.begin() + piece.passed, end = order.begin() + candidates;
+        if (std::count_if(begin, end, [&](int j) { return j >= alive; }) < 8) return;
+        solve_triangle(heavy, first, alive, spare, weights);
+        const auto stop = std::stable_partition(begin, end, [&](int j) {
+            for (int i = 0; j >= alive && i < weights.rows; ++i)
+                if (!(std::abs(weights[i][j - offset]) <= largest_weight)) return false;
+            return j >= alive;
+        });
+        const int merged = int(stop - begin), delayed = int(end - stop);
+        piece.passed += merged;
+        if (pivoting.heavy_weight == 0 || !merged || !delayed) return;
+        piece.merged = merged, piece.delayed = delayed, piece.w = arena.take(Index(merged) * delayed);
+        for (int i = 0; i < delayed; ++i)
+            for (int j = 0; j < merged; ++j)
+                piece.w[Index(i) * merged + j] = stop[i] < alive ? weights[stop[i] - first][begin[j] - offset] : 0.0;
+    }
+
+    // Factors the constraints, and orders the columns as accepted, free of constraints, merged, delayed, border.
     void resolve_constraints(const Front& front, int candidates, Frontal::Piece& piece, Remainder& rest) {
         const int size = int(columns.size()), border = size - candidates;
         rows.clear(), collect(front, true);
         const int alive = choose_pivots(candidates);
         stage(heavy, 0, piece.heavy);
-        const int accepted = piece.constraints = acceptable(alive, border);
+        const int accepted = piece.constraints = acceptable(front, alive, border);
         const int filled = std::min(heavy.rows, size);
         left.assign(size, 0.0);
         for (int i = accepted; i < filled; ++i) {
@@ -192,6 +227,9 @@ struct Eliminator {
         piece.passed =
             int(std::stable_partition(order.begin() + accepted, order.begin() + candidates, is_free) - order.begin());
         for (int j = accepted; j < piece.passed; ++j) piece.dropped += left[order[j]];
+        merge_columns(candidates, alive, piece);
+        rest.probes.resize(size - piece.passed);
+        for (int j = piece.passed; j < size; ++j) rest.probes[j - piece.passed] = probes[order[j]];
         rest.heavy.resize(piece.heavy_left.size() * (size - piece.passed));
         double* out = rest.heavy.data();
         for (int i : piece.heavy_left) {
@@ -213,7 +251,7 @@ struct Eliminator {
             for (int i = 0; i < piece.constraints; ++i)
                 rows.push_back({heavy[i] + i, nullptr, slot.data() + i, size - i, pivoting.heavy_weight, 0});
             collect(front, false);
-            stage(light, piece.pivots, piece.light);
+            stage(light, piece.pivots, piece.light, &piece);
             for (int i = 0; i < piece.pivots; ++i) std::copy_n(light[i], size, piece.r + Index(i) * size);
             piece.light_left = std::min(light.rows, size) - piece.pivots;
             remainders[f].light.reserve(Index(piece.light_left) * (size - piece.passed));

@@ -40,6 +40,9 @@ public:
 
     int threads() const { return threads_; }
 
+    // The threads that one task may start for itself. It rises as the other workers run out of tasks.
+    int share() const { return threads_ / std::max(busy_.load(), 1); }
+
     // A point at which long work may be abandoned.
     void poll() {
         if (failed_) throw Abandoned();
@@ -62,9 +65,11 @@ public:
         };
         auto drain = [&](int worker) {
             FlushSubnormals flush;
+            ++busy_;
             guarded([&] {
                 for (Index i; (i = next++) < count; poll()) task(i, worker);
             });
+            --busy_;
         };
         std::vector<std::future<void>> others;
         try {
@@ -86,6 +91,7 @@ private:
     std::function<void()> interrupt_;
     std::thread::id owner_ = std::this_thread::get_id();
     Clock::time_point next_poll_ = Clock::now() + interval;
+    std::atomic<int> busy_{0};
     std::atomic<bool> failed_{false};
     std::exception_ptr error_;
 };

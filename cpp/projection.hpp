@@ -1,12 +1,14 @@
 // Applies the reflections of a frontal QR to right-hand sides, retracing the way that the rows took.
 #pragma once
 #include "frontal.hpp"
+#include "growth.hpp"
 
 namespace pilr {
 
 // What a front leaves to its parent: constraint rows and other rows, or their right-hand sides.
 struct Remainder {
     std::vector<double> heavy, light;
+    std::vector<Probes> probes;
 };
 
 struct Projector {

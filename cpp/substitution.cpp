@@ -54,6 +54,9 @@ void Frontal::forward(double* x, Index count, Team& all) const {
                 const double* passed = work[front.child[c]].data() + k * Index(child.columns.size()) + child.passed;
                 for (std::size_t j = 0; j < child.into.size(); ++j) v[child.into[j]] += passed[j];
             }
+            for (int i = 0, j = piece.passed; i < piece.delayed; ++i, ++j)
+                axpy(-v[j] - global[piece.columns[j]], piece.w + Index(i) * piece.merged,
+                     v + piece.passed - piece.merged, piece.merged);
             forward_rows(piece.r, piece.pivots, size, v);
             for (int i = 0; i < piece.passed; ++i) global[piece.columns[i]] = i < piece.pivots ? v[i] : 0.0;
         }
@@ -73,6 +76,9 @@ void Frontal::backward(double* x, Index count, Team& all) const {
             for (std::size_t j = 0; j < v.size(); ++j) v[j] = global[piece.columns[j]];
             backward_rows(piece.r, piece.pivots, Index(v.size()), v.data());
             for (int i = 0; i < piece.pivots; ++i) global[piece.columns[i]] = v[i];
+            for (int i = 0; i < piece.delayed; ++i)
+                global[piece.columns[piece.passed + i]] -=
+                    dot(piece.w + Index(i) * piece.merged, v.data() + piece.passed - piece.merged, piece.merged);
         }
     });
 }
@@ -120,6 +126,9 @@ void Frontal::sweep(const Csr& rows, const int* chosen, int count, Team& team, U
             for (int row : child.into)
                 for (int id : stack.back().ids) z[row * width + place[id]] += *passed++;
         }
+        if (piece.merged)
+            blas::call(blas::dgemm, 'N', 'T', width, piece.merged, piece.delayed, -1.0, z + piece.passed * width, width,
+                       piece.w, piece.merged, 1.0, z + (piece.passed - piece.merged) * width, width);
         if (piece.pivots) {
             blas::call(blas::dtrsm, 'R', 'L', 'T', 'N', width, piece.pivots, 1.0, piece.r, size, z, width);
             blas::call(blas::dgemm, 'N', 'T', width, size - piece.pivots, piece.pivots, -1.0, z, width,

@@ -132,6 +132,31 @@ def test_large_nu_tends_to_the_exact_fit(threads):
     assert first.with_weights(1e-6, np.inf).logdet == pytest.approx(np.linalg.slogdet(reduced)[1], abs=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("text", "steps", "nodes"), [("u_t = u_xx", 20, 120), ("u_tt = u_xx", 200, 21), ("u_t = 0.01*u_xx", 300, 30)]
+)
+def test_delayed_pivots_keep_the_accuracy_of_stepping(text, steps, nodes, threads):
+    grid = Grid(t=Axis(0, 1, steps, scheme="midpoint"), x=Axis(-1, 1, nodes, periodic=True))
+    variety, rng = Variety(Equation(text), grid), np.random.default_rng(0)
+    A, y = variety.design(rng.random((60, 2))), rng.standard_normal((1, 60))
+    found = [Solver(A, Linearized(variety.system), route).factor(1e-5, np.inf) for route in ("frontal", "reduced")]
+    assert error(*(fit.solve(y, None) for fit in found)) < 1e-9
+    assert [fit.name for fit in found] == ["frontal", "reduced"]
+
+
+@pytest.mark.parametrize("nu", [1e6, np.inf])
+def test_free_boundaries_whose_columns_are_merged(nu):
+    variety = Variety(Equation("u_t = u_xx + x"), Grid(t=Axis(0, 1, 120, scheme="backward"), x=Axis(0, 1, 6)))
+    rng, b = np.random.default_rng(0), variety.rhs()
+    A, probes, y = variety.design(rng.random((40, 2))), variety.design(rng.random((9, 2))), rng.standard_normal(40)
+    solvers = [Solver(A, Linearized(variety.system, 1), route) for route in ("frontal", "dense")]
+    fits = [solver.factor(1e-4, nu) for solver in solvers]
+    assert error(*(fit.solve(y[None], b[None]) for fit in fits)) < 1e-8
+    assert error(*(fit.variances(probes) for fit in fits)) < 1e-7
+    assert error(*(solver.prior(nu / 1e-4).inverse(probes.toarray()) for solver in solvers)) < 1e-7
+    assert error(*(np.array(solver.curve(nu / 1e-4, y, b).score(1e-4)) for solver in solvers)) < 1e-7
+
+
 def test_dense_cholesky_is_verified():
     rng = np.random.default_rng(0)
     Phi, D, y = rng.standard_normal((80, 260)), rng.standard_normal((200, 260)), rng.standard_normal((80, 3))

@@ -104,7 +104,8 @@ class Triangle:
             size = math.sqrt(fronts.bounds[2]) or 1.0
             numbers.append((fronts.constraints.data, float(nu > 0) / size, True))
             pivoting = (math.sqrt(nu) * size or 1.0, _FLUSH, _FLUSH)
-        factor = tree.qr(numbers, pivoting, None if keep else sides, get_threads())
+        with blas_threads(False):
+            factor = tree.qr(numbers, pivoting, None if keep else sides, get_threads())
         if factor.singular:
             raise Unsuitable
         self._factor = factor
