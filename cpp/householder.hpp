@@ -20,6 +20,9 @@ struct Panel {
 // with its numbers in `arena`.
 void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>& record, Team& team);
 
+// Writes the R of a's QR factorisation to the row-major r, which has min(rows, columns) rows.
+void triangle_of(View a, double* r, Team& team);
+
 // x <- Q'x
 void reflect(const std::vector<Panel>& panels, double* x);
 

@@ -97,6 +97,14 @@ py::tuple estimate_ranks(const std::vector<py::array_t<double, 0>>& matrices,
     return py::make_tuple(out, Array<double>(Index(kernel.size()), kernel.data()));
 }
 
+Array<double> triangle(const py::array_t<double, 0>& matrix, int threads) {
+    const View a = view_of(matrix);
+    Array<double> r({std::min(a.rows, a.cols), a.cols});
+    double* values = r.mutable_data();
+    released(threads, [&](Team& team) { triangle_of(a, values, team); });
+    return r;
+}
+
 void bind_sparse(py::module_& m) {
     m.def("norm_bound", [](const Sparse& sparse) { return norm_bound(checked(sparse)); });
     m.def("times", [](const Array<double>& x, const Sparse& sparse) {
@@ -242,46 +250,53 @@ void bind_frontal(py::module_& m) {
             py::arg().noconvert(), py::arg());
 }
 
-Bands bands_of(Array<Complex>& r) {
-    require(r.ndim() == 3 && r.size() > 0 && r.shape(2) <= 5, "bands have the shape (modes, levels, at most 5)");
-    return {r.mutable_data(), r.shape(0), r.shape(1), r.shape(2)};
+Bands bands_of(Array<double>& r, Index modes) {
+    require(r.ndim() == 4 && r.size() > 0 && r.shape(2) <= widest_band && r.shape(3) == 2 * lanes,
+            "bands have the shape (groups, positions, width, 2 * lanes)");
+    const Bands bands{reinterpret_cast<Pack*>(r.mutable_data()), modes, r.shape(1), r.shape(2)};
+    require(bands.groups() == r.shape(0), "wrong number of modes");
+    return bands;
 }
 
 void bind_modes(py::module_& m) {
     using Rows = std::vector<std::tuple<Array<Complex>, Index, Index, std::optional<Array<Complex>>>>;
+    m.attr("lanes") = lanes;
     m.def(
         "factor_modes",
-        [](Array<Complex> r, const Rows& listed, bool with_mean, int threads) {
-            const Bands bands = bands_of(r);
+        [](Array<double> r, const Array<Complex>& diagonal, const Rows& listed, bool with_mean, int threads) {
+            require(diagonal.ndim() == 2 && diagonal.size() > 0, "the diagonal has the shape (fields, modes)");
+            const Bands bands = bands_of(r, diagonal.shape(1));
+            const Index fields = diagonal.shape(0);
+            require(bands.positions % fields == 0, "the positions are not whole levels");
             std::vector<Repeated> rows;
             for (const auto& [symbol, start, count, side] : listed) {
-                require(symbol.size() == bands.modes * bands.width && (!side || side->size() == bands.modes * count),
-                        "wrong sizes");
-                rows.push_back({symbol.data(), start, count, side ? side->data() : nullptr});
+                const Index span = symbol.size() / bands.modes;
+                require(span <= bands.width && (!side || side->size() == bands.modes * count), "wrong sizes");
+                rows.push_back({symbol.data(), span, start, count, side ? side->data() : nullptr});
             }
-            Array<Complex> mean({with_mean ? bands.modes : 0, bands.levels});
+            Array<Complex> mean({with_mean ? bands.positions : 0, bands.modes});
             Complex* values = with_mean ? mean.mutable_data() : nullptr;
-            released(threads, [&](Team& team) { factor_modes(bands, rows, values, team); });
+            released(threads, [&](Team& team) { factor_modes(bands, diagonal.data(), fields, rows, values, team); });
             return mean;
         },
-        py::arg().noconvert(), py::arg(), py::arg(), py::arg());
+        py::arg().noconvert(), py::arg(), py::arg(), py::arg(), py::arg());
     m.def(
         "solve_modes",
-        [](Array<Complex> r, Array<Complex> x, int threads) {
-            const Bands bands = bands_of(r);
-            require(x.size() == bands.modes * bands.levels, "wrong size");
+        [](Array<double> r, Array<Complex> x, int threads) {
+            require(x.ndim() == 2, "x has the shape (positions, modes)");
+            const Bands bands = bands_of(r, x.shape(1));
+            require(x.shape(0) == bands.positions, "wrong size");
             Complex* values = x.mutable_data();
             released(threads, [&](Team& team) { solve_modes(bands, values, team); });
         },
         py::arg(), py::arg().noconvert(), py::arg());
-    m.def("gram_of_modes", [](Array<Complex> r, const Array<Complex>& h, const Array<Index>& level, int threads) {
-        const Bands bands = bands_of(r);
-        const Index n = level.size(), *at = level.data();
-        require(h.ndim() == 3 && h.shape(0) == bands.modes && h.shape(1) == n && n > 0, "wrong shape");
-        const Index span = h.shape(2);
-        require((span == 2 || span == 4) && span + 1 >= bands.width, "wrong span");
-        require(std::is_sorted(at, at + n, std::greater<>()) && at[0] < bands.levels && at[n - 1] >= 0,
-                "levels must descend");
+    m.def("gram_of_modes", [](Array<double> r, const Array<Complex>& h, const Array<Index>& first, int threads) {
+        const Index n = first.size(), *at = first.data();
+        require(h.ndim() == 3 && h.size() > 0 && h.shape(0) == n && h.shape(1) <= widest_band, "wrong shape");
+        const Bands bands = bands_of(r, h.shape(2));
+        const Index span = h.shape(1);
+        require(std::is_sorted(at, at + n, std::greater<>()) && at[0] < bands.positions && at[n - 1] >= 0,
+                "positions must descend");
         Array<double> out({n, n});
         double* values = out.mutable_data();
         released(threads, [&](Team& team) { gram_of_modes(bands, h.data(), at, n, span, values, team); });
@@ -294,6 +309,7 @@ void bind_modes(py::module_& m) {
 PYBIND11_MODULE(_native, m) {
     load_blas();
     m.def("estimate_ranks", estimate_ranks);
+    m.def("triangle", triangle);
     bind_sparse(m);
     bind_frontal(m);
     bind_modes(m);

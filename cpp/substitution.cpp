@@ -9,30 +9,42 @@
 namespace pilr {
 namespace {
 
-// The rectangle beside the triangle goes apart from it, where no row waits for the one before.
+using V = Lanes<4>::Vector;
+
+// Rows go four at a time: their small triangle, and then one pass over all the later columns.
 PILR_CLONES void forward_rows(const double* r, int pivots, Index size, double* x) {
-    for (int i = 0; i < pivots; ++i) {
-        const double* row = r + i * size;
-        const double value = x[i] *= 1 / row[i];
-        axpy(-value, row + i + 1, x + i + 1, pivots - i - 1);
-    }
     int i = 0;
     for (; i + 4 <= pivots; i += 4) {
-        const double* __restrict a = r + i * size, f0 = x[i], f1 = x[i + 1], f2 = x[i + 2], f3 = x[i + 3];
-        for (Index j = pivots; j < size; ++j)
-            x[j] -= f0 * a[j] + f1 * a[size + j] + f2 * a[2 * size + j] + f3 * a[3 * size + j];
+        const double *a = r + i * size, *b = a + size, *c = b + size, *d = c + size;
+        const V inverse = 1 / V{a[i], b[i + 1], c[i + 2], d[i + 3]};
+        const double p = x[i] * inverse[0], q = (x[i + 1] - p * a[i + 1]) * inverse[1];
+        const double s = (x[i + 2] - p * a[i + 2] - q * b[i + 2]) * inverse[2];
+        const double t = (x[i + 3] - p * a[i + 3] - q * b[i + 3] - s * c[i + 3]) * inverse[3];
+        *(V*)(x + i) = V{p, q, s, t};
+        Index j = i + 4;
+        for (; j + 4 <= size; j += 4)
+            *(V*)(x + j) -= p * *(V*)(a + j) + q * *(V*)(b + j) + s * *(V*)(c + j) + t * *(V*)(d + j);
+        for (int k = 0; k < 3 && j < size; ++k, ++j) x[j] -= p * a[j] + q * b[j] + s * c[j] + t * d[j];
     }
-    for (; i < pivots; ++i) axpy(-x[i], r + i * size + pivots, x + pivots, size - pivots);
+    for (; i < pivots; ++i) axpy(-(x[i] /= r[i * size + i]), r + i * size + i + 1, x + i + 1, size - i - 1);
 }
 
 PILR_CLONES void backward_rows(const double* r, int pivots, Index size, double* x) {
-    for (int i = 0; i < pivots; ++i) x[i] -= dot(r + i * size + pivots, x + pivots, size - pivots);
-    for (int i = pivots - 1; i >= 0; --i) {
-        const double* row = r + i * size;
-        double sum = x[i];
-        for (int j = pivots - 1; j > i && pivots <= 32; --j) sum -= row[j] * x[j];  // the latest value comes last
-        if (pivots > 32) sum -= dot(row + i + 1, x + i + 1, pivots - i - 1);
-        x[i] = sum * (1 / row[i]);
+    int i = pivots - 1;
+    for (; i % 4 != 3 && i >= 0; --i)
+        x[i] = (x[i] - dot(r + i * size + i + 1, x + i + 1, size - i - 1)) / r[i * size + i];
+    for (i -= 3; i >= 0; i -= 4) {
+        const double *a = r + i * size, *b = a + size, *c = b + size, *d = c + size;
+        const V inverse = 1 / V{a[i], b[i + 1], c[i + 2], d[i + 3]};
+        V rest = *(V*)(x + i), sums[4] = {};
+        Index j = size;
+        for (int k = 0; k < 3 && j % 4; ++k) --j, rest -= V{a[j], b[j], c[j], d[j]} * x[j];
+        for (j -= 4; j > i; j -= 4)  // the latest values come last
+            for (int k = 0; k < 4; ++k) sums[k] += *(V*)(a + k * size + j) * *(V*)(x + j);
+        auto left = [&](int k) { return rest[k] - ((sums[k][0] + sums[k][2]) + (sums[k][1] + sums[k][3])); };
+        const double t = left(3) * inverse[3], s = (left(2) - t * c[i + 3]) * inverse[2];
+        const double q = (left(1) - t * b[i + 3] - s * b[i + 2]) * inverse[1];
+        *(V*)(x + i) = V{(left(0) - t * a[i + 3] - s * a[i + 2] - q * a[i + 1]) * inverse[0], q, s, t};
     }
 }
 

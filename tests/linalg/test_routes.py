@@ -35,6 +35,19 @@ VARIETIES = {
     "system": lambda: Variety(
         Equation(["u_t = v", "v_t = 1 - 9*u"], fields=["u", "v"]), Grid(t=Axis(0, 2, 50, scheme="midpoint"))
     ),
+    "acoustics": lambda: Variety(
+        Equation(["u_t + v_x = t", "v_t + 4*u_x = 0"], fields=["u", "v"]),
+        Grid(t=Axis(0, 1, 9, scheme="midpoint"), x=Axis(0, 1, 5, True)),
+    ),
+    "wide": lambda: Variety(
+        Equation("u_tt = u_xx + x"),
+        Grid(t=Axis(0, 1, 4, scheme="midpoint"), x=Axis(0, 1, 9, True), interpolation="cubic"),
+    ),
+    "box": lambda: Variety(
+        Equation("u_t = u_xx + u_yy"),
+        Grid(x=Axis(0, 1, 3), t=Axis(0, 1, 5, scheme="backward"), y=Axis(0, 1, 4)),
+        conditions=Condition("u = t + x", on="boundary"),
+    ),
     "growing": lambda: Variety(Equation("u_tt = 900*u"), Grid(t=Axis(0, 1, 90, scheme="forward"))),
     "spline": lambda: Variety(Equation("u_tt + 9*u = 1"), BSpline("t", (0, 2), 60)),
     "chebyshev": lambda: Variety(Equation("u_tt + 9*u = t"), Chebyshev("t", (0, 2), 20)),
@@ -74,6 +87,9 @@ def test_routes_agree_with_high_precision(name, order):
         ("wave", 1.0, "reduced"),
         ("walls", np.inf, "reduced"),
         ("system", np.inf, "reduced"),
+        ("acoustics", 1.0, "reduced"),
+        ("wide", np.inf, "reduced"),
+        ("box", np.inf, "reduced"),
         ("walls", 1.0, "frontal"),
         ("open", np.inf, "frontal"),
         ("growing", np.inf, "frontal"),

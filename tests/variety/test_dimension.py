@@ -100,6 +100,27 @@ def test_small_grids_agree_with_exact_arithmetic(seed):
     assert np.allclose(N.T @ N, np.eye(N.shape[1]), atol=1e-12) and np.allclose(D @ N, 0, atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("text", "conditions", "expected"),
+    [
+        ("u_t = u_xx", [], 500),
+        ("u_tt = u_xx", [], 1000),
+        ("u_tt = u_xx", [Condition("u_t = 0", t=0)], 500),
+        ("u_t = u_xx", [Condition("u = 0", t=0)], 0),
+    ],
+)
+@pytest.mark.parametrize("steps", [9, 2001])
+def test_implicit_schemes_are_proved_from_a_few_levels(text, conditions, expected, steps):
+    grid = Grid(t=Axis(0, 1, steps, scheme="midpoint"), x=Axis(0, 1, 500, periodic=True))
+    found = Variety(Equation(text), grid, conditions=conditions).dimension()
+    assert (found.value, found.method) == (expected, "echelon")
+
+
+def test_a_singular_step_proves_nothing():
+    variety = Variety(Equation("u_xt = 0"), Grid(t=Axis(0, 1, 2500, scheme="backward"), x=Axis(0, 1, 9, periodic=True)))
+    assert variety.dimension().value == 2501 + 8  # f(t) + g(x)
+
+
 def test_the_torus_needs_the_sparse_qr():
     ring = Axis(0, 1e-6, 80, periodic=True)
     found = Variety(Equation("u_xx + u_yy"), Grid(x=ring, y=ring)).dimension()

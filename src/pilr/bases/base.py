@@ -118,7 +118,7 @@ class Basis(ABC):
     def combine(self, points: Points, terms: Terms, out: Array, column: int) -> None:
         """Write sum_a factor_a * table(orders_a) to out[:, column : column + size]."""
         for k, (orders, factor) in enumerate(terms):
-            table = as_dense(self.table(points, orders))
+            table = _checks.kernel_array(as_dense(self.table(points, orders)))
             tables.outer_rows(np.broadcast_to(factor, len(out))[:, None].copy(), table, out, column, k > 0)
 
     def quadrature(self) -> tuple[Points, Array]:
@@ -136,7 +136,7 @@ class Basis(ABC):
             "use smoothness=0, or a product of one-axis bases",
         )
         if axis is None:
-            root = sp.diags_array(np.sqrt(weights)) @ as_matrix(self.table(points, {}))
+            root = as_matrix(self.table(points, {}), np.sqrt(weights))
             if self.is_local:
                 return _compress(root)
             # Redundant functions would make the norm singular.
@@ -144,7 +144,7 @@ class Basis(ABC):
             return _compress(np.vstack([root, 1e-9 * np.diag(np.where(sizes > 0, sizes, 1.0))]))
         order = int(min(order, self.highest_order(axis)))
         scale = (self.domain[axis][1] - self.domain[axis][0]) ** order
-        return _compress(sp.diags_array(scale * np.sqrt(weights)) @ as_matrix(self.table(points, {axis: order})))
+        return _compress(as_matrix(self.table(points, {axis: order}), scale * np.sqrt(weights)))
 
     def constant(self) -> Array | None:
         """The coefficients of the function 1, if the basis holds it."""

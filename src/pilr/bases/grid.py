@@ -53,13 +53,10 @@ def stencils(lattice: Lattice, rules: Sequence[Rule], positions: Array) -> tuple
     return columns, values, status
 
 
-def difference(axis: Axis, order: int, rows: int | None = None) -> Matrix:
-    """L^order times the shortest difference of that order, wherever it fits (or in the first `rows` places)."""
+def difference(axis: Axis, order: int) -> Array:
+    """The weights of L^order times the shortest difference of that order, on an even axis."""
     order = min(order, axis.size - 1)
-    rows = rows or (axis.size if axis.periodic else axis.size - order)
-    rule = Rule(order, order + 1, order + 1)
-    columns, values, _ = stencils(lattice_of([axis]), [rule], np.arange(rows)[:, None] + order / 2)
-    return Local(columns, values * (axis.stop - axis.start) ** order, axis.size).csr()
+    return np.array([(-1) ** (order - k) * math.comb(order, k) for k in range(order + 1)]) * float(axis.steps) ** order
 
 
 class Grid(Basis):
@@ -190,17 +187,29 @@ class Grid(Basis):
     def mean_square_root(self, axis: str | None, order: int) -> Matrix:
         if axis is None:
             return sp.eye_array(self.size, format="csr") / math.sqrt(self.size)
+        return self.differences(axis, order).csr()
+
+    def differences(self, axis: str, order: int) -> Local:
+        """The rows of `mean_square_root` along an axis: the shortest difference, wherever it fits."""
         k = self.axes.index(axis)
         order = min(order, self.shape[k] - 1)
         along = self.axis[axis]
-        positions = [np.arange(size, dtype=float) for size in self.shape]
-        positions[k] = np.arange(along.size if along.periodic else along.size - order) + order / 2
-        rules = [Rule(order, order + 1, order + 1) if j == k else Rule(0, 1, 1) for j in range(len(self.shape))]
-        places = np.stack(np.meshgrid(*positions, indexing="ij"), axis=-1).reshape(-1, len(positions))
-        columns, values, status = stencils(self.lattice, rules, places)
-        fits = status == windows.CENTRED
-        scale = (along.stop - along.start) ** order / math.sqrt(max(fits.sum(), 1))
-        return Local(columns[fits], scale * values[fits], self.size).csr()
+        rule, line = Rule(order, order + 1, order + 1), np.arange(along.size - order * (not along.periodic)) + order / 2
+        if self.mask is None:  # every line along the axis has the same rows
+            steps, weights, _ = stencils(lattice_of([along]), [rule], line[:, None])
+            inner = math.prod(self.shape[k + 1 :])
+            origins = np.arange(0, self.size, inner * along.size)[:, None] + np.arange(inner)
+            columns = origins[:, None, :, None] + inner * steps[:, None, :]
+            values = np.broadcast_to(weights[:, None, :], columns.shape)
+        else:
+            positions = [line if j == k else np.arange(float(size)) for j, size in enumerate(self.shape)]
+            rules = [rule if j == k else Rule(0, 1, 1) for j in range(len(self.shape))]
+            places = np.stack(np.meshgrid(*positions, indexing="ij"), axis=-1).reshape(-1, len(positions))
+            columns, values, status = stencils(self.lattice, rules, places)
+            columns, values = columns[status == windows.CENTRED], values[status == windows.CENTRED]
+        columns = columns.reshape(-1, columns.shape[-1])
+        scale = (along.stop - along.start) ** order / math.sqrt(max(len(columns), 1))
+        return Local(columns, (scale * values).reshape(columns.shape), self.size)
 
     def __repr__(self) -> str:
         axes = ", ".join(f"{name}={axis!r}" for name, axis in self.axis.items())

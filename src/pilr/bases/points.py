@@ -29,8 +29,11 @@ class Local(NamedTuple):
         return matrix
 
 
-def as_matrix(table: Array | Local) -> Matrix:
-    return table.csr() if isinstance(table, Local) else table
+def as_matrix(table: Array | Local, factors: Array | None = None) -> Matrix:
+    """The table, dense or CSR, with each row times its factor."""
+    if isinstance(table, Local):
+        return (table if factors is None else table._replace(values=table.values * factors[:, None])).csr()
+    return table if factors is None else table * factors[:, None]
 
 
 def as_dense(table: Array | Local) -> Array:

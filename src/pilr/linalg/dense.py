@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 import scipy.linalg
@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from scipy.linalg import blas, lapack
 
 from pilr import _checks
-from pilr._threads import blas_threads
+from pilr._threads import blas_threads, in_chunks
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.matrices import apply, dense, reciprocal, row_norms, scaled, svd, times, triangle
 from pilr.linalg.penalty import Penalty, equilibration
@@ -21,13 +21,23 @@ from pilr.linalg.subspace import Subspace
 REFINABLE = 1e13
 
 
-def compress_rows(pieces: Iterable[Array]) -> Array:
-    """The R of the rows of all the pieces, which are never held together."""
-    total = None
-    for piece in pieces:
-        total = triangle(piece if total is None else np.concatenate([total.T, piece.T], axis=1).T)
-    assert total is not None
-    return total
+def compress_rows(piece: Callable[[int, int], Array], rows: int, columns: int) -> Array:
+    """The R of a matrix that is never held whole: piece(a, b) gives its rows a..b."""
+    step = max(2**18 // columns, 5 * columns)
+    # The parts depend on the shape alone, so the result does not depend on the threads.
+    parts = min(-(-rows // step), 16) if columns <= 500 else 1
+    totals = [np.empty((0, columns))] * parts
+
+    def work(first: int, last: int) -> None:
+        threads = 1 if parts > 1 else None
+        for k in range(first, last):
+            start, stop = rows * k // parts, rows * (k + 1) // parts
+            for a in range(start, stop, step):
+                R = triangle(piece(a, min(a + step, stop)), threads)
+                totals[k] = R if a == start else triangle(np.vstack([totals[k], R]), threads)
+
+    in_chunks(work, parts, 1)
+    return totals[0] if parts == 1 else triangle(np.vstack(totals))
 
 
 class _Diagonalized:
@@ -150,7 +160,10 @@ class DenseCholesky(Factor):
 
     def solve(self, y: Array, b: Array | None) -> Array:
         inverse = functools.partial(lapack.dpotrs, self.lower, lower=True)
-        return refine(lambda g: inverse(g.T)[0].T, self.design, self.penalty, self.xi, self.nu, y, b)
+        with blas_threads(
+            len(y) > 16 or self.penalty.size > 4000
+        ):  # or NumPy's idle threads would spin against SciPy's
+            return refine(lambda g: inverse(g.T)[0].T, self.design, self.penalty, self.xi, self.nu, y, b)
 
     def variances(self, rows: Matrix) -> Array:
         if self.condition > 1e10:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._types import Array
@@ -21,9 +22,12 @@ def _columns(value: Any, name: str, rows: int, of: str) -> Array:
 
 
 class Factorization:
-    """Minimises (1/n) |y - Phi w|^2 + xi |w|^2 + nu (Dw - rhs)' T (Dw - rhs). Threads may share one."""
+    """Minimises (1/n) |y - Phi w|^2 + xi |w|^2 + nu (Dw - rhs)' T (Dw - rhs). Threads may share one.
 
-    def __init__(self, Phi: Any, D: Any, xi: float, nu: float, T: Any = None) -> None:
+    With `copy=False` a dense D is kept by reference, and must not change afterwards.
+    """
+
+    def __init__(self, Phi: Any, D: Any, xi: float, nu: float, T: Any = None, *, copy: bool = True) -> None:
         Phi, D = checked(Phi, "Phi"), checked(D, "D")
         if Phi.shape[1] != D.shape[1] or 0 in Phi.shape:
             raise ValueError(f"Phi has shape {Phi.shape} and D {D.shape}; they need the same columns, and Phi a row")
@@ -34,7 +38,7 @@ class Factorization:
             self._root = root_of(T)
             D = self._root @ D
         self._scale = 1 / math.sqrt(Phi.shape[0])
-        self._solver = Solver(Phi * self._scale, Penalty(D.copy() if isinstance(D, np.ndarray) else csr(D)))
+        self._solver = Solver(Phi * self._scale, Penalty(csr(D) if sp.issparse(D) else D.copy() if copy else D))
         self._weigh(xi, nu)
 
     def _weigh(self, xi: float, nu: float) -> None:
@@ -84,4 +88,4 @@ def solve(Phi: Any, y: Any, D: Any, xi: float, nu: float, T: Any = None, rhs: An
     Phi is (n, d) and D is (K, d), dense or sparse. y is (n,) or (n, k). `nu=np.inf` holds Dw = rhs exactly, and
     raises InconsistentError if nothing does. With xi = 0 the result is the minimiser of least norm.
     """
-    return factor(Phi, D, xi, nu, T).solve(y, rhs)
+    return Factorization(Phi, D, xi, nu, T, copy=False).solve(y, rhs)

@@ -9,6 +9,7 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from pilr import _checks, _native
+from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 
 
@@ -96,15 +97,17 @@ def apply(A: Matrix, vectors: Array) -> Array:
     return (A @ vectors[0])[None] if len(vectors) == 1 else np.ascontiguousarray((A @ vectors.T).T)
 
 
-def triangle(A: Array) -> Array:
+def triangle(A: Array, threads: int | None = None) -> Array:
     """The R of A's QR factorisation."""
-    size = min(A.shape)
-    if not size:
+    if not A.size:
         return A[:0]
-    factored = (
-        scipy.linalg.lapack.dgeqrt(32 if size < 500 else 96, A)[0] if size > 48 else scipy.linalg.lapack.dgeqrf(A)[0]
-    )
-    return np.where(np.arange(size)[:, None] <= np.arange(A.shape[1]), factored[:size], 0.0)
+    return _native.triangle(A if A.flags.forc else A.copy(), threads or (get_threads() if A.size > 10**5 else 1))
+
+
+def roughness(L: Matrix | None, v: Array) -> float:
+    """|Lv|^2, where None is the identity."""
+    rooted = v if L is None else L @ v
+    return float(np.einsum("i,i", rooted, rooted))
 
 
 def svd(A: Array, full: bool = False) -> tuple[Array, Array, Array]:

@@ -1,140 +1,161 @@
-"""The reduced route for constant coefficients on periodic axes, with L = I.
+"""The reduced route for constant coefficients on periodic axes. An FFT splits M into one banded matrix for each mode.
 
-An FFT across each level splits M into one banded matrix for each mode. The fit is solved in the n observations.
+An exact constraint leaves a few solutions in each mode, which are a basis. Other fits are solved in the n observations.
 """
 
 import functools
 import math
 
 import numpy as np
-import scipy.fft
 from scipy.linalg import lapack
 
 from pilr import _checks, _native
-from pilr._threads import get_threads
-from pilr._types import Array, Matrix
+from pilr._threads import blas_threads, get_threads
+from pilr._types import EPS, Array, Matrix
+from pilr.linalg.fourier import Transform
 from pilr.linalg.matrices import apply, csr, row_norms, times
-from pilr.linalg.penalty import Penalty, Recurrence, Template, first_levels
+from pilr.linalg.penalty import Penalty
 from pilr.linalg.route import Curve, Factor, Gram, Prior, Unsuitable
+from pilr.linalg.subspace import Subspace
 
-_SPAN = 4
-
-
-def _is_circulant(template: Template, shape: tuple[int, ...]) -> bool:
-    """Whether each row is the first, moved round the periodic axes by its own index."""
-    rows, _, width = template.shape
-    if rows != width or (np.bincount(template.row, minlength=rows) != len(template.row) // rows).any():
-        return False
-    moved = np.subtract(np.unravel_index(template.place, shape), np.unravel_index(template.row, shape))
-    offsets = (template.level * width + np.ravel_multi_index(tuple(moved), shape, mode="wrap")).reshape(rows, -1)
-    order = np.argsort(offsets, axis=1)
-    return all(
-        (x == x[0]).all()
-        for x in (np.take_along_axis(x.reshape(rows, -1), order, 1) for x in (offsets, template.value))
-    )
+_SMALLER = "use a coarser grid"
 
 
 class Modes:
-    """The transforms of the constraints and of the observations, which serve every (xi, nu)."""
+    """The transforms of L, D and the observations, which serve every (xi, nu)."""
 
     def __init__(self, design: Matrix, penalty: Penalty) -> None:
-        n = design.shape[0]
-        if not (penalty.may_be_circulant and 0 < n * n <= 50 * penalty.size):
+        if not penalty.may_be_circulant or (recurrence := penalty.recurrence) is None:
             raise Unsuitable
-        if penalty.root is not None or penalty.recurrence is None:
+        self.design, self.transform = csr(design), Transform(recurrence)
+        self.constraints = [(self.transform.symbols(t), t) for t in recurrence.constraints]
+        if any(len(symbols) > 1 for symbols, _ in self.constraints):
             raise Unsuitable
-        recurrence: Recurrence = penalty.recurrence
-        self.recurrence, self.design, self.shape = recurrence, csr(design), recurrence.level_shape[1:]
-        self.width = max(t.shape[1] for t in recurrence.constraints)
-        if recurrence.shape[0] > 1 or not self.shape or self.width > _SPAN + 1:
-            raise Unsuitable
-        if not all(_is_circulant(t, self.shape) for t in recurrence.constraints):
-            raise Unsuitable
-        _checks.require_memory(
-            8.0 * penalty.size * (self.width + 3) + 48 * n * n, "The reduced route", "use a coarser grid"
-        )
-        self.symbols = []
-        for template in recurrence.constraints:
-            first_row, own = np.zeros((self.width, template.shape[2])), template.row == 0
-            first_row[template.level[own], template.place[own]] = template.value[own]
-            self.symbols.append(np.ascontiguousarray(self.transform(first_row).conj().T) * math.sqrt(template.shape[2]))
+        # Rows of L within a level touch one field each, so they add up to a diagonal.
+        root = [(self.transform.symbols(t), t) for t in recurrence.root()]
+        self.diagonal = np.sqrt(sum((np.abs(symbols) ** 2).sum(axis=0) for symbols, t in root if t.shape[1] == 1))
+        self.root = [(symbol, t) for symbols, t in root if t.shape[1] > 1 for symbol in symbols]
+        self.width = self.transform.fields * max(t.shape[1] for _, t in [*self.constraints, *root])
+        # A smoothness norm makes the frontal route dearer, so the dual form pays up to a larger n.
+        self.has_few_rows = 0 < design.shape[0] ** 2 <= (500 if self.root else 50) * penalty.size
 
-        first, observed = first_levels(self.design, recurrence)
-        span = max(observed.shape[1], self.width - 1)
-        if span > _SPAN:
-            raise Unsuitable
-        self.order = np.argsort(-first, kind="stable")
-        self.rank, self.first = np.argsort(self.order), first[self.order]
-        rows = np.zeros((n, 2 if span <= 2 else _SPAN, math.prod(self.shape)))
-        rows[self.rank[observed.row], observed.level, observed.place] = observed.value
-        # A real transform keeps one of each conjugate pair, which must count twice.
-        kept = np.arange(self.shape[-1] // 2 + 1)
-        twice = np.broadcast_to((kept > 0) & (2 * kept < self.shape[-1]), (*self.shape[:-1], len(kept))).ravel()
-        self.weights = np.ascontiguousarray(np.moveaxis(self.transform(rows).conj() * np.sqrt(1 + twice), -1, 0))
-
-    def transform(self, levels: Array) -> Array:
-        """The unitary FFT of the last dimension, which is one level."""
-        axes, workers = range(-len(self.shape), 0), get_threads() if levels.size > 10**5 else 1
-        cube = levels.reshape(*levels.shape[:-1], *self.shape)
-        return scipy.fft.rfftn(cube, axes=axes, norm="ortho", workers=workers).reshape(*levels.shape[:-1], -1)
-
-    def restore(self, modes: Array) -> Array:
-        """w from an array (levels, modes)."""
-        axes, workers = range(-len(self.shape), 0), get_threads() if modes.size > 10**5 else 1
-        cube = modes.reshape(len(modes), *self.shape[:-1], -1)
-        return self.recurrence.flat(scipy.fft.irfftn(cube, self.shape, axes, "ortho", True, workers))
+    @functools.cached_property
+    def observed(self) -> tuple[Array, Array, Array]:
+        """The order of the observations from the last level to the first, and `Transform.rows` of them."""
+        n = self.design.shape[0]
+        _checks.require_memory(48.0 * n * (n + self.width * self.transform.nodes), "The reduced route", _SMALLER)
+        first, weights = self.transform.rows(self.design)
+        order = np.argsort(-first, kind="stable")
+        return order, first[order], weights[order]
 
 
 class ModalPrior(Prior):
     def __init__(self, modes: Modes, ratio: float) -> None:
-        self.modes, self.weight, self.freedom = modes, math.sqrt(ratio), modes.design.shape[1]
+        self.modes, self.transform = modes, modes.transform
+        self.weight, self.freedom = math.sqrt(ratio), modes.design.shape[1]
         if ratio == math.inf:  # a huge weight will do if no two rows of a mode can cancel
-            sizes = np.abs(modes.symbols[0]).max(axis=1)
-            if len(modes.symbols) > 1 or sizes.min() < 1e-8 * sizes.max():
+            symbols, template = modes.constraints[0]
+            sizes = np.abs(symbols[0]).max(axis=0)
+            if len(modes.constraints) > 1 or self.transform.fields > 1 or sizes.min() <= 1e-10 * sizes.max():
                 raise Unsuitable
-            self.weight = 1e30 / sizes.max()
-            self.freedom -= modes.recurrence.constraints[0].repeats * math.prod(modes.shape)
+            light = max([modes.diagonal.max(), *(np.abs(symbol).max() for symbol, _ in modes.root)])
+            self.weight = 1e25 * light / sizes.min()
+            self.freedom -= template.repeats * self.transform.nodes
         self.bands, _ = self._factor(None)
+        if self.transform.fields * self.transform.recurrence.depth > 1:
+            self._check_rounding()
+
+    def _check_rounding(self) -> None:
+        """Where a mode has both a growing and a decaying solution, substitution amplifies rounding as far as the
+        weight lets it. Two solves that round differently show how far that is."""
+        modes, transform = self.modes, self.transform
+        probe = np.cos(np.arange(transform.positions) ** 2.0)[:, None]
+        first, second = (self.solved(np.tile(probe * turn, len(transform.weights))) for turn in (1 + 0j, 0.6 + 0.8j))
+        second -= (0.6 + 0.8j) * first
+        # Differences along the levels cost any route this much.
+        inherent = transform.positions**2 + sum(np.abs(symbol).max() for symbol, _ in modes.root) / modes.diagonal[0]
+        errors, sizes = (
+            np.einsum("pk,pk->k", *[x.view(float)] * 2).reshape(-1, 2).sum(axis=1) for x in (second, first)
+        )
+        if not (errors <= (1e-9 + EPS * inherent) ** 2 * sizes).all():
+            raise Unsuitable
 
     def _factor(self, b: Array | None) -> tuple[Array, Array]:
-        modes, recurrence = self.modes, self.modes.recurrence
-        sides = (
-            [None] * len(modes.symbols)
-            if b is None
-            else [self.weight * modes.transform(s).T for s in recurrence.split(b)]
-        )
-        rows = [
-            (self.weight * symbol, t.start, t.repeats, side)
-            for symbol, t, side in zip(modes.symbols, recurrence.constraints, sides)
-        ]
-        bands = np.empty((len(modes.weights), recurrence.levels, modes.width), complex)
-        return bands, _native.factor_modes(bands, rows, b is not None, get_threads())
+        modes, transform = self.modes, self.transform
+        count = len(transform.weights)
+        _checks.require_memory(16.0 * count * transform.positions * (modes.width + 4), "The reduced route", _SMALLER)
+        rows = [(symbol, t.start, t.repeats, None) for symbol, t in modes.root]
+        sides = [None] * len(modes.constraints) if b is None else transform.recurrence.split(self.weight * b)
+        for (symbols, t), side in zip(modes.constraints, sides):
+            rows.append((self.weight * symbols[0], t.start, t.repeats, None if side is None else transform(side)))
+        bands = np.empty((-(-count // _native.lanes), transform.positions, modes.width, 2 * _native.lanes))
+        return bands, _native.factor_modes(bands, modes.diagonal, rows, b is not None, get_threads())
 
     def mean(self, b: Array) -> Array:
-        return np.array([self.modes.restore(self._factor(side)[1].T) for side in b])
+        return np.array([self.transform.restore(self._factor(side)[1]) for side in b])
 
     def inverse(self, vectors: Array) -> Array:
-        out = np.empty_like(vectors)
-        for k, vector in enumerate(vectors):
-            x = np.ascontiguousarray(self.modes.transform(self.modes.recurrence.by_level(vector)))
-            _native.solve_modes(self.bands, x, get_threads())
-            out[k] = self.modes.restore(x)
-        return out
+        found = [self.transform.restore(self.solved(self.transform.modes_of(vector))) for vector in vectors]
+        return found[0][None] if len(found) == 1 else np.array(found)
+
+    def solved(self, x: Array) -> Array:
+        """M^-1 times an array of modes, in place."""
+        _native.solve_modes(self.bands, x, get_threads())
+        return x
 
     @functools.cached_property
     def gram(self) -> Gram:
-        """For the observations in the order of their levels."""
-        modes = self.modes
-        gram = Gram(_native.gram_of_modes(self.bands, modes.weights, modes.first, get_threads()))
-        if modes.width > 2:  # the covariance of a state of several levels can lose digits, so it is checked
-            probe = np.cos(np.arange(len(modes.first)))
-            direct = apply(modes.design, self.inverse(times(probe[None, modes.rank], modes.design)))[0, modes.order]
-            if not np.abs(direct - gram.matrix @ probe).max() <= 1e-12 * gram.trace:
-                raise Unsuitable
-        return gram
+        """For the observations in the order of `Modes.observed`."""
+        if not self.modes.has_few_rows:
+            raise Unsuitable
+        _, first, weights = self.modes.observed
+        with blas_threads(False):
+            return Gram(_native.gram_of_modes(self.bands, weights, first, get_threads()))
 
     def curve(self, misfit: Array) -> Curve:
-        return self.gram.curve(misfit[self.modes.order])
+        return self.gram.curve(misfit[self.modes.observed[0]])
+
+
+class ModalSubspace(Subspace):
+    """An exact constraint. M^-1 has a small rank in each mode, and its columns at the two ends span its range."""
+
+    name = "reduced"
+
+    def __init__(self, modes: Modes) -> None:
+        self.prior, self.design, self.transform = ModalPrior(modes, math.inf), modes.design, modes.transform
+        self.freedom, levels = self.prior.freedom, self.transform.positions
+        rank = self.freedom // self.transform.nodes
+        if not 0 < rank < modes.constraints[0][1].shape[1] or 2 * rank > levels:
+            raise Unsuitable
+        ends = np.r_[:rank, levels - rank : levels]
+        _checks.require_memory(32.0 * rank * self.design.shape[1], "The reduced route", _SMALLER)
+        columns = np.zeros((len(ends), levels, len(self.transform.weights)), complex)
+        for end, column in zip(ends, columns):
+            column[end] = 1
+            self.prior.solved(column)
+        values, vectors = np.linalg.eigh(columns[:, ends].T)
+        values, vectors = values[:, -rank:], vectors[:, :, -rank:]
+        if not (values[:, 0] > 1e-7 * values[:, -1]).all():
+            raise Unsuitable
+        #: (levels, modes, rank). Its real and imaginary parts are the columns of B, a few of them redundant.
+        self.basis = np.ascontiguousarray((columns.T @ (vectors / np.sqrt(values[:, None]))).swapaxes(0, 1))
+
+    def whiten(self, rows: Matrix) -> Array:
+        first, weights = self.transform.rows(csr(rows))
+        last = len(self.basis) - 1
+        parts = (weights[:, k, :, None] * self.basis[np.minimum(first + k, last)] for k in range(weights.shape[1]))
+        return functools.reduce(np.add, parts).conj().reshape(len(first), -1).view(float)
+
+    def expand(self, z: Array) -> Array:
+        amounts = np.ascontiguousarray(z).view(complex).reshape(len(z), *self.basis.shape[1:])
+        amounts = amounts / self.transform.weights[:, None]
+        return np.array([self.transform.restore(np.einsum("lmk,mk->lm", self.basis, one)) for one in amounts])
+
+    def inverse(self, vectors: Array) -> Array:
+        return self.prior.inverse(vectors)
+
+    def mean(self, b: Array) -> Array:
+        return self.prior.mean(b)
 
 
 class ModalFactor(Factor):
@@ -142,16 +163,18 @@ class ModalFactor(Factor):
 
     def __init__(self, prior: ModalPrior, xi: float) -> None:
         self.prior, self.xi, self.design = prior, xi, prior.modes.design
-        self.lower = prior.gram.cholesky(xi, 1e-8)
+        self.lower = prior.gram.cholesky(xi, 1e-14)
 
     def solve(self, y: Array, b: Array | None) -> Array:
-        modes = self.prior.modes
-        w = np.zeros((len(y), self.design.shape[1])) if b is None else self.prior.mean(b)
-        left = y if b is None else y - apply(self.design, w)
-        size, dual = np.maximum(row_norms(left), 1e-300), np.zeros_like(y)
-        for _ in range(4):
-            step = lapack.dpotrs(self.lower, left[:, modes.order].T, lower=True)[0].T[:, modes.rank]
-            w += self.prior.inverse(times(step, self.design))
+        """Rounding in M^-1 falls on the directions of large prior variance, where the data correct it."""
+        order = self.prior.modes.observed[0]
+        w = None if b is None else self.prior.mean(b)
+        left = y if w is None else y - apply(self.design, w)
+        size, dual, step = np.maximum(row_norms(left), 1e-300), np.zeros_like(y), np.empty_like(y)
+        for _ in range(8):
+            step[:, order] = lapack.dpotrs(self.lower, left[:, order].T, lower=True)[0].T
+            change = self.prior.inverse(times(step, self.design))
+            w = change if w is None else w + change
             dual += step
             left = y - apply(self.design, w) - self.xi * dual
             if np.max(row_norms(left) / size) <= 1e-11:
@@ -165,5 +188,7 @@ class ModalFactor(Factor):
         raise Unsuitable
 
     def trace(self) -> float:
+        if self.xi < 1e-12 * self.prior.gram.trace:
+            raise Unsuitable
         inverse = np.tril(lapack.dtrtri(self.lower, lower=True)[0])
         return len(inverse) - self.xi * float(np.sum(inverse**2))

@@ -46,6 +46,16 @@ class Recurrence(NamedTuple):
     def level_shape(self) -> tuple[int, ...]:
         return self.shape[: self.axis] + self.shape[self.axis + 1 :]
 
+    @property
+    def depth(self) -> int:
+        """How many levels before its last a constraint reaches, or 1."""
+        return max(max(t.shape[1] for t in self.constraints) - 1, 1)
+
+    @property
+    def state(self) -> int:
+        """The number of values in that many levels."""
+        return self.depth * math.prod(self.level_shape)
+
     def by_level(self, w: Array) -> Array:
         return np.moveaxis(w.reshape(self.shape), self.axis, 0).reshape(self.levels, -1)
 

@@ -17,7 +17,7 @@ from pilr.errors import InconsistentError
 from pilr.linalg.dense import DenseCholesky, DensePrior
 from pilr.linalg.frontal import FrontalPrior, Fronts, frontal_factor
 from pilr.linalg.matrices import apply, dense, row_norms
-from pilr.linalg.modal import ModalFactor, ModalPrior, Modes
+from pilr.linalg.modal import ModalFactor, ModalPrior, ModalSubspace, Modes
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.route import Curve, Factor, Prior, Score, Unsuitable
 from pilr.linalg.stepping import SteppedPrior
@@ -57,12 +57,19 @@ class Solver:
             return None
 
     def _reduced(self, ratio: float) -> Prior | None:
-        if self.may_reduce and ratio == math.inf:
+        def modes() -> Modes:
+            if self._modes is None:
+                raise Unsuitable
+            return self._modes
+
+        ways: list[Callable[[], Prior]] = []
+        if self.may_reduce and ratio == math.inf and (recurrence := self.penalty.recurrence):
+            ways = [lambda: SteppedPrior(self.design, self.penalty), lambda: ModalSubspace(modes())]
+            if recurrence.state**3 > 100 * self.penalty.size + 1e6:  # stepping multiplies matrices of that size
+                ways.reverse()
+        for way in [*ways, lambda: ModalPrior(modes(), ratio)] if self.may_reduce else ():
             with suppress(Unsuitable):
-                return SteppedPrior(self.design, self.penalty)
-        if self.may_reduce and self._modes:
-            with suppress(Unsuitable):
-                return ModalPrior(self._modes, ratio)
+                return way()
         return None
 
     def prior(self, ratio: float, frontal: bool = True) -> Prior:
@@ -122,7 +129,7 @@ class Solver:
         svd_is_cheap = ("dense", False) in self.penalty.shared or (
             nu == 0 and self.design.shape[0] * 8 <= self.penalty.size
         )
-        if self.is_dense and xi > 0 and nu < math.inf and self.penalty.size > 200 and not svd_is_cheap:
+        if self.is_dense and xi > 0 and nu < math.inf and self.penalty.size > 48 and not svd_is_cheap:
             yield lambda: DenseCholesky(self.design, self.penalty, xi, nu)
         if xi > 0 or nu == math.inf or (nu == 0 and self.is_dense):
             yield from_prior

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse as sp
 
 from pilr import _checks, _native
 from pilr._threads import get_threads
@@ -13,8 +14,8 @@ from pilr._types import Array, Matrix
 from pilr.linalg.decision import Rank, Rule, from_estimates
 from pilr.linalg.dense_rank import by_svd
 from pilr.linalg.frontal import solve_normal
-from pilr.linalg.matrices import csr, native, smallest_singular_value
-from pilr.linalg.penalty import Penalty
+from pilr.linalg.matrices import csr, native, reciprocal, smallest_singular_value
+from pilr.linalg.penalty import Penalty, Recurrence
 from pilr.linalg.solver import Solver
 
 #: A doubtful rank is settled by the dense SVD up to this many multiplications (some seconds).
@@ -25,6 +26,38 @@ def echelon(A: Matrix) -> Array | None:
     """The rows and columns of a triangle that proves full row rank, if A has one."""
     peeled, pivots = _native.peel(native(A), 1e-10)
     return pivots if peeled == A.shape[0] else None
+
+
+def _leading_blocks(recurrence: Recurrence) -> Matrix:
+    """The diagonal blocks of D when its rows are sorted by their last level, each distinct one once, with the rows
+    scaled to norm 1 beforehand. The first few levels, where initial conditions overlap the equations, are one block."""
+    templates, width = recurrence.constraints, math.prod(recurrence.level_shape)
+    ends = [range(t.start + t.shape[1] - 1, t.start + t.shape[1] - 1 + t.repeats) for t in templates]
+    head = max((end.start for t, end in zip(templates, ends) if t.start == 0 and t.repeats == 1), default=-1)
+    later = {max(level, head + 1) for end in ends for level in (end.start, end.stop)}
+    parts, rows = [], 0
+    for slot, level in enumerate([*range(head + 1), *sorted(later)]):
+        for t in (t for t, end in zip(templates, ends) if level in end):
+            back = t.shape[1] - 1 - t.level
+            kept = (back == 0) | (level <= head)
+            values = t.value * reciprocal(np.sqrt(np.bincount(t.row, t.value**2)))[t.row]
+            parts.append((values[kept], rows + t.row[kept], ((slot - back) * width + t.place)[kept]))
+            rows += t.shape[0]
+    value, row, column = map(np.concatenate, zip(*parts))
+    return sp.csr_array(
+        (value, column, row.searchsorted(np.arange(rows + 1))), shape=(rows, (head + 1 + len(later)) * width)
+    )
+
+
+def has_independent_rows(recurrence: Recurrence) -> bool:
+    """A proof from a few levels: a block triangular matrix has full row rank if its diagonal blocks have."""
+    blocks = _leading_blocks(recurrence)
+    if np.count_nonzero(np.abs(blocks.data) > 1e-10) == blocks.nnz and echelon(blocks) is not None:
+        return True
+    if blocks.shape[0] > blocks.shape[1] or not blocks.nnz:
+        return False
+    found = _by_qr(blocks, 1e-11, None, np.random.default_rng(0))
+    return found.value == blocks.shape[0] and not found.ambiguous
 
 
 def _largest(A: Matrix) -> float:

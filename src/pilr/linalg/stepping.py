@@ -24,9 +24,8 @@ class _Stepper:
     """What depends on the constraints alone."""
 
     def __init__(self, recurrence: Recurrence) -> None:
-        self.recurrence, self.levels, self.width = (recurrence, recurrence.levels, math.prod(recurrence.level_shape))
-        self.depth = max(max(t.shape[1] for t in recurrence.constraints) - 1, 1)
-        self.state = self.depth * self.width
+        self.recurrence, self.levels, self.width = recurrence, recurrence.levels, math.prod(recurrence.level_shape)
+        self.depth, self.state = recurrence.depth, recurrence.state
         if self.state > min(2500, 30 * self.levels) or self.levels <= 2 * self.depth:
             raise Unsuitable
         self._sort_rows()
@@ -42,12 +41,28 @@ class _Stepper:
 
     def root_on_starts(self, root: list[Template]) -> Array:
         """R with R'R = (LN)'(LN)."""
+        if len(root) == 1 and self.depth == 1:  # L = I, so the Gram matrix is no smaller than I
+            gram = self.starts.T @ self._gram_of_states() @ self.starts
+            if np.abs(gram).sum(axis=1).max() < 1e5:
+                return np.linalg.cholesky(gram).T
         ordered = sorted(root, key=lambda t: (t.start, t.repeats))
         sums = [
             self._root_of_sum(np.vstack([self.on_state(t.dense()) for t in group]), *span)
             for span, group in itertools.groupby(ordered, lambda t: (t.start, t.repeats))
         ]
         return triangle(np.vstack(sums) @ self.starts)
+
+    def _gram_of_states(self) -> Array:
+        """The sum over the levels of (T^l)'(T^l)."""
+        run, total = np.eye(self.state), None
+        for bit in range(self.levels.bit_length()):
+            power = self.powers[min(bit, len(self.powers) - 1)]
+            if self.levels >> bit & 1:
+                total = run if total is None else run + power.T @ total @ power
+            if self.levels >> bit > 1:
+                run = run + power.T @ run @ power
+        assert total is not None
+        return total
 
     def _sort_rows(self) -> None:
         """Rows that end within the first state restrict it; all later levels must have the same square set."""
@@ -108,9 +123,9 @@ class _Stepper:
 
     def advance(self, rows: Array, levels: Array) -> Array:
         """Rows on the state at these levels, as rows on the first state."""
-        for bit in range(int(levels.max(initial=0)).bit_length()):
-            moved = np.flatnonzero(levels >> bit & 1)
-            rows[moved] = rows[moved] @ self.powers[bit]
+        bits = np.arange(int(levels.max(initial=0)).bit_length())
+        for moved, power in zip((levels >> bits[:, None] & 1).astype(bool), self.powers):
+            rows[moved] = rows.compress(moved, axis=0) @ power
         return rows
 
     def march(self, first: Array) -> Array:

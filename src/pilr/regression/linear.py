@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pilr._types import Array
+from pilr._types import Array, Matrix
 from pilr.linalg.route import Factor
 from pilr.linalg.solver import Solver
 from pilr.regression.observations import Frame
@@ -51,6 +51,14 @@ class Linear:
             shaken = system.residual(offset * np.random.default_rng(0).random(len(offset)))
             b = None if np.all(np.abs(b) <= 1e-14 * np.abs(shaken).mean()) else b  # type: ignore[arg-type]
         return None if b is None else self.penalty.side(b)
+
+    @functools.cached_property
+    def _terms(self) -> Matrix:
+        return abs(self.penalty.constraints)
+
+    def size_of_terms(self, w: Array) -> float:
+        """The norm that the weighted residual would have at w if none of its terms cancelled."""
+        return float(np.linalg.norm(self._terms @ self.frame.shrink(np.abs(w))))
 
     def solver(self, order: int) -> Solver:
         if self._solver is None or self.penalty.order != order:

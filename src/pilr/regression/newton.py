@@ -8,6 +8,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.equation import UnknownField
+from pilr.linalg.matrices import roughness
 from pilr.regression import unknowns
 from pilr.regression.linear import Choice, Linear
 from pilr.regression.observations import Frame
@@ -79,9 +80,8 @@ class Step:
         self.point, self.direction = point, target - self.v
         self.change = self.penalty.constraints @ self.direction + pushed  # of the residual, to first order
         self.fit, self.aim = (self.objective(self.v, point.theta), self.objective(target, point.theta + self.move))
-        self.norm, terms = float(np.linalg.norm(self.residual)), abs(self.penalty.constraints)
-        self.rounding = 1e-15 * float(np.linalg.norm(terms @ (np.abs(point.w) / frame.stretch(np.ones(len(self.v))))))
-        self.reach = float(np.linalg.norm(terms @ np.abs(self.direction)))
+        self.norm, self.rounding = float(np.linalg.norm(self.residual)), 1e-15 * self.problem.size_of_terms(point.w)
+        self.reach = self.problem.size_of_terms(frame.stretch(self.direction))
         # What no step can remove is the inconsistency of the rows, which is reported after the fit.
         self.is_feasible = self.norm - np.linalg.norm(self.residual + self.change) <= 1e4 * self.rounding
         self.is_tiny = np.abs(self.direction).max() <= 1e-10 * np.abs(self.v).max()
@@ -89,10 +89,9 @@ class Step:
 
     def objective(self, v: Array, theta: Array) -> float:
         """All but the constraints' term."""
-        L = self.penalty.root
-        roughness = np.sum((v if L is None else L @ v) ** 2) if self.choice.xi else 0.0
+        smoothness = self.choice.xi * roughness(self.penalty.root, v) if self.choice.xi else 0.0
         misfit = np.sum((self.frame.design @ v - self.frame.y) ** 2)
-        return float(misfit + self.choice.xi * roughness + np.sum((self.point.prior @ theta) ** 2))
+        return float(misfit + smoothness + np.sum((self.point.prior @ theta) ** 2))
 
     def _merit(self, fit: float, residual: Array, pressure: float) -> float:
         norm = float(np.linalg.norm(residual))

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,11 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from pilr import _checks
-from pilr._threads import blas_threads
 from pilr._types import Array, Matrix
 from pilr.bases import Basis
 from pilr.bases.base import stack
-from pilr.bases.points import Points, as_dense, as_matrix, count_of
+from pilr.bases.points import Points, as_matrix, count_of
 from pilr.linalg.dense import compress_rows
-from pilr.linalg.matrices import scaled
 
 #: How many observations of each field are kept to look for structure in the residuals.
 _WITNESSES = 2000
@@ -105,25 +103,22 @@ def _observe(basis: Basis, data: Data, total: float) -> Observed:
     def factors(part: Data) -> Array:
         return np.full(len(part.targets[0]), total**-0.5) if part.weights is None else np.sqrt(part.weights / total)
 
-    def pieces() -> Iterator[Array]:
-        step = max(2**18 // basis.size, 5 * basis.size)
-        for part in (data.take(slice(a, a + step)) for a in range(0, n, step)):
-            piece = np.empty((len(part.targets[0]), basis.size + 1), order="F")
-            piece[:, :-1], piece[:, -1] = as_dense(basis.table(part.points, {})), part.targets[0]
-            piece *= factors(part)[:, None]
-            yield piece
+    def piece(a: int, b: int) -> Array:
+        part, rows = data.take(slice(a, b)), np.empty((b - a, basis.size + 1))
+        basis.combine(part.points, [({}, weights := factors(part))], rows, 0)
+        rows[:, -1] = weights * part.targets[0]
+        return rows
 
     share, mean = (n, y.mean()) if data.weights is None else (data.weights.sum(), np.average(y, weights=data.weights))
     if not basis.is_local and n > 2 * basis.size + 100:  # the last row of R keeps what no w can fit
         _checks.require_memory(160.0 * basis.size**2, "The dense route", "use a Grid or a BSpline")
-        with blas_threads(basis.size > 400):
-            R = compress_rows(pieces())
+        R = compress_rows(piece, n, basis.size + 1)
         design, values = np.ascontiguousarray(R[:, :-1]), R[:, -1].copy()
     else:
         _checks.require_memory(
             0 if basis.is_local else 16.0 * n * basis.size, "The design matrix", "use a Grid or a BSpline"
         )
-        design, values = scaled(as_matrix(basis.table(data.points, {})), factors(data)), y * factors(data)
+        design, values = as_matrix(basis.table(data.points, {}), factors(data)), y * factors(data)
     deviations = (y - mean) if data.weights is None else (y - mean) * np.sqrt(data.weights)
     return Observed(
         design,
@@ -219,11 +214,14 @@ class Frame:
     def stretch(self, v: Array) -> Array:
         return v if self.scales is None else v * np.repeat(self.scales, self.observations.basis.size)
 
+    def shrink(self, w: Array) -> Array:
+        return w if self.scales is None else w / np.repeat(self.scales, self.observations.basis.size)
+
     def to_w(self, v: Array) -> Array:
         return self.stretch(v) if self.offset is None else self.stretch(v) + self.offset
 
     def to_v(self, w: Array) -> Array:
-        return (w if self.offset is None else w - self.offset) / self.stretch(np.ones(len(w)))
+        return self.shrink(w if self.offset is None else w - self.offset)
 
 
 def typical_size(field: Observed) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pilr._types import Array, Matrix
 from pilr.equation import Unknown
-from pilr.linalg.matrices import row_norms
+from pilr.linalg.matrices import roughness, row_norms
 from pilr.linalg.route import Factor
 from pilr.regression import unknowns
 from pilr.regression.linear import Choice, Linear
@@ -96,8 +96,7 @@ class Posterior:
 
     @property
     def roughness(self) -> float:
-        v, L = self.frame.to_v(self.point.w), self.system.smoothness_root(self.choice.order)
-        return float(np.sum((v if L is None else L @ v) ** 2))
+        return roughness(self.system.smoothness_root(self.choice.order), self.frame.to_v(self.point.w))
 
     @property
     def misfit(self) -> float:

@@ -13,6 +13,8 @@ from pilr.regression.scaling import block_weights
 
 #: nu is relaxed only if the estimated noise falls to this share, and twice the log-likelihood gains this much.
 NOISE_DROP, GAIN = 0.8, 6.0
+#: The search for it goes on to the higher orders if the noise falls to this share at the lowest.
+PROMISING_DROP = 0.9
 
 
 class Request(NamedTuple):
@@ -149,13 +151,20 @@ def relax(problem: Linear, request: Request, exact: Choice, w: np.ndarray, tick:
             return tuner.search(*tuner.scorer(order, unit * 10**power))
         return tuner.scorer(order, unit * 10 ** (power - 4) / exact.xi)[0](exact.xi)
 
+    def wins(one: Scored) -> bool:
+        return one.noise <= NOISE_DROP * before.noise and one.deviance <= before.deviance - GAIN
+
     coarse: dict[tuple[int, int], Scored] = {}
     for order in sorted(request.orders):
-        coarse |= {(order, power): at(order, power) for power in range(2 * order - 3, 2 * order + 8, 2)}
+        scan: list[Scored] = []
+        for power in range(2 * order - 3, 2 * order + 8, 2):
+            scan.append(coarse.setdefault((order, power), at(order, power)))
+            if wins(_best(scan)) and scan[-1].deviance > _best(scan).deviance + GAIN:  # past the peak
+                break
         # The other orders are tried only if this one shows promise, beside the exact fit or its own stiffest.
-        bar = max(before.deviance, coarse[max(coarse)].deviance - GAIN / 2)
-        if not any(one.noise <= 0.9 * before.noise and one.deviance <= bar for one in coarse.values()):
+        bar = max(before.deviance, scan[-1].deviance - GAIN / 2)
+        if not any(one.noise <= PROMISING_DROP * before.noise and one.deviance <= bar for one in coarse.values()):
             return None
     (order, power), best = min(coarse.items(), key=lambda item: item[1].deviance)
     best = _best([best, at(order, power - 0.7), at(order, power + 0.7)])
-    return best.choice if best.noise <= NOISE_DROP * before.noise and best.deviance <= before.deviance - GAIN else None
+    return best.choice if wins(best) else None

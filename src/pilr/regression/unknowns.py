@@ -32,9 +32,8 @@ def reduce(problem: Linear, factor: Factor, choice: Choice, w: Array, v: Array, 
     frame, solver, penalty = problem.frame, problem.solver(choice.order), problem.penalty
     G = np.ascontiguousarray(penalty.side(problem.system.sensitivity(w)).T)
     # An effect no larger than the rounding of the rows is none.
-    terms = np.linalg.norm(abs(penalty.constraints) @ (np.abs(w) / frame.stretch(np.ones(len(w)))))
     start = np.abs(problem.system.unknowns.start)
-    G[(start > 0) & (row_norms(G) * start < 1e-13 * terms)] = 0
+    G[(start > 0) & (row_norms(G) * start < 1e-13 * problem.size_of_terms(w))] = 0
     if with_data:
         directions = factor.solve(np.zeros((len(G), len(frame.y))), -G)
     else:

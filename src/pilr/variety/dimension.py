@@ -17,8 +17,9 @@ from pilr.linalg.dense_rank import dense_null_space
 from pilr.linalg.matrices import csr, reciprocal, row_norms, scaled
 from pilr.linalg.penalty import equilibration
 from pilr.linalg.ranks import ranks_of, warn_if_ambiguous
-from pilr.linalg.sparse_rank import echelon, sparse_null_space
+from pilr.linalg.sparse_rank import echelon, has_independent_rows, sparse_null_space
 from pilr.variety import sampling
+from pilr.variety.levels import recurrence_of
 from pilr.variety.penalty import Linearized
 from pilr.variety.system import System
 
@@ -80,18 +81,28 @@ def _finite_jacobian(system: System, w: Array | None) -> Matrix:
 
 
 def _ranks(system: System, points: list[Array | None], tol: float | None, rng: np.random.Generator) -> list[Rank]:
-    proved: list[bool] = []
+    proof, proved = Rank(system.size, False, math.inf, 0.0, "echelon"), list[bool]()
+
+    def by_levels() -> bool:
+        return bool((recurrence := recurrence_of(system)) and has_independent_rows(recurrence))
+
+    is_large = system.size > 20_000  # below that, assembling every row is quicker than finding the recurrence
+    if tol is None and is_large and by_levels():
+        return [proof] * len(points)
 
     def unproved() -> Iterator[tuple[Matrix, Rule]]:
         for w in points:
             J = _finite_jacobian(system, w)
-            proved.append(not system.size or (tol is None and sp.issparse(J) and echelon(csr(J)) is not None))
+            is_proved = (
+                tol is None and sp.issparse(J) and (echelon(csr(J)) is not None or (not is_large and by_levels()))
+            )
+            proved.append(not system.size or is_proved)
             if not proved[-1]:
                 yield balanced(system, csr(J) if sp.issparse(J) else J, w, tol)[:2]
 
     places = (lambda: None) if system.unknowns.size else system.places
     computed = iter(ranks_of(unproved(), "auto", rng, places))
-    return [Rank(system.size, False, math.inf, 0.0, "echelon") if sure else next(computed) for sure in proved]
+    return [proof if sure else next(computed) for sure in proved]
 
 
 def kernel_basis(system: System, w: Array | None) -> Array:

@@ -177,8 +177,8 @@ class GridRows:
             )
         return values
 
-    def classes(self, k: int) -> tuple[Array, Array]:
-        """Along axis k, one row of each pattern, and the pattern of every row."""
+    def representatives(self, k: int) -> Array:
+        """Along axis k, the first row of each run with one pattern."""
         axis, rows = self.axes[k], self.shape[k]
         extents = (
             self._rule(k, jet.orders[k], _outer(jet, k)).width
@@ -186,23 +186,24 @@ class GridRows:
             for jet in self.form.jets
         )
         edge = max(extents) // 2 + 1 if self.highest[k] else 0
-        every = np.arange(rows)
         if not axis.spacing or rows <= 2 * edge + 1:
-            return every, every
-        chosen = np.concatenate([every[: edge + 1], every[rows - edge :]])
-        return chosen, np.minimum(every, edge) + np.maximum(every - (rows - edge - 1), 0)
+            return np.arange(rows)
+        return np.array([*range(edge + 1), *range(rows - edge, rows)])
 
     def rows(self) -> SparseRows:
         chosen: Sequence[Any] = [slice(None)] * len(self.axes)
         compression = None
         if self.is_box:
-            chosen, classes = zip(*map(self.classes, range(len(self.axes))))
+            chosen = [self.representatives(k) for k in range(len(self.axes))]
             strides = [math.prod(self.grid.shape[k + 1 :]) for k in range(len(self.axes))]
             anchors = functools.reduce(np.add.outer, [c * s for c, s in zip(chosen, strides)]).ravel()
             line_anchor = line_class = np.zeros(1, np.int64)
             for k in range(len(self.axes) - 1):
-                line_anchor = np.add.outer(line_anchor, np.arange(self.shape[k]) * strides[k]).ravel()
-                line_class = np.add.outer(line_class * len(chosen[k]), classes[k]).ravel()
+                every = np.arange(self.shape[k])
+                line_anchor = np.add.outer(line_anchor, every * strides[k]).ravel()
+                line_class = np.add.outer(
+                    line_class * len(chosen[k]), chosen[k].searchsorted(every, "right") - 1
+                ).ravel()
             compression = (anchors, line_anchor, line_class, np.append(chosen[-1], self.shape[-1]))
         tables = []
         for jet in self.form.jets:

@@ -110,7 +110,8 @@ class SparseRows:
             in_chunks(work, size, 30_000)
         return out
 
-    def assemble(self, factors: Sequence[Any]) -> Matrix:
+    def entries(self, factors: Sequence[Any]) -> tuple[Array, Array, Array]:
+        """The CSR arrays of `assemble`: the start of each row, the columns and the values."""
         size, packed = self.size, self.bind(factors)
         entries = kernels.entries_before(self.stencil, size)
         _checks.require_memory(12.0 * entries + 4 * size, "The constraint matrix", "use a coarser grid")
@@ -124,7 +125,10 @@ class SparseRows:
 
         if size:
             in_chunks(work, size, 30_000)
-        matrix = sp.csr_array((data, columns, starts), shape=(size, self.width))
+        return starts, columns, data
+
+    def assemble(self, factors: Sequence[Any]) -> Matrix:
+        matrix = sp.csr_array(self.entries(factors)[::-1], shape=(self.size, self.width))
         matrix.has_canonical_format = True
         return matrix
 

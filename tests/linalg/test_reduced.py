@@ -1,0 +1,84 @@
+"""The reduced routes at sizes past the reach of exact arithmetic, against the frontal route."""
+
+import numpy as np
+import pytest
+from reference import error
+
+from pilr import PILR, Axis, Condition, Equation, Grid, Variety
+from pilr.linalg.dense import compress_rows
+from pilr.linalg.matrices import triangle
+from pilr.linalg.modal import ModalPrior, ModalSubspace
+from pilr.linalg.solver import Solver
+from pilr.variety.penalty import Linearized
+
+
+def ring(nodes):
+    return Axis(-1, 1, nodes, periodic=True)
+
+
+def problem(variety, n=70):
+    rng = np.random.default_rng(0)
+    low, high = np.array(list(variety.basis.domain.values())).T
+    A, probes = (variety.design(rng.uniform(low, high, (count, len(low)))) for count in (n, 5))
+    return A, probes, rng.standard_normal(A.shape[0]), variety.rhs()
+
+
+PERIODIC = {
+    "stiff": ("u_t = u_xx + t", {"t": Axis(0, 1, 12, scheme="midpoint"), "x": ring(151)}),
+    "growing": ("u_t = -0.01*u_xx", {"t": Axis(0, 1, 40, scheme="forward"), "x": ring(150)}),
+    "wave": ("u_tt = u_xx + u_x", {"x": ring(70), "t": Axis(0, 1, 30, scheme="midpoint")}),
+    "torus": ("u_t = u_xx + u_yy + u_x", {"t": Axis(0, 1, 8, scheme="backward"), "x": ring(13), "y": ring(12)}),
+}
+
+
+@pytest.mark.parametrize("name", PERIODIC)
+@pytest.mark.parametrize(("order", "xi"), [(0, 1e-3), (2, 1e-4), (4, 1e-8)])
+@pytest.mark.parametrize("ratio", [1.0, np.inf])
+def test_modes_at_any_smoothness(name, order, xi, ratio):
+    variety = Variety(Equation(PERIODIC[name][0]), Grid(**PERIODIC[name][1]))
+    A, probes, y, b = problem(variety)
+    ours, frontal = (Solver(A, Linearized(variety.system, order), route) for route in ("auto", "frontal"))
+    assert isinstance(ours.prior(ratio), ModalSubspace if ratio == np.inf else ModalPrior)
+    fit, expected = (solver.factor(xi, xi * ratio) for solver in (ours, frontal))
+    assert error(fit.solve(y[None], b[None]), expected.solve(y[None], b[None])) < 1e-7
+    assert fit.name == "reduced"
+    assert error(fit.variances(probes), expected.variances(probes)) < 1e-6
+    assert fit.trace() == pytest.approx(expected.trace(), rel=1e-5)
+    assert ours.curve(ratio, y, b).score(xi) == pytest.approx(frontal.curve(ratio, y, b).score(xi), rel=1e-5)
+
+
+@pytest.mark.parametrize("ratio", [1e-2, 1e8, 1e16, 1e24, np.inf])
+def test_modes_that_both_grow_and_decay_are_right_at_any_weight(ratio):
+    variety = Variety(Equation("u_xx + u_yy = 0"), Grid(x=Axis(-1, 1, 60), y=ring(40)))
+    A, _, y, _ = problem(variety)
+    fits = (Solver(A, Linearized(variety.system), route).factor(1e-3, 1e-3 * ratio) for route in ("auto", "frontal"))
+    assert error(*(fit.solve(y[None], None) for fit in fits)) < 1e-8
+
+
+@pytest.mark.parametrize(("shrinks", "route"), [(0.0, "reduced"), (0.3, "frontal")])
+def test_a_mask_steps_if_it_does_not_move(shrinks, route):
+    line = Axis(-1, 1, 12)
+    grid = Grid(
+        t=Axis(0, 1, 9, scheme="backward"), x=line, y=line, mask=lambda t, x, y: x**2 + y**2 < 0.9 + shrinks * t
+    )
+    variety = Variety(Equation("u_t = (2 + x)*u_xx + u_yy"), grid, conditions=Condition("u = t", on="boundary"))
+    X = grid.nodes[::7]
+    y = np.cos(X).sum(axis=1)
+    ours, frontal = (PILR(variety, xi=1e-5, nu=np.inf, smoothness=2, solver=s).fit(X, y) for s in ("auto", "frontal"))
+    assert ours.solver_ == route and error(ours.coef_, frontal.coef_) < 1e-8
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 9), (9, 3), (64, 64), (2001, 57), (700, 450)])
+@pytest.mark.parametrize("layout", "CF")
+def test_triangle_keeps_the_gram_matrix_at_any_scale(shape, layout, threads):
+    rng = np.random.default_rng(0)
+    A, scales = rng.standard_normal(shape), 10.0 ** rng.integers(-250, 250, shape[1])
+    R = triangle(np.array(A * scales, order=layout)) / scales
+    assert R.shape == (min(shape), shape[1]) and not np.tril(R, -1).any()
+    assert error(R.T @ R, A.T @ A) < 1e-13
+
+
+def test_streamed_rows_keep_the_gram_matrix(threads):
+    A = np.random.default_rng(0).standard_normal((150_001, 31))
+    R = compress_rows(lambda a, b: A[a:b], *A.shape)
+    assert error(R.T @ R, A.T @ A) < 1e-13
