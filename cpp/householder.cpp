@@ -6,6 +6,8 @@
 namespace pilr {
 namespace {
 
+constexpr double lane_numbers[8] = {0, 1, 2, 3, 4, 5, 6, 7};
+
 // The reflection I - tau v v' that takes (alpha, x) to (beta, 0), with v = (1, scale x) and sigma = |x|^2.
 struct Reflection {
     double beta, tau = 0, scale = 0;
@@ -16,20 +18,26 @@ struct Reflection {
     }
 };
 
-// sums = sum over the rows below c of p[i][c] * p[i]: the column's norm, and its products with the others.
-template <int W>
-PILR_INLINE void products_below(const double* p, int length, int c, double* sums) {
+// sums = sum over the rows below c of p[i][c] * p[i]: the column's norm, and its products with the others. Each row
+// first passes through `prepare`.
+template <int W, class Prepare>
+PILR_INLINE void products_below(double* p, int length, int c, double* sums, Prepare prepare) {
     using V = typename Lanes<W>::Vector;
-    V even[8 / W] = {}, odd[8 / W] = {};
+    constexpr int rows = W / 2;  // at a time, so that no sum waits for the one before
+    V part[rows][8 / W] = {};
     int i = c + 1;
-    for (; i + 1 < length; i += 2)
-        for (int k = 0; k < 8 / W; ++k) {
-            even[k] += p[8 * i + c] * *(const V*)(p + 8 * i + W * k);
-            odd[k] += p[8 * i + 8 + c] * *(const V*)(p + 8 * i + 8 + W * k);
-        }
+    for (; i + rows <= length; i += rows) {
+        for (int n = 0; n < rows; ++n) prepare(p + 8 * (i + n));
+        for (int n = 0; n < rows; ++n)
+            for (int k = 0; k < 8 / W; ++k) part[n][k] += p[8 * (i + n) + c] * *(V*)(p + 8 * (i + n) + W * k);
+    }
+    for (; i < length; ++i) {
+        prepare(p + 8 * i);
+        for (int k = 0; k < 8 / W; ++k) part[0][k] += p[8 * i + c] * *(V*)(p + 8 * i + W * k);
+    }
     for (int k = 0; k < 8 / W; ++k) {
-        if (i < length) even[k] += p[8 * i + c] * *(const V*)(p + 8 * i + W * k);
-        *(V*)(sums + W * k) = even[k] + odd[k];
+        for (int n = 1; n < rows; ++n) part[0][k] += part[n][k];
+        *(V*)(sums + W * k) = part[0][k];
     }
 }
 
@@ -39,39 +47,52 @@ PILR_INLINE void factor_panel(Dense& a, Panel& panel) {
     const int first = panel.first, length = panel.length, steps = std::min(8, length);
     double *t = panel.numbers, *p = t + 64;
     std::fill_n(t, 64, 0.0);
-    for (int i = 0; i < length; ++i) std::copy_n(a[first + i] + first, 8, p + 8 * i);
+    for (int i = 0; i < length; ++i)
+        for (int k = 0; k < 8; k += W) {
+            V* source = (V*)(a[first + i] + first + k);
+            *(V*)(p + 8 * i + k) = *source, *source = V{};
+        }
     for (int c = 0; c < 8; ++c) panel.exchange[c] = c;
+    double sums[8];
+    auto as_it_is = [](double*) {};
+    products_below<W>(p, length, 0, sums, as_it_is);
     for (int c = 0; c < steps; ++c) {
-        double sums[8], keep[8], *top = p + 8 * c;
-        products_below<W>(p, length, c, sums);
-        if (sums[c] > 256 * top[c] * top[c]) {
+        double* top = p + 8 * c;
+        if (sums[c] > std::max(256, 4 * length) * top[c] * top[c]) {
             int best = c;
-            for (int i = c + 1; i < length; ++i)
-                if (std::abs(p[8 * i + c]) > std::abs(p[8 * best + c])) best = i;
+            double largest = std::abs(top[c]);
+            // Any row of the typical size will do.
+            for (int i = c + 1; i < length && largest * largest * length < sums[c]; ++i)
+                if (std::abs(p[8 * i + c]) > largest) best = i, largest = std::abs(p[8 * i + c]);
             if (best != c) {
                 std::swap_ranges(top, top + 8, p + 8 * best);
                 panel.exchange[c] = best;
-                products_below<W>(p, length, c, sums);
+                products_below<W>(p, length, c, sums, as_it_is);
             }
         }
         const Reflection h(top[c], sums[c]);
-        for (int k = 0; k < 8; ++k) sums[k] = h.tau * (top[k] + h.scale * sums[k]);
-        for (int k = 0; k < c; ++k)  // t holds T transposed
-            for (int i = 0; i < 8; ++i) t[8 * c + i] -= t[8 * k + i] * sums[k];
-        t[9 * c] = h.tau;
-        for (int k = 0; k < 8; ++k) {
-            top[k] -= k > c ? sums[k] : 0;
-            sums[k] = k > c ? h.scale * sums[k] : k == c ? -h.scale : 0;
-            keep[k] = k != c;
+        V keep[8 / W], change[8 / W];
+        for (int k = 0; k < 8 / W; ++k) {
+            const V lane = *(const V*)(lane_numbers + W * k), zero = {};
+            const V sum = *(V*)(sums + W * k) = h.tau * (*(V*)(top + W * k) + h.scale * *(V*)(sums + W * k));
+            *(V*)(top + W * k) -= lane > c ? sum : zero;
+            change[k] = lane > c ? h.scale * sum : lane == c ? zero - h.scale : zero;
+            keep[k] = lane == c ? zero : zero + 1;
         }
-        top[c] = h.beta;
-        for (int i = c + 1; i < length; ++i) {
-            const double x = p[8 * i + c];
-            for (int k = 0; k < 8; k += W)
-                *(V*)(p + 8 * i + k) = *(V*)(p + 8 * i + k) * *(V*)(keep + k) - x * *(V*)(sums + k);
+        for (int k = 0; k < c; ++k)  // t holds T transposed
+            for (int i = 0; i < 8; i += W) *(V*)(t + 8 * c + i) -= *(V*)(t + 8 * k + i) * sums[k];
+        t[9 * c] = h.tau, top[c] = h.beta;
+        auto reflect_row = [&](double* row) __attribute__((always_inline)) {
+            const double x = row[c];
+            for (int k = 0; k < 8 / W; ++k) *(V*)(row + W * k) = *(V*)(row + W * k) * keep[k] - x * change[k];
+        };
+        if (c == 7) {
+            for (int i = 8; i < length; ++i) reflect_row(p + 8 * i);
+        } else if (c + 1 < length) {
+            reflect_row(top + 8);
+            products_below<W>(p, length, c + 1, sums, reflect_row);
         }
     }
-    for (int i = 0; i < length; ++i) std::fill_n(a[first + i] + first, 8, 0.0);
     for (int i = 0; i < steps; ++i)
         for (int k = i; k < 8; ++k) a[first + i][first + k] = p[8 * i + k], p[8 * i + k] = k == i;
 }

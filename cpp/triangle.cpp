@@ -28,7 +28,7 @@ PILR_CLONES void copy_row(View a, Index i, const double* __restrict scales, doub
 }  // namespace
 
 void triangle_of(View a, double* r, Team& team) {
-    const int cols = int(a.cols), block = int(std::min<Index>(a.rows, std::max(60000 / cols, 2 * cols)));
+    const int cols = int(a.cols), block = int(std::min<Index>(a.rows, std::max(384, 2 * cols)));
     std::vector<double> scales(cols);
     column_scales(a, scales.data());
     Dense work;
