@@ -107,6 +107,14 @@ def test_format_1_still_opens():
     assert model.params_["c"] == expected["c"]
 
 
+def test_format_1_keeps_its_boundary_of_a_mask(tmp_path):
+    model = pilr.load(STORED.with_name("format1_disc.npz"))
+    pilr.save(model, tmp_path / "again")
+    for copy in (model, pilr.load(tmp_path / "again")):
+        assert copy.variety.n_constraints == 77
+        assert np.ravel(copy.predict([[0.1, 0.2]], True)) == pytest.approx([0.08552956197, 0.03735116505], rel=1e-8)
+
+
 def test_callables_must_be_passed_again():
     with pytest.raises(ValueError, match="'s' was a callable"):
         pilr.load(STORED)
@@ -133,8 +141,8 @@ def test_truncated_foreign_and_newer_files(tmp_path):
         write()
         with pytest.raises(ValueError, match="not a file written by pilr.save"):
             pilr.load(path)
-    with pytest.raises(ValueError, match="version 2.*upgrade"):
-        pilr.load(rewritten(path, lambda header, _: header.update(version=2)))
+    with pytest.raises(ValueError, match="version 3.*upgrade"):
+        pilr.load(rewritten(path, lambda header, _: header.update(version=3)))
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

@@ -50,6 +50,10 @@ VARIETIES = {
     ),
     "growing": lambda: Variety(Equation("u_tt = 900*u"), Grid(t=Axis(0, 1, 90, scheme="forward"))),
     "spline": lambda: Variety(Equation("u_tt + 9*u = 1"), BSpline("t", (0, 2), 60)),
+    # The last function and all its terms vanish at the default points, but for rounding.
+    "chebyshev product": lambda: Variety(
+        Equation("u_t + u_x = t"), Chebyshev("t", (0, 1), 5) * Chebyshev("x", (0, 1), 6)
+    ),
     "chebyshev": lambda: Variety(Equation("u_tt + 9*u = t"), Chebyshev("t", (0, 2), 20)),
 }
 
@@ -171,6 +175,17 @@ def test_free_boundaries_whose_columns_are_merged(nu):
     assert error(*(fit.variances(probes) for fit in fits)) < 1e-7
     assert error(*(solver.prior(nu / 1e-4).inverse(probes.toarray()) for solver in solvers)) < 1e-7
     assert error(*(np.array(solver.curve(nu / 1e-4, y, b).score(1e-4)) for solver in solvers)) < 1e-7
+
+
+@pytest.mark.parametrize("order", [0, 2])
+def test_dense_columns_of_very_different_sizes(order):
+    variety = Variety(Equation("u_tt + u_xxxx + u"), Chebyshev("t", (0, 1e4), 5) * Chebyshev("x", (0, 1e-3), 7))
+    rng = np.random.default_rng(0)
+    A, y = variety.design(rng.random((20, 2)) * (1e4, 1e-3)), rng.standard_normal(20)
+    expected = precise_fit(A, y, variety.matrix(), 1e-4, 1.0, None, variety.system.smoothness_root(order))[0]
+    assert (
+        error(Solver(A, Linearized(variety.system, order)).factor(1e-4, 1.0).solve(y[None], None)[0], expected) < 1e-6
+    )
 
 
 def test_dense_cholesky_is_verified():

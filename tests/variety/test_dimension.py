@@ -11,6 +11,7 @@ from pilr import (
     Condition,
     Equation,
     Fourier,
+    Functions,
     Grid,
     InconsistentError,
     Unknown,
@@ -119,6 +120,23 @@ def test_implicit_schemes_are_proved_from_a_few_levels(text, conditions, expecte
 def test_a_singular_step_proves_nothing():
     variety = Variety(Equation("u_xt = 0"), Grid(t=Axis(0, 1, 2500, scheme="backward"), x=Axis(0, 1, 9, periodic=True)))
     assert variety.dimension().value == 2501 + 8  # f(t) + g(x)
+
+
+@pytest.mark.parametrize("mixed", [0, 0.5])
+def test_a_dirichlet_problem_on_a_mask_has_one_row_for_each_node(mixed):
+    line = Axis(-1, 1, 30)
+    grid = Grid(x=line, y=line, mask=lambda x, y: x**2 + y**2 < 0.9)
+    equation = Equation("u_xx + u_yy + m*u_xy = -m*exp(x)*sin(y)", {"m": mixed})
+    variety = Variety(equation, grid, conditions=Condition("u = exp(x)*cos(y)", on="boundary"))
+    assert variety.n_constraints == variety.n_coefficients and variety.dimension().value == 0
+    x, y = grid.nodes.T
+    assert error(variety.project(0 * x), np.exp(x) * np.cos(y)) < 1e-4
+
+
+def test_a_condition_that_every_function_meets_removes_no_freedom():
+    basis = Functions({"t": (0, 1), "x": (0, np.pi)}, ["exp(-t)*sin(x)", "exp(-4*t)*sin(2*x)", "t*sin(3*x)"])
+    found = Variety(Equation("u_t = u_xx"), basis, conditions=Condition("u = 0", x=np.pi)).dimension()
+    assert (found.value, found.ambiguous) == (2, False)
 
 
 def test_the_torus_needs_the_sparse_qr():

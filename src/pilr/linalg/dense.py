@@ -43,7 +43,7 @@ def compress_rows(piece: Callable[[int, int], Array], rows: int, columns: int) -
 class _Diagonalized:
     """diag(rows) D diag(columns) = U diag(values) V', with `basis` = diag(columns) V. Rounding is set to zero."""
 
-    def __init__(self, penalty: Penalty, exact: bool) -> None:
+    def __init__(self, penalty: Penalty, exact: bool, limits: Array | None = None) -> None:
         D, magnitude = dense(penalty.constraints), penalty.magnitude()
         _checks.require_memory(
             8.0 * penalty.size * (6 * penalty.size + 3 * len(D)), "The dense route", "use a Grid or a BSpline"
@@ -53,11 +53,23 @@ class _Diagonalized:
             self.rows, columns = reciprocal(row_norms(D)) if exact else np.ones(len(D)), np.ones(penalty.size)
         else:
             self.rows, columns = equilibration(magnitude, rows=exact)
+        columns = self.columns = columns if limits is None else np.minimum(columns, limits)
         left, values, right = svd(scaled(D, self.rows, columns), full=len(D) < penalty.size)
         largest = max(values.max(initial=0), row_norms(scaled(magnitude, self.rows, columns).T).max())
         rank = np.count_nonzero(values > max(*D.shape, 16) * EPS * largest)
         self.left, self.values, self.basis = left[:, :rank], values[:rank], columns[:, None] * right.T
         self.log_volume = 2 * float(np.log(columns).sum())
+
+
+def _diagonalized(penalty: Penalty, exact: bool) -> _Diagonalized:
+    """The decomposition that every L shares, unless its columns are so unequal under this L that V, which mixes them,
+    would drown the small ones."""
+    if ("dense", exact) not in penalty.shared:
+        penalty.shared["dense", exact] = _Diagonalized(penalty, exact)
+    parts = penalty.shared["dense", exact]
+    sizes = np.ones(penalty.size) if penalty.root is None else row_norms(dense(penalty.root).T)
+    limits = 1e8 * np.min(parts.columns * sizes) / sizes
+    return parts if (parts.columns <= 100 * limits).all() else _Diagonalized(penalty, exact, limits)
 
 
 class DensePrior(Subspace):
@@ -70,9 +82,7 @@ class DensePrior(Subspace):
             self.freedom, self.basis = size, None
             self.triangle = None if L is None else triangle(dense(L))
             return
-        if ("dense", exact) not in penalty.shared:
-            penalty.shared["dense", exact] = _Diagonalized(penalty, exact)
-        parts = self.parts = penalty.shared["dense", exact]
+        parts = self.parts = _diagonalized(penalty, exact)
         rank = len(parts.values)
         self.basis = parts.basis[:, rank:] if exact else parts.basis
         self.freedom = self.basis.shape[1]

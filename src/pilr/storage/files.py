@@ -25,7 +25,7 @@ from pilr.storage.codec import MissingCallable, decode, encode
 from pilr.trials import Collocation
 from pilr.variety import Variety
 
-VERSION = 1
+VERSION = 2
 
 
 def _fingerprint(variety: Variety, w: Array) -> float:
@@ -88,6 +88,14 @@ def save(model: PILR, path: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _from_format_1(parts: dict[str, Any]) -> None:
+    """There the boundary of a mask takes in every node that lacks a diagonal neighbour."""
+    _, basis, _, conditions = parts["variety"]
+    for k, c in enumerate(conditions):
+        if isinstance(c.on, str) and basis.mask is not None:
+            conditions[k] = Condition(c.text, basis.boundary([range(len(basis.axes))]), **c.where)
+
+
 def _rebuild(parts: dict[str, Any]) -> PILR:
     variety = Variety(*parts["variety"])
     variety = variety if parts["rows"] is None else variety.select(parts["rows"])
@@ -139,6 +147,8 @@ def load(path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) 
         )
     try:
         parts = decode(header["model"], arrays, params or {})
+        if version == 1:
+            _from_format_1(parts)
         model = _rebuild(parts)
         matches = np.isclose(_fingerprint(model.variety, model.coef_), parts["fingerprint"], rtol=1e-7, atol=0)
     except (MissingCallable, MemoryError):

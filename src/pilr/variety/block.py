@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,10 @@ from pilr.equation.form import Form, compile_form
 from pilr.equation.scope import Scope
 from pilr.errors import AccuracyWarning
 from pilr.trials import Collocation, Quadrature, Weak
-from pilr.variety.gridrows import GridRows
+from pilr.variety.gridrows import GridRows, spanned_axes
 from pilr.variety.known import known_value
 from pilr.variety.placement import Placement, Scattered
-from pilr.variety.rows import Rows, SparseRows
+from pilr.variety.rows import DenseRows, Rows, SparseRows
 
 
 class Block:
@@ -95,6 +95,9 @@ class Block:
         factors = list(self.factors(w))
         alone = ([factor * (j == k) for j, factor in enumerate(factors)] for k in range(len(factors)))
         total = functools.reduce(lambda a, b: a + b, (abs(self.rows.assemble(f)) for f in alone))
+        if isinstance(self.rows, DenseRows):  # at its own zeros a function is rounding, of the size that it has nearby
+            unbalanced = [factor * math.cos(k) for k, factor in enumerate(factors)]
+            np.maximum(total, np.abs(self.rows.nudged().assemble(unbalanced)), out=total)
         return total if self.quadrature is None else self.quadrature.integrate(total, absolute=True)
 
 
@@ -163,8 +166,10 @@ def equation_block(
     return Block(form, Scattered(basis, points, form.jets, scope.fields), params)
 
 
-def condition_block(condition: Condition, scope: Scope, params: Mapping[str, Any], basis: Basis) -> Block:
-    """The rows of one condition."""
+def condition_block(
+    condition: Condition, scope: Scope, params: Mapping[str, Any], basis: Basis, equations: Sequence[Block]
+) -> Block:
+    """The rows of one condition. The boundary is where the stencils of the `equations` lack a neighbour."""
     fixed = {}
     for axis, x in condition.where.items():
         if axis not in basis.domain:
@@ -177,7 +182,11 @@ def condition_block(condition: Condition, scope: Scope, params: Mapping[str, Any
         fixed[axis] = x if basis.wraps(axis) else min(max(x, low), high)
     form = _form(condition.text, scope, params)
     if isinstance(basis, Grid):
-        return Block(form, GridRows(basis, form, scope.fields, fixed, condition.on), params)
+        if isinstance(on := condition.on, str):
+            on = basis.boundary([axes for block in equations for axes in spanned_axes(block.form)])
+        elif on is not None:
+            on = basis.selection(on, "on")
+        return Block(form, GridRows(basis, form, scope.fields, fixed, on), params)
     if condition.on is not None:
         raise ValueError(f"{condition!r} uses `on`, which needs a Grid; give a coordinate, as in x=0")
     return Block(form, Scattered(basis, _default_points(form, basis, fixed), form.jets, scope.fields), params)

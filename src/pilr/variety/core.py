@@ -68,7 +68,7 @@ class Variety:
         blocks = [equation_block(text, scope, params, basis, trials) for text in equation.texts]
         for condition in listed:
             _require(condition, Condition, "each condition", "Condition('u = 0', x=0)")
-            blocks.append(condition_block(condition, scope, params, basis))
+            blocks.append(condition_block(condition, scope, params, basis, blocks[: len(equation.texts)]))
         used = {block.form.known[j].name for block in blocks for j in block.form.unknown}
         if unused := [name for name in scope.unknown if name not in used]:
             raise ValueError(f"the unknown {unused[0]!r} appears in no equation or condition; remove it from params")

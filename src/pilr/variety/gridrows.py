@@ -33,26 +33,19 @@ def _table(positions: Sequence[Array]) -> Array:
     return table.reshape(-1, len(positions))
 
 
-def _boundary(grid: Grid) -> Array:
-    """Kept nodes that lack a neighbour, diagonal ones included, along the axes that are not stepped."""
-    kept = np.ones(grid.shape, bool) if grid.mask is None else grid.mask
-    inner = kept
-    for k, axis in enumerate(grid.axis.values()):
-        if not axis.is_stepped:
-            inner = inner & np.roll(inner, 1, k) & np.roll(inner, -1, k)
-            if not axis.periodic:
-                np.moveaxis(inner, k, 0)[[0, -1]] = False
-    return kept & ~inner
+def spanned_axes(form: Form) -> set[tuple[int, ...]]:
+    """For each jet, the axes along which its stencil extends."""
+    return {tuple(k for k, order in enumerate(jet.orders) if order + _outer(jet, k)) for jet in form.jets}
 
 
 class GridRows:
     """A box of rows, or on a masked grid a list of them. Positions are fractional indices.
 
-    `fixed` pins axes to coordinates, and `on` picks nodes.
+    `fixed` pins axes to coordinates, and `on` is a boolean array that picks nodes.
     """
 
     def __init__(
-        self, grid: Grid, form: Form, fields: tuple[str, ...], fixed: Mapping[str, float], on: Any = None
+        self, grid: Grid, form: Form, fields: tuple[str, ...], fixed: Mapping[str, float], on: Array | None = None
     ) -> None:
         self.grid, self.form, self.fields, self.fixed = grid, form, fields, fixed
         self.basis: Basis = grid
@@ -84,11 +77,10 @@ class GridRows:
             )
         return line
 
-    def _keep_rows_that_fit(self, on: Any) -> None:
+    def _keep_rows_that_fit(self, on: Array | None) -> None:
         table = _table(self.positions)
         if on is not None:
-            chosen = _boundary(self.grid) if isinstance(on, str) else self.grid.selection(on, "on")
-            table = table[chosen[tuple((np.rint(table).astype(int) % self.grid.shape).T)]]
+            table = table[on[tuple((np.rint(table).astype(int) % self.grid.shape).T)]]
         spans = {tuple((jet.orders[k], _outer(jet, k)) for k in range(len(self.axes))) for jet in self.form.jets}
         for span in spans:
             rules = [self._rule(k, inner + outer, 0) for k, (inner, outer) in enumerate(span)]

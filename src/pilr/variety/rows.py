@@ -141,6 +141,12 @@ class DenseRows:
         self.shape: tuple[int, ...] = (count_of(points),)
         self._tables: list[Array] | None = None
 
+    def nudged(self) -> "DenseRows":
+        """The same rows at points moved a little into the domain."""
+        inside = {axis: low + 0.382 * (high - low) for axis, (low, high) in self.basis.domain.items()}
+        points = {axis: x + 0.1 * (inside[axis] - x) for axis, x in self.points.items()}
+        return DenseRows(self.basis, points, self.jets, self.fields)
+
     def _piece(self, a: int, b: int) -> Points:
         return {axis: x[a:b] for axis, x in self.points.items()}
 
