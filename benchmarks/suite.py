@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import time
 from pathlib import Path
 
 from .cases import CASES
@@ -25,7 +26,9 @@ class Time:
         first = not CASES[name].prepare.cache_info().currsize
         self.run = CASES[name].prepare().runs[who]
         if first and CASES[name].is_quick(who):  # loading kernels and modules is no part of the work
-            self.run()
+            until = time.perf_counter() + 0.2
+            while time.perf_counter() < until:
+                self.run()
 
     def time_work(self, contender):
         self.run()

@@ -21,7 +21,7 @@ def measure(pattern):
         subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip(),
     )
     subprocess.run([*asv, "machine", "--yes"], check=True, stdout=subprocess.DEVNULL)
-    picked = [f"--bench={each}" for each in (pattern, r"time_work\('(copy|dgemm),")] if pattern else []
+    picked = [f"--bench={each}" for each in (pattern, r"time_work\('(copy|fresh copy|dgemm),")] if pattern else []
     subprocess.run(
         [*asv, "run", "--python=same", "--launch-method=forkserver", "--set-commit-hash", commit, *picked],
         stdout=sys.stderr,
@@ -90,7 +90,8 @@ def main():
     table = list(rows(results, limits["dgemm"], limits["copy"]))
     for row in [header, ["---"] * len(header), *table]:
         print("| " + " | ".join(row) + " |")
-    print(f"\nLimits: dgemm {limits['dgemm'] / 1e9:.0f} Gflop/s, copy {limits['copy'] / 1e9:.0f} GB/s.")
+    dgemm, copy, fresh = (limits[name] / 1e9 for name in ("dgemm", "copy", "fresh copy"))
+    print(f"\nLimits: dgemm {dgemm:.0f} Gflop/s, copy {copy:.0f} GB/s, copy into fresh memory {fresh:.0f} GB/s.")
     print("Scaling exponents: " + "; ".join(f"{work} {slope:.2f}" for work, slope in exponents(times).items()) + ".")
     if skipped := [peer for peer in NEEDS if not is_installed(peer)]:
         print(f"Skipped peers: {', '.join(skipped)}.")

@@ -104,6 +104,7 @@ def start_up(cold):
     def run():
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | ({"NUMBA_CACHE_DIR": cache} if cold else {})
+            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
             return subprocess.run([sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL).returncode
 
     return Work({"pilr": run}, equal_to(0))

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from pilr import Chebyshev, Collocation, Equation, Fourier, Variety, linalg
+from pilr import Axis, Chebyshev, Collocation, Equation, Fourier, Grid, Variety, linalg
 
 from .registry import HEAT_SIZES, Work, add, equal_to, heat
 
@@ -55,6 +55,17 @@ def heat_dimension(n_t, n_x, with_peer):
     return Work(
         {"pilr": lambda: heat(n_t, n_x).variety.dimension().value, "SuiteSparseQR": lambda: D.shape[1] - spqr(D)},
         equal_to(n_x),
+    )
+
+
+def implicit_dimension(n_t, n_x):
+    def make():
+        grid = Grid(t=Axis(0, 1, n_t, scheme="midpoint"), x=Axis(-1, 1, n_x, periodic=True))
+        return Variety(Equation("u_t = 0.1*u_xx"), grid)
+
+    D = sp.coo_matrix(make().matrix())
+    return Work(
+        {"pilr": lambda: make().dimension().value, "SuiteSparseQR": lambda: D.shape[1] - spqr(D)}, equal_to(n_x)
     )
 
 
@@ -121,6 +132,7 @@ for size, shape in HEAT_SIZES.items():
         peers=["SuiteSparseQR"] * (size <= 1e5),
         target=10 if size == 8020 else None,
     )
+add("rank", "implicit heat dimension", 101694, implicit_dimension, 101, 997, peers=["SuiteSparseQR"], target=10)
 add(
     "rank", "rank of heat with repeated rows", 1e5, repeated_rows, *HEAT_SIZES[1e5], peers=["SuiteSparseQR"], target=1.5
 )

@@ -1,8 +1,9 @@
-"""Linear fits. pilr starts from a new Variety; CHOLMOD is given D and Phi, and forms the normal matrix."""
+"""Linear fits. pilr starts from a new Variety; a peer is given D and Phi, and forms the normal matrix."""
 
 import math
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse as sp
 
 from pilr import PILR, Axis, Chebyshev, Condition, Equation, Fourier, Grid, Variety, gallery, linalg
@@ -10,6 +11,8 @@ from pilr import PILR, Axis, Chebyshev, Condition, Equation, Fourier, Grid, Vari
 from .registry import HEAT_SIZES, Work, add, disagreement, heat
 
 CHOLMOD = ("CHOLMOD",)
+#: LAPACK's band solver is a rival where levels are narrow.
+BOTH = ("CHOLMOD", "pbsv")
 
 
 def observe(variety, n):
@@ -28,32 +31,55 @@ def normal_parts(D, Phi):
     return (sp.csc_matrix(Phi.T @ Phi / Phi.shape[0]), sp.csc_matrix(D.T @ D), sp.identity(D.shape[1], format="csc"))
 
 
-def fit(make, nu_over_xi, n=200, with_peer=True, smoothness=0):
-    """CHOLMOD cannot take a large nu, so there it solves at nu = xi, and the frontal or the reduced route checks us."""
+def fit(make, nu_over_xi, n=200, with_peer=True):
+    """The peers cannot take a large nu, so they solve at nu = xi, which costs them the same. Their answers are checked
+    against ours at that nu, and ours at a large nu against another route."""
     variety = make()
     (X, y), xi = observe(variety, n), 0.01 / variety.n_coefficients
     D, Phi = (variety.matrix(), variety.design(X)) if with_peer else (None, None)
-    nu = xi * nu_over_xi
+
+    def normal_equations():
+        data, constraints, identity = normal_parts(D, Phi)
+        return data + xi * (identity + constraints), Phi.T @ y.T.ravel() / Phi.shape[0]
 
     def cholmod():
         from sksparse.cholmod import cholesky
 
-        data, constraints, identity = normal_parts(D, Phi)
-        return cholesky(data + xi * (identity + constraints))(Phi.T @ y.T.ravel() / Phi.shape[0])
+        H, gradient = normal_equations()
+        return cholesky(H, ordering_method="amd")(gradient)  # the default also tries METIS, and loses by it
 
-    def ours(**options):
-        # A system's misfit is a mean over all its observed values, as the peer's is.
-        return PILR(make(), xi=xi, nu=nu, smoothness=smoothness, **options).fit(X, y).coef_
+    def pbsv():
+        H, gradient = normal_equations()
+        lower = sp.tril(H, format="coo")
+        band = np.zeros((np.max(lower.row - lower.col) + 1, H.shape[0]), order="F")
+        band[lower.row - lower.col, lower.col] = lower.data
+        return scipy.linalg.solveh_banded(band, gradient, overwrite_ab=True, lower=True, check_finite=False)
+
+    def ours(ratio=nu_over_xi, solver="auto"):
+        return PILR(make(), xi=xi, nu=xi * ratio, solver=solver).fit(X, y)
 
     def check(results):
-        w = results["pilr"]
-        if nu_over_xi == 1 and len(results) > 1:
-            return disagreement(results)
-        if len(w) <= 1.1e6:
-            return disagreement({"pilr": w, "frontal": ours(solver="frontal")})
-        return float(np.abs(variety.residual(w)).max() / np.abs(variety.residual(np.cos(np.arange(len(w))))).max())
+        model, errors = results["pilr"], []
+        if len(results) > 1:
+            errors.append(disagreement(results | {"pilr": (model if nu_over_xi == 1 else ours(1)).coef_}))
+        if len(w := model.coef_) > 1.1e6:  # too large for another route, so the gradient must vanish along solutions
+            errors.append(stationarity(variety, X, y, xi, xi * nu_over_xi, w))
+        elif nu_over_xi > 1 or len(results) == 1:
+            other = ours(solver="frontal") if model.solver_ == "reduced" else ours(math.inf)
+            assert other.solver_ != model.solver_
+            errors.append(disagreement({"pilr": w, "other": other.coef_}))
+        return max(errors)
 
-    return Work({"pilr": ours, "CHOLMOD": cholmod}, check)
+    return Work({"pilr": ours, "CHOLMOD": cholmod, "pbsv": pbsv}, check)
+
+
+def stationarity(variety, X, y, xi, nu, w):
+    """The slope of the objective along a simulated solution, which leaves the residual as it is, beside the slope of
+    the misfit at zero; and if nu is infinite, the residual beside its terms."""
+    along, Phi = variety.simulate(lambda x: np.exp(np.sin(math.pi * x))), variety.design(X)
+    slope = ((Phi @ w - y[:, 0]) @ (Phi @ along) / len(y) + xi * w @ along) / (y[:, 0] @ (Phi @ along) / len(y))
+    violation = np.abs(variety.residual(w)).max() / np.abs(variety.residual(np.cos(np.arange(len(w))))).max()
+    return float(max(abs(slope), violation * (nu == math.inf)))
 
 
 def heat_fit(size, nu_over_xi, varying=False):
@@ -70,9 +96,24 @@ def walls():
     return Variety(Equation("u_t = 0.1*u_xx"), grid, conditions=[Condition("u_x = 0", x=-1), Condition("u_x = 0", x=1)])
 
 
-def plate():
+def torus():
     ring = Axis(-1, 1, 23, periodic=True)
     return Variety(Equation("u_t = 0.1*(u_xx + u_yy)"), Grid(t=Axis(0, 1, 150, scheme="backward"), x=ring, y=ring))
+
+
+def box():
+    grid = Grid(t=Axis(0, 1, 150, scheme="backward"), x=Axis(-1, 1, 16), y=Axis(-1, 1, 18))
+    return Variety(Equation("u_t = 0.1*(u_xx + u_yy)"), grid, conditions=Condition("u = 0", on="boundary"))
+
+
+def wide():
+    return Variety(
+        Equation("u_t = 0.1*u_xx"), Grid(t=Axis(0, 1, 101, scheme="midpoint"), x=Axis(-1, 1, 997, periodic=True))
+    )
+
+
+def open_ends():
+    return Variety(Equation("u_t = 0.1*u_xx"), Grid(t=Axis(0, 1, 997, scheme="midpoint"), x=Axis(-1, 1, 100)))
 
 
 def acoustics():
@@ -93,7 +134,7 @@ def candidates():
         from sksparse.cholmod import analyze
 
         data, constraints, identity = normal_parts(D, Phi)
-        factor, fits = analyze(data + identity + constraints), {}
+        factor, fits = analyze(data + identity + constraints, ordering_method="amd"), {}
         for xi in values:
             for nu in values:
                 factor.cholesky_inplace(data + xi * identity + nu * constraints)
@@ -116,6 +157,19 @@ def tuned(size):
         "pilr": lambda: PILR(heat(*HEAT_SIZES[size]).variety).fit(X, y),
         "CHOLMOD": heat_fit(size, 1).runs["CHOLMOD"],
     }
+    return Work(runs, lambda results: float(np.mean((results["pilr"].predict(probes) - truth(probes)) ** 2)))
+
+
+def tuned_grid(make):
+    """The data are a decaying wave along the last axis, and the figure of quality is the error against it."""
+    variety, rng = make(), np.random.default_rng(0)
+    X, probes = (gallery.uniform(variety.basis, n, rng) for n in (200, 2000))
+
+    def truth(X):
+        return np.exp(-0.1 * math.pi**2 * X[:, 0]) * np.cos(math.pi * X[:, -1])
+
+    y = truth(X) + 0.1 * rng.standard_normal(200)
+    runs = {"pilr": lambda: PILR(make()).fit(X, y), "CHOLMOD": fit(make, 1).runs["CHOLMOD"]}
     return Work(runs, lambda results: float(np.mean((results["pilr"].predict(probes) - truth(probes)) ** 2)))
 
 
@@ -185,21 +239,23 @@ for size in (100, 8020, 1e6, 1e7):
             heat_fit,
             size,
             ratio,
-            peers=CHOLMOD * (size <= 1e6),
+            peers=BOTH * (size <= 1e6),
             target=TARGETS.get((name, size)),
             bound=1e-6,
         )
 for size, target in ((8020, 2), (1e6, 3)):
-    add("solves", "varying heat fit, nu = xi", size, heat_fit, size, 1, True, peers=CHOLMOD, target=target, bound=1e-6)
-    add("solves", "varying heat fit, nu = 1e14 xi", size, heat_fit, size, 1e14, True, peers=CHOLMOD, target=1)
+    add("solves", "varying heat fit, nu = xi", size, heat_fit, size, 1, True, peers=BOTH, target=target, bound=1e-6)
+    add("solves", "varying heat fit, nu = 1e14 xi", size, heat_fit, size, 1e14, True, peers=BOTH, target=1, bound=1e-6)
 add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, peers=CHOLMOD, target=1.5, bound=1e-3)
-for name, make, size in (
-    ("heat between walls", walls, 201000),
-    ("heat on a torus", plate, 79879),
-    ("acoustic system", acoustics, 102000),
+for name, make, size, peers in (
+    ("heat between walls", walls, 201000, BOTH),
+    ("heat on a torus", torus, 79879, CHOLMOD),
+    ("heat in a box", box, 48773, CHOLMOD),
+    ("heat on a wide ring", wide, 101694, CHOLMOD),
+    ("acoustic system", acoustics, 102000, CHOLMOD),
 ):
     for label, ratio in (("inf", math.inf), ("xi", 1)):
-        add("solves", f"{name}, nu = {label}", size, fit, make, ratio, peers=CHOLMOD, bound=1e-6)
+        add("solves", f"{name}, nu = {label}", size, fit, make, ratio, peers=peers, target=10, bound=1e-6)
 for size in (100, 1000, 10000):
     add(
         "solves",
@@ -224,4 +280,6 @@ for size in (100, 8020, 1e6):
         target=1 if size == 1e6 else None,
         bound=0.003,
     )
+for name, make, size in (("on a torus", torus, 79879), ("with open ends", open_ends, 100798)):
+    add("tuning", f"self-tuned heat {name}, against one solve", size, tuned_grid, make, peers=CHOLMOD, bound=0.003)
 add("tuning", "self-tuned pikernel example", 1e4, against_pikernel, peers=["pikernel"], target=20, bound=1)
