@@ -65,7 +65,7 @@ def fit(make, nu_over_xi, n=200, with_peer=True):
         if len(w := model.coef_) > 1.1e6:  # too large for another route, so the gradient must vanish along solutions
             errors.append(stationarity(variety, X, y, xi, xi * nu_over_xi, w))
         elif nu_over_xi > 1 or len(results) == 1:
-            other = ours(solver="frontal") if model.solver_ == "reduced" else ours(math.inf)
+            other = ours(solver="frontal")
             assert other.solver_ != model.solver_
             errors.append(disagreement({"pilr": w, "other": other.coef_}))
         return max(errors)

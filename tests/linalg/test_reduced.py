@@ -5,6 +5,7 @@ import pytest
 from reference import error
 
 from pilr import PILR, Axis, Condition, Equation, Grid, Variety
+from pilr.linalg.cyclic import CyclicPrior
 from pilr.linalg.dense import compress_rows
 from pilr.linalg.matrices import triangle
 from pilr.linalg.modal import ModalPrior, ModalSubspace
@@ -53,6 +54,34 @@ def test_modes_that_both_grow_and_decay_are_right_at_any_weight(ratio):
     A, _, y, _ = problem(variety)
     fits = (Solver(A, Linearized(variety.system), route).factor(1e-3, 1e-3 * ratio) for route in ("auto", "frontal"))
     assert error(*(fit.solve(y[None], None) for fit in fits)) < 1e-8
+
+
+WALLS = [Condition("u_x = t", x=-1), Condition("u = 0", x=1)]
+LONG = {
+    "varying": ("u_t = diff((2 + sin(pi*x))*u_x, x) + t", [], {"t": Axis(0, 1, 101, scheme="backward"), "x": ring(9)}),
+    "walls": ("u_t = u_xx + x", WALLS, {"x": Axis(-1, 1, 8), "t": Axis(0, 1, 128, scheme="midpoint")}),
+    "open": ("u_t = u_xx + 1", [], {"t": Axis(0, 1, 94, scheme="backward"), "x": Axis(-1, 1, 7)}),
+    "dependent corners": (
+        "u_tt = u_xx",
+        [Condition("u_x = 0", x=-1), Condition("u = 0", x=1), Condition("u_t = 0", t=0)],
+        {"t": Axis(0, 1, 150, scheme="midpoint"), "x": Axis(-1, 1, 7)},
+    ),
+    "strip": ("u_tt + u_xx = 1", [], {"t": Axis(0, 1, 120, accuracy=4), "x": Axis(-1, 1, 6)}),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+@pytest.mark.parametrize(("order", "xi"), [(0, 1e-3), (2, 1e-4), (3, 1e-6)])
+def test_cyclic_reduction_is_right_or_hands_over(name, order, xi):
+    text, conditions, axes = LONG[name]
+    variety = Variety(Equation(text), Grid(**axes), conditions=conditions)
+    A, _, y, b = problem(variety)
+    ours, frontal = (Solver(A, Linearized(variety.system, order), route) for route in ("auto", "frontal"))
+    for ratio in (1e-3, 1e3, 1e9, 1e15, 1e21, 1e27):
+        assert isinstance(ours.prior(ratio), CyclicPrior) or (ratio > 1 and name not in ("varying", "walls"))
+        fits = (solver.factor(xi, xi * ratio).solve(y[None], b[None]) for solver in (ours, frontal))
+        assert error(*fits) < 1e-7
+        assert ours.curve(ratio, y, b).score(xi) == pytest.approx(frontal.curve(ratio, y, b).score(xi), rel=1e-6)
 
 
 @pytest.mark.parametrize(("shrinks", "route"), [(0.0, "reduced"), (0.3, "frontal")])

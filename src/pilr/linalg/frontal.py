@@ -10,6 +10,7 @@ from pilr import _checks, _native
 from pilr._threads import blas_threads, get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.dense import REFINABLE, refine
+from pilr.linalg.dual import DualPrior
 from pilr.linalg.matrices import (
     apply,
     csr,
@@ -22,7 +23,7 @@ from pilr.linalg.matrices import (
     times,
 )
 from pilr.linalg.penalty import Penalty
-from pilr.linalg.route import Curve, Factor, Gram, Prior, Score, Unsuitable
+from pilr.linalg.route import Curve, Factor, Score, Unsuitable
 
 #: Past this many observations, scores come from factorisations rather than from an n x n matrix.
 DUAL_LIMIT = 3000
@@ -150,9 +151,9 @@ class Triangle:
         return self.factor.logdet - (2 * self.factor.rank * math.log(self.heavy) if self.heavy else 0)
 
 
-class FrontalPrior(Prior):
+class FrontalPrior(DualPrior):
     def __init__(self, fronts: Fronts, ratio: float) -> None:
-        self.fronts, self.ratio = fronts, ratio
+        self.fronts, self.design, self.ratio = fronts, fronts.design, ratio
         self.triangle = Triangle(fronts, 0.0, 1.0, ratio, 1e6)
 
     @property
@@ -165,12 +166,11 @@ class FrontalPrior(Prior):
     def inverse(self, vectors: Array) -> Array:
         return self.triangle.inverse(vectors)
 
-    @functools.cached_property
-    def gram(self) -> Gram:
+    def kernel_matrix(self) -> Array:
         design = self.fronts.design
         _checks.require_memory(24.0 * design.shape[0] ** 2, "The kernel matrix of the observations", "give xi > 0")
         with blas_threads(design.shape[0] > 500):
-            return Gram(self.triangle.factor.gram(native(design), get_threads()))
+            return self.triangle.factor.gram(native(design), get_threads())
 
     def _primal_score(self, misfit: Array, xi: float) -> Score:
         fronts = self.fronts

@@ -7,15 +7,15 @@ import functools
 import math
 
 import numpy as np
-from scipy.linalg import lapack
 
 from pilr import _checks, _native
 from pilr._threads import blas_threads, get_threads
 from pilr._types import EPS, Array, Matrix
+from pilr.linalg.dual import DualPrior
 from pilr.linalg.fourier import Transform
-from pilr.linalg.matrices import apply, csr, row_norms, times
+from pilr.linalg.matrices import csr
 from pilr.linalg.penalty import Penalty
-from pilr.linalg.route import Curve, Factor, Gram, Prior, Unsuitable
+from pilr.linalg.route import Unsuitable
 from pilr.linalg.subspace import Subspace
 
 _SMALLER = "use a coarser grid"
@@ -41,17 +41,17 @@ class Modes:
 
     @functools.cached_property
     def observed(self) -> tuple[Array, Array, Array]:
-        """The order of the observations from the last level to the first, and `Transform.rows` of them."""
+        """Each observation's place when they go from the last level to the first, and `Transform.rows` so sorted."""
         n = self.design.shape[0]
         _checks.require_memory(48.0 * n * (n + self.width * self.transform.nodes), "The reduced route", _SMALLER)
         first, weights = self.transform.rows(self.design)
         order = np.argsort(-first, kind="stable")
-        return order, first[order], weights[order]
+        return np.argsort(order), first[order], weights[order]
 
 
-class ModalPrior(Prior):
+class ModalPrior(DualPrior):
     def __init__(self, modes: Modes, ratio: float) -> None:
-        self.modes, self.transform = modes, modes.transform
+        self.modes, self.design, self.transform = modes, modes.design, modes.transform
         self.weight, self.freedom = math.sqrt(ratio), modes.design.shape[1]
         if ratio == math.inf:  # a huge weight will do if no two rows of a mode can cancel
             symbols, template = modes.constraints[0]
@@ -103,17 +103,12 @@ class ModalPrior(Prior):
         _native.solve_modes(self.bands, x, get_threads())
         return x
 
-    @functools.cached_property
-    def gram(self) -> Gram:
-        """For the observations in the order of `Modes.observed`."""
+    def kernel_matrix(self) -> Array:
         if not self.modes.has_few_rows:
             raise Unsuitable
-        _, first, weights = self.modes.observed
+        rank, first, weights = self.modes.observed
         with blas_threads(False):
-            return Gram(_native.gram_of_modes(self.bands, weights, first, get_threads()))
-
-    def curve(self, misfit: Array) -> Curve:
-        return self.gram.curve(misfit[self.modes.observed[0]])
+            return _native.gram_of_modes(self.bands, weights, first, get_threads())[rank].take(rank, axis=1)
 
 
 class ModalSubspace(Subspace):
@@ -156,39 +151,3 @@ class ModalSubspace(Subspace):
 
     def mean(self, b: Array) -> Array:
         return self.prior.mean(b)
-
-
-class ModalFactor(Factor):
-    name = "reduced"
-
-    def __init__(self, prior: ModalPrior, xi: float) -> None:
-        self.prior, self.xi, self.design = prior, xi, prior.modes.design
-        self.lower = prior.gram.cholesky(xi, 1e-14)
-
-    def solve(self, y: Array, b: Array | None) -> Array:
-        """Rounding in M^-1 falls on the directions of large prior variance, where the data correct it."""
-        order = self.prior.modes.observed[0]
-        w = None if b is None else self.prior.mean(b)
-        left = y if w is None else y - apply(self.design, w)
-        size, dual, step = np.maximum(row_norms(left), 1e-300), np.zeros_like(y), np.empty_like(y)
-        for _ in range(8):
-            step[:, order] = lapack.dpotrs(self.lower, left[:, order].T, lower=True)[0].T
-            change = self.prior.inverse(times(step, self.design))
-            w = change if w is None else w + change
-            dual += step
-            left = y - apply(self.design, w) - self.xi * dual
-            if np.max(row_norms(left) / size) <= 1e-11:
-                return w
-        raise Unsuitable
-
-    def variances(self, rows: Matrix) -> Array:
-        raise Unsuitable
-
-    def logdet(self) -> float:
-        raise Unsuitable
-
-    def trace(self) -> float:
-        if self.xi < 1e-12 * self.prior.gram.trace:
-            raise Unsuitable
-        inverse = np.tril(lapack.dtrtri(self.lower, lower=True)[0])
-        return len(inverse) - self.xi * float(np.sum(inverse**2))

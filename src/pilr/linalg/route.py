@@ -4,15 +4,12 @@ Write H for the Hessian A'A + xi M, where M = L'L + (nu / xi) D'D is the precisi
 infinite, both are taken on the kernel of D. Vectors are the rows of an array, and b may be None for zero.
 """
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 
-from pilr._threads import blas_threads
 from pilr._types import Array, Matrix
 
 
@@ -81,30 +78,3 @@ class Prior(ABC):
     @abstractmethod
     def curve(self, misfit: Array) -> Curve:
         """The scores for the data, less the design times the mean. A score may raise Unsuitable."""
-
-
-class Gram:
-    """The dual form: K = A M^-1 A', which is n x n."""
-
-    def __init__(self, matrix: Array) -> None:
-        self.matrix, self.trace = matrix, float(np.trace(matrix))
-
-    def cholesky(self, xi: float, least: float) -> Array:
-        """The factor of K + xi I, unless xi is below `least` times the trace and so lost in K's rounding."""
-        if not xi >= least * self.trace:
-            raise Unsuitable
-        shifted = self.matrix.copy().T
-        shifted[np.diag_indices(len(shifted))] += xi
-        with blas_threads(len(shifted) > 500):
-            factor, failed = scipy.linalg.lapack.dpotrf(shifted, lower=True, clean=False, overwrite_a=True)
-        if failed:
-            raise Unsuitable
-        return factor
-
-    def score(self, misfit: Array, xi: float) -> Score:
-        factor = self.cholesky(xi, 1e-14)
-        whitened = scipy.linalg.blas.dtrsv(factor, misfit, lower=True)
-        return Score(xi * float(whitened @ whitened), float(np.log(factor.diagonal() ** 2 / xi).sum()))
-
-    def curve(self, misfit: Array) -> Curve:
-        return Curve(functools.partial(self.score, misfit), self.trace)

@@ -14,10 +14,12 @@ import scipy.sparse as sp
 from pilr._threads import blas_threads
 from pilr._types import Array, Matrix
 from pilr.errors import InconsistentError
+from pilr.linalg.cyclic import CyclicPrior
 from pilr.linalg.dense import DenseCholesky, DensePrior
+from pilr.linalg.dual import DualFactor, DualPrior
 from pilr.linalg.frontal import FrontalPrior, Fronts, frontal_factor
 from pilr.linalg.matrices import apply, dense, row_norms
-from pilr.linalg.modal import ModalFactor, ModalPrior, ModalSubspace, Modes
+from pilr.linalg.modal import ModalPrior, ModalSubspace, Modes
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.route import Curve, Factor, Prior, Score, Unsuitable
 from pilr.linalg.stepping import SteppedPrior
@@ -67,7 +69,8 @@ class Solver:
             ways = [lambda: SteppedPrior(self.design, self.penalty), lambda: ModalSubspace(modes())]
             if recurrence.state**3 > 100 * self.penalty.size + 1e6:  # stepping multiplies matrices of that size
                 ways.reverse()
-        for way in [*ways, lambda: ModalPrior(modes(), ratio)] if self.may_reduce else ():
+        ways += [lambda: ModalPrior(modes(), ratio), lambda: CyclicPrior(self.design, self.penalty, ratio)]
+        for way in ways if self.may_reduce else ():
             with suppress(Unsuitable):
                 return way()
         return None
@@ -122,8 +125,8 @@ class Solver:
             prior = self.prior(ratio, frontal=False)
             if isinstance(prior, Subspace):
                 return Ridge(prior, xi)
-            assert isinstance(prior, ModalPrior)
-            return ModalFactor(prior, xi)
+            assert isinstance(prior, DualPrior)
+            return DualFactor(prior, xi)
 
         # The SVD is the cheaper for plain ridge on few rows, and once D has been diagonalized.
         svd_is_cheap = ("dense", False) in self.penalty.shared or (
