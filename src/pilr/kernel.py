@@ -29,7 +29,7 @@ class PIKernel:
         if not isinstance(variety, Variety) or not variety.is_linear:
             raise ValueError(f"PIKernel needs the Variety of a linear equation, got {variety!r}")
         self.variety = variety
-        self.xi, self.nu = (_checks.number(xi, "xi", least=1e-300), _checks.number(nu, "nu", least=0, allow_inf=True))
+        self.xi, self.nu = _checks.number(xi, "xi", least=1e-300), _checks.number(nu, "nu", least=0, allow_inf=True)
         self._solver = Solver(None, Linearized(variety.system))
 
     def __reduce__(self) -> tuple[Any, ...]:

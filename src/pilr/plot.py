@@ -98,7 +98,7 @@ def singular_values(subject: Any, ax: Any = None, around: int = 20) -> Any:
         values = subject.singular_values()
         tolerance = subject.dimension().tolerance or values[0] * subject.n_coefficients * np.finfo(float).eps
     else:
-        values, tolerance = (np.linalg.svdvals(dense(checked(subject, "the matrix"))), linalg.rank(subject).tolerance)
+        values, tolerance = np.linalg.svdvals(dense(checked(subject, "the matrix"))), linalg.rank(subject).tolerance
     rank = int(np.count_nonzero(values > tolerance))
     ax, tolerance = _axes(ax), tolerance or 1e-300
     # A logarithmic scale cannot show exact zeros, so they sit at a floor.

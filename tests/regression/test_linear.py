@@ -234,3 +234,14 @@ def test_one_point_or_constant_data(y):
     X = np.random.default_rng(0).random((len(y), 2))
     for variety in (gallery.heat(30, 6).variety, gallery.nonlinear_diffusion(30, 6).variety):
         assert PILR(variety).fit(X, y).predict([[0.5, 0.5]]) == pytest.approx(y[0])
+
+
+def test_a_sample_guides_tuning_to_the_same_xi(monkeypatch):
+    variety = Variety(Equation("u_t = 0.1*u_xx"), Grid(t=Axis(0, 1, 20, scheme="midpoint"), x=Axis(-1, 1, 16)))
+    rng = np.random.default_rng(0)
+    X = rng.uniform((0, -1), 1, (3000, 2))
+    y = np.exp(-0.9 * X[:, 0]) * np.cos(3 * X[:, 1]) + 0.1 * rng.standard_normal(3000)
+    guided = PILR(variety).fit(X, y)
+    monkeypatch.setattr("pilr.regression.tuning.MANY", 10**9)
+    scanned = PILR(variety).fit(X, y)
+    assert guided.smoothness_ == scanned.smoothness_ and guided.xi_ == pytest.approx(scanned.xi_, rel=0.2)

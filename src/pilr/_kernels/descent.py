@@ -92,10 +92,8 @@ def _values(forms: tuple[Pointwise, ...], jets: Array, values: Array) -> None:
                     registers[k, i] = part[i]
             run(form.operations, registers, size)
             for k in range(len(form.outputs)):
-                source, part = (
-                    registers[form.outputs[k]],
-                    jets[first + (k - 1) * form.rows + at :] if k else values[row + at :],
-                )
+                source = registers[form.outputs[k]]
+                part = jets[first + (k - 1) * form.rows + at :] if k else values[row + at :]
                 for i in range(size):
                     part[i] = source[i]
         first, row = first + (len(form.outputs) - 1) * form.rows, row + form.rows

@@ -110,7 +110,7 @@ def evaluate(
             n, into = np.uint64(min(cuts[segment + 1] - place, size - filled)), np.uint64(filled)
             pattern, anchor = stencil.line_class[line] * segments + segment, stencil.line_anchor[line] + place
             for t in range(term_start[pattern], term_start[pattern + 1]):
-                jet, source, weight = (np.uint64(term_jet[t]), np.uint64(anchor + term_offset[t]), term_weight[t])
+                jet, source, weight = np.uint64(term_jet[t]), np.uint64(anchor + term_offset[t]), term_weight[t]
                 for j in range(n):
                     registers[jet, into + j] += weight * w[source + j]
             for k in range(len(layout)):

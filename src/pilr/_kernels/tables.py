@@ -28,7 +28,7 @@ def fourier(angles: Array, on_cos: Array, on_sin: Array, out: Array) -> None:
             for i in range(n):
                 c, s, row = state[2, i], state[3, i], np.uint64(first + i)
                 out[row, column], out[row, column + np.uint64(1)] = a * c - b * s, b * c + a * s
-                state[2, i], state[3, i] = (c * state[0, i] - s * state[1, i], s * state[0, i] + c * state[1, i])
+                state[2, i], state[3, i] = c * state[0, i] - s * state[1, i], s * state[0, i] + c * state[1, i]
 
 
 @kernel

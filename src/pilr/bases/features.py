@@ -54,7 +54,7 @@ class RandomFeatures(_Scattered):
         for axis, slopes, centres in zip(self.axes, self.slopes, self.centres):
             inner += slopes * (points[axis][:, None] - centres)
             for _ in range(orders.get(axis, 0)):  # each derivative of tanh is a polynomial in tanh
-                factor, derivative = (factor * slopes, derivative.deriv() * np.polynomial.Polynomial([1, 0, -1]))
+                factor, derivative = factor * slopes, derivative.deriv() * np.polynomial.Polynomial([1, 0, -1])
         return factor * np.polynomial.polynomial.polyval(np.tanh(inner), derivative.coef)
 
 

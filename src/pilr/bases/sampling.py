@@ -30,9 +30,8 @@ def axes_taken(function: Callable[..., Any], axes: tuple[str, ...], what: str) -
     if any(p.kind is p.VAR_KEYWORD for p in parameters):
         return [], list(axes)
     used = [p for p in named if p.name in axes]
-    return [p.name for p in used if p.kind is p.POSITIONAL_ONLY], [
-        p.name for p in used if p.kind is not p.POSITIONAL_ONLY
-    ]
+    positional = [p.name for p in used if p.kind is p.POSITIONAL_ONLY]
+    return positional, [p.name for p in used if p.name not in positional]
 
 
 def call(function: Callable[..., Any], points: Points, what: str) -> Array:

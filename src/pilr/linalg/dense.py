@@ -12,7 +12,7 @@ from scipy.linalg import blas, lapack
 from pilr import _checks
 from pilr._threads import blas_threads, in_chunks
 from pilr._types import EPS, Array, Matrix
-from pilr.linalg.matrices import apply, dense, reciprocal, row_norms, scaled, svd, times, triangle
+from pilr.linalg.matrices import apply, dense, reciprocal, rooted, row_norms, scaled, smoothed, svd, times, triangle
 from pilr.linalg.penalty import Penalty, equilibration
 from pilr.linalg.route import Factor, Unsuitable
 from pilr.linalg.subspace import Subspace
@@ -119,7 +119,7 @@ class DensePrior(Subspace):
             return self.expand(lapack.dtpmqrt(0, self.reflectors, self.blocks, top, bottom, trans="T")[0].T)
         w = (along / parts.values) @ parts.basis[:, :rank].T
         for _ in range(2):
-            w -= self.expand(self._solve((w if self.root is None else apply(self.root, w)) @ self.rooted, True))
+            w -= self.expand(self._solve(rooted(self.root, w) @ self.rooted, True))
         return w
 
 
@@ -131,7 +131,7 @@ def refine(
     gradient = times(y, design) if b is None or D is None else times(y, design) + nu * times(b, D)
     w, previous = inverse(gradient), 1.0
     for _ in range(8):
-        gradient = times(y - apply(design, w), design) - xi * (w if L is None else times(apply(L, w), L))
+        gradient = times(y - apply(design, w), design) - xi * smoothed(L, w)
         if D is not None:
             gradient -= nu * times(apply(D, w) if b is None else apply(D, w) - b, D)
         step = inverse(gradient)

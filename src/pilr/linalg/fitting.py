@@ -42,7 +42,7 @@ class Factorization:
         self._weigh(xi, nu)
 
     def _weigh(self, xi: float, nu: float) -> None:
-        self.xi, self.nu = (_checks.number(xi, "xi", least=0), _checks.number(nu, "nu", least=0, allow_inf=True))
+        self.xi, self.nu = _checks.number(xi, "xi", least=0), _checks.number(nu, "nu", least=0, allow_inf=True)
         self._factor = self._solver.factor(self.xi, self.nu)
 
     def with_weights(self, xi: float, nu: float) -> "Factorization":

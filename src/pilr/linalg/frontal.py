@@ -20,6 +20,7 @@ from pilr.linalg.matrices import (
     row_norms,
     scaled,
     smallest_singular_value,
+    smoothed,
     times,
 )
 from pilr.linalg.penalty import Penalty
@@ -59,7 +60,7 @@ class Fronts:
 
     def cholesky(self, data: float, xi: float, nu: float, limit: float) -> tuple[_native.Frontal | None, float]:
         """The Cholesky factor and its condition number, if that is within the limit."""
-        largest, floor = (data * self.bounds[0] + xi * self.bounds[1] + nu * self.bounds[2], xi * self.penalty.floor)
+        largest, floor = data * self.bounds[0] + xi * self.bounds[1] + nu * self.bounds[2], xi * self.penalty.floor
         # Under a smoothness norm the weakest directions are smooth, so scattered data may well hold them.
         hope = floor + data * (self.penalty.root is not None) * float(np.sum(self.design.data**2)) / self.size
         if not largest <= limit * hope:
@@ -235,11 +236,8 @@ class Unpenalised(FrontalFactor):
         scale = (fronts.bounds[0] or 1.0) / fronts.bounds[1]
         super().__init__(fronts, 1e-30 * scale, nu, 0)
         probe = np.random.default_rng(0).standard_normal((1, fronts.size))
-        self.undetermined = bool(
-            row_norms(apply(fronts.root, self.triangle.inverse(times(apply(fronts.root, probe), fronts.root))))[0]
-            * self.xi
-            > 1e-7 * math.sqrt(fronts.bounds[1])
-        )
+        response = apply(fronts.root, self.triangle.inverse(smoothed(fronts.root, probe)))
+        self.undetermined = bool(row_norms(response)[0] * self.xi > 1e-7 * math.sqrt(fronts.bounds[1]))
         if self.undetermined and nu < math.inf:  # all the rows become constraints, met in the least-squares sense
             self.size = math.sqrt(fronts.bounds[0] + nu * fronts.bounds[2]) or 1.0
             numbers = [

@@ -1,7 +1,7 @@
 """The gate through which users' matrices pass, and small operations on dense and sparse ones alike."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,12 @@ def csr(A: Matrix) -> Matrix:
     return A
 
 
+def block_diagonal(blocks: Sequence[Matrix]) -> Matrix:
+    if len(blocks) == 1:
+        return blocks[0]
+    return sp.block_diag(blocks, format="csr") if sp.issparse(blocks[0]) else scipy.linalg.block_diag(*blocks)
+
+
 def identity(size: int) -> Matrix:
     steps = np.arange(size + 1, dtype=np.int32)
     return sp.csr_array((np.ones(size), steps[:-1], steps), shape=(size, size))
@@ -104,10 +110,19 @@ def triangle(A: Array, threads: int | None = None) -> Array:
     return _native.triangle(A if A.flags.forc else A.copy(), threads or (get_threads() if A.size > 10**5 else 1))
 
 
+def rooted(L: Matrix | None, vectors: Array) -> Array:
+    """L times each vector, where None is the identity."""
+    return vectors if L is None else apply(L, vectors)
+
+
+def smoothed(L: Matrix | None, vectors: Array) -> Array:
+    """L'L times each vector."""
+    return vectors if L is None else times(apply(L, vectors), L)
+
+
 def roughness(L: Matrix | None, v: Array) -> float:
-    """|Lv|^2, where None is the identity."""
-    rooted = v if L is None else L @ v
-    return float(np.einsum("i,i", rooted, rooted))
+    """|Lv|^2."""
+    return float(row_norms(rooted(L, v[None]))[0] ** 2)
 
 
 def svd(A: Array, full: bool = False) -> tuple[Array, Array, Array]:

@@ -84,7 +84,9 @@ class ModalPrior(DualPrior):
         modes, transform = self.modes, self.transform
         count = len(transform.weights)
         _checks.require_memory(16.0 * count * transform.positions * (modes.width + 4), "The reduced route", _SMALLER)
-        rows = [(symbol, t.start, t.repeats, None) for symbol, t in modes.root]
+        rows: list[tuple[Array, int, int, Array | None]] = [
+            (symbol, t.start, t.repeats, None) for symbol, t in modes.root
+        ]
         sides = [None] * len(modes.constraints) if b is None else transform.recurrence.split(self.weight * b)
         for (symbols, t), side in zip(modes.constraints, sides):
             rows.append((self.weight * symbols[0], t.start, t.repeats, None if side is None else transform(side)))

@@ -93,6 +93,13 @@ class Solver:
         self._latest = (ratio, prior)
         return prior
 
+    def has_cheap_scores(self, ratio: float) -> bool:
+        """Whether one SVD serves every xi, so that a score takes no factorisation."""
+        try:
+            return isinstance(self.prior(ratio, frontal=False), Subspace)
+        except Unsuitable:
+            return False
+
     def curve(self, ratio: float, y: Array, b: Array | None) -> Curve:
         """The scores of one vector y as a function of xi."""
         prior = self.prior(ratio)

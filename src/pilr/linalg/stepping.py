@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 
 from pilr._types import EPS, Array, Matrix
-from pilr.linalg.matrices import apply, csr, reciprocal, row_norms, svd, times, triangle
+from pilr.linalg.matrices import csr, reciprocal, row_norms, smoothed, svd, triangle
 from pilr.linalg.penalty import Penalty, Recurrence, Template, first_levels
 from pilr.linalg.route import Unsuitable
 from pilr.linalg.subspace import Subspace
@@ -70,7 +70,7 @@ class _Stepper:
         later, initial = [], []
         self.first_step: list[int] = []  # for each template, the repeat whose rows first reach past the first state
         for template in self.recurrence.constraints:
-            block, span, start, repeats = (template.dense(), template.shape[1], template.start, template.repeats)
+            block, span, start, repeats = template.dense(), template.shape[1], template.start, template.repeats
             early = min(max(depth - span + 1 - start, 0), repeats)
             self.first_step.append(early)
             for level in range(start, start + early):
@@ -203,5 +203,5 @@ class SteppedPrior(Subspace):
     def mean(self, b: Array) -> Array:
         w, L = np.array([self.stepper.particular(side) for side in b]), self.penalty.root
         for _ in range(1 if L is None else 3):
-            w -= self.inverse(w if L is None else times(apply(L, w), L))
+            w -= self.inverse(smoothed(L, w))
         return w

@@ -37,12 +37,8 @@ def _registers(block: Block, tape: Tape) -> Array:
     jets = len(block.form.jets)
     shape = block.rows.shape if any(map(np.ndim, block.known)) else (descent.PIECE,)
     rows = math.prod(shape)
-    registers = np.ones(
-        (
-            jets + len(block.known) + len(tape.constants) + len(tape.operations),
-            -(-rows // descent.PIECE) * descent.PIECE,
-        )
-    )
+    count = jets + len(block.known) + len(tape.constants) + len(tape.operations)
+    registers = np.ones((count, -(-rows // descent.PIECE) * descent.PIECE))
     for k, value in enumerate([*block.known, *tape.constants], jets):
         registers[k, :rows] = np.broadcast_to(value, shape).ravel()
     return np.ascontiguousarray(registers.reshape(len(registers), -1, descent.PIECE).swapaxes(0, 1))

@@ -35,14 +35,8 @@ def smooth_start(system: System, frame: Frame, route: str) -> tuple[Array, float
     above = excess(high)
     for _ in range(8):
         if (below := excess(high - 4)) > 0:
-            high -= 4 * float(
-                np.clip(
-                    math.log(max(above + wanted, 1e-9) / wanted)
-                    / math.log(max(above + wanted, 1e-9) / (below + wanted)),
-                    0,
-                    1,
-                )
-            )
+            fewer, more = max(above + wanted, 1e-9), below + wanted
+            high -= 4 * float(np.clip(math.log(fewer / wanted) / math.log(fewer / more), 0, 1))
             break
         if below - above < 0.02 * wanted < above + wanted - 0.1 * wanted:  # repeated points cannot give so many
             break

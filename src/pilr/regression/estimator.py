@@ -183,9 +183,8 @@ class PILR(RegressorMixin, BaseEstimator):
         results = {
             name: np.array([choice[k] for choice in choices]) for k, name in enumerate(("xi", "nu", "smoothness"))
         }
-        return fitter.given(fitter.frame(request), choices[int(errors.argmin())], validation=held), results | {
-            "error": errors
-        }
+        fit = fitter.given(fitter.frame(request), choices[int(errors.argmin())], validation=held)
+        return fit, results | {"error": errors}
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "PILR":
         """Fit y, shape (n,) or (n, fields), at the points X, shape (n, axes). NaN in y means not observed.
@@ -238,10 +237,8 @@ class PILR(RegressorMixin, BaseEstimator):
         """
         posterior, basis, fields = self._fitted, self._variety.basis, len(self._variety.fields)
         points, orders = basis.read(X), basis.orders(derivative)
-        out, step = (
-            np.empty((1 + return_std, count_of(points), fields)),
-            2**18 if basis.is_local else 2**22 // basis.size + 1,
-        )
+        out = np.empty((1 + return_std, count_of(points), fields))
+        step = 2**18 if basis.is_local else 2**22 // basis.size + 1
         for a in range(0, count_of(points), step):
             table = as_matrix(basis.table({axis: x[a : a + step] for axis, x in points.items()}, orders))
             out[0, a : a + step] = table @ self.coef_.reshape(fields, -1).T

@@ -143,10 +143,8 @@ class Fitter:
 
     def within_radius(self, fit: Fit) -> Fit:
         """The fit with |w| <= radius, which is that of an added ridge term whose weight is found by bisection."""
-        radius, (frame, choice, point) = (
-            self.settings.radius,
-            (fit.posterior.frame, fit.posterior.choice, fit.posterior.point),
-        )
+        radius, posterior = self.settings.radius, fit.posterior
+        frame, choice, point = posterior.frame, posterior.choice, posterior.point
         if radius is None or np.linalg.norm(point.w) <= radius:
             return fit
         unit = float(np.sum(frame.y**2)) / radius**2 + choice.xi or 1.0

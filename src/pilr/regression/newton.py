@@ -67,7 +67,7 @@ class Step:
         self.system, self.frame, self.choice = method.system, frame, choice
         self.problem = method.linearized(frame, point, choice.weights)
         target, self.factor = self.problem.solve(choice)
-        self.penalty, self.v, self.move = (self.problem.penalty, frame.to_v(point.w), np.zeros(len(point.theta)))
+        self.penalty, self.v, self.move = self.problem.penalty, frame.to_v(point.w), np.zeros(len(point.theta))
         self.residual = self.penalty.side(self.problem.system.residual(point.w))
         self.reduced, pushed = None, np.zeros(1)
         if len(point.theta):
@@ -79,7 +79,7 @@ class Step:
             target, pushed = target + self.move @ reduced.directions, self.move @ reduced.G
         self.point, self.direction = point, target - self.v
         self.change = self.penalty.constraints @ self.direction + pushed  # of the residual, to first order
-        self.fit, self.aim = (self.objective(self.v, point.theta), self.objective(target, point.theta + self.move))
+        self.fit, self.aim = self.objective(self.v, point.theta), self.objective(target, point.theta + self.move)
         self.norm, self.rounding = float(np.linalg.norm(self.residual)), 1e-15 * self.problem.size_of_terms(point.w)
         self.reach = self.problem.size_of_terms(frame.stretch(self.direction))
         # What no step can remove is the inconsistency of the rows, which is reported after the fit.

@@ -16,6 +16,7 @@ from pilr.bases import Basis
 from pilr.bases.base import stack
 from pilr.bases.points import Points, as_matrix, count_of
 from pilr.linalg.dense import compress_rows
+from pilr.linalg.matrices import block_diagonal
 
 #: How many observations of each field are kept to look for structure in the residuals.
 _WITNESSES = 2000
@@ -187,12 +188,7 @@ class Frame:
         sides = [f.values if offset is None else f.values - f.design @ own for f, own in zip(fields, offsets)]
         self.y = np.concatenate([side * factor for side, factor in zip(sides, self.trust / self.field_scales)])
         designs = [f.design if trust is None else f.design * factor for f, factor in zip(fields, self.trust)]
-        if len(designs) == 1:
-            self.design = designs[0]
-        else:
-            self.design = (
-                sp.block_diag(designs, format="csr") if sp.issparse(designs[0]) else scipy.linalg.block_diag(*designs)
-            )
+        self.design = block_diagonal(designs)
 
     @property
     def field_scales(self) -> Array:
@@ -209,6 +205,12 @@ class Frame:
         other, scales = copy.copy(self), self.stretch(np.full(self.design.shape[1], math.sqrt(weight)))
         other.design = stack([self.design, sp.diags_array(scales, format="csr")])
         other.y = np.concatenate([self.y, -math.sqrt(weight) * self.to_w(0 * scales)])
+        return other
+
+    def thinned(self, rows: int) -> "Frame":
+        """The same, with a random sample of the rows. They keep their weights, so xi keeps its meaning."""
+        other, kept = copy.copy(self), np.sort(np.random.default_rng(0).choice(len(self.y), rows, replace=False))
+        other.design, other.y = self.design[kept], self.y[kept]
         return other
 
     def stretch(self, v: Array) -> Array:

@@ -43,11 +43,10 @@ def natural_frame(system: System, observations: Observations) -> Frame:
     for _ in range(np.count_nonzero(~known)):
         probe = smooth_fields(system, 1, np.random.default_rng(1))[0] * np.repeat(sizes, system.basis.size)
         with np.errstate(all="ignore"):
-            terms = np.nan_to_num(responses(system, 0.1 * probe + (0 if offset is None else offset)))[
-                : system.equations
-            ]
+            found = responses(system, 0.1 * probe + (0 if offset is None else offset))
+        terms = np.nan_to_num(found[: system.equations])
         others = (terms * sizes)[:, known].max(axis=1)
         for field in np.flatnonzero(~known):
             if (linked := (terms[:, field] > 0) & (others > 0)).any():
-                sizes[field], known[field] = (np.exp(np.log(others[linked] / terms[linked, field]).mean()), True)
+                sizes[field], known[field] = np.exp(np.log(others[linked] / terms[linked, field]).mean()), True
     return Frame(observations, offset, sizes / sizes[0])

@@ -15,6 +15,8 @@ from pilr.regression.scaling import block_weights
 NOISE_DROP, GAIN = 0.8, 6.0
 #: The search for it goes on to the higher orders if the noise falls to this share at the lowest.
 PROMISING_DROP = 0.9
+#: Past this many observations, a sample of that many may guide the search for xi.
+MANY, SAMPLE = 2500, 1000
 
 
 class Request(NamedTuple):
@@ -70,9 +72,30 @@ def minimize(objective: Callable[[float], float], top: float, cap: float, patien
     return math.exp(found.x if found.fun < values[best] else logs[best])
 
 
+def descend(objective: Callable[[float], float], start: float, cap: float) -> float:
+    """The best x up to `cap` that is downhill from `start`, from as few values as will bracket it."""
+    values: dict[float, float] = {}
+
+    def at(k: float) -> float:
+        if k not in values:
+            values[k] = objective(start * 4**k) if start * 4**k <= cap else math.inf
+        return values[k]
+
+    k, direction = 0, -1 if at(-1) < at(0) else 1
+    while abs(k) < 40 and at(k + direction) < at(k) - 0.01:
+        k += direction
+    # Near its least the deviance is a x - p log x + c, which three values fix.
+    if 0 < (a := (at(k - 1) - 2 * at(k) + at(k + 1)) / 2.25) < math.inf:
+        p = (at(k - 1) - at(k) + 0.75 * a) / math.log(4)
+        at(k + math.log(min(max(p / a, 0.25), 4), 4))
+    return start * 4 ** min(values, key=at)
+
+
 class Tuner:
-    def __init__(self, problem: Linear, tick: Callable[[], object] = lambda: None) -> None:
-        self.problem, self.n, self.tick = problem, problem.frame.observations.n, tick
+    def __init__(self, problem: Linear, tick: Callable[[], object] = lambda: None, n: int | None = None) -> None:
+        self.problem, self.n, self.tick = problem, n or problem.frame.observations.n, tick
+        # The cap keeps the prior's variance at least the noise's, so that the bands never collapse.
+        self.cap = 1 / problem.frame.observations.n
         self.floor = (1e-14 * problem.frame.size) ** 2
 
     def scorer(self, order: int, ratio: float) -> tuple[Callable[[float], Scored], float]:
@@ -88,15 +111,29 @@ class Tuner:
 
         return score, curve.top
 
-    def search(self, score: Callable[[float], Scored], top: float) -> Scored:
-        # The cap keeps the prior's variance at least the noise's, so that the bands never collapse.
+    def search(self, score: Callable[[float], Scored], top: float, start: float | None = None) -> Scored:
         seen: dict[float, Scored] = {}
-        xi = minimize(lambda xi: seen.setdefault(xi, score(xi)).deviance, top or 1.0, 1 / self.n, 50 + self.n / 2)
-        return seen[xi]
+
+        def deviance(xi: float) -> float:
+            return seen.setdefault(xi, score(xi)).deviance
+
+        if start is None:
+            return seen[minimize(deviance, top or 1.0, self.cap, 50 + self.n / 2)]
+        return seen[descend(deviance, min(start, self.cap), self.cap)]
+
+    def best_at_ratio(self, order: int, ratio: float) -> Scored:
+        """Where each score takes a large factorisation, the scan over xi is made on a sample of the data."""
+        problem, start = self.problem, None
+        if len(problem.frame.y) > MANY and not problem.solver(order).has_cheap_scores(ratio):
+            sample = Linear(
+                problem.frame.thinned(SAMPLE), problem.system, problem.route, problem.w, problem.penalty.weights
+            )
+            start = Tuner(sample, self.tick, SAMPLE).best_at_ratio(order, ratio).choice.xi
+        return self.search(*self.scorer(order, ratio), start)
 
     def best_xi(self, order: int, nu: float) -> Scored:
         if nu in (0, math.inf):
-            return self.search(*self.scorer(order, nu))
+            return self.best_at_ratio(order, nu)
         best = self.search(lambda xi: self.scorer(order, nu / xi)[0](xi), self.scorer(order, 0.0)[1])
         return best._replace(choice=best.choice._replace(nu=nu))
 
@@ -148,7 +185,7 @@ def relax(problem: Linear, request: Request, exact: Choice, w: np.ndarray, tick:
 
     def at(order: int, power: float) -> Scored:
         if request.xi is None:
-            return tuner.search(*tuner.scorer(order, unit * 10**power))
+            return tuner.best_at_ratio(order, unit * 10**power)
         return tuner.scorer(order, unit * 10 ** (power - 4) / exact.xi)[0](exact.xi)
 
     def wins(one: Scored) -> bool:

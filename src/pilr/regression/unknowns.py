@@ -12,7 +12,7 @@ import scipy.optimize
 
 from pilr._types import Array
 from pilr.equation import UnknownField
-from pilr.linalg.matrices import apply, dense, row_norms, svd, triangle
+from pilr.linalg.matrices import apply, dense, rooted, row_norms, svd, triangle
 from pilr.linalg.route import Factor
 from pilr.regression.linear import Choice, Linear
 from pilr.regression.tuning import minimize
@@ -43,7 +43,7 @@ def reduce(problem: Linear, factor: Factor, choice: Choice, w: Array, v: Array, 
     misfit[-1] -= frame.y
     violation[:-1] += G
     violation[-1] -= 0 if problem.b is None else problem.b
-    smoothness = vectors if penalty.root is None else apply(penalty.root, vectors)
+    smoothness = rooted(penalty.root, vectors)
     parts = [triangle(misfit.T), math.sqrt(choice.xi) * triangle(smoothness.T)]
     if choice.nu < math.inf:
         parts.append(math.sqrt(choice.nu) * triangle(violation.T))

@@ -18,7 +18,7 @@ from pilr.variety.known import Expansion
 
 def _features(domain: Any, slopes: Array, centres: Array) -> RandomFeatures:
     basis = RandomFeatures(domain, slopes.shape[1])
-    basis.slopes[:], basis.centres[:] = (_checks.real_array(slopes, "slopes"), _checks.real_array(centres, "centres"))
+    basis.slopes[:], basis.centres[:] = _checks.real_array(slopes, "slopes"), _checks.real_array(centres, "centres")
     return basis
 
 

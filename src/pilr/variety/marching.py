@@ -196,11 +196,8 @@ class _March:
             for _ in range(60):
                 residual = self.residual(stage)
                 if solve is None or shape != (len(residual), len(columns)):
-                    solve, shape, fresh = (
-                        _solver(self._restricted(self.jacobian(stage), columns)),
-                        (len(residual), len(columns)),
-                        fresh + 1,
-                    )
+                    solve = _solver(self._restricted(self.jacobian(stage), columns))
+                    shape, fresh = (len(residual), len(columns)), fresh + 1
                     if solve is None:
                         raise ValueError(_UNDETERMINED.format(where=self.where(end)))
                 step = solve(residual)

@@ -52,7 +52,7 @@ class Scattered:
     """Rows at arbitrary points."""
 
     def __init__(self, basis: Basis, points: Points, jets: Sequence[Atom], fields: tuple[str, ...]) -> None:
-        self.basis, self._points, self._fields = (basis, {axis: points[axis] for axis in basis.axes}, len(fields))
+        self.basis, self._points, self._fields = basis, {axis: points[axis] for axis in basis.axes}, len(fields)
         self._jets = [(fields.index(jet.name), basis.orders(orders_of(jet, basis))) for jet in jets]
         self.shape: tuple[int, ...] = (count_of(points),)
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse as sp
 
 from pilr import _checks
@@ -15,7 +14,7 @@ from pilr._types import Array, Matrix
 from pilr.bases import Basis, Grid
 from pilr.bases.base import stack
 from pilr.equation import Unknown, UnknownField
-from pilr.linalg.matrices import csr, dense, root_of, row_norms
+from pilr.linalg.matrices import block_diagonal, csr, dense, root_of, row_norms
 from pilr.variety.block import Block
 from pilr.variety.known import Expansion, table_at
 
@@ -62,13 +61,8 @@ class System:
     """The blocks' rows one after another, or those of them that are `kept`."""
 
     def __init__(self, blocks: Sequence[Block], equations: int, basis: Basis, fields: int, unknowns: Unknowns) -> None:
-        self.blocks, self.equations, self.basis, self.fields, self.unknowns = (
-            list(blocks),
-            equations,
-            basis,
-            fields,
-            unknowns,
-        )
+        self.blocks, self.equations = list(blocks), equations
+        self.basis, self.fields, self.unknowns = basis, fields, unknowns
         self.kept: Array | None = None
         self.width = fields * basis.size
         self.is_linear = all(block.form.is_linear for block in blocks)
@@ -174,10 +168,7 @@ class System:
 
     def for_each_field(self, matrix: Matrix) -> Matrix:
         """A matrix that acts on one field's coefficients, repeated down the diagonal."""
-        if self.fields == 1:
-            return matrix
-        blocks = [matrix] * self.fields
-        return sp.block_diag(blocks, format="csr") if sp.issparse(matrix) else scipy.linalg.block_diag(*blocks)
+        return block_diagonal([matrix] * self.fields)
 
     def places(self) -> Array | None:
         if not isinstance(grid := self.basis, Grid):
