@@ -33,7 +33,10 @@ PILR_CLONES int accept(const Dense& r, int alive, int border, double tolerance, 
         if (square <= loose) within_loose = usable + 1;
     }
     if (!border) return usable;
-    const int accepted = 3 * (usable - within_tight) <= border ? within_tight : within_loose;
+    // A delay helps only the rows that reach the border. More small pivots than that are small singular values of the
+    // whole matrix, as from conditions beside 1 / h^2, and would pile up all the way to the root.
+    const int accepted =
+        std::max(3 * (usable - within_tight) <= border ? within_tight : within_loose, usable - 2 * border - 16);
     for (int k = 0; k < accepted; ++k) eliminate(work[k], r[k], k + 1, r.cols, probes);
     return accepted;
 }
