@@ -1,4 +1,4 @@
-"""The reduced routes at sizes past the reach of exact arithmetic, against the frontal route."""
+"""The reduced routes at sizes past the reach of exact arithmetic, against closed forms and the frontal route."""
 
 import numpy as np
 import pytest
@@ -82,6 +82,43 @@ def test_cyclic_reduction_is_right_or_hands_over(name, order, xi):
         fits = (solver.factor(xi, xi * ratio).solve(y[None], b[None]) for solver in (ours, frontal))
         assert error(*fits) < 1e-7
         assert ours.curve(ratio, y, b).score(xi) == pytest.approx(frontal.curve(ratio, y, b).score(xi), rel=1e-6)
+
+
+def test_stepping_keeps_its_digits_over_many_levels():
+    steps = 2**16  # a power of two makes the stencil exact
+    variety = Variety(Equation("u_tt + 4*u = 0"), Grid(t=Axis(0, 1, steps)))
+    A, _, y, _ = problem(variety)
+    angles = 2 * np.arcsin(1 / steps) * np.arange(steps + 1)
+    N = np.column_stack([np.cos(angles), np.sin(angles)])
+    fit = Solver(A, Linearized(variety.system)).factor(1e-6, np.inf)
+    expected = N @ np.linalg.solve((A @ N).T @ (A @ N) + 1e-6 * N.T @ N, y @ (A @ N))
+    assert error(fit.solve(y[None], None)[0], expected) < 1e-10 and fit.name == "reduced"
+
+
+@pytest.mark.parametrize(
+    ("text", "time", "space", "order"),
+    [
+        ("u_tt = u_xx + t", Axis(0, 1, 4000), ring(5), 2),
+        ("u_ttt = u_xx", Axis(0, 1, 510), ring(5), 0),
+        ("u_ttt = u_xx", Axis(0, 1, 4000), ring(5), 0),
+        ("u_tt = u_xx + 200*u", Axis(0, 1, 5000), ring(10), 0),  # grows a millionfold
+        ("u_tt = u_xx", Axis(0, 500, 1000), ring(4), 4),  # at the limit of stability, the finest mode grows linearly
+        ("u_tt = u_xx", Axis(0, 30000, 1000, scheme="midpoint"), ring(4), 4),
+    ],
+)
+def test_long_recurrences_are_right_or_hand_over(text, time, space, order):
+    variety = Variety(Equation(text), Grid(t=time, x=space))
+    A, _, y, b = problem(variety)
+    fits = (Solver(A, Linearized(variety.system, order), route).factor(1e-5, np.inf) for route in ("auto", "frontal"))
+    assert error(*(fit.solve(y[None], b[None]) for fit in fits)) < (1e-7 if order < 4 else 1e-4)
+
+
+def test_conditions_far_lighter_than_the_equation():
+    variety = Variety(Equation("u_tt = u_xx"), Grid(t=Axis(0, 1, 4000), x=Axis(-1, 1, 5)), conditions=WALLS)
+    A, _, y, b = problem(variety)
+    heavy, exact = (Solver(A, Linearized(variety.system)).factor(1e-5, nu) for nu in (1e9, np.inf))
+    assert error(heavy.solve(y[None], b[None]), exact.solve(y[None], b[None])) < 1e-7
+    assert (heavy.name, exact.name) == ("frontal", "reduced")
 
 
 @pytest.mark.parametrize(("shrinks", "route"), [(0.0, "reduced"), (0.3, "frontal")])

@@ -1,7 +1,8 @@
 """The reduced route for an exact constraint that steps: w is determined by its first levels.
 
-The state is a few consecutive levels, and one matrix T moves it a level on. Every sum over the levels takes about
-log2(levels) products with the powers T, T^2, T^4, ..., so the basis N of the variety is never held.
+The state is a level and its forward differences, and one matrix T moves it a level on. Every sum over the levels takes
+about log2(levels) products with the powers T, T^2, T^4, ..., so the basis N of the variety is never held. On
+consecutive levels in place of differences, those products would cancel, and lose levels^3 in an equation of order 2.
 """
 
 import itertools
@@ -18,6 +19,17 @@ from pilr.linalg.subspace import Subspace
 
 #: Stepping multiplies rounding errors by the growth of the solutions; beyond this the frontal route takes over.
 GROWTH = 1e3
+#: So it does if two ways to reach the last levels differ by more than this in value, or in the norm |Lw|.
+DRIFT, ROUGH_DRIFT = 1e-9, 0.03
+
+
+def _on_differences(block: Array) -> Array:
+    """Rows on consecutive levels, shape (rows, span, width), as rows on the first level's differences 0, 1, ..."""
+    block = block.copy()
+    for first in range(block.shape[1] - 1):
+        for level in reversed(range(first, block.shape[1] - 1)):
+            block[:, level] += block[:, level + 1]
+    return block
 
 
 class _Stepper:
@@ -29,7 +41,7 @@ class _Stepper:
         if self.state > min(2500, 30 * self.levels) or self.levels <= 2 * self.depth:
             raise Unsuitable
         self._sort_rows()
-        self.powers = [self.transition]
+        self.powers = [self.change + np.eye(self.state)]
         while 2 ** len(self.powers) < self.levels:
             power = self.powers[-1] @ self.powers[-1]
             sizes = np.abs(power)
@@ -38,6 +50,17 @@ class _Stepper:
                 raise Unsuitable
             power[sizes < 1e-100] = 0
             self.powers.append(power)
+
+    def check_drift(self, state: Array, root: Array) -> None:
+        """The highest power must move this state as the lower ones do in turn. `root` is that of `root_on_starts`."""
+        size, moved = np.abs(state[: self.width]).max(), self.powers[0] @ state
+        for power in self.powers[:-1]:
+            moved = power @ moved
+            size = max(size, np.abs(moved[: self.width]).max())
+        drift = self.powers[-1] @ state - moved
+        in_value, in_norm = (self.powers[-1] @ drift)[: self.width], root @ (drift @ self.starts)
+        if not (np.abs(in_value).max() <= DRIFT * size and np.linalg.norm(in_norm) <= ROUGH_DRIFT):
+            raise Unsuitable
 
     def root_on_starts(self, root: list[Template]) -> Array:
         """R with R'R = (LN)'(LN)."""
@@ -74,39 +97,39 @@ class _Stepper:
             early = min(max(depth - span + 1 - start, 0), repeats)
             self.first_step.append(early)
             for level in range(start, start + early):
-                initial.append(np.pad(block, ((0, 0), (level, depth - span - level), (0, 0))).reshape(len(block), -1))
+                initial.append(np.pad(block, ((0, 0), (level, depth - span - level), (0, 0))))
             if early < repeats:
                 if repeats - early != self.levels - depth:
                     raise Unsuitable
                 rows = np.zeros((len(block), depth + 1, width))
                 rows[:, depth + 1 - span :] = block
-                later.append(rows.reshape(len(block), -1))
+                later.append(rows)
         if sum(map(len, later)) != width:
             raise Unsuitable
-        step = np.vstack(later)
+        step = _on_differences(np.vstack(later)).reshape(width, -1)
         self.step_factors = reciprocal(row_norms(step[:, -width:]))
         step *= self.step_factors[:, None]
         *self.lu, failed = scipy.linalg.lapack.dgetrf(step[:, -width:])
         if failed or scipy.linalg.lapack.dgecon(self.lu[0], 1.0)[0] < 1e-7:
             raise Unsuitable
-        self.transition = np.eye(self.state, k=width)
-        self.transition[-width:] = -scipy.linalg.lapack.dgetrs(*self.lu, step[:, :-width])[0]
+        self.change = np.eye(self.state, k=width)  # T - I
+        self.change[-width:] = -scipy.linalg.lapack.dgetrs(*self.lu, step[:, :-width])[0]
         self.starts, self.start_inverse = np.eye(self.state), None
         if initial:
-            rows = np.vstack(initial)
-            factors = reciprocal(row_norms(rows))
-            left, values, right = svd(rows * factors[:, None], full=True)
+            on_start = _on_differences(np.vstack(initial)).reshape(-1, self.state)
+            factors = reciprocal(row_norms(on_start))
+            left, values, right = svd(on_start * factors[:, None], full=True)
             rank = np.count_nonzero(values > 16 * self.state * EPS * values[0])
             self.starts = right[rank:].T
             self.start_inverse = (right[:rank].T / values[:rank]) @ left[:, :rank].T * factors
 
     def on_state(self, block: Array) -> Array:
         """Rows on consecutive levels, shape (rows, span, width), as rows on the state at the first of them."""
-        extra = max(block.shape[1] - self.depth, 0)
+        block, extra = _on_differences(block), max(block.shape[1] - self.depth, 0)
         rows = np.zeros((len(block), self.state))
         rows.reshape(len(block), self.depth, self.width)[:, : block.shape[1] - extra] = block[:, extra:]
         for level in reversed(range(extra)):
-            rows = rows @ self.transition
+            rows = rows @ self.change
             rows[:, : self.width] += block[:, level]
         return rows
 
@@ -180,13 +203,12 @@ class SteppedPrior(Subspace):
         self.stepper: _Stepper = penalty.shared["stepper"]
         self.freedom = self.stepper.starts.shape[1]
         # The first states of a basis of the variety that is orthonormal under L'L.
-        self.first = (
-            scipy.linalg.blas.dtrsm(
-                1.0, self.stepper.root_on_starts(penalty.recurrence.root()), self.stepper.starts, side=1
-            )
-            if self.freedom
-            else self.stepper.starts
-        )
+        self.first = self.stepper.starts
+        if self.freedom:
+            root = self.stepper.root_on_starts(penalty.recurrence.root())
+            self.first = scipy.linalg.blas.dtrsm(1.0, root, self.first, side=1)
+            if self.stepper.depth > 1:
+                self.stepper.check_drift(self.first @ np.cos(np.arange(self.freedom) ** 2), root)
 
     def whiten(self, rows: Matrix) -> Array:
         stepper = self.stepper
