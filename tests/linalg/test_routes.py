@@ -5,7 +5,18 @@ import pytest
 import scipy.sparse as sp
 from reference import error, heat_matrix, precise_fit
 
-from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, InconsistentError, Variety
+from pilr import (
+    AccuracyWarning,
+    Axis,
+    BSpline,
+    Chebyshev,
+    Condition,
+    Equation,
+    Fourier,
+    Grid,
+    InconsistentError,
+    Variety,
+)
 from pilr.linalg import factor, solve
 from pilr.linalg.solver import Solver
 from pilr.variety.penalty import Linearized
@@ -78,6 +89,57 @@ def test_routes_agree_with_high_precision(name, order):
             score = solver.curve(nu / xi, y, b).score(xi)
             assert score.log_ratio == pytest.approx(logdet - prior_logdet, abs=1e-5), (route, nu)
             assert score.energy == pytest.approx(misfit @ (y - A @ w), rel=1e-6), (route, nu)
+
+
+@pytest.mark.parametrize(
+    ("name", "order", "xi", "nu"),
+    [
+        ("chebyshev", 0, 1e-30, 1e-3),
+        ("chebyshev", 0, 0, 1e30),
+        ("chebyshev", 6, 0, 0),
+        ("chebyshev", 8, 0, 1e12),
+        ("chebyshev product", 4, 1e-26, 1e-3),
+        ("chebyshev product", 4, 0, np.inf),
+        ("explicit", 8, 1e-30, np.inf),
+        ("explicit", 4, 0, np.inf),
+        ("open", 4, 0, np.inf),
+    ],
+)
+@pytest.mark.parametrize("n", [5, 22])
+def test_a_vanishing_xi_hides_nothing_that_the_data_see(name, order, xi, nu, n):
+    variety, rng = VARIETIES[name](), np.random.default_rng(0)
+    low, high = np.array(list(variety.basis.domain.values())).T
+    X = rng.uniform(low, high, (n, len(low)))
+    A, y, b = variety.design(X if xi else X[np.r_[1, 1:n]]), rng.standard_normal(n), variety.rhs()
+    L = variety.system.smoothness_root(order)
+    w, _, variances = precise_fit(A, y, variety.matrix(), xi or 1e-65, nu, b, L, A)
+    for route in ("auto", "dense", "frontal"):
+        fit = Solver(A, Linearized(variety.system, order), route).factor(xi, nu)
+        assert error(fit.solve(y[None], b[None])[0], w) < 1e-6, route
+        assert fit.trace() == pytest.approx(variances.sum(), abs=1e-3), route
+
+
+@pytest.mark.parametrize("name", ["open", "explicit", "chebyshev product"])
+def test_an_xi_that_is_lost_beside_contradicting_duplicates_is_reported(name):
+    variety, rng = VARIETIES[name](), np.random.default_rng(0)
+    A, y = variety.design(rng.random((4, 2))[[0, 1, 2, 3, 0]]), rng.standard_normal((1, 5))
+    fit = Solver(A, Linearized(variety.system, 2)).factor(1e-40, np.inf)
+    with pytest.warns(AccuracyWarning, match="xi is lost in rounding"):
+        (w,) = fit.solve(y, None)
+    with pytest.warns(AccuracyWarning, match="xi is lost in rounding"):
+        trace = fit.trace()
+    if name != "open":  # the SVD's answer stands
+        expected = precise_fit(A, y[0], variety.matrix(), 1e-40, np.inf, None, variety.system.smoothness_root(2))[0]
+        assert error(w, expected) < 1e-8 and trace == pytest.approx(4)
+
+
+def test_the_last_resort_does_not_take_rounding_for_constraints():
+    basis = Fourier("t", (0, 1), 12) * Fourier("x", (0, 1), 12)
+    variety, rng = Variety(Equation("u_t + u_x = 0"), basis), np.random.default_rng(0)
+    X, y = rng.random((90, 2)), rng.standard_normal(90)
+    A, waves = variety.design(X), np.exp(2j * np.pi * np.outer(X[:, 1] - X[:, 0], np.arange(-12, 13)))
+    (w,) = Solver(A, Linearized(variety.system, 8)).factor(0, np.inf).solve(y[None], None)
+    assert error(A @ w, (waves @ np.linalg.lstsq(waves, y)[0]).real) < 1e-9
 
 
 @pytest.mark.parametrize(

@@ -245,3 +245,11 @@ def test_a_sample_guides_tuning_to_the_same_xi(monkeypatch):
     monkeypatch.setattr("pilr.regression.tuning.MANY", 10**9)
     scanned = PILR(variety).fit(X, y)
     assert guided.smoothness_ == scanned.smoothness_ and guided.xi_ == pytest.approx(scanned.xi_, rel=0.2)
+
+
+def test_a_norm_too_steep_for_an_exact_constraint_is_reported():
+    variety, X = Variety(Equation("u_tt + 9*u = 1"), Chebyshev("t", (0, 2), 120)), np.linspace(0, 2, 20)[:, None]
+    y = 1 / 9 + np.cos(3 * X[:, 0])
+    with pytest.warns(AccuracyWarning, match="smoothness=8 weighs"):
+        PILR(variety, xi=1e-12, nu=np.inf, smoothness=8).fit(X, y)
+    assert error(PILR(variety, xi=1e-20, nu=np.inf, smoothness=4).fit(X, y).predict(X), y) < 1e-8

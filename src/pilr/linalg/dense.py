@@ -60,8 +60,16 @@ class _Diagonalized:
         self.left, self.values, self.basis = left[:, :rank], values[:rank], columns[:, None] * right.T
         self.log_volume = 2 * float(np.log(columns).sum())
 
+    def constraints(self) -> Array:
+        """Independent rows that stand for D."""
+        return (self.basis[:, : len(self.values)] * self.values).T / self.columns**2
 
-def _diagonalized(penalty: Penalty, exact: bool) -> _Diagonalized:
+    def side(self, b: Array) -> Array:
+        """What stands for b beside them."""
+        return (b * self.rows) @ self.left
+
+
+def diagonalized(penalty: Penalty, exact: bool) -> _Diagonalized:
     """The decomposition that every L shares, unless its columns are so unequal under this L that V, which mixes them,
     would drown the small ones."""
     if ("dense", exact) not in penalty.shared:
@@ -78,11 +86,12 @@ class DensePrior(Subspace):
     def __init__(self, design: Matrix, penalty: Penalty, ratio: float) -> None:
         self.design, self.ratio, size, L = design, ratio, penalty.size, penalty.root
         exact, self.parts = ratio == math.inf, None
+        self.is_graded = L is not None or 0 < ratio < math.inf
         if ratio == 0 or penalty.constraints.shape[0] == 0:
             self.freedom, self.basis = size, None
             self.triangle = None if L is None else triangle(dense(L))
             return
-        parts = self.parts = _diagonalized(penalty, exact)
+        parts = self.parts = diagonalized(penalty, exact)
         rank = len(parts.values)
         self.basis = parts.basis[:, rank:] if exact else parts.basis
         self.freedom = self.basis.shape[1]
@@ -112,7 +121,7 @@ class DensePrior(Subspace):
     def mean(self, b: Array) -> Array:
         if (parts := self.parts) is None:
             return np.zeros((len(b), self.freedom))
-        along, rank = (b * parts.rows) @ parts.left, len(parts.values)
+        along, rank = parts.side(b), len(parts.values)
         if self.ratio < math.inf:
             top = np.pad(math.sqrt(self.ratio) * along.T, ((0, self.freedom - rank), (0, 0)))
             bottom = np.zeros((len(self.rooted), len(b)))

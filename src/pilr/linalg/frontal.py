@@ -8,7 +8,7 @@ import scipy.linalg
 
 from pilr import _checks, _native
 from pilr._threads import blas_threads, get_threads
-from pilr._types import Array, Matrix
+from pilr._types import EPS, Array, Matrix
 from pilr.linalg.dense import REFINABLE, refine
 from pilr.linalg.dual import DualPrior
 from pilr.linalg.matrices import (
@@ -24,7 +24,7 @@ from pilr.linalg.matrices import (
     times,
 )
 from pilr.linalg.penalty import Penalty
-from pilr.linalg.route import Curve, Factor, Score, Unsuitable
+from pilr.linalg.route import Curve, Doubtful, Factor, Score, Unsuitable
 
 #: Past this many observations, scores come from factorisations rather than from an n x n matrix.
 DUAL_LIMIT = 3000
@@ -207,8 +207,18 @@ class FrontalFactor(Factor):
         self.fronts, self.design, self.xi, self.nu = fronts, fronts.design, xi, nu
         self.triangle = Triangle(fronts, 1.0, xi, nu, limit)
 
+    def _may_feel(self, rounding: float) -> bool:
+        """Whether a change in A'A of this relative size could outweigh xi."""
+        return not self.triangle.is_cholesky and self.xi * self.fronts.penalty.floor < rounding * self.fronts.bounds[0]
+
     def solve(self, y: Array, b: Array | None) -> Array:
-        return self.triangle.solve(y, b)
+        w = self.triangle.solve(y, b)
+        if self._may_feel(1e3 * EPS):  # rounding in A lets directions that the data cannot see take up the misfit
+            shaken = self.design.copy()
+            shaken.data *= EPS * np.random.default_rng(0).uniform(-1, 1, shaken.nnz)
+            if (row_norms(self.triangle.inverse(times(y - apply(self.design, w), shaken))) > 1e-3 * row_norms(w)).any():
+                raise Doubtful(w)
+        return w
 
     def shift(self, b: Array) -> Array:
         if not self.triangle.is_cholesky:
@@ -221,7 +231,12 @@ class FrontalFactor(Factor):
         return self.triangle
 
     def variances(self, rows: Matrix) -> Array:
-        return self._precise().variances(rows)
+        values = self._precise().variances(rows)
+        if self._may_feel(1e3 * EPS**2):  # so does rounding in the rows
+            probe = np.random.default_rng(0).uniform(-1, 1, (1, self.fronts.size))
+            if EPS**2 * self.fronts.bounds[0] * np.abs(self.triangle.inverse(probe)).max() > 1e-3:
+                raise Doubtful(values)
+        return values
 
     def logdet(self) -> float:
         if self.nu < math.inf:
@@ -238,36 +253,54 @@ class Unpenalised(FrontalFactor):
         probe = np.random.default_rng(0).standard_normal((1, fronts.size))
         response = apply(fronts.root, self.triangle.inverse(smoothed(fronts.root, probe)))
         self.undetermined = bool(row_norms(response)[0] * self.xi > 1e-7 * math.sqrt(fronts.bounds[1]))
-        if self.undetermined and nu < math.inf:  # all the rows become constraints, met in the least-squares sense
-            self.size = math.sqrt(fronts.bounds[0] + nu * fronts.bounds[2]) or 1.0
-            numbers = [
-                (fronts.design.data, 1 / self.size, True),
-                (fronts.root.data, 1.0, False),
-                (fronts.constraints.data, math.sqrt(nu) / self.size, True),
-            ]
-            self.stacked = fronts.tree.qr(
-                numbers, (1e32 * math.sqrt(fronts.bounds[1]), _DEPENDENT, _FLUSH), None, get_threads()
-            )
-        elif self.undetermined:
-            self.prior = FrontalPrior(fronts, math.inf)
+        if self.undetermined and nu == math.inf:
+            self.prior = FrontalPrior(self._plain, math.inf)
             self.pseudo_inverse = scipy.linalg.pinvh(self.prior.gram.matrix, rtol=1e-13)
+
+    @functools.cached_property
+    def _plain(self) -> Fronts:
+        """With L = I. What the data determine does not depend on L, and a steep L would hide part of it."""
+        fronts = self.fronts
+        return fronts if fronts.penalty.root is None else Fronts(fronts.design, fronts.penalty.without_norm())
+
+    @functools.cached_property
+    def _firm(self) -> Triangle:
+        """At an xi that stands clear of the rounding in a row."""
+        return Triangle(self._plain, 1.0, 1e-24 * (self.fronts.bounds[0] or 1.0), self.nu, 0)
+
+    @functools.cached_property
+    def _stacked(self) -> _native.Frontal:
+        """All the rows become constraints, met in the least-squares sense."""
+        fronts = self.fronts
+        if self.nu < math.inf:
+            size = math.sqrt(fronts.bounds[0] + self.nu * fronts.bounds[2]) or 1.0
+            constraints = (fronts.constraints.data, math.sqrt(self.nu) / size, True)
+        else:
+            size, constraints = math.sqrt(fronts.bounds[0]) or 1.0, (fronts.unit_rows[1], 1.0, True)
+        numbers = [(fronts.design.data, 1 / size, True), (fronts.root.data, 1.0, False), constraints]
+        return fronts.tree.qr(numbers, (1e32 * math.sqrt(fronts.bounds[1]), _DEPENDENT, _FLUSH), None, get_threads())
 
     def solve(self, y: Array, b: Array | None) -> Array:
         if not self.undetermined:
-            return super().solve(y, b)
+            return self.triangle.solve(y, b)
         w = np.zeros((len(y), self.fronts.size))
-        if self.nu < math.inf:
-            self.stacked.project((_sides(y, b), w), get_threads())
-            self.stacked.backward(w, get_threads())
-            return w
-        w = w if b is None else self.prior.mean(b)
-        for _ in range(3):
-            w += self.prior.inverse(times((y - apply(self.design, w)) @ self.pseudo_inverse, self.design))
+        if self.nu == math.inf:
+            w = w if b is None else self.prior.mean(b)
+            for _ in range(3):
+                w += self.prior.inverse(times((y - apply(self.design, w)) @ self.pseudo_inverse, self.design))
+            if self._plain is self.fronts:
+                return w
+            y, b = apply(self.design, w), apply(self.fronts.constraints, w) * self.fronts.unit_rows[0]
+            w = np.zeros_like(w)
+        self._stacked.project((_sides(y, b), w), get_threads())
+        self._stacked.backward(w, get_threads())
         return w
 
     def variances(self, rows: Matrix) -> Array:
-        values = super().variances(rows)
-        return np.where(values * self.xi * self.fronts.bounds[1] > 1e-10 * row_norms(csr(rows)) ** 2, np.inf, values)
+        if not self.undetermined:
+            return self.triangle.variances(rows)
+        values = self._firm.variances(rows)
+        return np.where(values * self._firm.weights[1] > 1e-10 * row_norms(csr(rows)) ** 2, np.inf, values)
 
     def logdet(self) -> float:
         return -math.inf if self.undetermined else super().logdet()

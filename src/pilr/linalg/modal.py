@@ -121,7 +121,7 @@ class ModalSubspace(Subspace):
     def __init__(self, modes: Modes) -> None:
         self.prior, self.design, self.transform = ModalPrior(modes, math.inf), modes.design, modes.transform
         self.freedom, levels = self.prior.freedom, self.transform.positions
-        rank = self.freedom // self.transform.nodes
+        rank, self.is_graded = self.freedom // self.transform.nodes, bool(modes.root)
         if not 0 < rank < modes.constraints[0][1].shape[1] or 2 * rank > levels:
             raise Unsuitable
         ends = np.r_[:rank, levels - rank : levels]

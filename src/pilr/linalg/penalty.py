@@ -123,6 +123,10 @@ class Penalty:
     def recurrence(self) -> Recurrence | None:
         return None
 
+    def without_norm(self) -> "Penalty":
+        """The same constraints, with L = I."""
+        return Penalty(self.constraints)
+
     def places(self) -> Array | None:
         """Integer coordinates of each coefficient, shape (d, at most 4)."""
         return None

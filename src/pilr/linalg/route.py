@@ -6,11 +6,13 @@ infinite, both are taken on the kernel of D. Vectors are the rows of an array, a
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pilr._types import Array, Matrix
+
+Answer = TypeVar("Answer")
 
 
 class Unsuitable(ValueError):
@@ -18,6 +20,13 @@ class Unsuitable(ValueError):
 
     def __str__(self) -> str:
         return "the system is singular to working precision; check its scaling, or raise xi"
+
+
+class Doubtful(Unsuitable):
+    """An answer that rounding may have spoilt. It stands, with a warning, if no later route does better."""
+
+    def __init__(self, answer: Any) -> None:
+        self.answer = answer
 
 
 class Score(NamedTuple):
@@ -58,7 +67,10 @@ class Factor(ABC):
 
     def trace(self) -> float:
         """The trace of the hat matrix A H^-1 A'."""
-        return float(self.variances(self.design).sum())
+        try:
+            return float(self.variances(self.design).sum())
+        except Doubtful as doubt:
+            raise Doubtful(float(doubt.answer.sum())) from None
 
 
 class Prior(ABC):

@@ -4,29 +4,28 @@ inaccurate hands over to the next."""
 import functools
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from typing import TypeVar
 
 import numpy as np
 import scipy.sparse as sp
 
 from pilr._threads import blas_threads
 from pilr._types import Array, Matrix
-from pilr.errors import InconsistentError
+from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.linalg.cyclic import CyclicPrior
-from pilr.linalg.dense import DenseCholesky, DensePrior
+from pilr.linalg.dense import DenseCholesky, DensePrior, diagonalized
 from pilr.linalg.dual import DualFactor, DualPrior
 from pilr.linalg.frontal import FrontalPrior, Fronts, frontal_factor
-from pilr.linalg.matrices import apply, dense, row_norms
+from pilr.linalg.matrices import apply, row_norms
 from pilr.linalg.modal import ModalPrior, ModalSubspace, Modes
 from pilr.linalg.penalty import Penalty
-from pilr.linalg.route import Curve, Factor, Prior, Score, Unsuitable
+from pilr.linalg.route import Answer, Curve, Doubtful, Factor, Prior, Score, Unsuitable
 from pilr.linalg.stepping import SteppedPrior
 from pilr.linalg.subspace import Ridge, Subspace
 
 ROUTES = ("auto", "dense", "frontal", "reduced")
-Result = TypeVar("Result")
 
 
 class Solver:
@@ -119,11 +118,6 @@ class Solver:
 
         return Curve(score, curve.top)
 
-    def _without_ridge(self, nu: float) -> Factor:
-        """xi = 0 and finite nu on the dense route: the constraints are more observations."""
-        rows = np.vstack([math.sqrt(nu) * dense(self.penalty.constraints), dense(self.design)])
-        return _Stacked(Ridge(DensePrior(rows, self.penalty, 0.0), 0.0), self.design, nu)
-
     def candidates(self, xi: float, nu: float) -> Iterator[Callable[[], Factor]]:
         """Ways to factor, the cheapest first."""
         ratio = nu / xi if xi else math.inf if nu else 0.0
@@ -144,7 +138,7 @@ class Solver:
         if xi > 0 or nu == math.inf or (nu == 0 and self.is_dense):
             yield from_prior
         if self.is_dense:
-            yield lambda: self._without_ridge(nu)
+            yield lambda: _OneFront(self.design, self.penalty, xi, nu)
         else:
             yield lambda: frontal_factor(self._fronts, xi, nu, cholesky=True)
             yield lambda: frontal_factor(self._fronts, xi, nu, cholesky=False)
@@ -153,19 +147,29 @@ class Solver:
         return _Chain(self, xi, nu)
 
 
-class _Stacked(Factor):
-    def __init__(self, ridge: Ridge, design: Matrix, nu: float) -> None:
-        self.ridge, self.design, self.weight, self.name = ridge, design, math.sqrt(nu), ridge.name
+class _OneFront(Factor):
+    """The dense route's last resort, for weights that no SVD can tell apart: the frontal QR.
+
+    Rounding in an exact constraint would count as more constraints, so it is given those that the SVD of D has kept.
+    """
+
+    name = "dense"
+
+    def __init__(self, design: Matrix, penalty: Penalty, xi: float, nu: float) -> None:
+        self.design, self.parts = design, diagonalized(penalty, True) if nu == math.inf else None
+        if self.parts:
+            penalty, root = Penalty(self.parts.constraints()), penalty.root
+            penalty.root = root
+        self.factor = frontal_factor(Fronts(design, penalty), xi, nu, cholesky=False)
 
     def solve(self, y: Array, b: Array | None) -> Array:
-        b = np.zeros((len(y), len(self.ridge.design) - y.shape[1])) if b is None else b
-        return self.ridge.solve(np.hstack([self.weight * b, y]), None)
+        return self.factor.solve(y, self.parts.side(b) if self.parts and b is not None else b)
 
     def variances(self, rows: Matrix) -> Array:
-        return self.ridge.variances(rows)
+        return self.factor.variances(rows)
 
     def logdet(self) -> float:
-        return self.ridge.logdet()
+        return self.factor.logdet()
 
 
 class _Chain(Factor):
@@ -176,37 +180,50 @@ class _Chain(Factor):
         self._makers, self._made = list(solver.candidates(xi, nu)), dict[int, Factor | None]()
         self._lock = threading.Lock()
 
-    def _ask(self, question: Callable[[Factor], Result]) -> Result:
+    def _ask(self, question: Callable[[Factor], Answer]) -> tuple[Answer, str]:
+        """The answer, and who gave it."""
+        doubtful = None
         with self.solver.threads():
             for k, make in enumerate(self._makers):
+                with self._lock:
+                    if k not in self._made:
+                        try:
+                            self._made[k] = make()
+                        except Unsuitable:
+                            self._made[k] = None
+                if (factor := self._made[k]) is None:
+                    continue
                 try:
-                    with self._lock:
-                        if k not in self._made:
-                            try:
-                                self._made[k] = make()
-                            except Unsuitable:
-                                self._made[k] = None
-                    if (factor := self._made[k]) is not None:
-                        return question(factor)
+                    return question(factor), factor.name
+                except Doubtful as doubt:
+                    doubtful = doubtful or (doubt.answer, factor.name)
                 except Unsuitable:
                     continue
-        raise Unsuitable
+        if doubtful is None:
+            raise Unsuitable
+        warnings.warn(
+            "xi is lost in rounding where the data leave the fit undetermined, so the result may be inaccurate. "
+            "Raise xi, or give xi=0 for the fit of least norm",
+            AccuracyWarning,
+            stacklevel=2,
+        )
+        return doubtful
 
     def solve(self, y: Array, b: Array | None) -> Array:
-        w, self.name = self._ask(lambda factor: (factor.solve(y, b), factor.name))
+        w, self.name = self._ask(lambda factor: factor.solve(y, b))
         return w
 
     def variances(self, rows: Matrix) -> Array:
-        return self._ask(lambda factor: factor.variances(rows))
+        return self._ask(lambda factor: factor.variances(rows))[0]
 
     def logdet(self) -> float:
-        return self._ask(lambda factor: factor.logdet())
+        return self._ask(lambda factor: factor.logdet())[0]
 
     def shift(self, b: Array) -> Array:
-        return self._ask(lambda factor: factor.shift(b))
+        return self._ask(lambda factor: factor.shift(b))[0]
 
     def trace(self) -> float:
-        return self._ask(lambda factor: factor.trace())
+        return self._ask(lambda factor: factor.trace())[0]
 
 
 def require_consistent(D: Matrix, w: Array, b: Array, magnitude: Matrix | None = None) -> None:

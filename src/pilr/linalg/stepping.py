@@ -201,11 +201,12 @@ class SteppedPrior(Subspace):
             raise Unsuitable
         self.design, self.penalty = design, penalty
         self.stepper: _Stepper = penalty.shared["stepper"]
-        self.freedom = self.stepper.starts.shape[1]
+        self.freedom, templates = self.stepper.starts.shape[1], penalty.recurrence.root()
+        self.is_graded = len(templates) > 1
         # The first states of a basis of the variety that is orthonormal under L'L.
         self.first = self.stepper.starts
         if self.freedom:
-            root = self.stepper.root_on_starts(penalty.recurrence.root())
+            root = self.stepper.root_on_starts(templates)
             self.first = scipy.linalg.blas.dtrsm(1.0, root, self.first, side=1)
             if self.stepper.depth > 1:
                 self.stepper.check_drift(self.first @ np.cos(np.arange(self.freedom) ** 2), root)

@@ -9,7 +9,10 @@ import numpy as np
 from pilr._threads import blas_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.matrices import apply, row_norms, svd
-from pilr.linalg.route import Curve, Factor, Prior, Score
+from pilr.linalg.route import Answer, Curve, Doubtful, Factor, Prior, Score
+
+#: A singular value this far below the largest has about six digits left.
+FAINT = 1e-10
 
 
 class Subspace(Prior):
@@ -17,6 +20,8 @@ class Subspace(Prior):
     design: Matrix
     #: log det M, for L = I.
     logdet = 0.0
+    #: Whether B may shrink a direction so much that the SVD loses it, though the data see it well.
+    is_graded: bool
 
     @abstractmethod
     def whiten(self, rows: Matrix) -> Array:
@@ -45,15 +50,29 @@ class Subspace(Prior):
 
 
 class Ridge(Factor):
+    """Hands over where xi is too small to hide what the SVD has lost."""
+
     def __init__(self, prior: Subspace, xi: float) -> None:
         self.prior, self.xi, self.name, self.design = prior, xi, prior.name, prior.design
+
+    def _vouch(self, answer: Answer, misfit: Array | None = None) -> Answer:
+        """Faint directions do no harm to a fit whose data lie along the others."""
+        left, values, _ = self.prior.spectrum
+        faint = FAINT * values.max(initial=0)
+        if self.prior.is_graded and self.xi < faint**2:
+            clear = left[:, values > faint]
+            if clear.shape[1] < min(len(left), self.prior.freedom) and (
+                misfit is None or (row_norms(misfit - misfit @ clear @ clear.T) > 1e-9 * row_norms(misfit)).any()
+            ):
+                raise Doubtful(answer)
+        return answer
 
     def solve(self, y: Array, b: Array | None) -> Array:
         left, values, right = self.prior.spectrum
         mean = None if b is None else self.prior.mean(b)
         misfit = y if mean is None else y - apply(self.design, mean)
         w = self.prior.expand((misfit @ left * (values / (values**2 + self.xi))) @ right)
-        return w if mean is None else w + mean
+        return self._vouch(w if mean is None else w + mean, misfit)
 
     def variances(self, rows: Matrix) -> Array:
         _, values, right = self.prior.spectrum
@@ -68,13 +87,13 @@ class Ridge(Factor):
                     out[a : a + step] += unseen**2 / self.xi
                 else:
                     out[a : a + step][unseen > 1e-8 * row_norms(whitened)] = np.inf
-        return out
+        return self._vouch(out)
 
     def logdet(self) -> float:
         values = np.pad(self.prior.spectrum[1], (0, self.prior.freedom - len(self.prior.spectrum[1])))
         with np.errstate(divide="ignore"):
-            return float(np.log(values**2 + self.xi).sum()) + self.prior.logdet
+            return self._vouch(float(np.log(values**2 + self.xi).sum()) + self.prior.logdet)
 
     def trace(self) -> float:
         squares = self.prior.spectrum[1] ** 2
-        return float(np.sum(squares / (squares + self.xi)))
+        return self._vouch(float(np.sum(squares / (squares + self.xi))))

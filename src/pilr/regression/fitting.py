@@ -9,6 +9,7 @@ import numpy as np
 import scipy.optimize
 
 from pilr.errors import AccuracyWarning, InconsistentError
+from pilr.linalg.matrices import dense, row_norms
 from pilr.linalg.solver import require_consistent
 from pilr.regression import adam
 from pilr.regression.continuation import approach
@@ -19,6 +20,9 @@ from pilr.regression.posterior import Posterior
 from pilr.regression.scaling import natural_frame
 from pilr.regression.tuning import Request, Tuner, relax
 from pilr.variety.system import System
+
+#: Past this ratio between the columns of L, an exact fit in a global basis may have under three digits left.
+STEEPEST = 1e21
 
 
 class Settings(NamedTuple):
@@ -167,10 +171,19 @@ class Fitter:
         return shrunk(-80 if low is None else scipy.optimize.brentq(excess, low, high, xtol=1e-11))
 
     def check(self, fit: Fit, request: Request) -> None:
-        """Report an exact constraint that nothing meets, or that leaves nothing to fit."""
+        """Report an exact constraint that nothing meets, that leaves nothing to fit, or that the norm cannot bear."""
         posterior, system = fit.posterior, self.system
         if posterior.choice.nu < math.inf or not fit.converged:
             return
+        if (order := posterior.choice.order) and not system.basis.is_local:
+            sizes = row_norms(dense(system.smoothness_root(order)).T)
+            if sizes.max() > STEEPEST * sizes.min():
+                warnings.warn(
+                    f"smoothness={order} weighs the functions of this basis {sizes.max() / sizes.min():.0e} apart, so "
+                    "rounding in the equation may spoil the fit. Lower the smoothness, or give a finite nu",
+                    AccuracyWarning,
+                    stacklevel=3,
+                )
         try:
             if not self.is_linear:
                 if (violation := system.at(posterior.point.theta).violation(posterior.point.w)) > 1e-7:

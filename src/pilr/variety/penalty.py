@@ -55,6 +55,9 @@ class Linearized(Penalty):
         other.shared = self.shared
         return other
 
+    def without_norm(self) -> "Linearized":
+        return self.with_order(0)
+
     @functools.cached_property
     def constraints(self) -> Matrix:
         if "constraints" not in self.shared:
