@@ -253,3 +253,10 @@ def test_a_norm_too_steep_for_an_exact_constraint_is_reported():
     with pytest.warns(AccuracyWarning, match="smoothness=8 weighs"):
         PILR(variety, xi=1e-12, nu=np.inf, smoothness=8).fit(X, y)
     assert error(PILR(variety, xi=1e-20, nu=np.inf, smoothness=4).fit(X, y).predict(X), y) < 1e-8
+
+
+def test_single_precision_data_stay_on_the_reduced_route():
+    variety, X = gallery.heat().variety, np.random.default_rng(0).uniform((0, -1), 1, (200, 2))
+    y = variety.design(X) @ variety.simulate(lambda x: np.exp(np.sin(np.pi * x)))
+    model = PILR(variety).fit(X, y.astype(np.float32))
+    assert model.solver_ == "reduced" and error(model.predict(X), y) < 1e-7

@@ -56,14 +56,16 @@ class Ridge(Factor):
         self.prior, self.xi, self.name, self.design = prior, xi, prior.name, prior.design
 
     def _vouch(self, answer: Answer, misfit: Array | None = None) -> Answer:
-        """Faint directions do no harm to a fit whose data lie along the others."""
+        """A fit needs six digits, but faint directions harm only the part of the data along them. Others need three."""
         left, values, _ = self.prior.spectrum
-        faint = FAINT * values.max(initial=0)
-        if self.prior.is_graded and self.xi < faint**2:
-            clear = left[:, values > faint]
-            if clear.shape[1] < min(len(left), self.prior.freedom) and (
-                misfit is None or (row_norms(misfit - misfit @ clear @ clear.T) > 1e-9 * row_norms(misfit)).any()
-            ):
+        largest = values.max(initial=0)
+        if self.prior.is_graded and self.xi < (FAINT * largest) ** 2:
+            clear, lost = left[:, values > FAINT * largest], EPS / max(math.sqrt(self.xi) / largest, EPS)
+            if misfit is None:
+                matters = lost > 1e-3
+            else:
+                matters = any(lost * row_norms(misfit - misfit @ clear @ clear.T) > 1e-6 * row_norms(misfit))
+            if matters and clear.shape[1] < min(len(left), self.prior.freedom):
                 raise Doubtful(answer)
         return answer
 
