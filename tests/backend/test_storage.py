@@ -145,6 +145,15 @@ def test_truncated_foreign_and_newer_files(tmp_path):
         pilr.load(rewritten(path, lambda header, _: header.update(version=3)))
 
 
+@pytest.mark.parametrize(("slot", "value"), [(2, 0), (2, -1), (2, 2.5), (4, -1), (5, 0), (5, -1)])
+def test_impossible_summaries_of_the_observations_are_refused(tmp_path, slot, value):
+    def damage(header, _):
+        header["model"]["dict"]["observations"][0][slot] = value
+
+    with pytest.raises(ValueError, match="damaged.*observations"):
+        pilr.load(rewritten(tmp_path / "model.npz", damage), {"s": source})
+
+
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     def full_disk(file, **arrays):
         file.write(b"PK")

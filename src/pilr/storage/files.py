@@ -112,6 +112,11 @@ def _rebuild(parts: dict[str, Any]) -> PILR:
     for field in fields:
         for value in (*field[1:], field.design.data if sp.issparse(field.design) else field.design):
             _checks.real_array(value, "the observations")
+        _checks.count(field.n, "the number of observations", least=min(len(field.values), 1))
+        _checks.number(field.spread, "the spread of the observations", 0)
+        _checks.number(field.share, "the weight of the observations", 0)
+    if not any(field.n and field.share for field in fields):
+        raise ValueError("it holds no observations")
     xi, nu, order, weights = parts["choice"]
     if weights is not None and _checks.real_array(weights, "the weights").shape != (len(variety.system.blocks),):
         raise ValueError("its weights do not match its variety")
