@@ -306,5 +306,12 @@ class Unpenalised(FrontalFactor):
         return -math.inf if self.undetermined else super().logdet()
 
 
-def frontal_factor(fronts: Fronts, xi: float, nu: float, cholesky: bool) -> Factor:
-    return Unpenalised(fronts, nu) if xi == 0 else FrontalFactor(fronts, xi, nu, REFINABLE if cholesky else 0)
+def frontal_cholesky(fronts: Fronts, xi: float, nu: float) -> Factor:
+    factor = FrontalFactor(fronts, xi, nu, REFINABLE)
+    if not factor.triangle.is_cholesky:
+        raise Unsuitable
+    return factor
+
+
+def frontal_qr(fronts: Fronts, xi: float, nu: float) -> Factor:
+    return Unpenalised(fronts, nu) if xi == 0 else FrontalFactor(fronts, xi, nu, 0)

@@ -17,7 +17,7 @@ from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.linalg.cyclic import CyclicPrior
 from pilr.linalg.dense import DenseCholesky, DensePrior, diagonalized
 from pilr.linalg.dual import DualFactor, DualPrior
-from pilr.linalg.frontal import FrontalPrior, Fronts, frontal_factor
+from pilr.linalg.frontal import FrontalPrior, Fronts, frontal_cholesky, frontal_qr
 from pilr.linalg.matrices import apply, row_norms
 from pilr.linalg.modal import ModalPrior, ModalSubspace, Modes
 from pilr.linalg.penalty import Penalty
@@ -140,8 +140,9 @@ class Solver:
         if self.is_dense:
             yield lambda: _OneFront(self.design, self.penalty, xi, nu)
         else:
-            yield lambda: frontal_factor(self._fronts, xi, nu, cholesky=True)
-            yield lambda: frontal_factor(self._fronts, xi, nu, cholesky=False)
+            if xi > 0:
+                yield lambda: frontal_cholesky(self._fronts, xi, nu)
+            yield lambda: frontal_qr(self._fronts, xi, nu)
 
     def factor(self, xi: float, nu: float) -> Factor:
         return _Chain(self, xi, nu)
@@ -160,7 +161,7 @@ class _OneFront(Factor):
         if self.parts:
             penalty, root = Penalty(self.parts.constraints()), penalty.root
             penalty.root = root
-        self.factor = frontal_factor(Fronts(design, penalty), xi, nu, cholesky=False)
+        self.factor = frontal_qr(Fronts(design, penalty), xi, nu)
 
     def solve(self, y: Array, b: Array | None) -> Array:
         return self.factor.solve(y, self.parts.side(b) if self.parts and b is not None else b)
