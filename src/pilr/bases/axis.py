@@ -109,6 +109,10 @@ class Axis:
         first = {"forward": order // 2, "backward": order, "midpoint": order / 2}[self.scheme]
         return float(first), self.size - (0 if self.periodic else order)
 
+    def lean(self, highest: int) -> float:
+        """The centre of the lowest-accuracy stencil, less its row's position, in an equation of this order."""
+        return highest / 2 - self.rows(highest, 0)[0] if self.is_stepped else 0.0
+
     def row_rule(self, order: int, highest: int, halfway: bool = False, extra: int = 0) -> Rule:
         """The rule for one derivative in the rows of an equation whose highest derivative is `highest`."""
         if not self.is_stepped:
@@ -117,7 +121,7 @@ class Axis:
         if highest == 0:
             return Rule(0, 1, 1)
         spare = self.accuracy - SCHEMES[self.scheme]
-        lean = highest / 2 - self.rows(highest, 0)[0] + {"forward": 1, "backward": -1}.get(self.scheme, 0) * spare / 2
+        lean = self.lean(highest) + {"forward": 1, "backward": -1}.get(self.scheme, 0) * spare / 2
         average = self.scheme == "midpoint" and order == 0 and highest > 1 and not spare
         return Rule(order, highest + 1, highest + 1 + spare, lean, average=average)
 

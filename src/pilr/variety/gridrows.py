@@ -84,12 +84,17 @@ class GridRows:
         spans = {tuple((jet.orders[k], _outer(jet, k)) for k in range(len(self.axes))) for jet in self.form.jets}
         for span in spans:
             rules = [self._rule(k, inner + outer, 0) for k, (inner, outer) in enumerate(span)]
-            lowest = [rule._replace(width=rule.least, symmetric=False) for rule in rules]
+            lowest = [self._lowest(k, rule) for k, rule in enumerate(rules)]
             status = stencils(self.grid.lattice, lowest, table)[2]
             table = table[status <= (windows.SHIFTED if any(self.pinned) else windows.CENTRED)]
         if not len(table):
             raise ValueError(f"{syntax.quoted(self.form.text)} fits at no kept node; widen the mask or add steps")
         self.positions, self.shape = list(np.ascontiguousarray(table.T)), (len(table),)
+
+    def _lowest(self, k: int, rule: Rule) -> Rule:
+        """The rule at the lowest accuracy, whose stencil decides where a row can sit."""
+        lean = rule.lean if self.pinned[k] else self.axes[k].lean(self.highest[k])
+        return rule._replace(width=rule.least, lean=lean, symmetric=False)
 
     def _rule(self, k: int, order: int, outer: int) -> Rule:
         axis = self.axes[k]
@@ -172,12 +177,13 @@ class GridRows:
     def representatives(self, k: int) -> Array:
         """Along axis k, the first row of each run with one pattern."""
         axis, rows = self.axes[k], self.shape[k]
-        extents = (
+        extent = max(
             self._rule(k, jet.orders[k], _outer(jet, k)).width
             + flux_points(_outer(jet, k), axis.accuracy) * bool(_outer(jet, k))
             for jet in self.form.jets
         )
-        edge = max(extents) // 2 + 1 if self.highest[k] else 0
+        # The rows that an end can touch: half a centred stencil, but all of one that leans.
+        edge = max(extent // 2 + 1, (extent - 1) * axis.is_stepped) if self.highest[k] else 0
         if not axis.spacing or rows <= 2 * edge + 1:
             return np.arange(rows)
         return np.array([*range(edge + 1), *range(rows - edge, rows)])
