@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import re
 import time
 from pathlib import Path
@@ -44,7 +45,10 @@ class Quality:
 
     def track_error(self, name):
         """Each case's figure of quality, which for most is the difference from the peers' answers."""
-        return self.work.check({who: self.work.runs[who]() for who in ("pilr", *self.case.peers) if is_installed(who)})
+        found = {who: self.work.runs[who]() for who in ("pilr", *self.case.peers) if is_installed(who)}
+        figure = self.work.check(found)
+        assert not math.isnan(figure), "the check is NaN, which asv would take for a skip"
+        return figure
 
     def track_peak_memory(self, name):
         """Beyond the input and the libraries."""

@@ -15,26 +15,34 @@ from .cases.registry import NEEDS, is_installed
 
 
 def measure(pattern):
-    """asv's results, by benchmark and parameter."""
+    """asv's results, by benchmark and parameter, and what crashed."""
     asv, commit = (
         [sys.executable, "-m", "asv"],
         subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip(),
     )
     subprocess.run([*asv, "machine", "--yes"], check=True, stdout=subprocess.DEVNULL)
     picked = [f"--bench={each}" for each in (pattern, r"time_work\('(copy|fresh copy|dgemm),")] if pattern else []
-    subprocess.run(
+    for stale in Path(".asv/results").glob(f"*/{commit[:8]}-*.json"):  # asv would merge them with the new results
+        stale.unlink()
+    status = subprocess.run(
         [*asv, "run", "--python=same", "--launch-method=forkserver", "--set-commit-hash", commit, *picked],
         stdout=sys.stderr,
-    )
-    path = max(Path(".asv/results").glob(f"*/{commit[:8]}-*.json"), key=lambda path: path.stat().st_mtime)
-    return {
-        benchmark.rpartition(".")[2]: {
-            ast.literal_eval(key): value
-            for key, value in zip(row[1][0], row[0] or [])
-            if value is not None and not math.isnan(value)
-        }
-        for benchmark, row in json.loads(path.read_text())["results"].items()
-    }
+    ).returncode
+    if not (paths := list(Path(".asv/results").glob(f"*/{commit[:8]}-*.json"))):
+        sys.exit(f"asv wrote no results, and exited with {status}")
+    results, crashed = read(json.loads(paths[0].read_text())["results"])
+    return results, crashed or [f"asv, which exited with {status}"] * (status != 0)
+
+
+def read(stored):
+    """asv stores NaN for what it skipped or was not asked for, and None for a crash or a time-out."""
+    results, crashed = {}, []
+    for benchmark, (values, (keys,), *_) in stored.items():
+        kind = benchmark.rpartition(".")[2]
+        found = dict(zip(map(ast.literal_eval, keys), values or [None] * len(keys)))
+        results[kind] = {key: value for key, value in found.items() if value is not None and not math.isnan(value)}
+        crashed += [f"{kind}({key!r})" for key, value in found.items() if value is None]
+    return results, crashed
 
 
 def seconds(value):
@@ -79,7 +87,17 @@ def exponents(times):
 
 
 def main():
-    results = measure(sys.argv[1] if len(sys.argv) > 1 else None)
+    results, crashed = measure(sys.argv[1] if len(sys.argv) > 1 else None)
+    try:
+        is_right = show(results)
+    finally:  # a crash may leave too little for a table
+        for name in crashed:
+            print(f"CRASHED: {name}", file=sys.stderr)
+    sys.exit(bool(crashed) or not is_right)
+
+
+def show(results):
+    """Prints the table, and returns whether every check holds."""
     times = results["time_work"]
     limits = {
         case.work: (case.flops + case.traffic) / times[f"{name}: pilr"]
@@ -95,7 +113,7 @@ def main():
     print("Scaling exponents: " + "; ".join(f"{work} {slope:.2f}" for work, slope in exponents(times).items()) + ".")
     if skipped := [peer for peer in NEEDS if not is_installed(peer)]:
         print(f"Skipped peers: {', '.join(skipped)}.")
-    sys.exit(any("WRONG" in row[-1] for row in table))
+    return not any("WRONG" in row[-1] for row in table)
 
 
 if __name__ == "__main__":

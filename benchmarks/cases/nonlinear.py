@@ -55,20 +55,23 @@ def against_adam():
 
 def one_step(n_t):
     """One Gauss-Newton step with an exact constraint, from the solution of the linear problem."""
-    from pilr.regression.linear import Choice
-    from pilr.regression.newton import GaussNewton, Point
-    from pilr.regression.observations import Data, Frame, Observations
+    try:
+        from pilr.inference.gauss_newton import GaussNewton
+        from pilr.inference.measurements import Readings, field_measurements
+        from pilr.inference.objective import Estimate, Hyperparameters, Objective
+        from pilr.inference.units import Units
+    except ImportError:
+        raise NotImplementedError("this commit has other internals") from None
 
     variety, rng = gallery.nonlinear_diffusion(n_t).variety, np.random.default_rng(0)
     X, (t, x) = rng.uniform((0, -1), 1, (50, 2)), variety.basis.nodes.T
-    frame = Frame(Observations.of(variety.basis, Data(variety.basis.read(X), [np.cos(math.pi * X[:, 1])], None)))
-    start = Point(np.exp(-t) * np.cos(math.pi * x), np.empty(0), np.empty((0, 0)))
+    readings = Readings(variety.basis.read(X), [np.cos(math.pi * X[:, 1])], None)
+    objective = Objective(variety.system, field_measurements(variety.basis, readings), Units())
+    start = Estimate.of(np.exp(-t) * np.cos(math.pi * x), variety.system)
 
     def run():
         return (
-            GaussNewton(variety.system, "auto", lambda: None)
-            .minimize(frame, Choice(1e-2 / len(t), math.inf, 0), start, 1, 0)[0]
-            .w
+            GaussNewton(objective, Hyperparameters(1e-2 / len(t), math.inf, 0), 0, lambda: None).minimize(start, 1)[0].w
         )
 
     return Work(

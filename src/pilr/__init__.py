@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pilr import _moved
+
 if TYPE_CHECKING:
     from pilr._threads import get_threads, set_threads
     from pilr.bases import (
@@ -59,6 +61,7 @@ __all__ = [
 # Names load on first use, from the lowest layer that has them, so `pilr.linalg` pays for none of the others.
 _LAYERS = ("errors", "_threads", "equation", "bases", "trials", "variety", "kernel", "regression", "storage")
 _MODULES = ("bounds", "gallery", "linalg", "plot")
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -75,7 +75,8 @@ def interval(bounds: Any, name: str) -> tuple[float, float]:
         low, high = bounds
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a pair (a, b), got {bounds!r}") from None
-    low, high = number(low, f"the start of {name}"), number(high, f"the end of {name}")
+    low = number(low, f"the start of {name}")
+    high = number(high, f"the end of {name}")
     if not low < high:
         raise ValueError(f"{name} must have its start below its end, got ({low:g}, {high:g})")
     return low, high

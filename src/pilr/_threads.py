@@ -27,7 +27,8 @@ def set_threads(n: int | None) -> None:
     if n is not None and (not isinstance(n, Integral) or n < 1):
         raise ValueError(f"set_threads takes a positive integer or None, got {n!r}")
     with _lock:
-        _chosen, _pool = None if n is None else int(n), None
+        _chosen = None if n is None else int(n)
+        _pool = None
 
 
 def get_threads() -> int:
@@ -84,7 +85,8 @@ def blas_threads(parallel: bool) -> Iterator[None]:
     A thread's innermost request counts. The setting belongs to the whole process, so overlapping threads get the
     smallest of theirs.
     """
-    thread, request = threading.get_ident(), get_threads() if parallel else 1
+    thread = threading.get_ident()
+    request = get_threads() if parallel else 1
     outer = _blas_requests.get(thread)
     if request == outer:
         yield
@@ -105,7 +107,8 @@ def blas_threads(parallel: bool) -> Iterator[None]:
 
 def _after_fork() -> None:
     global _pool, _lock
-    _pool, _lock = None, threading.Lock()
+    _pool = None
+    _lock = threading.Lock()
     if _blas_requests:
         _blas_requests.clear()
         _apply_blas_limit()

@@ -14,10 +14,10 @@ import scipy.linalg
 from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Grid
+from pilr.discrete.penalty import SystemPenalty
 from pilr.linalg.matrices import dense, identity, row_norms
 from pilr.linalg.solver import Solver
 from pilr.variety import Variety
-from pilr.variety.penalty import Linearized
 
 
 def _positive(**values: float) -> None:
@@ -125,10 +125,11 @@ def effective_dimension_bound(variety: Variety, xi: float, nu: float) -> float:
     It bounds `PIKernel.effective_dimension` only if the basis's Gram matrix B is at most the identity.
     """
     variety._require_linear("Proposition 3.7")
-    xi, nu = _checks.number(xi, "xi", least=0), _checks.number(nu, "nu", least=0, allow_inf=True)
+    xi = _checks.number(xi, "xi", least=0)
+    nu = _checks.number(nu, "nu", least=0, allow_inf=True)
     # The sum is the trace of (I + M)^-1, which needs no eigenvalues.
     every = identity(variety.n_coefficients)
-    return float(Solver(None, Linearized(variety.system)).factor(1 + xi, nu).variances(every).sum())
+    return float(Solver(None, SystemPenalty(variety.system)).factor(1 + xi, nu).variances(every).sum())
 
 
 def dimension_lower_bound(variety: Variety) -> int:

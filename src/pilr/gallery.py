@@ -31,7 +31,8 @@ class Problem(NamedTuple):
     def draw(self, n: int, noise: float = 0.1, random_state: Seed = None) -> tuple[Array, Array, Solution]:
         """n uniform points X, observations y with this standard deviation, and the solution that they come from."""
         rng = _checks.generator(random_state)
-        truth, X = self.solution(rng), uniform(self.variety.basis, n, rng)
+        truth = self.solution(rng)
+        X = uniform(self.variety.basis, n, rng)
         return X, truth(X) + noise * rng.standard_normal(n), truth
 
 
@@ -67,7 +68,8 @@ def diffusion(
 
     `trials` counts along t and x: collocation points, or cells and Fourier functions.
     """
-    t, x = (0, 2 * math.pi), (-math.pi, math.pi)
+    t = (0, 2 * math.pi)
+    x = (-math.pi, math.pi)
     decay = Exponential("t", t, c * np.arange(1, d_t + 1) ** 2)
     basis = Exponential("t", t, [0.0]) + decay * Fourier("x", x, d_x, constant=False)
     if weak:

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from pilr import _checks
-from pilr._types import Array, Seed
+from pilr._types import TINY, Array, Seed
+from pilr.discrete.penalty import SystemPenalty
 from pilr.linalg.matrices import apply, dense
 from pilr.linalg.solver import Solver
 from pilr.variety import Variety
-from pilr.variety.penalty import Linearized
 
 #: Up to this many coefficients the effective dimension is computed exactly.
 EXACT_LIMIT = 20_000
+#: Entries of the dense vectors that are solved for at once (32 MB).
+PIECE = 2**22
 
 
 class Estimate(float):
@@ -29,8 +31,9 @@ class PIKernel:
         if not isinstance(variety, Variety) or not variety.is_linear:
             raise ValueError(f"PIKernel needs the Variety of a linear equation, got {variety!r}")
         self.variety = variety
-        self.xi, self.nu = _checks.number(xi, "xi", least=1e-300), _checks.number(nu, "nu", least=0, allow_inf=True)
-        self._solver = Solver(None, Linearized(variety.system))
+        self.xi = _checks.number(xi, "xi", least=TINY)
+        self.nu = _checks.number(nu, "nu", least=0, allow_inf=True)
+        self._solver = Solver(None, SystemPenalty(variety.system))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PIKernel, (self.variety, self.xi, self.nu)
@@ -41,9 +44,10 @@ class PIKernel:
         right = left if Y is None else self.variety.design(Y)
         if right.shape[0] > left.shape[0]:
             return self(Y, X).T
-        _checks.require_memory(16.0 * left.shape[0] * right.shape[0], "The kernel matrix", "pass fewer points")
-        prior, out = self._solver.prior(self.nu / self.xi), np.empty((right.shape[0], left.shape[0]))
-        step = 2**22 // left.shape[1] + 1
+        _checks.require_memory(2 * 8.0 * left.shape[0] * right.shape[0], "The kernel matrix", "pass fewer points")
+        prior = self._solver.prior(self.nu / self.xi)
+        out = np.empty((right.shape[0], left.shape[0]))
+        step = PIECE // left.shape[1] + 1
         for a in range(0, len(out), step):
             out[a : a + step] = apply(left, prior.inverse(dense(right[a : a + step]))) / self.xi
         return (out + out.T) / 2 if Y is None else out.T
@@ -60,10 +64,11 @@ class PIKernel:
         rows = system.mean_square_root() if X is None else self.variety.design(X)
         rows = rows if X is None else rows / math.sqrt(rows.shape[0] / system.fields)
         rows = rows.T @ rows if printed else rows
-        factor = Solver(rows, self._solver.penalty).factor(self.xi, self.nu)
+        factor = Solver(rows, self._solver.problem.penalty).factor(self.xi, self.nu)
         if min(rows.shape) <= EXACT_LIMIT:
             return Estimate(factor.trace())
-        rng, probes = _checks.generator(random_state), _checks.count(probes, "probes", least=2)
+        rng = _checks.generator(random_state)
+        probes = _checks.count(probes, "probes", least=2)
         signs = (rng.choice([-1.0, 1.0], (1, rows.shape[0])) for _ in range(probes))
         traces = [float(np.sum(z * apply(rows, factor.solve(z, None)))) for z in signs]
         result = Estimate(np.mean(traces))

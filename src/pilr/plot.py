@@ -11,7 +11,7 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.linalg.matrices import checked, dense
 from pilr.regression import PILR
-from pilr.regression.observations import read_targets
+from pilr.regression.reading import read_targets
 from pilr.variety import Variety
 
 
@@ -53,7 +53,9 @@ def fit(
 
     `at` fixes the other axes, as in `at={"t": 0.5}`, and the data within 2% of that slice are shown.
     """
-    basis, fields, at = model.variety.basis, model.variety.fields, dict(at or {})
+    basis = model.variety.basis
+    fields = model.variety.fields
+    at = dict(at or {})
     k = fields.index(_checks.choice(field or fields[0], "field", fields))
     fixed = [_checks.choice(axis, "an axis of `at`", basis.axes) for axis in at]
     free = [axis for axis in basis.axes if axis not in fixed]
@@ -63,14 +65,16 @@ def fit(
         )
     lines = {axis: np.linspace(*basis.domain[axis], 400 if len(free) == 1 else 120) for axis in free}
     mean, std = _surface(model, lines | {axis: np.array([x]) for axis, x in at.items()}, k)
-    places, values = [np.empty(0)] * len(free), np.empty(0)
+    places = [np.empty(0)] * len(free)
+    values = np.empty(0)
     if X is not None:
         points = basis.read(X)
         values = read_targets(y, fields, len(points[free[0]]))[k]
         shown = ~np.isnan(values)
         for axis, x in at.items():
             shown &= np.abs(points[axis] - x) <= 0.02 * np.ptp(basis.domain[axis])
-        places, values = [points[axis][shown] for axis in free], values[shown]
+        places = [points[axis][shown] for axis in free]
+        values = values[shown]
     ax = _axes(ax)
     if len(free) == 1:
         (line,) = ax.plot(lines[free[0]], mean, label=label)
@@ -98,9 +102,11 @@ def singular_values(subject: Any, ax: Any = None, around: int = 20) -> Any:
         values = subject.singular_values()
         tolerance = subject.dimension().tolerance or values[0] * subject.n_coefficients * np.finfo(float).eps
     else:
-        values, tolerance = np.linalg.svdvals(dense(checked(subject, "the matrix"))), linalg.rank(subject).tolerance
+        values = np.linalg.svdvals(dense(checked(subject, "the matrix")))
+        tolerance = linalg.rank(subject).tolerance
     rank = int(np.count_nonzero(values > tolerance))
-    ax, tolerance = _axes(ax), tolerance or 1e-300
+    ax = _axes(ax)
+    tolerance = tolerance or 1e-300
     # A logarithmic scale cannot show exact zeros, so they sit at a floor.
     floored = np.maximum(values, 1e-6 * tolerance)
     for part, marker, label in (
@@ -118,7 +124,8 @@ def singular_values(subject: Any, ax: Any = None, around: int = 20) -> Any:
 
 def errors(x: Any, series: Mapping[str, Any], xlabel: str = "d", ax: Any = None) -> Any:
     """Error against d, n or d_V. Each series has shape (len(x),), or (len(x), repeats) for a mean and its range."""
-    x, ax = _checks.real_array(x, "x"), _axes(ax)
+    x = _checks.real_array(x, "x")
+    ax = _axes(ax)
     for label, values in series.items():
         values = _checks.real_array(values, label)
         if values.ndim not in (1, 2) or len(values) != len(x):

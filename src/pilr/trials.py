@@ -1,6 +1,7 @@
 """Trials: the pairs (psi_k, mu_k) against which the residual is measured."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +51,11 @@ class Quadrature:
                 self.factors.append(sp.csr_array(rules[axis][1][None, :]))
                 self.grams.append(sp.csr_array([[rules[axis][1].sum()]]))
                 self.points = tensor([self.points, {axis: rules[axis][0]}])
+
+    @property
+    def size(self) -> int:
+        """The number of trial functions."""
+        return math.prod(factor.shape[0] for factor in self.factors)
 
     def integrate(self, values: Matrix, absolute: bool = False) -> Matrix:
         """W @ values, for a vector or a matrix; |W| @ values if `absolute`."""

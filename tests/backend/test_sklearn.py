@@ -11,7 +11,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from pilr import PILR, Collocation, Equation, Functions, Variety, gallery, linalg
-from pilr.variety.rows import DenseRows, SparseRows
+from pilr.discrete.rows import DenseRows, SparseRows
 
 
 class AnyColumns(PILR):

@@ -8,72 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from reference import error
+from stored_models import MODELS, PROBES, fitted, source
 
 import pilr
-from pilr import (
-    PILR,
-    Axis,
-    BSpline,
-    Chebyshev,
-    Collocation,
-    Condition,
-    Equation,
-    Functions,
-    Grid,
-    RandomFeatures,
-    Unknown,
-    UnknownField,
-    Variety,
-    gallery,
-)
 
-STORED = Path(__file__).with_name("format1.npz")
-PROBES = np.array([[0.1, 0.2], [0.5, 0.9], [0.8, 0.4]])
-
-
-def source(x):
-    return np.sin(x)
-
-
-def rich_variety():
-    grid = Grid(
-        t=Axis(0, 1, 8, scheme="midpoint"),
-        x=Axis.from_nodes(np.linspace(0, 1, 8) ** 1.2),
-        mask=lambda t, x: t + x < 1.95,
-    )
-    params = {
-        "c": Unknown(0.2, (0, None)),
-        "f": UnknownField(BSpline("x", (0, 1), 4)),
-        "s": source,
-        "a": np.ones((1, 8)),
-    }
-    return Variety(
-        Equation("u_t = c*a*u_xx + f + s - u^2", params), grid, conditions=[Condition("u_x = 0", on=lambda x: x == 0)]
-    )
-
-
-VARIETIES = {
-    "rich": rich_variety,
-    "heat": lambda: gallery.heat(30, 6).variety.select(slice(3, None)),
-    "weak": lambda: gallery.diffusion(2, weak=True, trials=(4, 4)).variety,
-    "features": lambda: Variety(
-        Equation("u_t = u_x"),
-        RandomFeatures({"t": (0, 1), "x": (0, 1)}, 9) + Functions({"t": (0, 1)}, ["t"]),
-        Collocation({"x": [0, 1], "t": [0.5, 1]}),
-    ),
-    "system": lambda: Variety(
-        Equation(["u_t = v_x", "v_t = u_x"], fields=["u", "v"]), Chebyshev("t", (0, 1), 5) * Chebyshev("x", (0, 1), 5)
-    ),
-}
-
-
-def fitted(name):
-    variety, rng = VARIETIES[name](), np.random.default_rng(0)
-    X = 0.85 * rng.random((90, 2))
-    y = np.exp(-X[:, :1]) * np.cos(3 * X[:, 1:]) + 0.01 * rng.standard_normal((90, len(variety.fields)))
-    return PILR(variety, **({"xi": np.array([1e-6, 1e-4]), "nu": [1, np.inf], "cv": 3} if name == "heat" else {})).fit(
-        X, y
-    )
+STORED = Path(__file__).with_name("stored") / "format1.npz"
 
 
 def summary(model):
@@ -89,21 +28,22 @@ def summary(model):
     return np.concatenate([np.ravel(part) for part in (*model.predict(PROBES, return_std=True), *numbers)])
 
 
-@pytest.mark.parametrize("name", VARIETIES)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "own basis"])
 def test_round_trips(name, tmp_path):
     model, path = fitted(name), tmp_path / "my modèl"
     pilr.save(model, path)
     assert os.listdir(tmp_path) == [path.name]
-    for copy in (pilr.load(path, {"s": source}), pickle.loads(pickle.dumps(model)) if name != "rich" else model):
+    for copy in (pilr.load(path, {"s": source}), pickle.loads(pickle.dumps(model))):
         assert summary(copy) == pytest.approx(summary(model), rel=1e-7, abs=1e-12)
         assert np.array_equal(copy.coef_, model.coef_) and copy.solver_ == model.solver_
-        assert hasattr(copy, "cv_results_") == (name == "heat")
+        assert hasattr(copy, "cv_results_") == (name == "folds") and copy.report_ == model.report_
 
 
 def test_format_1_still_opens():
     model = pilr.load(STORED, {"s": source})
+    probes = [[0.1, 0.2], [0.5, 0.9], [0.8, 0.4]]
     expected = json.loads(STORED.with_suffix(".json").read_text())
-    assert error(np.array(model.predict(PROBES, return_std=True)), expected["prediction"]) < 1e-6
+    assert error(np.array(model.predict(probes, return_std=True)), expected["prediction"]) < 1e-6
     assert model.params_["c"] == expected["c"]
 
 
@@ -122,8 +62,31 @@ def test_callables_must_be_passed_again():
         pilr.load(STORED, {"s": lambda x: 9 * x})
 
 
-def rewritten(path, change):
-    arrays = dict(np.load(STORED))
+@pytest.fixture(scope="module")
+def present(tmp_path_factory):
+    path = tmp_path_factory.mktemp("present") / "model.npz"
+    pilr.save(fitted("rich"), path)
+    return path
+
+
+def test_the_header_is_standard_json_with_named_fields(present):
+    model = json.loads(np.load(present)["header"].tobytes(), parse_constant=pytest.fail)["model"]
+    assert list(model) == ["problem", "options", "measurements", "units", "fit", "cv_results", "report"]
+    infinity = {"$type": "float", "text": "inf"}
+    assert model["problem"]["equation"]["params"]["c"] == {"$type": "Unknown", "start": 0.2, "bounds": [0, infinity]}
+    assert model["measurements"][0]["count"] == 60 and "boundary_follows_equation" in model["problem"]["rules"]
+
+
+def test_a_rule_from_a_later_version_is_named(present, tmp_path):
+    path = rewritten(
+        tmp_path / "model.npz", lambda header, _: header["model"]["problem"]["rules"].append("new"), present
+    )
+    with pytest.raises(ValueError, match="rule 'new'.*upgrade"):
+        pilr.load(path, {"s": source})
+
+
+def rewritten(path, change, original=STORED):
+    arrays = dict(np.load(original))
     header = json.loads(arrays["header"].tobytes())
     change(header, arrays)
     np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
@@ -141,8 +104,8 @@ def test_truncated_foreign_and_newer_files(tmp_path):
         write()
         with pytest.raises(ValueError, match="not a file written by pilr.save"):
             pilr.load(path)
-    with pytest.raises(ValueError, match="version 3.*upgrade"):
-        pilr.load(rewritten(path, lambda header, _: header.update(version=3)))
+    with pytest.raises(ValueError, match="version 4.*upgrade"):
+        pilr.load(rewritten(path, lambda header, _: header.update(version=4)))
 
 
 @pytest.mark.parametrize(("slot", "value"), [(2, 0), (2, -1), (2, 2.5), (4, -1), (5, 0), (5, -1)])
@@ -167,7 +130,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_fuzzed_files_open_or_raise_value_error(tmp_path):
+def test_fuzzed_files_open_or_raise_value_error(tmp_path, present):
     """PILR_FUZZ_SECONDS prolongs the run."""
 
     def slots(node):
@@ -186,12 +149,13 @@ def test_fuzzed_files_open_or_raise_value_error(tmp_path):
             )
 
     seed, refused, end = 0, 0, time.monotonic() + float(os.environ.get("PILR_FUZZ_SECONDS", 0))
-    while seed < 300 or time.monotonic() < end:
+    while seed < 500 or time.monotonic() < end:
         rng = random.Random(seed := seed + 1)
         try:
-            pilr.load(rewritten(tmp_path / "model.npz", damage), {"s": source}).predict(PROBES, return_std=True)
+            model = pilr.load(rewritten(tmp_path / "model.npz", damage, rng.choice([STORED, present])), {"s": source})
+            model.predict(PROBES, return_std=True), str(model.report_)
         except (ValueError, MemoryError):
             refused += 1
         except Exception as failure:
             pytest.fail(f"seed {seed}: {failure!r}")
-    assert refused > 150
+    assert refused > 250

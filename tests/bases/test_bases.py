@@ -68,7 +68,7 @@ def test_periodic_axes_wrap_and_the_last_cell_extends():
 
 
 def test_smoothness_norm_is_the_stated_mean():
-    from pilr.variety.system import smoothness_root
+    from pilr.discrete.system import smoothness_root
 
     expected = np.mean((fine := np.linspace(1, 3, 100001)) ** 6 + (4 * 6 * fine) ** 2)
     for basis in (Chebyshev("x", (1, 3), 6), BSpline("x", (1, 3), 9), Grid(x=Axis(1, 3, 2000, accuracy=4))):

@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 from reference import error
 
-from pilr import PILR, Axis, Condition, Equation, Grid, Variety
-from pilr.linalg.cyclic import CyclicPrior
-from pilr.linalg.dense import compress_rows
+from pilr import PILR, Axis, Condition, Equation, Grid, Variety, report
+from pilr.discrete.penalty import SystemPenalty
 from pilr.linalg.matrices import triangle
-from pilr.linalg.modal import ModalPrior, ModalSubspace
 from pilr.linalg.solver import Solver
-from pilr.variety.penalty import Linearized
+from pilr.linalg.streaming import compress_rows
 
 
 def ring(nodes):
@@ -22,6 +20,12 @@ def problem(variety, n=70):
     low, high = np.array(list(variety.basis.domain.values())).T
     A, probes = (variety.design(rng.uniform(low, high, (count, len(low)))) for count in (n, 5))
     return A, probes, rng.standard_normal(A.shape[0]), variety.rhs()
+
+
+def solved(factor, y, b):
+    """The fit, and the name of its route."""
+    w, itinerary = factor.traced_solve(y[None], None if b is None else b[None])
+    return w[0], itinerary.route.name
 
 
 PERIODIC = {
@@ -38,11 +42,10 @@ PERIODIC = {
 def test_modes_at_any_smoothness(name, order, xi, ratio):
     variety = Variety(Equation(PERIODIC[name][0]), Grid(**PERIODIC[name][1]))
     A, probes, y, b = problem(variety)
-    ours, frontal = (Solver(A, Linearized(variety.system, order), route) for route in ("auto", "frontal"))
-    assert isinstance(ours.prior(ratio), ModalSubspace if ratio == np.inf else ModalPrior)
+    ours, frontal = (Solver(A, SystemPenalty(variety.system, order), route) for route in ("auto", "frontal"))
     fit, expected = (solver.factor(xi, xi * ratio) for solver in (ours, frontal))
     assert error(fit.solve(y[None], b[None]), expected.solve(y[None], b[None])) < 1e-7
-    assert fit.name == "reduced"
+    assert solved(fit, y, b)[1] == ("modal-basis" if ratio == np.inf else "modal-kernel")
     assert error(fit.variances(probes), expected.variances(probes)) < 1e-6
     assert fit.trace() == pytest.approx(expected.trace(), rel=1e-5)
     assert ours.curve(ratio, y, b).score(xi) == pytest.approx(frontal.curve(ratio, y, b).score(xi), rel=1e-5)
@@ -52,7 +55,7 @@ def test_modes_at_any_smoothness(name, order, xi, ratio):
 def test_modes_that_both_grow_and_decay_are_right_at_any_weight(ratio):
     variety = Variety(Equation("u_xx + u_yy = 0"), Grid(x=Axis(-1, 1, 60), y=ring(40)))
     A, _, y, _ = problem(variety)
-    fits = (Solver(A, Linearized(variety.system), route).factor(1e-3, 1e-3 * ratio) for route in ("auto", "frontal"))
+    fits = (Solver(A, SystemPenalty(variety.system), route).factor(1e-3, 1e-3 * ratio) for route in ("auto", "frontal"))
     assert error(*(fit.solve(y[None], None) for fit in fits)) < 1e-8
 
 
@@ -76,9 +79,11 @@ def test_cyclic_reduction_is_right_or_hands_over(name, order, xi):
     text, conditions, axes = LONG[name]
     variety = Variety(Equation(text), Grid(**axes), conditions=conditions)
     A, _, y, b = problem(variety)
-    ours, frontal = (Solver(A, Linearized(variety.system, order), route) for route in ("auto", "frontal"))
+    ours, frontal = (Solver(A, SystemPenalty(variety.system, order), route) for route in ("auto", "frontal"))
     for ratio in (1e-3, 1e3, 1e9, 1e15, 1e21, 1e27):
-        assert isinstance(ours.prior(ratio), CyclicPrior) or (ratio > 1 and name not in ("varying", "walls"))
+        with report.recording() as account, report.stage("prior"):
+            ours.prior(ratio).freedom()
+        assert account.stages["prior"].routes == ["cyclic"] or (ratio > 1 and name not in ("varying", "walls"))
         fits = (solver.factor(xi, xi * ratio).solve(y[None], b[None]) for solver in (ours, frontal))
         assert error(*fits) < 1e-7
         assert ours.curve(ratio, y, b).score(xi) == pytest.approx(frontal.curve(ratio, y, b).score(xi), rel=1e-6)
@@ -90,9 +95,10 @@ def test_stepping_keeps_its_digits_over_many_levels():
     A, _, y, _ = problem(variety)
     angles = 2 * np.arcsin(1 / steps) * np.arange(steps + 1)
     N = np.column_stack([np.cos(angles), np.sin(angles)])
-    fit = Solver(A, Linearized(variety.system)).factor(1e-6, np.inf)
+    fit = Solver(A, SystemPenalty(variety.system)).factor(1e-6, np.inf)
     expected = N @ np.linalg.solve((A @ N).T @ (A @ N) + 1e-6 * N.T @ N, y @ (A @ N))
-    assert error(fit.solve(y[None], None)[0], expected) < 1e-10 and fit.name == "reduced"
+    w, route = solved(fit, y, None)
+    assert error(w, expected) < 1e-10 and route == "stepping"
 
 
 @pytest.mark.parametrize(
@@ -109,16 +115,18 @@ def test_stepping_keeps_its_digits_over_many_levels():
 def test_long_recurrences_are_right_or_hand_over(text, time, space, order):
     variety = Variety(Equation(text), Grid(t=time, x=space))
     A, _, y, b = problem(variety)
-    fits = (Solver(A, Linearized(variety.system, order), route).factor(1e-5, np.inf) for route in ("auto", "frontal"))
+    fits = (
+        Solver(A, SystemPenalty(variety.system, order), route).factor(1e-5, np.inf) for route in ("auto", "frontal")
+    )
     assert error(*(fit.solve(y[None], b[None]) for fit in fits)) < (1e-7 if order < 4 else 1e-4)
 
 
 def test_conditions_far_lighter_than_the_equation():
     variety = Variety(Equation("u_tt = u_xx"), Grid(t=Axis(0, 1, 4000), x=Axis(-1, 1, 5)), conditions=WALLS)
     A, _, y, b = problem(variety)
-    heavy, exact = (Solver(A, Linearized(variety.system)).factor(1e-5, nu) for nu in (1e9, np.inf))
+    heavy, exact = (Solver(A, SystemPenalty(variety.system)).factor(1e-5, nu) for nu in (1e9, np.inf))
     assert error(heavy.solve(y[None], b[None]), exact.solve(y[None], b[None])) < 1e-7
-    assert (heavy.name, exact.name) == ("frontal", "reduced")
+    assert (solved(heavy, y, b)[1], solved(exact, y, b)[1]) == ("frontal-qr", "stepping")
 
 
 @pytest.mark.parametrize(("shrinks", "route"), [(0.0, "reduced"), (0.3, "frontal")])

@@ -1,9 +1,12 @@
 """Every route against normal equations in 150 digits."""
 
+import itertools
+import warnings
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from reference import error, heat_matrix, precise_fit
+from reference import dense, error, heat_matrix, precise_fit
 
 from pilr import (
     AccuracyWarning,
@@ -17,9 +20,11 @@ from pilr import (
     InconsistentError,
     Variety,
 )
+from pilr.discrete.penalty import SystemPenalty
 from pilr.linalg import factor, solve
+from pilr.linalg.route import Need, Stranded, Task, plan
+from pilr.linalg.routes import ROUTES
 from pilr.linalg.solver import Solver
-from pilr.variety.penalty import Linearized
 
 RING = Axis(-1, 1, 6, periodic=True)
 WALLS = [Condition("u = t", x=0), Condition("u_x = 1", x=1)]
@@ -82,13 +87,106 @@ def test_routes_agree_with_high_precision(name, order):
         mean, prior_logdet, _ = precise_fit(A[:0], y, variety.matrix(), xi, nu, b, L)
         misfit = y - A @ mean
         for route in ("auto", "dense", "frontal"):
-            solver = Solver(A, Linearized(variety.system, order), route)
+            solver = Solver(A, SystemPenalty(variety.system, order), route)
             fit = solver.factor(xi, nu)
             assert error(fit.solve(y[None], b[None])[0], w) < 1e-8, (route, nu)
             assert error(fit.variances(probes), variances) < 1e-6, (route, nu)
             score = solver.curve(nu / xi, y, b).score(xi)
             assert score.log_ratio == pytest.approx(logdet - prior_logdet, abs=1e-5), (route, nu)
             assert score.energy == pytest.approx(misfit @ (y - A @ w), rel=1e-6), (route, nu)
+
+
+#: For each route, some problems that it must take on its own: (variety, nu, and xi if it is not the usual one).
+ALONE = {
+    "stepping": [(name, np.inf) for name in ("explicit", "wave", "walls", "system", "box")] + [("explicit", np.inf, 0)],
+    "modal-basis": [(name, np.inf) for name in ("explicit", "advection, time last", "torus", "wide")],
+    "modal-kernel": [("explicit", np.inf), ("torus", 1e-3), ("wave", 1e8), ("acoustics", 1e-3), ("wide", 0)],
+    "cyclic": [("explicit", 1e8), ("walls", 1e-3), ("system", 1e-3), ("open", 0)],
+    "dense-cholesky": [("spline", 1e-3), ("open", 0)],
+    "dense-svd": [("chebyshev", 1e8), ("chebyshev product", np.inf), ("walls", 1e-3), ("chebyshev", np.inf, 0)],
+    "dense-qr": [("chebyshev", 1e8), ("chebyshev product", np.inf), ("chebyshev", 1e-3, 0)],
+    "frontal-kernel": [("open", np.inf), ("spline", 1e-3)],
+    "frontal-cholesky": [("box", 1e-6), ("open", 0)],
+    "frontal-qr": [("open", np.inf), ("growing", np.inf), ("box", 1e8), ("spline", 0)],
+    "frontal-least-norm": [("open", np.inf, 0), ("walls", 1e-3, 0), ("explicit", np.inf, 0)],
+}
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
+@pytest.mark.parametrize("order", [0, 2])
+def test_each_route_alone_agrees_with_high_precision(route, order):
+    for name, nu, xi in ((*case, 1e-4)[:3] for case in ALONE[route.name]):
+        variety, rng = VARIETIES[name](), np.random.default_rng(1)
+        low, high = np.array(list(variety.basis.domain.values())).T
+        A = variety.design(rng.uniform(low, high, (12, len(low))))
+        y, D, b, L = (
+            rng.standard_normal(A.shape[0]),
+            variety.matrix(),
+            variety.rhs(),
+            variety.system.smoothness_root(order),
+        )
+        w, logdet, variances = precise_fit(A, y, D, xi, nu, b, L, A)
+        solver = Solver(A, SystemPenalty(variety.system, order), route.family, routes=[route])
+        fit = solver.factor(xi, nu)
+        if Task.FIT in route.tasks:
+            assert error(fit.solve(y[None], b[None])[0], w) < 1e-8, name
+            assert fit.trace() == pytest.approx(variances.sum(), rel=1e-6), name
+        if Task.SPREAD in route.tasks:
+            assert error(fit.variances(A), variances) < (1e-6 if xi else 1e-5), name  # 1e-24 stands in for xi = 0
+            assert order or not xi or nu == np.inf or fit.logdet() == pytest.approx(logdet, abs=1e-6), name
+        if not xi:
+            continue
+        mean, prior_logdet, prior_variances = precise_fit(A[:0], y, D, xi, nu, b, L, A)
+        if Task.PRIOR in route.tasks:
+            prior = solver.prior(nu / xi)
+            assert np.abs(prior.mean(b[None])[0] - mean).max() < 1e-8 * np.abs(w).max(), name
+            assert error(np.diag(A @ prior.inverse(dense(A)).T) / xi, prior_variances) < 1e-7, name
+        if Task.SCORES in route.tasks:
+            score = solver.curve(nu / xi, y - A @ mean, None).score(xi)
+            assert score == pytest.approx(((y - A @ mean) @ (y - A @ w), logdet - prior_logdet), rel=1e-6), name
+
+
+def test_routes_have_their_own_names_and_give_a_cost_or_a_reason(monkeypatch):
+    assert len({route.name for route in ROUTES}) == len(ROUTES) == len(ALONE)
+    monkeypatch.delattr("pilr._native.Tree")  # a plan orders and factors nothing
+    for make, task, xi, nu in itertools.product(VARIETIES.values(), Task, (0, 1e-3), (0, 1, np.inf)):
+        variety = make()
+        problem = Solver(
+            variety.design(np.full((1, len(variety.basis.axes)), 0.4)), SystemPenalty(variety.system)
+        ).problem
+        suited, reasons = plan(ROUTES, problem, Need(task, xi if task in (Task.FIT, Task.SPREAD) else 1, nu))
+        assert suited and all(reasons.values()) and not problem.shared and not problem.priors(nu)
+        assert {route.name for route in suited} | set(reasons) == {r.name for r in ROUTES if task in r.tasks}
+
+
+@pytest.mark.parametrize("name", ["explicit", "walls", "open", "growing", "spline", "large chebyshev"])
+def test_the_route_does_not_depend_on_earlier_calls(name):
+    def solver():
+        large = Variety(Equation("u_t = u_x"), Chebyshev("t", (0, 1), 8) * Chebyshev("x", (0, 1), 8))
+        variety = VARIETIES.get(name, lambda: large)()
+        A = variety.design(np.random.default_rng(0).random((12, len(variety.basis.axes))))
+        return Solver(A, SystemPenalty(variety.system))
+
+    y, used = np.cos(np.arange(12.0))[None], solver()
+    weights = list(itertools.product((1e-3, 1e-18, 0), (0, 1e-3, 1e12, np.inf)))
+    for xi, nu in weights + weights[::-1]:
+        kept = used.factor(xi, nu)
+        if xi:
+            used.curve(nu / xi, y[0], None).score(xi)
+        with warnings.catch_warnings(action="ignore"):
+            kept.variances(used.problem.design)
+            (w, itinerary), (fresh_w, fresh) = (f.traced_solve(y, None) for f in (kept, solver().factor(xi, nu)))
+        assert itinerary == fresh and np.array_equal(w, fresh_w), (xi, nu)
+
+
+def test_a_route_that_fails_hands_over_with_its_reason():
+    variety = VARIETIES["growing"]()
+    solver = Solver(variety.design([0.4]), SystemPenalty(variety.system))
+    _, (route, passed_over) = solver.factor(1e-3, np.inf).traced_solve(np.ones((1, 1)), None)
+    assert route.name == "frontal-qr" and "grow" in passed_over["stepping"]
+    solver.routes = ROUTES[:1]
+    with pytest.raises(Stranded, match="stepping: solutions grow"):
+        solver.factor(1e-3, np.inf).solve(np.ones((1, 1)), None)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +212,7 @@ def test_a_vanishing_xi_hides_nothing_that_the_data_see(name, order, xi, nu, n):
     L = variety.system.smoothness_root(order)
     w, _, variances = precise_fit(A, y, variety.matrix(), xi or 1e-65, nu, b, L, A)
     for route in ("auto", "dense", "frontal"):
-        fit = Solver(A, Linearized(variety.system, order), route).factor(xi, nu)
+        fit = Solver(A, SystemPenalty(variety.system, order), route).factor(xi, nu)
         assert error(fit.solve(y[None], b[None])[0], w) < 1e-6, route
         assert fit.trace() == pytest.approx(variances.sum(), abs=1e-3), route
 
@@ -123,7 +221,7 @@ def test_a_vanishing_xi_hides_nothing_that_the_data_see(name, order, xi, nu, n):
 def test_an_xi_that_is_lost_beside_contradicting_duplicates_is_reported(name):
     variety, rng = VARIETIES[name](), np.random.default_rng(0)
     A, y = variety.design(rng.random((4, 2))[[0, 1, 2, 3, 0]]), rng.standard_normal((1, 5))
-    fit = Solver(A, Linearized(variety.system, 2)).factor(1e-40, np.inf)
+    fit = Solver(A, SystemPenalty(variety.system, 2)).factor(1e-40, np.inf)
     with pytest.warns(AccuracyWarning, match="xi is lost in rounding"):
         (w,) = fit.solve(y, None)
     with pytest.warns(AccuracyWarning, match="xi is lost in rounding"):
@@ -138,7 +236,7 @@ def test_the_last_resort_does_not_take_rounding_for_constraints():
     variety, rng = Variety(Equation("u_t + u_x = 0"), basis), np.random.default_rng(0)
     X, y = rng.random((90, 2)), rng.standard_normal(90)
     A, waves = variety.design(X), np.exp(2j * np.pi * np.outer(X[:, 1] - X[:, 0], np.arange(-12, 13)))
-    (w,) = Solver(A, Linearized(variety.system, 8)).factor(0, np.inf).solve(y[None], None)
+    (w,) = Solver(A, SystemPenalty(variety.system, 8)).factor(0, np.inf).solve(y[None], None)
     assert error(A @ w, (waves @ np.linalg.lstsq(waves, y)[0]).real) < 1e-9
 
 
@@ -166,19 +264,18 @@ def test_the_last_resort_does_not_take_rounding_for_constraints():
 def test_structure_decides_the_route(name, nu, route):
     variety = VARIETIES[name]()
     A = variety.design(np.full((1, len(variety.basis.axes)), 0.4))
-    fit = Solver(A, Linearized(variety.system)).factor(1e-3, nu)
-    fit.solve(np.ones((1, A.shape[0])), None)
-    assert fit.name == route
+    fit = Solver(A, SystemPenalty(variety.system)).factor(1e-3, nu)
+    assert fit.traced_solve(np.ones((1, A.shape[0])), None)[1].route.family == route
 
 
 def test_scores_by_factorisation_match_the_dual_form(monkeypatch):
     variety, rng = VARIETIES["open"](), np.random.default_rng(0)
     A, y = variety.design(rng.random((30, 2))), rng.standard_normal(30)
     for ratio in (1.0, np.inf):
-        dual = Solver(A, Linearized(variety.system, 2)).curve(ratio, y, None).score(1e-3)
+        dual = Solver(A, SystemPenalty(variety.system, 2)).curve(ratio, y, None).score(1e-3)
         with monkeypatch.context() as patch:
-            patch.setattr("pilr.linalg.frontal.DUAL_LIMIT", 0)
-            assert Solver(A, Linearized(variety.system, 2)).curve(ratio, y, None).score(1e-3) == pytest.approx(
+            patch.setattr("pilr.linalg.routes.frontal.KERNEL_ROWS", 0)
+            assert Solver(A, SystemPenalty(variety.system, 2)).curve(ratio, y, None).score(1e-3) == pytest.approx(
                 dual, rel=1e-8
             )
 
@@ -222,9 +319,9 @@ def test_delayed_pivots_keep_the_accuracy_of_stepping(text, steps, nodes, thread
     grid = Grid(t=Axis(0, 1, steps, scheme="midpoint"), x=Axis(-1, 1, nodes, periodic=True))
     variety, rng = Variety(Equation(text), grid), np.random.default_rng(0)
     A, y = variety.design(rng.random((60, 2))), rng.standard_normal((1, 60))
-    found = [Solver(A, Linearized(variety.system), route).factor(1e-5, np.inf) for route in ("frontal", "reduced")]
+    found = [Solver(A, SystemPenalty(variety.system), route).factor(1e-5, np.inf) for route in ("frontal", "reduced")]
     assert error(*(fit.solve(y, None) for fit in found)) < 1e-9
-    assert [fit.name for fit in found] == ["frontal", "reduced"]
+    assert [fit.traced_solve(y, None)[1].route.family for fit in found] == ["frontal", "reduced"]
 
 
 @pytest.mark.parametrize("nu", [1e6, np.inf])
@@ -232,7 +329,7 @@ def test_free_boundaries_whose_columns_are_merged(nu):
     variety = Variety(Equation("u_t = u_xx + x"), Grid(t=Axis(0, 1, 120, scheme="backward"), x=Axis(0, 1, 6)))
     rng, b = np.random.default_rng(0), variety.rhs()
     A, probes, y = variety.design(rng.random((40, 2))), variety.design(rng.random((9, 2))), rng.standard_normal(40)
-    solvers = [Solver(A, Linearized(variety.system, 1), route) for route in ("frontal", "dense")]
+    solvers = [Solver(A, SystemPenalty(variety.system, 1), route) for route in ("frontal", "dense")]
     fits = [solver.factor(1e-4, nu) for solver in solvers]
     assert error(*(fit.solve(y[None], b[None]) for fit in fits)) < 1e-8
     assert error(*(fit.variances(probes) for fit in fits)) < 1e-7
@@ -247,7 +344,8 @@ def test_dense_columns_of_very_different_sizes(order):
     A, y = variety.design(rng.random((20, 2)) * (1e4, 1e-3)), rng.standard_normal(20)
     expected = precise_fit(A, y, variety.matrix(), 1e-4, 1.0, None, variety.system.smoothness_root(order))[0]
     assert (
-        error(Solver(A, Linearized(variety.system, order)).factor(1e-4, 1.0).solve(y[None], None)[0], expected) < 1e-6
+        error(Solver(A, SystemPenalty(variety.system, order)).factor(1e-4, 1.0).solve(y[None], None)[0], expected)
+        < 1e-6
     )
 
 

@@ -66,7 +66,8 @@ class Axis:
             )
         axis = cls(nodes[0], nodes[-1], len(nodes) - 1, periodic, scheme, accuracy)
         if np.abs(axis.ends - nodes).max() > 8 * EPS * np.abs(nodes).max():
-            axis.ends, axis.spacing = nodes, 0.0
+            axis.ends = nodes
+            axis.spacing = 0.0
         return axis
 
     @functools.cached_property

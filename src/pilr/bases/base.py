@@ -211,7 +211,8 @@ class _Pair(Basis):
     def __init__(self, left: Basis, right: Basis) -> None:
         left.check_combinable()
         right.check_combinable()
-        self.left, self.right = left, right
+        self.left = left
+        self.right = right
         self.domain = left.domain | right.domain
         self.is_local = left.is_local and right.is_local
 
@@ -270,7 +271,8 @@ class Product(_Pair):
         return kron(*roots)
 
     def constant(self) -> Array | None:
-        a, b = self.left.constant(), self.right.constant()
+        a = self.left.constant()
+        b = self.right.constant()
         return None if a is None or b is None else np.kron(a, b)
 
     def __repr__(self) -> str:
@@ -313,7 +315,8 @@ class OneAxis(Basis):
     """A basis of functions of one variable."""
 
     def __init__(self, axis: str, bounds: tuple[float, float], size: int) -> None:
-        self.axis, self.size = axis_name(axis), size
+        self.axis = axis_name(axis)
+        self.size = size
         self.bounds = _checks.interval(bounds, f"the interval of {axis}")
         self.length = self.bounds[1] - self.bounds[0]
         self.domain = {self.axis: self.bounds}

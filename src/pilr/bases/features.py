@@ -50,11 +50,13 @@ class RandomFeatures(_Scattered):
 
     def table(self, points: Points, orders: Orders) -> Array:
         inner = np.zeros((count_of(points), self.size))
-        factor, derivative = np.ones(self.size), np.polynomial.Polynomial([0, 1])
+        factor = np.ones(self.size)
+        derivative = np.polynomial.Polynomial([0, 1])
         for axis, slopes, centres in zip(self.axes, self.slopes, self.centres):
             inner += slopes * (points[axis][:, None] - centres)
             for _ in range(orders.get(axis, 0)):  # each derivative of tanh is a polynomial in tanh
-                factor, derivative = factor * slopes, derivative.deriv() * np.polynomial.Polynomial([1, 0, -1])
+                factor = factor * slopes
+                derivative = derivative.deriv() * np.polynomial.Polynomial([1, 0, -1])
         return factor * np.polynomial.polynomial.polyval(np.tanh(inner), derivative.coef)
 
 

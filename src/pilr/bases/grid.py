@@ -42,8 +42,10 @@ def stencils(lattice: Lattice, rules: Sequence[Rule], positions: Array) -> tuple
         for rule, x in zip(rules, positions.T)
     )
     _checks.require_memory(16.0 * len(positions) * width, "A table of stencils", "lower the accuracy")
-    columns, values = np.zeros((len(positions), width), np.int64), np.zeros((len(positions), width))
-    status, table = np.empty(len(positions), np.int8), np.array(rules, np.float64)
+    columns = np.zeros((len(positions), width), np.int64)
+    values = np.zeros((len(positions), width))
+    status = np.empty(len(positions), np.int8)
+    table = np.array(rules, np.float64)
     positions = _checks.kernel_array(positions)
 
     def work(a: int, b: int) -> None:
@@ -209,7 +211,8 @@ class Grid(Basis):
         k = self.axes.index(axis)
         order = min(order, self.shape[k] - 1)
         along = self.axis[axis]
-        rule, line = Rule(order, order + 1, order + 1), np.arange(along.size - order * (not along.periodic)) + order / 2
+        rule = Rule(order, order + 1, order + 1)
+        line = np.arange(along.size - order * (not along.periodic)) + order / 2
         if self.mask is None:  # every line along the axis has the same rows
             steps, weights, _ = stencils(lattice_of([along]), [rule], line[:, None])
             inner = math.prod(self.shape[k + 1 :])
@@ -221,7 +224,8 @@ class Grid(Basis):
             rules = [rule if j == k else Rule(0, 1, 1) for j in range(len(self.shape))]
             places = np.stack(np.meshgrid(*positions, indexing="ij"), axis=-1).reshape(-1, len(positions))
             columns, values, status = stencils(self.lattice, rules, places)
-            columns, values = columns[status == windows.CENTRED], values[status == windows.CENTRED]
+            columns = columns[status == windows.CENTRED]
+            values = values[status == windows.CENTRED]
         columns = columns.reshape(-1, columns.shape[-1])
         scale = (along.stop - along.start) ** order / math.sqrt(max(len(columns), 1))
         return Local(columns, (scale * values).reshape(columns.shape), self.size)

@@ -29,7 +29,8 @@ class BSpline(OneAxis):
         values = np.ones((len(x), 1))
         for degree in range(1, self.degree + 1):  # de Boor's recurrence; the last steps differentiate
             first = cell[:, None] + np.arange(self.degree - degree + 1, self.degree + 1)
-            low, high = self.knots[first], self.knots[first + degree]
+            low = self.knots[first]
+            high = self.knots[first + degree]
             share = values / (high - low)
             rise, fall = (degree, -degree) if degree > self.degree - order else (x[:, None] - low, high - x[:, None])
             values = np.zeros((len(x), degree + 1))

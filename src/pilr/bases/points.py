@@ -48,7 +48,8 @@ def tensor(sets: Iterable[Points]) -> dict[str, Array]:
     """Every combination of one point from each set; the last set varies fastest."""
     result: dict[str, Array] = {}
     for points in sets:
-        before, here = count_of(result), count_of(points)
+        before = count_of(result)
+        here = count_of(points)
         _checks.require_memory(8.0 * before * here * (len(result) + 2), "A tensor grid of points", "use fewer")
         result = {axis: np.repeat(x, here) for axis, x in result.items()}
         result |= {axis: np.tile(x, before) for axis, x in points.items()}

@@ -125,7 +125,8 @@ def _compile(text: str, scope: Scope, flux: FluxAccuracy) -> Form:
         known = lowering.symbols_in(expr, "axis", "constant", "varying", "weight")
         unknown = [s for s in known if lowering.atoms[s].kind != "axis" and lowering.atoms[s].name in scope.unknown]
         slopes = [lowering.partial(expr, {s: sympy.S.One}) for s in jets + unknown]
-        partials, inputs = slopes[: len(jets)], jets + known
+        partials = slopes[: len(jets)]
+        inputs = jets + known
         return Form(
             text,
             jets=tuple(lowering.atoms[s] for s in jets),

@@ -79,7 +79,8 @@ class Lowering:
     """Translates one text. `atoms` gives the meaning of each symbol in the result."""
 
     def __init__(self, text: str, scope: Scope) -> None:
-        self.text, self.scope = text, scope
+        self.text = text
+        self.scope = scope
         self.atoms: dict[Expr, Atom] = {}
         self._symbols: dict[Atom, Expr] = {}
         self._values = {"pi": math.pi, "π": math.pi}
@@ -193,7 +194,8 @@ class Lowering:
             inner_node, inner_axis, inner_order = self._diff_arguments(node.args)
             if inner_axis != axis:
                 break
-            node, order = inner_node, order + inner_order
+            node = inner_node
+            order = order + inner_order
         if order > syntax.MAX_ORDER:
             raise self.error(f"a derivative has order {order}", f"the limit is {syntax.MAX_ORDER}")
         inner = self.lower(node, tuple(0 if k == axis else p for k, p in enumerate(flux)))

@@ -11,6 +11,17 @@ import scipy.sparse as sp
 from pilr import _checks, _native
 from pilr._threads import get_threads
 from pilr._types import Array, Matrix
+from pilr.linalg.limits import WORTH_A_THREAD
+
+#: The kernels index rows and columns with 32-bit integers.
+INDEX_LIMIT = 2**31
+#: Inverse iteration takes up to this many steps, and stops once an estimate is over this share of the one before.
+ITERATIONS = 10
+SETTLED = 0.7
+#: A Gram matrix may be asymmetric or indefinite by this share, as one from quadrature is. Eigenvalues below the second
+#: share are its rounding, and count as zero.
+SLOPPY = 1e-10
+ROUNDING = 1e-15
 
 
 def checked(A: Any, name: str) -> Matrix:
@@ -39,7 +50,7 @@ def checked(A: Any, name: str) -> Matrix:
 
 def native(A: Matrix) -> tuple[Array, Array, Array, int]:
     """A canonical CSR matrix as the kernels take it."""
-    if max(A.shape) >= 2**31:
+    if max(A.shape) >= INDEX_LIMIT:
         raise ValueError(f"a sparse matrix of shape {A.shape} is past the limit of 2^31 rows or columns")
     return A.indptr.astype(np.int64, copy=False), A.indices.astype(np.int32, copy=False), A.data, A.shape[1]
 
@@ -107,7 +118,9 @@ def triangle(A: Array, threads: int | None = None) -> Array:
     """The R of A's QR factorisation."""
     if not A.size:
         return A[:0]
-    return _native.triangle(A if A.flags.forc else A.copy(), threads or (get_threads() if A.size > 10**5 else 1))
+    return _native.triangle(
+        A if A.flags.forc else A.copy(), threads or (get_threads() if A.size > WORTH_A_THREAD else 1)
+    )
 
 
 def rooted(L: Matrix | None, vectors: Array) -> Array:
@@ -138,23 +151,25 @@ def smallest_singular_value(
     solve: Callable[[Array], None], size: int, rng: np.random.Generator, least: int = 3
 ) -> float:
     """sigma_min of a triangle, by inverse iteration. `solve` applies (R'R)^-1 in place."""
-    x, value = rng.random((1, size)) - 0.5, math.inf
-    for step in range(10):
+    x = rng.random((1, size)) - 0.5
+    value = math.inf
+    for step in range(ITERATIONS):
         solve(x)
         growth = float(np.abs(x).max())
         if not 0 < growth < math.inf:
             return 0.0
         growth *= math.sqrt(np.einsum("ij,ij", x / growth, x / growth))
         x /= growth
-        previous, value = value, growth**-0.5
-        if step + 1 >= least and value > 0.7 * previous:
+        previous = value
+        value = growth**-0.5
+        if step + 1 >= least and value > SETTLED * previous:
             break
     return value
 
 
 def root_of(T: Matrix, name: str = "T") -> Matrix:
     """R with R'R = T, for a symmetric positive semidefinite T. It is banded if T is sparse, banded and definite."""
-    if abs(T - T.T).max() > 1e-10 * abs(T).max():
+    if abs(T - T.T).max() > SLOPPY * abs(T).max():
         raise ValueError(f"{name} is not symmetric; pass ({name} + {name}.T) / 2")
     size = T.shape[0]
     if sp.issparse(T):
@@ -162,13 +177,13 @@ def root_of(T: Matrix, name: str = "T") -> Matrix:
         width = int(np.max(upper.col - upper.row, initial=0))
         if width == 0 and upper.data.min(initial=0) >= 0:
             return sp.diags_array(np.sqrt(T.diagonal()), format="csr")
-        _checks.require_memory(32.0 * size * width, f"The band of {name}", "order its rows to narrow it")
+        _checks.require_memory(4 * 8.0 * size * width, f"The band of {name}", "order its rows to narrow it")
         band = np.zeros((width + 1, size))
         band[width + upper.row - upper.col, upper.col] = upper.data
         band, failed = scipy.linalg.lapack.dpbtrf(band)
         if not failed:
             return sp.dia_array((band[::-1], np.arange(width + 1)), shape=T.shape).tocsr()
     values, vectors = scipy.linalg.eigh(dense(T))
-    if values[0] < -1e-10 * values[-1]:
+    if values[0] < -SLOPPY * values[-1]:
         raise ValueError(f"{name} has the eigenvalue {values[0]:.3g}; it must be positive semidefinite")
-    return np.sqrt(np.where(values > 1e-15 * values[-1], values, 0))[:, None] * vectors.T
+    return np.sqrt(np.where(values > ROUNDING * values[-1], values, 0))[:, None] * vectors.T

@@ -1,92 +1,164 @@
-"""The interface of the routes that minimise |Aw - y|^2 + xi |Lw|^2 + nu |Dw - b|^2.
+"""What a route is, and the one function that walks a table of them."""
 
-Write H for the Hessian A'A + xi M, where M = L'L + (nu / xi) D'D is the precision of the prior. If nu is
-infinite, both are taken on the kernel of D. Vectors are the rows of an array, and b may be None for zero.
-"""
-
+import enum
+import functools
+import itertools
+import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
+from pilr import report
+from pilr._types import Array
+from pilr.errors import AccuracyWarning
+from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Unsuitable, remembered
+from pilr.linalg.problem import LeastSquares
 
-from pilr._types import Array, Matrix
-
-Answer = TypeVar("Answer")
-
-
-class Unsuitable(ValueError):
-    """This route cannot solve the problem accurately, so the next should be tried. The user sees the last one."""
-
-    def __str__(self) -> str:
-        return "the system is singular to working precision; check its scaling, or raise xi"
+Built = TypeVar("Built")
 
 
-class Doubtful(Unsuitable):
-    """An answer that rounding may have spoilt. It stands, with a warning, if no later route does better."""
+class Task(enum.Enum):
+    """The kinds of question, each with the words for it."""
 
-    def __init__(self, answer: Any) -> None:
-        self.answer = answer
-
-
-class Score(NamedTuple):
-    """With n observations, -2 log p(y) = n log(energy) + log_ratio, up to a constant."""
-
-    energy: float  # the least objective, less the least without data; it estimates the noise variance
-    log_ratio: float  # log det H - log det(xi M)
+    PRIOR = "prior"
+    SCORES = "likelihoods"
+    FIT = "fit"
+    SPREAD = "variances"
 
 
-class Curve(NamedTuple):
-    """The score as a function of xi, at one ratio nu / xi."""
+class Need(NamedTuple):
+    """A kind of question, at these weights. Priors and scores depend on the ratio alone, and have xi = 1."""
 
-    score: Callable[[float], Score]
-    top: float  # about the largest eigenvalue of A M^-1 A': at a larger xi the data are ignored
+    task: Task
+    xi: float
+    nu: float
+
+    @property
+    def ratio(self) -> float:
+        return self.nu / self.xi if self.xi else math.inf if self.nu else 0.0
+
+    @property
+    def has_prior(self) -> bool:
+        """Whether the ratio describes the penalty. It does not at xi = 0, unless nu is 0 or infinite too."""
+        return self.xi > 0 or self.nu in (0, math.inf)
 
 
-class Factor(ABC):
-    """H at one (xi, nu)."""
+class Route(ABC):
+    """One way to solve. It holds no state, and knows no other route. Whatever it builds may raise Unsuitable."""
 
+    #: Its own name, as the report shows it.
     name: str
-    design: Matrix
+    #: What `solver_` says of it: "dense", "frontal" or "reduced".
+    family: str
+    #: Routes of one form lose accuracy in the same way, so some refusals hold for them all.
+    form: str
+    tasks = frozenset(Task)
 
     @abstractmethod
-    def solve(self, y: Array, b: Array | None) -> Array:
-        """The minimiser for each row of y and b."""
+    def suits(self, problem: LeastSquares, need: Need) -> float | str:
+        """The rough cost in seconds, or the reason why not. It reads the structure, and factors nothing."""
 
-    @abstractmethod
-    def variances(self, rows: Matrix) -> Array:
-        """The diagonal of rows H^-1 rows'."""
+    def prior(self, problem: LeastSquares, ratio: float) -> Prior:
+        """For Task.PRIOR."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def logdet(self) -> float:
-        """log det H, for L = I."""
+    def curve(self, problem: LeastSquares, ratio: float, misfit: Array) -> Curve:
+        """For Task.SCORES. `misfit` is the data, less the design times the prior's mean."""
+        raise NotImplementedError
 
-    def shift(self, b: Array) -> Array:
-        """How the minimiser moves with b, to a few digits."""
-        return self.solve(np.zeros((len(b), self.design.shape[0])), b)
+    def factor(self, problem: LeastSquares, need: Need) -> Factor:
+        """For Task.FIT and Task.SPREAD."""
+        raise NotImplementedError
 
-    def trace(self) -> float:
-        """The trace of the hat matrix A H^-1 A'."""
-        try:
-            return float(self.variances(self.design).sum())
-        except Doubtful as doubt:
-            raise Doubtful(float(doubt.answer.sum())) from None
+    def kept_prior(self, problem: LeastSquares, ratio: float) -> Any:
+        """`prior`, made once for as long as the ratio stays."""
+        return remembered(problem.priors(ratio), self.name, lambda: self.prior(problem, ratio))
 
 
-class Prior(ABC):
-    """M at one ratio nu / xi, with the design."""
+class Itinerary(NamedTuple):
+    """The route that answered, and the reasons of those that were tried first or stand before it in the table."""
 
-    #: The dimension of the space in which w moves.
-    freedom: int
+    route: Route
+    passed_over: dict[str, str]
 
-    @abstractmethod
-    def mean(self, b: Array) -> Array:
-        """The w that minimises the penalty."""
 
-    @abstractmethod
-    def inverse(self, vectors: Array) -> Array:
-        """M^-1 times each vector."""
+class Stranded(ValueError):
+    """No route could answer."""
 
-    @abstractmethod
-    def curve(self, misfit: Array) -> Curve:
-        """The scores for the data, less the design times the mean. A score may raise Unsuitable."""
+
+def plan(routes: Sequence[Route], problem: LeastSquares, need: Need) -> tuple[list[Route], dict[str, str]]:
+    """The routes that suit, cheapest first, and the reasons of the others. Ties keep the order of the table."""
+    costs: dict[Route, float] = {}
+    reasons: dict[str, str] = {}
+    for route in routes:
+        if need.task not in route.tasks:
+            continue
+        if problem.family in ("dense", "frontal") and route.family != problem.family:
+            reasons[route.name] = f"solver={problem.family!r} was asked for"
+        elif isinstance(verdict := route.suits(problem, need), str):
+            reasons[route.name] = verdict
+        else:
+            costs[route] = verdict
+    return sorted(costs, key=costs.__getitem__), reasons
+
+
+class Walk(Generic[Built]):
+    """Questions to what the routes `build` at one (xi, nu). Threads may share one.
+
+    What is built is kept, but each question starts again from the cheapest route. So who answers it depends on the
+    problem and the question, and never on what was asked before.
+    """
+
+    def __init__(
+        self, routes: Sequence[Route], problem: LeastSquares, xi: float, nu: float, build: Callable[[Route], Built]
+    ) -> None:
+        self.routes = routes
+        self.problem = problem
+        self._plan = functools.cache(lambda task: plan(routes, problem, Need(task, xi, nu)))
+        self._build = build
+        self._built: dict[str, Built] = {}
+        self._lock = threading.Lock()
+
+    def ask(self, task: Task, question: Callable[[Built], Answer]) -> tuple[Answer, Itinerary]:
+        """The first answer that a route vouches for; or else the first doubtful one, with a warning."""
+        routes, unsuited = self._plan(task)
+        reasons: dict[str, str] = {}
+        barred: dict[str | None, str] = {}  # by form
+        doubtful = None
+
+        def itinerary(taken: Route) -> Itinerary:
+            ahead = itertools.takewhile(lambda route: route is not taken, self.routes)
+            return Itinerary(taken, {r.name: unsuited[r.name] for r in ahead if r.name in unsuited} | reasons)
+
+        with self.problem.threads():
+            for route in routes:
+                if route.form in barred:
+                    reasons[route.name] = barred[route.form]
+                    continue
+                try:
+                    with self._lock:
+                        built = remembered(self._built, route.name, functools.partial(self._build, route))
+                    answer = question(built)
+                except Unsuitable as refusal:
+                    if doubtful is None and isinstance(refusal, Doubtful):
+                        doubtful = (refusal.answer, itinerary(route))
+                    reasons[route.name] = barred[refusal.form] = refusal.reason
+                    continue
+                report.used(route.name)
+                return answer, itinerary(route)
+        if doubtful is None:
+            tried = "; ".join(f"{name}: {reason}" for name, reason in (reasons or unsuited).items())
+            raise Stranded(f"no route gives the {task.value} ({tried}). Check the problem's scaling, or raise xi")
+        report.used(doubtful[1].route.name)
+        report.warn(
+            "xi is lost in rounding where the data leave the fit undetermined, so the result may be inaccurate. "
+            "Raise xi, or give xi=0 for the fit of least norm",
+            AccuracyWarning,
+        )
+        return doubtful
+
+
+def priors(routes: Sequence[Route], problem: LeastSquares, ratio: float) -> Walk[Any]:
+    """A walk over the routes' priors at this ratio."""
+    return Walk(routes, problem, 1.0, ratio, lambda route: route.kept_prior(problem, ratio))

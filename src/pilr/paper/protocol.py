@@ -17,7 +17,8 @@ from pilr.regression import PILR
 from pilr.variety import Variety
 
 METHODS = ("ridge", "paper", "default")
-NOISE, TEST_POINTS = 0.1, 1000
+NOISE = 0.1
+TEST_POINTS = 1000
 
 
 @functools.lru_cache(maxsize=8)
@@ -36,7 +37,8 @@ def variety_of(cell: Cell, seed: int) -> Variety:
 def fits(cell: Cell, seed: int) -> tuple[dict[str, PILR], Array, Array, gallery.Solution]:
     """The three models, the data that they share, and the truth. The last third of the data validates."""
     X, y, truth = problem_of(cell.problem, cell.arguments).draw(cell.n * 3 // 2, NOISE, seed)
-    variety, grid = variety_of(cell, seed), np.logspace(-9, -2, 10)
+    variety = variety_of(cell, seed)
+    grid = np.logspace(-9, -2, 10)
     split: dict[str, Any] = {"cv": [(np.arange(cell.n), np.arange(cell.n, len(y)))], "refit": False}
     unconstrained = variety if variety.is_linear else Variety(Equation("u = 0"), variety.basis)
     models = {
@@ -51,7 +53,8 @@ def _trial(cell: Cell, seed: int) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         models, _, _, truth = fits(cell, seed)
-    variety, rng = models["default"].variety, np.random.default_rng([seed, 2])
+    variety = models["default"].variety
+    rng = np.random.default_rng([seed, 2])
     X = gallery.uniform(variety.basis, TEST_POINTS, rng)
     clean = truth(X)
     targets = {"clean": clean, "noisy": clean + NOISE * rng.standard_normal(TEST_POINTS)}

@@ -37,7 +37,8 @@ def table(rows: list[dict[str, Any]]) -> str:
 def _prediction(figure: Any) -> None:
     """Figure 1(c): 33 functions and 20 points."""
     models, X, y, truth = fits(Cell("", "oscillator", (("modes", 16),), 20), 0)
-    t, ax = np.linspace(0, 2 * np.pi, 400)[:, None], figure.subplots()
+    t = np.linspace(0, 2 * np.pi, 400)[:, None]
+    ax = figure.subplots()
     for name in ("ridge", "paper"):
         ax.plot(t, models[name].predict(t), label=LABELS[name], linewidth=1)
     ax.plot(t, truth(t), "k--", label="solution", linewidth=1)

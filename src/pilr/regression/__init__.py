@@ -1,4 +1,4 @@
-"""The estimator, its tuning, and its nonlinear solvers."""
+"""The scikit-learn face of the library: the estimator, its input, and cross-validation."""
 
 from pilr.regression.estimator import PILR
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,22 +10,36 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
-from pilr import _checks
+from pilr import _checks, report
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
 from pilr.bases.points import as_matrix, count_of
-from pilr.errors import AccuracyWarning
-from pilr.linalg.matrices import row_norms
-from pilr.linalg.solver import ROUTES
-from pilr.regression.fitting import Fit, Fitter, Settings
-from pilr.regression.observations import Data, Observations, read_targets, read_weights
-from pilr.regression.posterior import Posterior
-from pilr.regression.tuning import Request, highest_order
-from pilr.regression.validation import splits_of, validation_errors
+from pilr.inference import checks
+from pilr.inference.fitting import Fit, Fitter, Settings
+from pilr.inference.measurements import Readings, field_measurements
+from pilr.inference.posterior import Posterior
+from pilr.inference.tuning import Candidates, highest_order
+from pilr.linalg.newton import Status
+from pilr.linalg.solver import FAMILIES
+from pilr.regression.reading import read
+from pilr.regression.validation import Contest, splits_of, validation_errors
 from pilr.variety import Variety
 
+#: "auto" takes an order of smoothness from this range. Order 0 lets fast-decaying modes swing wildly, and one above 4
+#: seldom gains. The user may ask for up to the limit, past which even a global basis has no digits left.
+AUTO_ORDERS = range(2, 5)
+HIGHEST_ORDER = 8
+#: With `cv`, an "auto" xi is tried at these multiples of the likeliest.
+AROUND = [10 ** (k / 2) for k in range(-4, 5)]
+#: A tolerance below this is lost in rounding, and the square of a radius below that would underflow.
+LEAST_TOLERANCE = 1e-16
+LEAST_RADIUS = 1e-150
+#: `predict` tabulates this many points at a time on a local basis, and this many entries on a global one (32 MB).
+LOCAL_POINTS = 2**18
+GLOBAL_ENTRIES = 2**22
 
-def _candidates(value: Any, name: str, read: Callable[[Any, str], Any]) -> list[Any] | None:
+
+def _listed(value: Any, name: str, read: Callable[[Any, str], Any]) -> list[Any] | None:
     if isinstance(value, str):
         _checks.choice(value, f"{name}, if it is not a number or a list of numbers,", ["auto"])
         return None
@@ -45,6 +58,13 @@ def _progress(verbose: bool) -> Iterator[Callable[[], object]]:
 
     with tqdm(desc="fitting", unit=" factorisations") as bar:
         yield bar.update
+
+
+def _completed(account: report.Report, fit: Fit) -> report.Report:
+    account.route = "adam" if fit.itinerary is None else fit.itinerary.route.name
+    account.passed_over = {} if fit.itinerary is None else fit.itinerary.passed_over
+    account.outcome = "solved directly" if fit.outcome is None else f"the last search {fit.outcome.sentence}"
+    return account
 
 
 class PILR(RegressorMixin, BaseEstimator):
@@ -84,6 +104,18 @@ class PILR(RegressorMixin, BaseEstimator):
     coef_ : array (d,)
     xi_, nu_, smoothness_, solver_, converged_, n_iter_
     cv_results_ : dict of arrays "xi", "nu", "smoothness" and "error", with `cv`
+    report_ : Report
+        What the fit did: its route, starts, steps, seconds and warnings. Print it.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pilr import PILR, Axis, Equation, Grid, Unknown, Variety
+    >>> decay = Variety(Equation("u_t = -k*u", {"k": Unknown(1)}), Grid(t=Axis(0, 5, steps=100, scheme="midpoint")))
+    >>> t = np.linspace(0, 5, 40)
+    >>> model = PILR(decay).fit(t, 3 * np.exp(-0.7 * t) + np.random.default_rng(0).normal(0, 0.01, 40))
+    >>> print(f"k = {model.params_['k']:.2f}, u(1) = {model.predict([1.0])[0]:.2f}")
+    k = 0.70, u(1) = 1.49
     """
 
     def __init__(
@@ -119,25 +151,25 @@ class PILR(RegressorMixin, BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
-    def _request(self) -> Request:
+    def _candidates(self) -> Candidates:
         if not isinstance(self.variety, Variety):
             raise ValueError(
                 f"PILR takes a Variety, as in PILR(Variety(equation, basis)), got a {type(self.variety).__name__}"
             )
-        xi = _candidates(self.xi, "xi", functools.partial(_checks.number, least=0))
-        nu = _candidates(self.nu, "nu", functools.partial(_checks.number, least=0, allow_inf=True))
-        orders = _candidates(self.smoothness, "smoothness", functools.partial(_checks.count, least=0))
-        if xi is None or (orders and max(orders) > 2):
-            highest = min(highest_order(self.variety.basis), 8)
+        xi = _listed(self.xi, "xi", functools.partial(_checks.number, least=0))
+        nu = _listed(self.nu, "nu", functools.partial(_checks.number, least=0, allow_inf=True))
+        orders = _listed(self.smoothness, "smoothness", functools.partial(_checks.count, least=0))
+        if xi is None or (orders and max(orders) > AUTO_ORDERS[0]):
+            highest = min(highest_order(self.variety.basis), HIGHEST_ORDER)
             if orders and max(orders) > highest:
                 raise ValueError(
                     f"smoothness={max(orders)} would be lost in rounding on this basis; the limit here is {highest}"
                 )
-            orders = orders or list(range(2, min(highest, 4) + 1))
-        return Request(xi, nu, orders or [0])
+            orders = orders or [order for order in AUTO_ORDERS if order <= highest]
+        return Candidates(xi, nu, orders or [0])
 
-    def _settings(self, request: Request) -> Settings:
-        solver = _checks.choice(self.solver, "solver", (*ROUTES, "adam"))
+    def _settings(self, request: Candidates) -> Settings:
+        solver = _checks.choice(self.solver, "solver", (*FAMILIES, "adam"))
         if solver == "adam":
             if (
                 request.xi is None
@@ -155,74 +187,100 @@ class PILR(RegressorMixin, BaseEstimator):
         return Settings(
             solver,
             None if self.max_iter is None else _checks.count(self.max_iter, "max_iter"),
-            None if self.tol is None else _checks.number(self.tol, "tol", least=1e-16),
+            None if self.tol is None else _checks.number(self.tol, "tol", least=LEAST_TOLERANCE),
             self.solver_options,
-            None if self.radius is None else _checks.number(self.radius, "radius", least=1e-150, allow_inf=True),
+            None if self.radius is None else _checks.number(self.radius, "radius", least=LEAST_RADIUS, allow_inf=True),
         )
 
-    def _read(self, variety: Variety, X: Any, y: Any, sample_weight: Any) -> Data:
-        points = variety.basis.read(X)
-        return Data(
-            points, read_targets(y, variety.fields, count_of(points)), read_weights(sample_weight, count_of(points))
-        )
+    def _fitter(self, data: Readings, request: Candidates, settings: Settings, tick: Callable[[], object]) -> Fitter:
+        measurements = field_measurements(self.variety.basis, data)
+        uses = 1 if request.is_fixed else math.inf  # likelihoods need every decomposition, so the fit gets them free
+        return Fitter(self.variety.system, measurements, settings, request.xi is None, uses, tick)
 
-    def _validated(self, fitter: Fitter, data: Data, request: Request) -> tuple[Fit, dict[str, Array]]:
-        splits, choices = splits_of(self.cv, data, self.random_state), request.product()
+    @report.stage("validation")
+    def _validated(self, fitter: Fitter, data: Readings, request: Candidates) -> tuple[Fit, dict[str, Array]]:
+        splits = splits_of(self.cv, data, self.random_state)
+        listed = request.product()
         if request.xi is None or request.nu is None:
-            likeliest = fitter.tuned(request).posterior.choice
-            xi = request.xi or [likeliest.xi * 10 ** (k / 2) for k in range(-4, 5)]
-            around = Request(xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order])
-            choices = [choice._replace(weights=likeliest.weights) for choice in around.product()]
-        errors = validation_errors(
-            fitter.system, data, splits, request, choices, fitter.settings, self.n_jobs, fitter.tick
-        )
-        held = None
+            likeliest = fitter.tuned(request).posterior.hyper
+            xi = request.xi or [likeliest.xi * factor for factor in AROUND]
+            around = Candidates(xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order])
+            listed = [hyper._replace(term_weights=likeliest.term_weights) for hyper in around.product()]
+        contest = Contest(self.variety.system, data, listed, fitter.settings, fitter.natural)
+        errors = validation_errors(contest, splits, self.n_jobs, fitter.tick)
+        held_out = None
         if not self.refit:
-            train, held = (Observations.of(self.variety.basis, data.take(rows)) for rows in splits[0])
-            fitter = Fitter(fitter.system, train, fitter.settings, fitter.tick)
-        results = {
-            name: np.array([choice[k] for choice in choices]) for k, name in enumerate(("xi", "nu", "smoothness"))
-        }
-        fit = fitter.given(fitter.frame(request), choices[int(errors.argmin())], validation=held)
-        return fit, results | {"error": errors}
+            held_out = field_measurements(self.variety.basis, data.take(splits[0][1]))
+            fitter = contest.fitter(splits[0][0])
+        names = ("xi", "nu", "smoothness")
+        results = {name: np.array([hyper[k] for hyper in listed]) for k, name in enumerate(names)}
+        return fitter.given(listed[int(errors.argmin())], held_out=held_out), results | {"error": errors}
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "PILR":
         """Fit y, shape (n,) or (n, fields), at the points X, shape (n, axes). NaN in y means not observed.
 
         A DataFrame is matched by the names of its columns. Weights are inverse variances, up to a factor.
+
+        Returns the estimator itself.
         """
-        request = self._request()
-        settings, data = self._settings(request), self._read(self.variety, X, y, sample_weight)
         # Idle BLAS threads spin against ours, so only the steps that gain by them ask for them.
-        with blas_threads(False), _progress(self.verbose) as tick:
-            fitter = Fitter(self.variety.system, Observations.of(self.variety.basis, data), settings, tick)
-            fit, results = (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request)
-            choice, fit = fit.posterior.choice, fitter.within_radius(fit)
-        fitter.check(fit, request)
-        self._adopt(self.variety, fit, choice.xi)
-        if results is not None:
-            self.cv_results_ = results
-        if not fit.converged:
-            message = (
-                f"the fit did not converge in {fit.iterations} steps; "
-                "raise max_iter, start the unknowns nearer, or check the equation"
-            )
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        widths = row_norms(fit.posterior.theta_root)
-        if lost := [name for name, part in self.variety.system.unknowns.slices.items() if np.isinf(widths[part]).any()]:
-            message = (
-                f"the data do not determine {', '.join(map(repr, lost))}; fix a value, or observe where it matters"
-            )
-            warnings.warn(message, AccuracyWarning, stacklevel=2)
+        with report.recording() as account, blas_threads(False):
+            with report.stage("reading"):
+                request = self._candidates()
+                settings = self._settings(request)
+                data = read(self.variety, X, y, sample_weight)
+            with _progress(self.verbose) as tick:
+                with report.stage("reading"):
+                    fitter = self._fitter(data, request, settings, tick)
+                fit, results = (
+                    (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request)
+                )
+                xi = fit.posterior.hyper.xi  # a radius may add to it
+                fit = fitter.within_radius(fit)
+            with report.stage("checks"):
+                if fit.posterior.hyper.nu == math.inf and fit.converged:
+                    checks.check_constraints(fit.posterior, fit.family, is_demanded=request.nu is not None)
+                self._adopt(
+                    self.variety, fit.posterior, xi, fit.family, fit.converged, _completed(account, fit), results
+                )
+                if fit.outcome is not None and not fit.converged:
+                    remedy = "raise max_iter, " * (fit.outcome.status is Status.OUT_OF_STEPS)
+                    message = (
+                        f"the fit {fit.outcome.sentence}; {remedy}start the unknowns nearer, or check the equation"
+                    )
+                    report.warn(message, ConvergenceWarning, stacklevel=2)
+                checks.check_unknowns(fit.posterior)
         return self
 
-    def _adopt(self, variety: Variety, fit: Fit, xi: float) -> None:
-        self.__dict__.pop("cv_results_", None)
-        self._variety, self._posterior = variety, fit.posterior
-        self.coef_ = fit.posterior.point.w
-        self.xi_, self.nu_, self.smoothness_ = xi, fit.posterior.choice.nu, fit.posterior.choice.order
-        self.solver_, self.converged_, self.n_iter_ = fit.solver, bool(fit.converged), fit.iterations
+    def _adopt(
+        self,
+        variety: Variety,
+        posterior: Posterior,
+        xi: float,
+        family: str,
+        converged: bool,
+        account: report.Report,
+        cv_results: dict[str, Array] | None,
+    ) -> None:
+        self._variety = variety
+        self._posterior = posterior
+        self.coef_ = posterior.estimate.w
+        self.xi_ = xi
+        self.nu_ = posterior.hyper.nu
+        self.smoothness_ = posterior.hyper.order
+        self.solver_ = family
+        self.converged_ = converged
+        self.n_iter_ = max(account.steps, 1)
         self.n_features_in_ = len(variety.basis.axes)
+        self.report_ = account
+        self.__dict__.pop("cv_results_", None)
+        if cv_results is not None:
+            self.cv_results_ = cv_results
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "coef_" in state and "report_" not in state:
+            self.report_ = report.Report.unrecorded(self.solver_, self.n_iter_)
 
     @property
     def _fitted(self) -> Posterior:
@@ -233,12 +291,16 @@ class PILR(RegressorMixin, BaseEstimator):
     def predict(self, X: Any, return_std: bool = False, derivative: Any = None) -> Any:
         """The fitted function at X, shape (n,) or (n, fields), or a derivative such as "xx" or {"x": 2}.
 
-        With `return_std`, also its standard deviation, which leaves out the noise of a new observation.
+        With `return_std` it returns a pair: that, and its standard deviation, which leaves out the noise of a new
+        observation.
         """
-        posterior, basis, fields = self._fitted, self._variety.basis, len(self._variety.fields)
-        points, orders = basis.read(X), basis.orders(derivative)
+        posterior = self._fitted
+        basis = self._variety.basis
+        fields = len(self._variety.fields)
+        points = basis.read(X)
+        orders = basis.orders(derivative)
         out = np.empty((1 + return_std, count_of(points), fields))
-        step = 2**18 if basis.is_local else 2**22 // basis.size + 1
+        step = LOCAL_POINTS if basis.is_local else GLOBAL_ENTRIES // basis.size + 1
         for a in range(0, count_of(points), step):
             table = as_matrix(basis.table({axis: x[a : a + step] for axis, x in points.items()}, orders))
             out[0, a : a + step] = table @ self.coef_.reshape(fields, -1).T
@@ -251,12 +313,12 @@ class PILR(RegressorMixin, BaseEstimator):
         """R^2 on the observed values, averaged over the fields that have any."""
         from sklearn.metrics import r2_score  # slow to import
 
-        fields = self._fitted.system.fields
-        data = self._read(self._variety, X, y, sample_weight)
-        parts = {k: part for k in range(fields) if len((part := data.of_field(k)).targets[0])}
+        fields = self._fitted.objective.system.fields
+        data = read(self._variety, X, y, sample_weight)
+        parts = {k: part for k in range(fields) if len((part := data.of_column(k)).columns[0])}
         predicted = {k: self.predict(part.points).reshape(-1, fields)[:, k] for k, part in parts.items()}
         return float(
-            np.mean([r2_score(part.targets[0], predicted[k], sample_weight=part.weights) for k, part in parts.items()])
+            np.mean([r2_score(part.columns[0], predicted[k], sample_weight=part.weights) for k, part in parts.items()])
         )
 
     @property
@@ -268,7 +330,7 @@ class PILR(RegressorMixin, BaseEstimator):
     @property
     def residual_norm_(self) -> float:
         """sqrt(p' T p) at the fit."""
-        system = self._fitted.system.at(self._fitted.point.theta)
+        system = self._fitted.objective.system.at(self._fitted.estimate.theta)
         residual = system.residual(self.coef_)
         return float(np.linalg.norm(residual if system.weight_root is None else system.weight_root @ residual))
 
@@ -280,7 +342,7 @@ class PILR(RegressorMixin, BaseEstimator):
     @property
     def params_(self) -> dict[str, Any]:
         """The value of each Unknown, and a function of the coordinates for each UnknownField."""
-        return self._fitted.system.unknowns.values(self._fitted.point.theta)
+        return self._fitted.objective.system.unknowns.values(self._fitted.estimate.theta)
 
     @property
     def params_std_(self) -> dict[str, Any]:

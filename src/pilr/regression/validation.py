@@ -3,28 +3,30 @@
 import itertools
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
 
-from pilr import _checks
+from pilr import _checks, report
 from pilr._types import Array, Seed
-from pilr.regression.fitting import Fitter, Settings
-from pilr.regression.linear import Choice
-from pilr.regression.observations import Data, Observations
-from pilr.regression.tuning import Request
-from pilr.variety.system import System
+from pilr.discrete.system import System
+from pilr.inference.fitting import Fitter, Settings
+from pilr.inference.measurements import Readings, field_measurements
+from pilr.inference.objective import Hyperparameters, Objective
+
+#: scikit-learn takes seeds below this.
+SEEDS = 2**31
 
 Split = tuple[Array, Array]
 
 
-def splits_of(cv: Any, data: Data, random_state: Seed) -> list[Split]:
+def splits_of(cv: Any, data: Readings, random_state: Seed) -> list[Split]:
     from sklearn.model_selection import KFold, check_cv  # slow to import
 
     if isinstance(cv, Integral) and random_state is not None:
-        cv = KFold(cv, shuffle=True, random_state=int(_checks.generator(random_state).integers(2**31)))
-    splits = list(check_cv(cv).split(np.column_stack(list(data.points.values())), data.targets[0]))
+        cv = KFold(cv, shuffle=True, random_state=int(_checks.generator(random_state).integers(SEEDS)))
+    splits = list(check_cv(cv).split(np.column_stack(list(data.points.values())), data.columns[0]))
     if not splits:
         raise ValueError(
             f"cv={cv!r} gives no splits; pass a number of folds, a splitter, or a list of (train, test) indices"
@@ -32,36 +34,45 @@ def splits_of(cv: Any, data: Data, random_state: Seed) -> list[Split]:
     return splits
 
 
-def _errors(
-    system: System, data: Data, split: Split, request: Request, choices: Sequence[Choice], settings: Settings
-) -> list[float]:
-    train, test = (Observations.of(system.basis, data.take(rows)) for rows in split)
-    fitter = Fitter(system, train, settings)
-    frame = fitter.frame(request)
-    fits = (fitter.within_radius(fitter.given(frame, choice, validation=test)) for choice in choices)
-    return [float(test.misfits(fit.posterior.point.w) @ frame.field_scales**-2) for fit in fits]
+class Contest(NamedTuple):
+    """What every fold shares. `natural` is as in Fitter."""
+
+    system: System
+    data: Readings
+    listed: Sequence[Hyperparameters]
+    settings: Settings
+    natural: bool
+
+    def fitter(self, rows: Any) -> Fitter:
+        """For some rows of the data."""
+        measurements = field_measurements(self.system.basis, self.data.take(rows))
+        return Fitter(self.system, measurements, self.settings, self.natural, len(self.listed))
+
+    def errors(self, split: Split, part: slice) -> tuple[list[float], list[str]]:
+        """The validation errors of some candidates, and the warnings, which another process would otherwise keep."""
+        fitter = self.fitter(split[0])
+        units = fitter.objective.units._replace(offset=None)
+        test = Objective(self.system, field_measurements(self.system.basis, self.data.take(split[1])), units)
+        with report.recording() as account:
+            fits = (
+                fitter.within_radius(fitter.given(hyper, held_out=test.measurements)) for hyper in self.listed[part]
+            )
+            estimates = (fit.posterior.estimate for fit in fits)
+            return [test.misfit(units.to_v(w), theta) for w, theta, _ in estimates], account.warnings
 
 
 def validation_errors(
-    system: System,
-    data: Data,
-    splits: Sequence[Split],
-    request: Request,
-    choices: Sequence[Choice],
-    settings: Settings,
-    n_jobs: int | None,
-    tick: Callable[[], object],
+    contest: Contest, splits: Sequence[Split], n_jobs: int | None, tick: Callable[[], object]
 ) -> Array:
-    """The mean squared error of each choice, averaged over the splits."""
-    parts = min(-(-joblib.effective_n_jobs(n_jobs) // len(splits)), len(choices))
-    cuts = [len(choices) * k // parts for k in range(parts + 1)]
-    tasks = [
-        joblib.delayed(_errors)(system, data, split, request, choices[a:b], settings)
-        for split in splits
-        for a, b in itertools.pairwise(cuts)
-    ]
+    """The mean squared error of each candidate, averaged over the splits."""
+    count = len(contest.listed)
+    parts = min(-(-joblib.effective_n_jobs(n_jobs) // len(splits)), count)
+    cuts = [count * k // parts for k in range(parts + 1)]
+    tasks = [joblib.delayed(contest.errors)(split, slice(*cut)) for split in splits for cut in itertools.pairwise(cuts)]
     errors = []
-    for found in joblib.Parallel(n_jobs, return_as="generator")(tasks):
+    given = report.current().warnings
+    for found, warned in joblib.Parallel(n_jobs, return_as="generator")(tasks):
         errors += found
+        given += [line for line in warned if line not in given]
         tick()
     return np.nan_to_num(np.reshape(errors, (len(splits), -1)), nan=np.inf).mean(axis=0)

@@ -1,7 +1,12 @@
-"""Problems as JSON with arrays beside it. Objects are rebuilt by their constructors, which check what they get."""
+"""Values as standard JSON, with their arrays beside it.
 
+What JSON lacks is an object with a "$type". Its other keys are named fields, which for pilr's public classes are the
+arguments of their constructors. Those check what they get.
+"""
+
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -10,95 +15,124 @@ from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Axis, BSpline, Chebyshev, Exponential, Fourier, Functions, Grid, Indicator, RandomFeatures
 from pilr.bases.base import Product, Sum
+from pilr.discrete.known import Expansion
 from pilr.equation import Condition, Equation, Unknown, UnknownField
 from pilr.linalg.matrices import checked
 from pilr.trials import Collocation, Weak
-from pilr.variety.known import Expansion
 
-
-def _features(domain: Any, slopes: Array, centres: Array) -> RandomFeatures:
-    basis = RandomFeatures(domain, slopes.shape[1])
-    basis.slopes[:], basis.centres[:] = _checks.real_array(slopes, "slopes"), _checks.real_array(centres, "centres")
-    return basis
-
-
-def _axis(start: float, stop: float, steps: int, nodes: Array | None, *options: Any) -> Axis:
-    return Axis(start, stop, steps, *options) if nodes is None else Axis.from_nodes(nodes, *options)
-
-
-def _csr(data: Array, indices: Array, indptr: Array, shape: list[int]) -> Any:
-    return checked(sp.csr_array((data, indices, indptr), shape=tuple(shape)), "a stored matrix")
-
-
-#: For each class, the arguments that describe an object, and what makes one of them. The order is the file format.
-_CLASSES: dict[type, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
-    Axis: (
-        lambda a: [a.start, a.stop, a.steps, None if a.spacing else a.ends, a.periodic, a.scheme, a.accuracy],
-        _axis,
-    ),
-    Grid: (
-        lambda g: [g.axis, g.interpolation, g.mask],
-        lambda axes, how, mask: Grid(**axes, interpolation=how, mask=mask),
-    ),
-    Fourier: (lambda b: [b.axis, b.bounds, b.modes, b.period, b.size > 2 * b.modes], Fourier),
-    Exponential: (lambda b: [b.axis, b.bounds, b.rates], Exponential),
-    Chebyshev: (lambda b: [b.axis, b.bounds, b.size], Chebyshev),
-    BSpline: (lambda b: [b.axis, b.bounds, b.size, b.degree], BSpline),
-    Indicator: (lambda b: [b.axis, b.bounds, b.size], Indicator),
-    RandomFeatures: (lambda b: [b.domain, b.slopes, b.centres], _features),
-    Functions: (lambda b: [b.domain, b.functions], Functions),
-    Product: (lambda b: [b.left, b.right], Product),
-    Sum: (lambda b: [b.left, b.right], Sum),
-    Collocation: (lambda c: [c.points], Collocation),
-    Weak: (lambda w: [w.basis], Weak),
-    Equation: (lambda e: [e.texts, e.params, e.fields], Equation),
-    Condition: (lambda c: [c.text, c.on, c.where], lambda text, on, where: Condition(text, on, **where)),
-    Unknown: (lambda u: [u.start, u.bounds], Unknown),
-    UnknownField: (lambda u: [u.basis, u.start, u.bounds], UnknownField),
-    Expansion: (lambda e: [e.basis, e.coefficients], Expansion),
-    sp.csr_array: (lambda m: [m.data, m.indices, m.indptr, m.shape], _csr),
-}
-_MAKERS = {kind.__name__: make for kind, (_, make) in _CLASSES.items()}
-
-
-def encode(value: Any, arrays: dict[str, Array], name: str = "") -> Any:
-    """`value` for JSON. Its arrays are added to `arrays`, and a callable is replaced by its name."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        arrays[key := f"array{len(arrays)}"] = value
-        return {"array": key}
-    if isinstance(value, list | tuple | range):
-        return [encode(item, arrays) for item in value]
-    if isinstance(value, Mapping):
-        return {"dict": {key: encode(item, arrays, key) for key, item in value.items()}}
-    if type(value) in _CLASSES:
-        return {type(value).__name__: encode(_CLASSES[type(value)][0](value), arrays)}
-    if callable(value) and name and not hasattr(value, "domain"):
-        return {"callable": name}
-    raise ValueError(f"cannot save a {type(value).__name__}, which is none of pilr's own classes; use pickle")
+TYPE = "$type"
 
 
 class MissingCallable(ValueError):
     pass
 
 
+class _Type(NamedTuple):
+    """`make` takes the fields by name. Each is read from the attribute of its name, or by a function in `readers`."""
+
+    kind: type
+    make: Callable[..., Any]
+    fields: str
+    readers: Mapping[str, Callable[[Any], Any]] = {}
+
+
+def _axis(start: float, stop: float, steps: int, nodes: Array | None, **options: Any) -> Axis:
+    return Axis(start, stop, steps, **options) if nodes is None else Axis.from_nodes(nodes, **options)
+
+
+def _grid(axes: Mapping[str, Axis], interpolation: str, mask: Array | None) -> Grid:
+    return Grid(**axes, interpolation=interpolation, mask=mask)
+
+
+def _features(domain: Any, slopes: Array, centres: Array) -> RandomFeatures:
+    basis = RandomFeatures(domain, slopes.shape[1])
+    basis.slopes[:] = _checks.real_array(slopes, "slopes")
+    basis.centres[:] = _checks.real_array(centres, "centres")
+    return basis
+
+
+def _condition(text: str, on: Any, where: Mapping[str, float]) -> Condition:
+    return Condition(text, on, **where)
+
+
+def _csr(data: Array, indices: Array, indptr: Array, shape: list[int]) -> Any:
+    return checked(sp.csr_array((data, indices, indptr), shape=tuple(shape)), "a stored matrix")
+
+
+#: The names of types and fields are the file format.
+_TYPES = {
+    "Axis": _Type(
+        Axis,
+        _axis,
+        "start stop steps nodes periodic scheme accuracy",
+        {"nodes": lambda a: None if a.spacing else a.ends},
+    ),
+    "Grid": _Type(Grid, _grid, "axes interpolation mask", {"axes": lambda grid: grid.axis}),
+    "Fourier": _Type(
+        Fourier, Fourier, "axis bounds modes period constant", {"constant": lambda b: b.size > 2 * b.modes}
+    ),
+    "Exponential": _Type(Exponential, Exponential, "axis bounds rates"),
+    "Chebyshev": _Type(Chebyshev, Chebyshev, "axis bounds size"),
+    "BSpline": _Type(BSpline, BSpline, "axis bounds size degree"),
+    "Indicator": _Type(Indicator, Indicator, "axis bounds size"),
+    "RandomFeatures": _Type(RandomFeatures, _features, "domain slopes centres"),
+    "Functions": _Type(Functions, Functions, "domain functions"),
+    "Product": _Type(Product, Product, "left right"),
+    "Sum": _Type(Sum, Sum, "left right"),
+    "Collocation": _Type(Collocation, Collocation, "points"),
+    "Weak": _Type(Weak, Weak, "basis"),
+    "Equation": _Type(Equation, Equation, "text params fields", {"text": lambda equation: equation.texts}),
+    "Condition": _Type(Condition, _condition, "text on where"),
+    "Unknown": _Type(Unknown, Unknown, "start bounds"),
+    "UnknownField": _Type(UnknownField, UnknownField, "basis start bounds"),
+    "Expansion": _Type(Expansion, Expansion, "basis coefficients"),
+    "csr_array": _Type(sp.csr_array, _csr, "data indices indptr shape"),
+}
+_NAMES = {described.kind: name for name, described in _TYPES.items()}
+
+
+def encode(value: Any, arrays: dict[str, Array], name: str = "") -> Any:
+    """`value` for JSON. Its arrays are added to `arrays`, and a callable is replaced by its name."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {TYPE: "float", "text": str(value)}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        arrays[key := f"array{len(arrays)}"] = value
+        return {TYPE: "array", "name": key}
+    if isinstance(value, list | tuple | range):
+        return [encode(item, arrays) for item in value]
+    if isinstance(value, Mapping):
+        return {key: encode(item, arrays, key) for key, item in value.items()}
+    if type(value) in _NAMES:
+        _, _, fields, readers = _TYPES[_NAMES[type(value)]]
+        read = {field: readers[field](value) if field in readers else getattr(value, field) for field in fields.split()}
+        return {TYPE: _NAMES[type(value)]} | {field: encode(item, arrays) for field, item in read.items()}
+    if callable(value) and name and not hasattr(value, "domain"):
+        return {TYPE: "callable", "name": name}
+    raise ValueError(f"cannot save a {type(value).__name__}, which is none of pilr's own classes; use pickle")
+
+
 def decode(value: Any, arrays: Mapping[str, Array], callables: Mapping[str, Any]) -> Any:
+    """The value that `encode` was given, with tuples as lists."""
     if isinstance(value, list):
         return [decode(item, arrays, callables) for item in value]
     if not isinstance(value, dict):
         return value
-    ((kind, content),) = value.items()
+    fields = {key: decode(item, arrays, callables) for key, item in value.items()}
+    kind = fields.pop(TYPE, None)
+    if kind is None:
+        return fields
+    if kind == "float":
+        return float(fields["text"])
     if kind == "array":
-        return arrays[content]
-    if kind == "dict":
-        return {key: decode(item, arrays, callables) for key, item in content.items()}
+        return arrays[fields["name"]]
     if kind != "callable":
-        return _MAKERS[kind](*decode(content, arrays, callables))
-    if content not in callables:
+        return _TYPES[kind].make(**fields)
+    if (name := fields["name"]) not in callables:
         raise MissingCallable(
-            f"the parameter {content!r} was a callable; pass it again, as in load(path, params={{{content!r}: f}})"
+            f"the parameter {name!r} was a callable; pass it again, as in load(path, params={{{name!r}: f}})"
         )
-    return callables[content]
+    return callables[name]

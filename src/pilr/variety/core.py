@@ -1,7 +1,6 @@
 """The constraint variety V = {w : p(w) = 0}."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,23 +8,30 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from pilr import _checks
+from pilr import _checks, report
 from pilr._types import Array, Matrix, Seed
 from pilr.bases import Basis, Grid
+from pilr.discrete.equations import condition_term, equation_term
+from pilr.discrete.rules import TODAY, Rules
+from pilr.discrete.system import System
+from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Condition, Equation
 from pilr.equation.scope import scope_of
 from pilr.errors import AccuracyWarning
 from pilr.linalg.matrices import dense
 from pilr.trials import Collocation, Weak
-from pilr.variety import marching, sampling
-from pilr.variety.block import condition_block, equation_block
+from pilr.variety import projection, sampling, simulation
 from pilr.variety.dimension import Dimension, balanced, dimension, kernel_basis
-from pilr.variety.system import System, Unknowns
+
+#: An error shows a value whose text is shorter than this, and otherwise its type.
+SHOWN = 80
+#: A larger w is not searched for NaN, which would cost as much as the residual; a non-finite value shows in the result.
+CHECKED = 10**5
 
 
 def _require(value: Any, kind: Any, name: str, example: str) -> None:
     if not isinstance(value, kind):
-        shown = repr(value) if len(repr(value)) < 80 else f"a {type(value).__name__}"
+        shown = repr(value) if len(repr(value)) < SHOWN else f"a {type(value).__name__}"
         raise ValueError(f"{name} must be like {example}, got {shown}")
 
 
@@ -42,6 +48,14 @@ class Variety:
     trials : Collocation or Weak, optional
         By default a grid's own rows, or points that leave the equation its true freedom.
     conditions : list of Condition
+
+    Examples
+    --------
+    >>> from pilr import Axis, Equation, Grid, Variety
+    >>> grid = Grid(t=Axis(0, 1, steps=400, scheme="forward"), x=Axis(-1, 1, steps=20, periodic=True))
+    >>> heat = Variety(Equation("u_t = u_xx"), grid)
+    >>> heat.n_coefficients, heat.n_constraints, heat.dimension().value
+    (8020, 8000, 20)
     """
 
     equation: Equation
@@ -58,21 +72,32 @@ class Variety:
         trials: Collocation | Weak | None = None,
         conditions: Sequence[Condition] | Condition = (),
     ) -> None:
+        self._discretise(equation, basis, trials, conditions, TODAY)
+
+    @classmethod
+    def _under(cls, rules: Rules, kept: Array | None, *statement: Any) -> "Variety":
+        """The variety of a statement under these rules, with only the rows `kept`."""
+        variety = cls.__new__(cls)
+        variety._discretise(*statement, rules=rules)  # type: ignore[misc]
+        return variety if kept is None else variety.select(kept)
+
+    def _discretise(self, equation: Equation, basis: Basis, trials: Any, conditions: Any, rules: Rules) -> None:
         _require(equation, Equation, "equation", "Equation('u_t = u_xx')")
         _require(basis, Basis, "basis", "Grid(t=Axis(0, 1, steps=100)) or Chebyshev('t', (0, 1), 20)")
         _require(
             trials, Collocation | Weak | None, "trials", "Collocation(points) or Weak(basis); pass conditions by name"
         )
         listed: tuple[Any, ...] = tuple(conditions) if isinstance(conditions, list | tuple) else (conditions,)
-        scope, params = scope_of(equation, basis.axes), equation.params
-        blocks = [equation_block(text, scope, params, basis, trials) for text in equation.texts]
+        scope = scope_of(equation, basis.axes)
+        params = equation.params
+        terms = [equation_term(text, scope, params, basis, trials, rules) for text in equation.texts]
         for condition in listed:
             _require(condition, Condition, "each condition", "Condition('u = 0', x=0)")
-            blocks.append(condition_block(condition, scope, params, basis, blocks[: len(equation.texts)]))
-        used = {block.form.known[j].name for block in blocks for j in block.form.unknown}
+            terms.append(condition_term(condition, scope, params, basis, terms[: len(equation.texts)], rules))
+        used = {term.form.known[j].name for term in terms for j in term.form.unknown}
         if unused := [name for name in scope.unknown if name not in used]:
             raise ValueError(f"the unknown {unused[0]!r} appears in no equation or condition; remove it from params")
-        system = System(blocks, len(equation.texts), basis, len(scope.fields), Unknowns(params))
+        system = System(terms, len(equation.texts), basis, len(scope.fields), Unknowns(params), rules)
         self.__dict__.update(
             equation=equation, basis=basis, trials=trials, conditions=listed, fields=scope.fields, system=system
         )
@@ -89,18 +114,18 @@ class Variety:
         return other
 
     def with_params(self, **params: Any) -> "Variety":
-        """The same variety with some of the equation's parameters replaced."""
-        other = Variety(self.equation.with_params(**params), self.basis, self.trials, self.conditions)
-        return other if self.system.kept is None else other.select(self.system.kept)
+        """A new variety, with some of the equation's parameters replaced."""
+        statement = (self.equation.with_params(**params), self.basis, self.trials, self.conditions)
+        return Variety._under(self.system.rules, self.system.kept, *statement)
 
     @property
     def n_coefficients(self) -> int:
-        """d."""
+        """d, the length of w."""
         return self.system.width
 
     @property
     def n_constraints(self) -> int:
-        """K."""
+        """K, the number of rows of p."""
         return self.system.size
 
     @property
@@ -111,10 +136,11 @@ class Variety:
     @property
     def degree(self) -> float:
         """The degree of p as a polynomial in w, once denominators are cleared; infinite if it is none."""
-        return max(block.form.cleared_degree for block in self.system.blocks)
+        return max(term.form.cleared_degree for term in self.system.terms)
 
     def _points(self, w: Any, name: str = "w", batch: bool = True) -> Array:
-        w, size = np.asarray(w), self.n_coefficients
+        w = np.asarray(w)
+        size = self.n_coefficients
         if (
             isinstance(self.basis, Grid)
             and w.shape == self.basis.shape
@@ -122,8 +148,7 @@ class Variety:
             and w.shape[-1] != size
         ):
             w = self.basis.flatten(w)
-        # A non-finite w shows in the result; looking for one first would cost as much as the residual.
-        w = w if w.dtype == np.float64 and w.size > 10**5 else _checks.real_array(w, name)
+        w = w if w.dtype == np.float64 and w.size > CHECKED else _checks.real_array(w, name)
         if w.ndim not in (1, 1 + batch) or w.shape[-1] != size:
             raise ValueError(f"{name} has shape {w.shape}; it must be ({size},){f' or (N, {size})' * batch}")
         return _checks.kernel_array(w)
@@ -192,7 +217,10 @@ class Variety:
         return kernel_basis(self.system, self._points(w, batch=False))
 
     def singular_values(self, at: Any = None) -> Array:
-        """Those of the scaled Jacobian by which `dimension` decides, at a point or a sample. It is a dense SVD."""
+        """The singular values, largest first, of the scaled Jacobian by which `dimension` decides.
+
+        It is taken at a point or a sample, by a dense SVD.
+        """
         if at is None and (self.system.unknowns.size or not self.is_linear):
             at = self.sample(1, 0)[0]
         w = None if at is None else self._points(at, "at", batch=False)
@@ -206,6 +234,8 @@ class Variety:
         Points off the variety and singular points are reported and do not decide. `tol` is the cut on the singular
         values of the scaled Jacobian. Each Unknown adds a coordinate, and an UnknownField one for each function.
         `n_jobs` are joblib's workers for the samples.
+
+        Returns a Dimension, with the `value` and whether it is `ambiguous`.
         """
         points = None if at is None else np.atleast_2d(self._points(at, "at"))
         return dimension(
@@ -216,21 +246,33 @@ class Variety:
         """w, by stepping from `initial`: a number, an array or a callable, or a dict such as {"u": ..., "u_t": ...}.
 
         Boundary nodes follow the conditions, at the first level too. An unstable scheme gives a StabilityWarning.
+
+        Returns w, shape (d,).
+
+        >>> from pilr import Axis, Equation, Grid, Variety
+        >>> Variety(Equation("u_t = -u"), Grid(t=Axis(0, 1, steps=2, scheme="forward"))).simulate(8)
+        array([8., 4., 2.])
         """
-        return marching.simulate(self.system, self.fields, initial)
+        return simulation.simulate(self.system, self.fields, initial)
 
     def sample(self, n: int, random_state: Seed = None, n_jobs: int | None = None) -> Array:
         """n random points of the variety, shape (n, d). A linear variety's are standard normal within it."""
         return sampling.sample(self.system, _checks.count(n, "n"), _checks.generator(random_state), n_jobs)
 
     def project(self, w: Any) -> Array:
-        """The point of the variety nearest to w, or to each of a batch; for a nonlinear variety, locally nearest."""
+        """The point of the variety nearest to w, or to each of a batch, in w's shape.
+
+        For a nonlinear variety it is the nearest locally.
+
+        >>> from pilr import Axis, Equation, Grid, Variety
+        >>> Variety(Equation("u_x = 0"), Grid(x=Axis(0, 1, steps=2, scheme="forward"))).project([1, 2, 6])
+        array([3., 3., 3.])
+        """
         w = _checks.real_array(self._points(w), "w")
-        points, settled = sampling.project(self.system, np.atleast_2d(w))
-        if not settled:
-            warnings.warn(
-                "the result is on the variety, but may not be its nearest point", AccuracyWarning, stacklevel=2
-            )
+        points, unsettled = projection.project(self.system, np.atleast_2d(w))
+        if unsettled:
+            message = f"the result is on the variety, but may not be its nearest point: the search {unsettled.sentence}"
+            report.warn(message, AccuracyWarning, stacklevel=2)
         return points.reshape(w.shape)
 
     def __repr__(self) -> str:

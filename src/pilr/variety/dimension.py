@@ -1,7 +1,6 @@
 """d_V: the number of coordinates, less the rank of the Jacobian."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,21 +8,31 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from pilr import _checks
+from pilr import _checks, report
 from pilr._types import EPS, Array, Matrix, Seed
+from pilr.discrete.levels import recurrence_of
+from pilr.discrete.penalty import SystemPenalty
+from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, AmbiguousRankWarning
-from pilr.linalg.decision import Rank, Rule, default_rule
-from pilr.linalg.dense_rank import dense_null_space
+from pilr.linalg.limits import LEAST_ROUNDINGS
 from pilr.linalg.matrices import csr, reciprocal, row_norms, scaled
 from pilr.linalg.penalty import equilibration
-from pilr.linalg.ranks import ranks_of, warn_if_ambiguous
-from pilr.linalg.sparse_rank import echelon, has_independent_rows, sparse_null_space
-from pilr.variety import sampling
-from pilr.variety.levels import recurrence_of
-from pilr.variety.penalty import Linearized
-from pilr.variety.system import System
+from pilr.linalg.ranks.batches import ranks_of, warn_if_ambiguous
+from pilr.linalg.ranks.decision import Rank, Rule, default_rule
+from pilr.linalg.ranks.dense import dense_null_space
+from pilr.linalg.ranks.sparse import echelon, has_independent_rows, sparse_null_space
+from pilr.variety import projection, sampling
 
+#: Random points at which a nonlinear variety is examined. Almost every one is regular, so a few are enough.
 SAMPLES = 5
+#: A user's point may be off the variety by this share of its terms, as one in single precision is.
+NEARLY_ON = 1e-6
+#: The neighbour of a point lies this share of its size away, which is far enough to lift a singularity.
+NEIGHBOUR = 0.03
+#: Past this many rows, finding the recurrence is quicker than assembling every row.
+MANY_ROWS = 20_000
+#: The column of an unknown is scaled up by no more than the reciprocal of this, so that rounding stays rounding.
+FAINTEST_UNKNOWN = 1e-4
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,9 @@ class Dimension:
 def balanced(system: System, J: Matrix, w: Array | None, tol: float | None) -> tuple[Matrix, Rule, Array]:
     """J scaled so that rounding has the same size everywhere, its tolerance, and the factors of its columns."""
     if sp.issparse(J):
-        terms = system.magnitude(w) if any(block.quadrature for block in system.blocks) else J
-        rows, columns = reciprocal(row_norms(terms)), np.ones(system.width)
+        terms = system.magnitude(w) if any(term.quadrature for term in system.terms) else J
+        rows = reciprocal(row_norms(terms))
+        columns = np.ones(system.width)
         if system.fields > 1:  # fields may be in any units
             sizes = row_norms(csr(scaled(terms, rows).T)).reshape(system.fields, -1).max(axis=1)
             columns = np.repeat(reciprocal(sizes), system.basis.size)
@@ -61,14 +71,14 @@ def balanced(system: System, J: Matrix, w: Array | None, tol: float | None) -> t
     else:
         terms = system.magnitude(w)
         rows, columns = equilibration(terms)
-        share = max(*J.shape, 16) * EPS
+        share = max(*J.shape, LEAST_ROUNDINGS) * EPS
         rule = Rule(share * float(row_norms(scaled(terms, rows, columns).T).max()), share)
     J = scaled(J, rows, columns)
     if w is not None and system.unknowns.size:
         G = system.sensitivity(w) * rows[:, None]
         # A column may be rounding alone, so it is measured against what a like change of w does.
         G *= np.where(system.unknowns.start == 0, 1, np.abs(system.unknowns.start)) / (np.abs(w / columns).max() or 1)
-        G /= np.maximum(row_norms(G.T), 1e-4)
+        G /= np.maximum(row_norms(G.T), FAINTEST_UNKNOWN)
         J = sp.hstack([J, sp.csr_array(G)], format="csr") if sp.issparse(J) else np.hstack([J, G])
     return J, rule if tol is None else Rule(tol), columns
 
@@ -81,12 +91,13 @@ def _finite_jacobian(system: System, w: Array | None) -> Matrix:
 
 
 def _ranks(system: System, points: list[Array | None], tol: float | None, rng: np.random.Generator) -> list[Rank]:
-    proof, proved = Rank(system.size, False, math.inf, 0.0, "echelon"), list[bool]()
+    proof = Rank(system.size, False, math.inf, 0.0, "echelon")
+    proved = list[bool]()
 
     def by_levels() -> bool:
         return bool((recurrence := recurrence_of(system)) and has_independent_rows(recurrence))
 
-    is_large = system.size > 20_000  # below that, assembling every row is quicker than finding the recurrence
+    is_large = system.size > MANY_ROWS
     if tol is None and is_large and by_levels():
         return [proof] * len(points)
 
@@ -110,7 +121,7 @@ def kernel_basis(system: System, w: Array | None) -> Array:
     system = system.without_unknowns()
     if system.basis.is_local:
         (result,) = _ranks(system, [w], None, np.random.default_rng(0))
-        basis = sparse_null_space(Linearized(system, 0, w), system.width - result.value)
+        basis = sparse_null_space(SystemPenalty(system, 0, w), system.width - result.value)
     else:
         matrix, rule, columns = balanced(system, _finite_jacobian(system, w), w, None)
         basis, result = dense_null_space(np.ascontiguousarray(matrix), rule, 0)
@@ -121,7 +132,7 @@ def kernel_basis(system: System, w: Array | None) -> Array:
 
 def _on_variety(system: System, points: Array) -> list[bool]:
     errors = np.array([system.violation(w) for w in points])
-    off = np.flatnonzero(~(errors <= 100 * sampling.ON_VARIETY))
+    off = np.flatnonzero(~(errors <= NEARLY_ON))
     if off.size:
         message = (
             f"{off.size} of {len(points)} points of `at` are off the variety (first: row {off[0]}, with a residual of "
@@ -129,7 +140,7 @@ def _on_variety(system: System, points: Array) -> list[bool]:
         )
         if off.size == len(points):
             raise ValueError(f"{message}; pass variety.project(at), or leave `at` out")
-        warnings.warn(f"{message}; they are ignored", AccuracyWarning, stacklevel=4)
+        report.warn(f"{message}; they are ignored", AccuracyWarning, stacklevel=4)
     return [k not in off for k in range(len(points))]
 
 
@@ -139,7 +150,7 @@ def dimension(system: System, at: Array | None, tol: float | None, random_state:
     if system.is_linear and not system.unknowns.size:
         ranks = deciding = _ranks(system, [None], tol, rng)
         if ranks[0].value < system.size and system.rhs() is not None:
-            sampling.project(system, np.zeros((1, system.width)))  # raises if the variety is empty
+            projection.project(system, np.zeros((1, system.width)))  # raises if the variety is empty
     else:
         points = sampling.sample(system, SAMPLES, rng, n_jobs) if at is None else at
         valid = [True] * SAMPLES if at is None else _on_variety(system, at)
@@ -148,13 +159,15 @@ def dimension(system: System, at: Array | None, tol: float | None, random_state:
         if at is not None and max(result.value for result in deciding) < system.size:
             # The rank rises next to a singular point, so a neighbour is examined too.
             w = points[valid.index(True)]
-            near = w + 0.03 * (np.abs(w).max() or 1) * sampling.smooth_fields(system, 1, rng)[0]
-            moved = sampling.project(system, near[None])[0][0] if system.is_linear else sampling.restore(system, near)
+            near = w + NEIGHBOUR * (np.abs(w).max() or 1) * sampling.smooth_fields(system, 1, rng)[0]
+            moved = (
+                projection.project(system, near[None])[0][0] if system.is_linear else projection.restore(system, near)
+            )
             deciding += [] if moved is None else _ranks(system, [moved], tol, rng)
     best = max(deciding, key=lambda result: (result.value, result.gap))
     nullities = tuple(coordinates - result.value for result in ranks)
     if any(result.value < best.value for result in deciding):
-        warnings.warn(
+        report.warn(
             f"the samples give the nullities {nullities}; "
             f"those above {coordinates - best.value} are taken for singular "
             "points, and do not decide the dimension",

@@ -1,0 +1,104 @@
+"""The values of a form's known atoms at its rows: coordinates, parameters and flux weights."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pilr import _checks
+from pilr._kernels.windows import fornberg
+from pilr._types import Array, Matrix
+from pilr.bases import Basis
+from pilr.bases.points import Orders, Points, as_matrix
+from pilr.bases.sampling import call
+from pilr.discrete.placement import Placement, orders_of
+from pilr.equation import Unknown, UnknownField
+from pilr.equation.scope import Atom
+
+#: A callable is differenced on this many points, at this share of the domain for each order of the derivative. The
+#: eighth-order error is then below the rounding, which is about 1e-13.
+POINTS = 9
+STEP = 1e-3
+
+
+class Expansion:
+    """A function in a basis: what an UnknownField becomes once it is fitted. Call it by axis name or in order."""
+
+    def __init__(self, basis: Basis, coefficients: Array) -> None:
+        self.basis = basis
+        self.coefficients = coefficients
+
+    def design(self, *args: Any, **kwargs: Any) -> tuple[Matrix, tuple[int, ...]]:
+        """The basis at the given coordinates, and the shape to which they broadcast."""
+        given = dict(zip(self.basis.axes, args)) | kwargs
+        if len(args) > len(self.basis.axes) or any(axis not in given for axis in self.basis.axes):
+            raise ValueError(f"this function takes the coordinates {', '.join(self.basis.axes)}, one array each")
+        columns = np.broadcast_arrays(*(_checks.real_array(given[axis], axis) for axis in self.basis.axes))
+        return self.basis(np.column_stack([x.ravel() for x in columns])), columns[0].shape
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        design, shape = self.design(*args, **kwargs)
+        return (design @ self.coefficients).reshape(shape)
+
+    def __repr__(self) -> str:
+        return f"Expansion({self.basis!r})"
+
+
+def table_at(basis: Basis, placement: Placement, atom: Atom) -> tuple[Matrix, tuple[int, ...]]:
+    """The table of another basis, over some of the axes, where the atom is read; and the shape of those places."""
+    points = placement.points(atom)
+    orders = orders_of(atom, placement.basis)
+    for axis in basis.axes:
+        _checks.choice(axis, f"an axis of {atom.name}'s basis", points)
+    columns = np.broadcast_arrays(*(points[axis] for axis in basis.axes))
+    inside = basis.read(np.column_stack([x.ravel() for x in columns]), f"the places where {atom.name} is needed")
+    own = {axis: order for axis, order in orders.items() if axis in basis.domain}
+    return as_matrix(basis.table(inside, basis.orders(own))) * float(own == orders), columns[0].shape
+
+
+def _derivative(function: Callable[..., Any], points: Points, orders: Orders, basis: Basis, what: str) -> Array:
+    """A derivative of a callable, by eighth-order differences that stay within the domain."""
+    choices = []
+    for axis, order in orders.items():
+        low, high = basis.domain[axis]
+        size = POINTS + 2 * (order // 2)
+        x = points[axis]
+        step = (high - low) * STEP * order
+        weights = np.empty((size, size))
+        work = np.empty((size, order + 1))
+        for centre in range(size):
+            fornberg(np.arange(size, dtype=float) - centre, size, order, work)
+            weights[centre] = work[:, order] / step**order
+        below = np.clip(size // 2, size - 1 - np.floor((high - x) / step), np.floor((x - low) / step))
+        below = np.clip(below, 0, size - 1).astype(int)
+        choices.append([(axis, x + (k - below) * step, weights[below, k]) for k in range(size)])
+    total = np.zeros(())
+    centre_value = call(function, points, what)
+    for picked in itertools.product(*choices):
+        moved = {**points, **{axis: x for axis, x, _ in picked}}
+        total = total + math.prod(w for _, _, w in picked) * (call(function, moved, what) - centre_value)
+    return total
+
+
+def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> Any:
+    """The atom at the rows. An unknown takes its start."""
+    if atom.kind == "weight":
+        return placement.flux_weight(atom)
+    if atom.kind == "axis":
+        return placement.points(atom)[atom.name]
+    value = params[atom.name]
+    what = f"the parameter {atom.name!r}"
+    if isinstance(value, Unknown | UnknownField):
+        return np.float64(0 if any(atom.orders) else value.start)
+    if isinstance(value, float):
+        return np.float64(value)
+    if isinstance(value, Expansion):
+        table, shape = table_at(value.basis, placement, atom)
+        return (table @ value.coefficients).reshape(shape)
+    if not callable(value):
+        return _checks.real_array(placement.read_array(atom, value), atom.name)
+    if any(atom.orders):
+        return _derivative(value, placement.points(atom), orders_of(atom, placement.basis), placement.basis, what)
+    return call(value, placement.points(atom), what)

@@ -1,0 +1,104 @@
+"""A system, linearised and weighted, as the plain description that `linalg` solves with."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from pilr._types import Array, Matrix
+from pilr.discrete.levels import recurrence_of
+from pilr.discrete.system import System
+from pilr.linalg.matrices import csr, scaled
+from pilr.linalg.penalty import Penalty
+from pilr.linalg.recurrence import Recurrence
+
+
+class SystemPenalty(Penalty):
+    """D = sqrt(T) diag(weights) J(w) diag(scales), with one weight for each term and one scale for each field."""
+
+    def __init__(
+        self,
+        system: System,
+        order: int = 0,
+        w: Array | None = None,
+        weights: Array | None = None,
+        scales: Array | None = None,
+    ) -> None:
+        self.system = system
+        self.order = order
+        self.w = w
+        self.weights = weights
+        self.scales = scales
+        self.size = system.width
+        self.is_sparse = system.basis.is_local
+        if system.is_linear and weights is None and scales is None:
+            self.shared = system.shared
+        self.is_reused = not system.is_linear or system.unknowns.size > 0
+        self.may_be_circulant = not any(term.form.varies for term in system.terms) and (
+            sum(not system.basis.wraps(axis) for axis in system.basis.axes) == 1 < len(system.basis.axes)
+        )
+
+    def _weighted(self, matrix: Matrix, absolute: bool = False) -> Matrix:
+        system = self.system
+        if self.weights is not None or self.scales is not None:
+            rows = None if self.weights is None else system.per_row(self.weights)
+            matrix = scaled(matrix, rows, None if self.scales is None else np.repeat(self.scales, system.basis.size))
+        root = system.weight_root
+        return matrix if root is None else (abs(root) if absolute else root) @ matrix
+
+    def side(self, values: Array) -> Array:
+        """Residuals, or columns of them, weighted like the rows of D."""
+        if self.weights is not None:
+            values = (values.T * self.system.per_row(self.weights)).T
+        return values if self.system.weight_root is None else self.system.weight_root @ values
+
+    def with_order(self, order: int) -> "SystemPenalty":
+        """The same constraints, and the work done on them, under another norm."""
+        if order == self.order:
+            return self
+        other = SystemPenalty(self.system, order, self.w, self.weights, self.scales)
+        other.shared = self.shared
+        return other
+
+    def without_norm(self) -> "SystemPenalty":
+        return self.with_order(0)
+
+    @functools.cached_property
+    def constraints(self) -> Matrix:
+        if "constraints" not in self.shared:
+            matrix = self._weighted(self.system.matrix(self.w))
+            self.shared["constraints"] = csr(matrix) if self.is_sparse else matrix
+        return self.shared["constraints"]
+
+    @functools.cached_property
+    def root(self) -> Matrix | None:
+        return self.system.smoothness_root(self.order)
+
+    @property
+    def is_smoothed(self) -> bool:
+        return self.order > 0
+
+    @property
+    def point_size(self) -> int:  # type: ignore[override]
+        basis = self.system.basis  # a second derivative takes two nodes more than a value
+        stencil = math.prod(basis.resolution(axis) + 2 for axis in basis.axes)
+        return max(Penalty.point_size, self.system.fields * stencil)
+
+    @property
+    def floor(self) -> float:  # type: ignore[override]
+        return self.system.root_floor(self.order)
+
+    @property
+    def ordering(self) -> dict[str, Any]:
+        return self.system.ordering if self.is_reused else {}
+
+    def places(self) -> Array | None:
+        return self.system.places()
+
+    def magnitude(self) -> Array | None:
+        return None if self.is_sparse else self._weighted(self.system.magnitude(self.w), absolute=True)
+
+    @functools.cached_property
+    def recurrence(self) -> Recurrence | None:
+        return recurrence_of(self.system, self.order, self.weights, self.scales)

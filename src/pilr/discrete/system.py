@@ -1,0 +1,182 @@
+"""All the rows of a variety together."""
+
+import copy
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr._types import TINY, Array, Matrix
+from pilr.bases import Basis, Grid
+from pilr.bases.base import stack
+from pilr.discrete.rules import Rules
+from pilr.discrete.terms import FormTerm
+from pilr.discrete.unknowns import Unknowns
+from pilr.linalg.matrices import block_diagonal, csr, root_of, row_norms
+from pilr.trials import Quadrature
+
+#: Trial functions whose product is below this share of their squares are orthogonal but for rounding.
+ORTHOGONAL = 1e-14
+#: The least eigenvalue of a basis's Gram matrix, as a share of its least diagonal entry: for each axis of a spline,
+#: and for a global basis, whose `mean_square_root` has a floor of this size.
+SPLINE_FLOOR = 0.01
+GLOBAL_FLOOR = 1e-18
+
+
+class System:
+    """The terms' rows one after another, or those of them that are `kept`. The first few are the `equations`."""
+
+    def __init__(
+        self, terms: Sequence[FormTerm], equations: int, basis: Basis, fields: int, unknowns: Unknowns, rules: Rules
+    ) -> None:
+        self.terms = list(terms)
+        self.equations = equations
+        self.basis = basis
+        self.fields = fields
+        self.unknowns = unknowns
+        self.rules = rules
+        self.kept: Array | None = None
+        self.width = fields * basis.size
+        self.is_linear = all(term.form.is_linear for term in terms)
+        self._cache: dict[Any, Any] = {}  # of what depends neither on theta nor on the rows kept
+        #: Work on this very system, which fits share. A copy starts without it.
+        self.shared: dict[Any, Any] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(term.size for term in self.terms) if self.kept is None else len(self.kept)
+
+    @property
+    def ordering(self) -> dict[str, Any]:
+        return self._cache.setdefault("ordering", {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_cache": {}, "shared": {}}
+
+    def _changed(self, **changes: Any) -> "System":
+        other = copy.copy(self)
+        other.__dict__.update(changes, _cache=self._cache)
+        return other
+
+    def without_unknowns(self) -> "System":
+        """The unknowns held at their present values."""
+        return self._changed(unknowns=Unknowns({})) if self.unknowns.size else self
+
+    def select(self, rows: Array) -> "System":
+        other = self._changed(kept=rows if self.kept is None else self.kept[rows])
+        other.__dict__.pop("weight_root", None)
+        return other
+
+    def joined(self, parts: Sequence[Matrix]) -> Matrix:
+        """Vectors or matrices, one for each term, as one over the kept rows."""
+        whole = parts[0] if len(parts) == 1 else np.concatenate(parts) if parts[0].ndim == 1 else stack(parts)
+        return whole if self.kept is None else whole[self.kept]
+
+    def per_row(self, values: Sequence[float] | Array) -> Array:
+        """One value for each term, repeated over its rows."""
+        return self.joined([np.repeat(values, [term.size for term in self.terms])])
+
+    def residual(self, w: Array) -> Array:
+        return self.joined([term.value(w) for term in self.terms])
+
+    def jacobian(self, w: Array | None) -> Matrix:
+        if not self.size:
+            return sp.csr_array((0, self.width)) if self.basis.is_local else np.empty((0, self.width))
+        return self.joined([term.jacobian(w) for term in self.terms])
+
+    def matrix(self, w: Array | None) -> Matrix:
+        """The Jacobian, not to be modified: that of a linear system is assembled once."""
+        if not self.is_linear:
+            return self.jacobian(w)
+        if "matrix" not in self.shared:
+            self.shared["matrix"] = self.jacobian(None)
+        return self.shared["matrix"]
+
+    def magnitude(self, w: Array | None) -> Matrix:
+        if not self.size:
+            return self.jacobian(w)
+        return self.joined([term.magnitude(w) for term in self.terms])
+
+    def rhs(self) -> Array | None:
+        """b of a linear system; None if it is zero."""
+        if not any(np.any(term.at_zero(term.form.value)[0]) for term in self.terms):
+            return None
+        return self.joined([term.rhs() for term in self.terms])
+
+    def violation(self, w: Array, jacobian: Matrix | None = None) -> float:
+        """The largest residual, beside what a change of w by its own size could do to that row."""
+        residual = np.abs(self.residual(w))
+        if not np.isfinite(residual).all():
+            return math.inf
+        if not residual.any():
+            return 0.0
+        terms = self.magnitude(w) if jacobian is None or not sp.issparse(jacobian) else abs(jacobian)
+        sizes = terms @ np.repeat(np.abs(w).reshape(self.fields, -1).max(axis=1), self.basis.size)
+        return float(np.max(residual / np.maximum(sizes, TINY)))
+
+    @functools.cached_property
+    def weight_root(self) -> Matrix | None:
+        """R with R'R = T; None for the identity."""
+        if all(term.quadrature is None for term in self.terms) or not self.size:
+            return None
+        grams = [
+            sp.csr_array(t.quadrature.gram()) if isinstance(t.quadrature, Quadrature) else sp.eye_array(t.size)
+            for t in self.terms
+        ]
+        T = sp.block_diag(grams, format="csr")
+        T.data[np.abs(T.data) < ORTHOGONAL * np.repeat(T.diagonal(), np.diff(T.indptr))] = 0
+        T.eliminate_zeros()
+        root = root_of(T if self.kept is None else T[self.kept][:, self.kept])
+        return csr(root) if self.basis.is_local else root
+
+    def smoothness_root(self, order: int) -> Matrix | None:
+        """L with |Lw|^2 = w'Sw; None at order 0."""
+        if order and order not in self._cache:
+            self._cache[order] = self.for_each_field(smoothness_root(self.basis, order))
+        return self._cache.get(order)
+
+    def mean_square_root(self) -> Matrix:
+        """R with |Rw|^2 the mean of the squares of the fields over the domain."""
+        return self.for_each_field(self.basis.mean_square_root(None, 0))
+
+    def for_each_field(self, matrix: Matrix) -> Matrix:
+        """A matrix that acts on one field's coefficients, repeated down the diagonal."""
+        return block_diagonal([matrix] * self.fields)
+
+    def places(self) -> Array | None:
+        if not isinstance(grid := self.basis, Grid):
+            return None
+        indices = np.ix_(*(np.arange(size, dtype=np.int32) for size in grid.shape))
+        return np.tile(np.column_stack([grid.flatten(index) for index in indices]), (self.fields, 1))
+
+    def at(self, theta: Array) -> "System":
+        """The system with these values of the unknowns."""
+        return self._changed(terms=[term.at(self.unknowns, theta) for term in self.terms]) if len(theta) else self
+
+    def sensitivity(self, w: Array) -> Array:
+        """dp/d(theta), shape (K, unknowns)."""
+        return self.joined([term.sensitivity(self.unknowns, w) for term in self.terms])
+
+    def is_finite(self, w: Array) -> bool:
+        """Whether the residual and its slopes are finite at w."""
+        slopes = (slope for term in self.terms for slope in term.factors(w))
+        return bool(np.isfinite(self.residual(w)).all()) and all(np.isfinite(slope).all() for slope in slopes)
+
+    def root_floor(self, order: int) -> float:
+        """A lower bound on the smallest eigenvalue of S: exact on a grid, cautious elsewhere."""
+        if not order or isinstance(self.basis, Grid):
+            return 1 / self.basis.size if order else 1.0
+        if "floor" not in self._cache:
+            shortest = row_norms(csr(self.basis.mean_square_root(None, 0).T)).min()
+            self._cache["floor"] = shortest**2 * (
+                SPLINE_FLOOR ** len(self.basis.axes) if self.basis.is_local else GLOBAL_FLOOR
+            )
+        return self._cache["floor"]
+
+
+def smoothness_root(basis: Basis, order: int) -> Matrix:
+    """L with |Lw|^2 the mean of u^2 + sum over the axes of (length^order d^order u)^2."""
+    return stack([basis.mean_square_root(axis, order) for axis in (None, *basis.axes)])

@@ -1,0 +1,184 @@
+"""Terms: W F(B_0 w, B_1 w, ...; theta) and its Jacobians. Equations, conditions and measurements are all terms."""
+
+import copy
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from pilr import _checks
+from pilr._kernels.tape import broadcast
+from pilr._types import Array, Matrix
+from pilr.discrete.known import known_value, table_at
+from pilr.discrete.placement import Placement
+from pilr.discrete.rows import DenseRows, Rows, SparseRows
+from pilr.discrete.unknowns import Unknowns
+from pilr.equation import UnknownField, syntax
+from pilr.equation.form import Form, compile_form
+from pilr.equation.scope import Scope
+from pilr.linalg.matrices import dense
+
+
+class Term(ABC):
+    """`size` rows that depend on the coefficients w, and perhaps on the unknowns theta."""
+
+    size: int
+    #: Whether the rows are affine in w, and whether theta enters them.
+    is_linear = True
+    has_unknowns = False
+
+    @abstractmethod
+    def value(self, w: Array) -> Array:
+        """The rows at w, shape (size,)."""
+
+    @abstractmethod
+    def jacobian(self, w: Array | None) -> Matrix:
+        """Their derivative in w, shape (size, d); CSR on a local basis. A linear term needs no w."""
+
+    def at(self, unknowns: Unknowns, theta: Array) -> "Term":
+        """The term with these values of the unknowns."""
+        return self
+
+    def sensitivity(self, unknowns: Unknowns, w: Array) -> Array:
+        """The derivative of the rows in theta, shape (size, unknowns)."""
+        return np.zeros((self.size, unknowns.size))
+
+
+class Integration(Protocol):
+    """W, which takes values at points to rows."""
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+
+    def integrate(self, values: Matrix, absolute: bool = False) -> Matrix:
+        """W @ values, for a vector or a matrix; |W| @ values if `absolute`."""
+
+
+class FormTerm(Term):
+    """A form at its places. Without a `quadrature`, W is the identity."""
+
+    def __init__(
+        self, form: Form, placement: Placement, params: Mapping[str, Any], quadrature: Integration | None = None
+    ) -> None:
+        self.form = form
+        self.placement = placement
+        self.quadrature = quadrature
+        self.known = [known_value(atom, placement, params) for atom in form.known]
+        self.size = math.prod(placement.shape) if quadrature is None else quadrature.size
+        self.is_linear = form.is_linear
+        self.has_unknowns = bool(form.unknown)
+        self._tables: dict[int, tuple[Matrix, tuple[int, ...]]] = {}  # copies share it
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return self.placement.rows()
+
+    @functools.cached_property
+    def bound(self) -> Any:
+        return self.rows.bind(self.known)
+
+    def with_known(self, known: list[Any]) -> "FormTerm":
+        """The same rows with other values of the known atoms."""
+        term = copy.copy(self)
+        term.rows = self.rows
+        term.known = known
+        term.__dict__.pop("bound", None)
+        return term
+
+    def take(self, chosen: Array) -> "FormTerm":
+        """Some of a grid's own rows, in the given order."""
+        assert isinstance(self.rows, SparseRows)
+        shape = self.rows.shape
+        at = np.unravel_index(chosen, self.rows.shape)
+        term = self.with_known([x if np.ndim(x) == 0 else np.broadcast_to(x, shape)[at] for x in self.known])
+        term.rows = self.rows.take(chosen)
+        term.size = len(chosen)
+        return term
+
+    def weigh(self, values: Matrix) -> Matrix:
+        """W @ values."""
+        return values if self.quadrature is None else self.quadrature.integrate(values)
+
+    def at_zero(self, tape: Any) -> list[Any]:
+        """A tape's outputs where the fields vanish, each only as large as what it varies with."""
+        values = broadcast(tape, [np.float64(0)] * len(self.form.jets) + self.known)
+        if not all(np.isfinite(value).all() for value in values):
+            raise ValueError(
+                f"a coefficient of {syntax.quoted(self.form.text)} is not finite at some row; keep its singular "
+                "points out of the domain, or multiply the equation through"
+            )
+        return values
+
+    def factors(self, w: Array | None) -> Any:
+        """dF/d(jet) at the rows. A linear form needs no w."""
+        if self.form.is_linear or w is None:
+            return self.at_zero(self.form.partials)
+        return self.rows.evaluate(self.form.partials, self.bound, w).reshape(-1, *self.rows.shape)
+
+    def value(self, w: Array) -> Array:
+        return self.weigh(self.rows.evaluate(self.form.value, self.bound, w)[0])
+
+    def jacobian(self, w: Array | None) -> Matrix:
+        return self.weigh(self.rows.assemble(self.factors(w)))
+
+    def _table(self, unknowns: Unknowns, j: int) -> tuple[Matrix, tuple[int, ...]]:
+        """The map from an unknown's part of theta to the known atom j, and that atom's shape."""
+        if j not in self._tables:
+            atom = self.form.known[j]
+            spec = unknowns.specs[atom.name]
+            if isinstance(spec, UnknownField):
+                self._tables[j] = table_at(spec.basis, self.placement, atom)
+            else:
+                self._tables[j] = (np.ones((1, 1)), ())
+        return self._tables[j]
+
+    def at(self, unknowns: Unknowns, theta: Array) -> "FormTerm":
+        if not self.has_unknowns:
+            return self
+        known = list(self.known)
+        for j in self.form.unknown:
+            table, shape = self._table(unknowns, j)
+            known[j] = (table @ theta[unknowns.slices[self.form.known[j].name]]).reshape(shape)
+        return self.with_known(known)
+
+    def sensitivity(self, unknowns: Unknowns, w: Array) -> Array:
+        if not self.has_unknowns:
+            return super().sensitivity(unknowns, w)
+        shape = (math.prod(self.rows.shape), unknowns.size)
+        _checks.require_memory(3 * 8.0 * math.prod(shape), "The unknown fields", "give them smaller bases")
+        total = np.zeros(shape)
+        for j, slope in zip(self.form.unknown, self.rows.evaluate(self.form.sensitivities, self.bound, w)):
+            table, places = self._table(unknowns, j)
+            rows = np.broadcast_to(np.arange(table.shape[0]).reshape(places), self.rows.shape).ravel()
+            total[:, unknowns.slices[self.form.known[j].name]] += slope[:, None] * dense(table)[rows]
+        return self.weigh(total)
+
+    def rhs(self) -> Array:
+        (constant,) = self.at_zero(self.form.value)
+        if not np.any(constant):
+            return np.zeros(self.size)
+        return self.weigh(np.broadcast_to(-constant, self.rows.shape).flatten())
+
+    def magnitude(self, w: Array | None) -> Matrix:
+        """The size of each entry of the Jacobian before its terms cancel."""
+        factors = list(self.factors(w))
+        alone = ([factor * (j == k) for j, factor in enumerate(factors)] for k in range(len(factors)))
+        total = functools.reduce(lambda a, b: a + b, (abs(self.rows.assemble(f)) for f in alone))
+        if isinstance(self.rows, DenseRows):  # at its own zeros a function is rounding, of the size that it has nearby
+            unbalanced = [factor * math.cos(k) for k, factor in enumerate(factors)]
+            np.maximum(total, np.abs(self.rows.nudged().assemble(unbalanced)), out=total)
+        return total if self.quadrature is None else self.quadrature.integrate(total, absolute=True)
+
+
+def form_of(text: str, scope: Scope, params: Mapping[str, Any], flux: tuple[int, ...] | None = None) -> Form:
+    """The compiled text, which must depend on a field."""
+    form = compile_form(text, scope, params, flux)
+    if not form.jets:
+        raise ValueError(
+            f"{syntax.quoted(text)} does not depend on {' or '.join(scope.fields)}; check its terms and parameters"
+        )
+    return form

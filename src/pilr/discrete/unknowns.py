@@ -1,0 +1,48 @@
+"""The unknown parameters of a problem, as one vector."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.discrete.known import Expansion
+from pilr.equation import Unknown, UnknownField
+
+
+class Unknowns:
+    """The Unknowns and the coefficients of the UnknownFields, as one vector theta."""
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        self.specs = {name: value for name, value in params.items() if isinstance(value, Unknown | UnknownField)}
+        self.slices: dict[str, slice] = {}
+        starts = [np.empty(0)]
+        for name, spec in self.specs.items():
+            first = sum(map(len, starts))
+            starts.append(np.array([spec.start]) if isinstance(spec, Unknown) else self._coefficients(name, spec))
+            self.slices[name] = slice(first, first + len(starts[-1]))
+        self.start = np.concatenate(starts)
+        self.size = len(self.start)
+        self.bounds = np.repeat(
+            np.reshape([s.bounds for s in self.specs.values()], (-1, 2)), [len(s) for s in starts[1:]], 0
+        ).T
+
+    @staticmethod
+    def _coefficients(name: str, spec: UnknownField) -> Array:
+        if np.isfinite(spec.bounds).any() and not spec.basis.is_local:
+            raise ValueError(
+                f"the bounds of {name!r} apply to its coefficients, so it needs a BSpline, an Indicator or a Grid"
+            )
+        constant = spec.basis.constant() if spec.start else np.zeros(spec.basis.size)
+        if constant is None:
+            raise ValueError(
+                f"the basis of {name!r} cannot hold its start, the constant {spec.start:g}; add a constant function"
+            )
+        return spec.start * constant
+
+    def values(self, theta: Array) -> dict[str, Any]:
+        """theta as parameters of an equation."""
+        return {
+            name: float(theta[part][0]) if isinstance(spec, Unknown) else Expansion(spec.basis, theta[part].copy())
+            for (name, spec), part in zip(self.specs.items(), self.slices.values())
+        }

@@ -1,0 +1,195 @@
+"""The steps of a nonlinear fit. Each solves the linearised problem, and corrections with the same factor then follow
+the variety's curve."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import report
+from pilr._types import Array
+from pilr.equation import UnknownField
+from pilr.inference import unknowns
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
+from pilr.linalg.newton import Outcome, Status, Step, damped_newton
+
+#: The smoothness of an UnknownField is tuned at the first few steps. After that the objective must stand still.
+RETUNED_STEPS = 2
+#: Under an exact constraint the merit is the objective plus a pressure times the violation. The pressure is this many
+#: times what the step pays for meeting the constraints, and the violation counts as at least that share of the rest.
+PRESSURE = 3
+LEAST_PRESSURE = 1e-3
+#: The rounding of the residual, as a share of its terms; and in units of that, the residual at which corrections stop,
+#: which the merit ignores, and which counts as on the variety.
+ROUNDING = 1e-15
+CORRECTED = 10
+IGNORED = 100
+FEASIBLE = 1e4
+#: A step from on the variety must come back to within this share of its own terms, or the objective falls by cheating.
+NEAR = 1e-6
+#: Up to this many corrections, while each leaves under this share of the last one's error. With a finite nu they stop
+#: once the step keeps that share of its promise.
+CORRECTIONS = 8
+CONTRACTION = 0.7
+ENOUGH = 0.8
+#: A step of this share of v is too short to matter, and a gain of this share of the merit is too small to measure.
+TINY_STEP = 1e-10
+TINY_GAIN = 1e-12
+#: If no length helps, a promise of this share still counts as convergence: rounding hides a smaller one.
+HIDDEN_GAIN = 1e-6
+#: Gains fall geometrically within this factor of the tolerance, which foretells the next one.
+GEOMETRIC = 100
+
+
+class FitStep(Step[Estimate]):
+    """The linearised problem at an estimate, its solution, and the way there."""
+
+    demand = 1e-3  # a lenient rule, since every trial costs solves
+
+    def __init__(self, problem: Linearization, hyper: Hyperparameters, start: Estimate, retune: bool) -> None:
+        objective = self.objective = problem.objective
+        self.problem = problem
+        self.hyper = hyper
+        target, self.factor, self.itinerary = problem.solve(hyper)
+        self.v = objective.units.to_v(start.w)
+        self.residual = problem.penalty.side(problem.system.residual(start.w))
+        self.move = np.zeros(len(start.theta))
+        self.reduced = None
+        pushed = np.zeros(1)
+        if len(start.theta):
+            specs = objective.system.unknowns
+            reduced = self.reduced = unknowns.reduce(problem, self.factor, hyper, start.w, target)
+            if retune:
+                start = start._replace(theta_penalty=unknowns.field_prior(specs, reduced.R, start.theta, objective.n))
+            self.move = unknowns.best_move(reduced.R, start.theta_penalty, start.theta, specs.bounds)
+            target = target + self.move @ reduced.directions
+            pushed = self.move @ reduced.G
+        self.start = start
+        self.direction = target - self.v
+        self.change = problem.penalty.constraints @ self.direction + pushed  # of the residual, to first order
+        design, y, sensitivity = problem.data
+        modelled = design @ target - y + (0 if sensitivity is None else self.move @ sensitivity)
+        self.now = self._value(self.v, start.theta)
+        self.aim = float(np.sum(modelled**2)) + self._norms(target, start.theta + self.move)
+        self.violation = float(np.linalg.norm(self.residual))
+        self.rounding = ROUNDING * problem.size_of_terms(start.w)
+        self.reach = problem.size_of_terms(objective.units.stretch(self.direction))
+        # What no step can remove is the inconsistency of the rows, which is reported after the fit.
+        self.is_feasible = self.violation - np.linalg.norm(self.residual + self.change) <= FEASIBLE * self.rounding
+        self.left = math.inf  # of the residual's error, after the latest trial
+
+    def judge(self, before: "Progress", tol: float, may_be_last: bool) -> "Progress":
+        """Sets the merit and the test of convergence, which depend on the steps before."""
+        self.pressure = before.pressure
+        if self.hyper.nu == math.inf and not self.is_feasible:
+            price = max(PRESSURE * (self.aim - self.now), LEAST_PRESSURE * self.now)
+            self.pressure = max(self.pressure, price / self.violation)
+        self.merit = self._merit(self.now, self.residual)
+        self.promise = self.merit - self._merit(self.aim, self.residual + self.change)
+        self.gain = abs(self.promise) / (self.merit or 1)
+        self.tries = self.tries if self.gain > TINY_GAIN else 1
+        self.previous_gain = before.gain
+        self.tol = tol
+        self.may_be_last = may_be_last
+        return Progress(before.steps + 1, self.pressure, self.gain)
+
+    def _norms(self, v: Array, theta: Array) -> float:
+        smoothness = self.hyper.xi * self.objective.roughness(v, self.hyper.order) if self.hyper.xi else 0.0
+        return float(smoothness + np.sum((self.start.theta_penalty @ theta) ** 2))
+
+    def _value(self, v: Array, theta: Array) -> float:
+        """All of the objective but the constraints' term."""
+        return self.objective.misfit(v, theta) + self._norms(v, theta)
+
+    def _merit(self, value: float, residual: Array) -> float:
+        norm = float(np.linalg.norm(residual))
+        if self.hyper.nu < math.inf:
+            return value + self.hyper.nu * norm * norm
+        return value + self.pressure * max(norm - IGNORED * self.rounding, 0)
+
+    def _corrected(self, length: float, theta: Array) -> tuple[float, Array, float]:
+        """The merit and v after going this far and correcting for curvature, and what is left to correct."""
+        system = self.objective.system.at(theta)
+        penalty = self.problem.penalty
+        is_exact = self.hyper.nu == math.inf
+        enough = self.merit - ENOUGH * length * self.promise
+        v = self.v + length * self.direction
+        wanted = self.residual + length * self.change
+        best = (math.inf, v, math.inf)
+        previous = math.inf
+        for _ in range(CORRECTIONS):
+            residual = penalty.side(system.residual(self.objective.units.to_w(v)))
+            size = float(np.linalg.norm(excess := residual - wanted))
+            if not size < previous:
+                break
+            merit = self._merit(self._value(v, theta), residual)
+            best = (merit, v, size) if is_exact or merit < best[0] else best
+            if size <= CORRECTED * self.rounding or size > CONTRACTION * previous or (merit < enough and not is_exact):
+                break
+            (correction,) = self.factor.shift(-excess[None])
+            v = v + correction
+            wanted = residual + penalty.constraints @ correction
+            previous = size
+        return best
+
+    def trial(self, length: float) -> tuple[Estimate, float]:
+        theta = np.clip(self.start.theta + length * self.move, *self.objective.system.unknowns.bounds)
+        merit, v, self.left = self._corrected(length, theta)
+        allowed = max(self.violation, NEAR * length * self.reach, FEASIBLE * self.rounding)
+        is_near = self.hyper.nu < math.inf or self.left <= allowed
+        return self.start._replace(w=self.objective.units.to_w(v), theta=theta), merit if is_near else math.inf
+
+    def is_last(self, length: float) -> bool:
+        gain = self.gain
+        if length == 1 and gain < min(self.previous_gain, GEOMETRIC * self.tol):
+            gain = gain * gain / self.previous_gain
+        is_tiny = np.abs(self.direction).max() <= TINY_STEP * np.abs(self.v).max()
+        is_small = is_tiny or gain <= (self.tol if length else max(self.tol, HIDDEN_GAIN))
+        has_arrived = self.is_feasible or (length == 1 and self.left <= FEASIBLE * self.rounding)
+        return bool(is_small and (self.hyper.nu < math.inf or has_arrived) and (self.may_be_last or not length))
+
+
+class Progress(NamedTuple):
+    """What one step hands to the next."""
+
+    steps: int = 0
+    pressure: float = 0.0
+    gain: float = 0.0
+
+
+class GaussNewton:
+    """Minimises one objective at given hyperparameters. `latest` is the last step, with its factor."""
+
+    def __init__(self, objective: Objective, hyper: Hyperparameters, tol: float, tick: Callable[[], object]) -> None:
+        self.objective = objective
+        self.hyper = hyper
+        self.tol = tol
+        self.tick = tick
+        self.has_fields = any(isinstance(spec, UnknownField) for spec in objective.system.unknowns.specs.values())
+        self.progress = Progress()
+        self.latest: FitStep | None = None
+
+    def _propose(self, estimate: Estimate) -> FitStep | None:
+        self.latest = None  # its factor is large
+        problem = self.objective.linearize(estimate, self.hyper.term_weights)
+        matrices = (problem.data.design, problem.penalty.constraints)
+        if not all(np.isfinite(A.data if sp.issparse(A) else A).all() for A in matrices):
+            return None
+        done = self.progress.steps
+        step = self.latest = FitStep(problem, self.hyper, estimate, retune=self.has_fields and done < RETUNED_STEPS)
+        self.progress = step.judge(self.progress, self.tol, may_be_last=done > 0 or not self.has_fields)
+        report.current().steps += 1
+        self.tick()
+        return step
+
+    def minimize(self, start: Estimate, steps: int) -> tuple[Estimate, Outcome]:
+        """The estimate reached. It has converged if another step would gain less than `tol` of the objective."""
+        estimate, outcome = damped_newton(self._propose, start, steps)
+        if outcome.status is Status.NOT_FINITE:
+            raise ValueError(
+                f"the fit {outcome.sentence}; check the domain of its roots, logarithms and quotients, and the starts "
+                "and bounds of its unknowns"
+            )
+        return estimate, outcome

@@ -1,0 +1,144 @@
+"""Measurements: a term that predicts some readings, the readings, and their noise."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from pilr import _checks
+from pilr._types import Array
+from pilr.bases import Basis
+from pilr.bases.points import Points, as_matrix, count_of
+from pilr.discrete.quantities import FieldRows, PointValues
+from pilr.discrete.terms import Term
+from pilr.discrete.unknowns import Unknowns
+from pilr.inference.noise import Gaussian, Noise
+from pilr.linalg.streaming import compress_rows
+
+#: About this many readings of each measurement are enough to find structure in its residuals.
+WITNESSES = 2000
+#: On a global basis, readings are streamed into a triangle once there are twice the functions, and this many more.
+STREAMED = 100
+#: Streaming holds about this many arrays of the triangle's size.
+STREAM_COPIES = 20
+#: Readings whose spread is under this share of their mean are constant but for rounding.
+CONSTANT = 1e-12
+
+
+class Readings(NamedTuple):
+    """Checked input: a vector of `columns` for each quantity, with NaN where it was not read."""
+
+    points: Points
+    columns: list[Array]
+    weights: Array | None
+
+    def take(self, rows: Any) -> "Readings":
+        weights = None if self.weights is None else self.weights[rows]
+        return Readings({axis: x[rows] for axis, x in self.points.items()}, [y[rows] for y in self.columns], weights)
+
+    def of_column(self, column: int) -> "Readings":
+        """The rows at which one quantity was read."""
+        seen = ~np.isnan(self.columns[column])
+        seen &= True if self.weights is None else self.weights > 0
+        own = self._replace(columns=[self.columns[column]])
+        return own if seen.all() else own.take(seen)
+
+    @property
+    def weight(self) -> float:
+        return count_of(self.points) if self.weights is None else float(self.weights.sum())
+
+    def factors(self, total: float) -> Array:
+        """For each row, the root of its share of the `total` weight."""
+        return np.full(count_of(self.points), total**-0.5) if self.weights is None else np.sqrt(self.weights / total)
+
+
+class Summary(NamedTuple):
+    """Of the readings of one measurement. The mean and the spread are weighted."""
+
+    n: int
+    mean: float
+    spread: float
+    share: float  # of the weight of all measurements
+
+    @classmethod
+    def of(cls, readings: Readings, total: float) -> "Summary":
+        (y,) = readings.columns
+        if not len(y):
+            return cls(0, 0.0, 0.0, 0.0)
+        mean = y.mean() if readings.weights is None else np.average(y, weights=readings.weights)
+        deviations = (y - mean) if readings.weights is None else (y - mean) * np.sqrt(readings.weights)
+        spread = float(scipy.linalg.norm(deviations, check_finite=False)) / math.sqrt(readings.weight)
+        return cls(len(y), float(mean), spread, readings.weight / total)
+
+    @property
+    def size(self) -> float:
+        """How much the quantity typically varies."""
+        return self.spread if self.spread > CONSTANT * abs(self.mean) else abs(self.mean) or 1.0
+
+
+class Measurement(NamedTuple):
+    """The squares of its residuals add up to its part of the weighted mean squared error.
+
+    Many readings may have been compressed into fewer rows. The `witness` then stands for them where residuals are
+    examined one by one.
+    """
+
+    term: Term
+    values: Array
+    noise: Noise
+    summary: Summary
+    field: int | None = None  # whose values these are, if they are no other quantity
+    witness: "tuple[Points, Measurement] | None" = None
+
+    @classmethod
+    def of(cls, term: Term, readings: Readings, total: float, field: int | None = None) -> "Measurement":
+        """One reading for each row of the term, with Gaussian noise. `total` is the weight of all measurements."""
+        plain = cls(term, readings.columns[0], Gaussian(readings.factors(total)), Summary.of(readings, total), field)
+        return plain._replace(witness=(readings.points, plain))
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the residuals are a fixed matrix times w, less a fixed vector."""
+        return self.term.is_linear and self.noise.is_linear and not self.term.has_unknowns
+
+    def residuals(self, unknowns: Unknowns, w: Array, theta: Array) -> Array:
+        return self.noise.residuals(self.term.at(unknowns, theta).value(w), self.values)
+
+
+def _field_values(basis: Basis, readings: Readings, total: float, field: int, fields: int) -> Measurement:
+    (y,) = readings.columns
+    summary = Summary.of(readings, total)
+    if not len(y):
+        nothing = sp.csr_array((0, basis.size)) if basis.is_local else np.empty((0, basis.size))
+        return Measurement(FieldRows(nothing, field, fields), y, Gaussian(None), summary, field)
+    few = readings.take(slice(None, None, len(y) // WITNESSES + 1))
+    sample = PointValues(basis, few.points, field, fields)
+    witness = (few.points, Measurement(sample, few.columns[0], Gaussian(few.factors(total)), summary, field))
+    if basis.is_local or len(y) <= 2 * basis.size + STREAMED:
+        needed = 0 if basis.is_local else 2 * 8.0 * len(y) * basis.size
+        _checks.require_memory(needed, "The design matrix", "use a Grid or a BSpline")
+        term = FieldRows(as_matrix(basis.table(readings.points, {})), field, fields)
+        return Measurement(term, y.copy(), Gaussian(readings.factors(total)), summary, field, witness)
+
+    def piece(a: int, b: int) -> Array:
+        part = readings.take(slice(a, b))
+        factors = part.factors(total)
+        rows = np.empty((b - a, basis.size + 1))
+        basis.combine(part.points, [({}, factors)], rows, 0)
+        rows[:, -1] = factors * part.columns[0]
+        return rows
+
+    _checks.require_memory(STREAM_COPIES * 8.0 * basis.size**2, "The dense route", "use a Grid or a BSpline")
+    R = compress_rows(piece, len(y), basis.size + 1)  # its last row keeps what no w can fit
+    term = FieldRows(np.ascontiguousarray(R[:, :-1]), field, fields)
+    return Measurement(term, R[:, -1].copy(), Gaussian(None), summary, field, witness)
+
+
+def field_measurements(basis: Basis, readings: Readings) -> list[Measurement]:
+    """One measurement for each field, from its values at the points."""
+    parts = [readings.of_column(k) for k in range(len(readings.columns))]
+    if not (total := sum(part.weight for part in parts)):
+        raise ValueError("there are no observations: X is empty, or every y is NaN, or every sample_weight is zero")
+    return [_field_values(basis, part, total, field, len(parts)) for field, part in enumerate(parts)]

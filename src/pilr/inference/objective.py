@@ -1,0 +1,220 @@
+"""What a fit minimises, and its linearisation, which is the least-squares problem that the routes solve."""
+
+import copy
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr._types import Array, Matrix
+from pilr.bases.base import stack
+from pilr.discrete.penalty import SystemPenalty
+from pilr.discrete.system import System
+from pilr.inference.measurements import Measurement
+from pilr.inference.units import Units
+from pilr.linalg.matrices import csr, roughness, scaled
+from pilr.linalg.route import Itinerary
+from pilr.linalg.solver import RoutedFactor, Solver
+
+#: Constants solve the equation if they leave no more than this share of what a rough field of their size leaves.
+ROUNDING = 1e-14
+
+
+class Hyperparameters(NamedTuple):
+    xi: float
+    nu: float
+    order: int  # of the smoothness norm
+    term_weights: Array | None = None  # one for each equation and condition
+
+    @property
+    def ratio(self) -> float:
+        return self.nu / self.xi if self.xi else math.inf
+
+
+class Estimate(NamedTuple):
+    """Values for all that is fitted."""
+
+    w: Array
+    theta: Array
+    theta_penalty: Array  # rows P, which add |P theta|^2 to the objective
+
+    @classmethod
+    def of(cls, w: Array, system: System) -> "Estimate":
+        """w, with the unknowns at their starts."""
+        return cls(w, system.unknowns.start, np.empty((0, system.unknowns.size)))
+
+
+class DataRows(NamedTuple):
+    """To first order, the residuals of the data are design @ v + delta @ sensitivity - y, if theta moves by delta."""
+
+    design: Matrix
+    y: Array
+    sensitivity: Array | None = None  # None is zero
+
+
+class Objective:
+    """|r(w, theta)|^2 + xi |Lv|^2 + nu |p(w, theta)|^2, for the measurements' residuals r in these units.
+
+    `family` and `uses` go to the solver. `ridge` adds that many times |w|^2.
+    """
+
+    def __init__(
+        self, system: System, measurements: Sequence[Measurement], units: Units, family: str = "auto", uses: float = 1
+    ) -> None:
+        self.system = system
+        self.measurements = measurements
+        self.units = units
+        self.family = family
+        self.ridge = 0.0
+        #: The number of readings.
+        self.n = sum(measurement.summary.n for measurement in measurements)
+        self.has_linear_data = all(measurement.is_linear for measurement in measurements)
+        self.is_linear = self.has_linear_data and system.is_linear and not system.unknowns.size
+        self.uses = uses if self.is_linear else 1  # nothing outlives a linearisation
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_fixed_rows"}
+
+    def changed(self, **changes: Any) -> "Objective":
+        """The same, but for other `units` or a `ridge`."""
+        other = copy.copy(self)
+        other.__dict__.update(changes)
+        return other
+
+    @property
+    def size(self) -> float:
+        """The typical variation of a weighted reading."""
+        first = next(k for k, measurement in enumerate(self.measurements) if measurement.summary.n)
+        return self.measurements[first].summary.size / self.units.reading_scale(first)
+
+    def errors(self, estimate: Estimate) -> Array:
+        """Each measurement's part of the mean squared error, in the user's units."""
+        unknowns = self.system.unknowns
+        return np.array([np.sum(m.residuals(unknowns, estimate.w, estimate.theta) ** 2) for m in self.measurements])
+
+    def misfit(self, v: Array, theta: Array) -> float:
+        """|r|^2, with the ridge."""
+        if self.has_linear_data:
+            return float(np.sum((self._fixed_rows.design @ v - self._fixed_rows.y) ** 2))
+        w = self.units.to_w(v)
+        weights = np.array([self.units.weight(k) for k in range(len(self.measurements))])
+        return float(self.errors(Estimate(w, theta, np.empty(0))) @ weights**2 + self.ridge * (w @ w))
+
+    def roughness(self, v: Array, order: int) -> float:
+        """|Lv|^2."""
+        return roughness(self.system.smoothness_root(order), v)
+
+    def _rows_at(self, w: Array, theta: Array) -> DataRows:
+        """With the residuals at w, negated, in place of y."""
+        unknowns = self.system.unknowns
+        scales = self.units.per_coefficient(self.system.width)
+        has_unknowns = any(measurement.term.has_unknowns for measurement in self.measurements)
+        designs = []
+        sides = []
+        slopes = []
+        for k, measurement in enumerate(self.measurements):
+            term = measurement.term.at(unknowns, theta)
+            predicted = term.value(w)
+            weight = self.units.weight(k)
+            design = measurement.noise.rows(term.jacobian(w), predicted)
+            designs.append(design if weight == 1 else design * weight)
+            sides.append(-weight * measurement.noise.residuals(predicted, measurement.values))
+            if has_unknowns:
+                slopes.append(weight * measurement.noise.rows(term.sensitivity(unknowns, w), predicted))
+        if self.ridge:
+            designs.append(sp.eye_array(len(w), format="csr") * math.sqrt(self.ridge))
+            sides.append(-math.sqrt(self.ridge) * w)
+            slopes.append(np.zeros((len(w), unknowns.size)))
+        design = stack(designs)
+        design = design if scales is None else scaled(csr(design) if sp.issparse(design) else design, None, scales)
+        return DataRows(design, np.concatenate(sides), np.vstack(slopes).T.copy() if has_unknowns else None)
+
+    @functools.cached_property
+    def _fixed_rows(self) -> DataRows:
+        origin = np.zeros(self.system.width) if self.units.offset is None else self.units.offset
+        return self._rows_at(origin, self.system.unknowns.start)
+
+    def data_rows(self, estimate: Estimate | None) -> DataRows:
+        """The measurements, linearised at the estimate. Linear ones need none."""
+        if self.has_linear_data:
+            return self._fixed_rows
+        assert estimate is not None
+        rows = self._rows_at(estimate.w, estimate.theta)
+        return rows._replace(y=rows.y + rows.design @ self.units.to_v(estimate.w))
+
+    def linearize(self, estimate: Estimate | None = None, term_weights: Array | None = None) -> "Linearization":
+        """The least-squares problem at the estimate. A linear objective needs none."""
+        system = self.system if estimate is None else self.system.at(estimate.theta)
+        w = None if estimate is None or system.is_linear else estimate.w
+        return Linearization(self, system, w, self.data_rows(estimate), term_weights)
+
+
+class Linearization:
+    """Minimise |Av - y|^2 + xi |Lv|^2 + nu |Dv - b|^2, with A and y from `data`, and D and b from the system at w."""
+
+    def __init__(
+        self, objective: Objective, system: System, w: Array | None, data: DataRows, term_weights: Array | None
+    ) -> None:
+        self.objective = objective
+        self.system = system
+        self.w = w
+        self.data = data
+        self.term_weights = term_weights
+        self.penalty = SystemPenalty(system, 0, w, term_weights, objective.units.field_scales)
+        self._solver: tuple[int, Solver] | None = None
+
+    def weighted(self, term_weights: Array | None) -> "Linearization":
+        """The same, with other weights on the equations and conditions."""
+        if term_weights is self.term_weights:
+            return self
+        return Linearization(self.objective, self.system, self.w, self.data, term_weights)
+
+    def thinned(self, rows: int) -> "Linearization":
+        """The same, with a random sample of the data's rows. They keep their weights, so xi keeps its meaning."""
+        kept = np.sort(np.random.default_rng(0).choice(len(self.data.y), rows, replace=False))
+        data = DataRows(self.data.design[kept], self.data.y[kept])
+        return Linearization(self.objective, self.system, self.w, data, self.term_weights)
+
+    @functools.cached_property
+    def b(self) -> Array | None:
+        """None for zero."""
+        system = self.system
+        units = self.objective.units
+        if self.w is not None:
+            return self.penalty.constraints @ units.to_v(self.w) - self.penalty.side(system.residual(self.w))
+        if units.offset is None:
+            return None if (b := system.rhs()) is None else self.penalty.side(b)
+        b = -system.residual(units.offset)
+        if system.rhs() is None and system.basis.is_local:  # a source that is only rounding would be work for nothing
+            shaken = system.residual(units.offset * np.random.default_rng(0).random(system.width))
+            if np.all(np.abs(b) <= ROUNDING * np.abs(shaken).mean()):
+                return None
+        return self.penalty.side(b)
+
+    @functools.cached_property
+    def _magnitudes(self) -> Matrix:
+        return abs(self.penalty.constraints)
+
+    def size_of_terms(self, w: Array) -> float:
+        """The norm that the weighted residual would have at w if none of its terms cancelled."""
+        return float(np.linalg.norm(self._magnitudes @ self.objective.units.shrink(np.abs(w))))
+
+    def solver(self, order: int) -> Solver:
+        """For this order of smoothness. Solvers hold large factors, so only the latest is kept."""
+        kept = self._solver
+        if kept is None or kept[0] != order:
+            penalty = self.penalty.with_order(order)
+            kept = self._solver = (order, Solver(self.data.design, penalty, self.objective.family, self.objective.uses))
+        return kept[1]
+
+    def factor(self, hyper: Hyperparameters) -> RoutedFactor:
+        return self.solver(hyper.order).factor(hyper.xi, hyper.nu)
+
+    def solve(self, hyper: Hyperparameters) -> tuple[Array, RoutedFactor, Itinerary]:
+        """v, the factor that gave it, and its route."""
+        factor = self.factor(hyper)
+        (v,), itinerary = factor.traced_solve(self.data.y[None], None if self.b is None else self.b[None])
+        return v, factor, itinerary

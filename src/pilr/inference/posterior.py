@@ -1,0 +1,186 @@
+"""A finished fit, with its uncertainty. Whatever is costly is computed when it is first asked for."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from pilr._types import Array, Matrix
+from pilr.discrete.known import Expansion
+from pilr.equation import Unknown
+from pilr.inference import unknowns
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
+from pilr.linalg.contract import Factor
+from pilr.linalg.matrices import row_norms
+
+#: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
+#: data narrow it by less than this factor.
+VAGUE = 0.01
+NARROWED = 10
+#: It is undetermined if lowering xi by this factor widens it by that one, which is nearly the full square root.
+LOWERED = 1e-8
+WIDENED = 1e3
+#: With fewer degrees of freedom left than this, the fit passes through the data.
+NONE_LEFT = 1e-3
+
+
+class Band(Expansion):
+    """The standard deviation of a fitted UnknownField. `coefficients` is a square root of their covariance."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        design, shape = self.design(*args, **kwargs)
+        if np.isinf(self.coefficients).any():
+            return np.full(shape, np.inf)
+        return row_norms(design @ self.coefficients).reshape(shape)
+
+
+class Posterior:
+    """The Gaussian approximation at an estimate, which is exact for a linear objective.
+
+    The objective is linearised at the `anchor`, which is the estimate or a last short step before it.
+    """
+
+    _CACHES = ("problem", "factor", "reduced")
+
+    def __init__(
+        self, objective: Objective, hyper: Hyperparameters, estimate: Estimate, anchor: Estimate | None = None
+    ) -> None:
+        self.objective = objective
+        self.hyper = hyper
+        self.estimate = estimate
+        self.anchor = anchor or estimate
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name not in self._CACHES}
+
+    def reuse(self, problem: Linearization, factor: Factor, reduced: unknowns.Reduced | None = None) -> None:
+        """Take over what the fit has made at the anchor."""
+        self.problem = problem
+        self.factor = factor
+        if reduced is not None:
+            self.reduced = reduced
+
+    @property
+    def v(self) -> Array:
+        return self.objective.units.to_v(self.estimate.w)
+
+    @functools.cached_property
+    def problem(self) -> Linearization:
+        return self.objective.linearize(self.anchor, self.hyper.term_weights)
+
+    @functools.cached_property
+    def factor(self) -> Factor:
+        return self.problem.factor(self.hyper)
+
+    @functools.cached_property
+    def reduced(self) -> unknowns.Reduced:
+        return unknowns.reduce(self.problem, self.factor, self.hyper, self.anchor.w, self.v)
+
+    @functools.cached_property
+    def _spread(self) -> tuple[Array, Array]:
+        """A root of theta's covariance at unit variance, and which unknowns the data cannot determine."""
+        w, theta, penalty = self.anchor
+        hyper = self.hyper
+        specs = self.objective.system.unknowns
+        root, lost = unknowns.covariance_root(self.reduced.R, penalty)
+        if not hyper.xi:
+            return root, lost
+
+        # The norm of the field says something about theta too. An unknown counts as undetermined if the data add
+        # little to that, and if what they add vanishes with xi.
+        def widths(hyper: Hyperparameters, with_data: bool) -> Array:
+            v = self.objective.units.to_v(w)
+            R = unknowns.reduce(self.problem, self.problem.factor(hyper), hyper, w, v, with_data).R
+            other, free = unknowns.covariance_root(R, penalty)
+            return np.where(free, np.inf, row_norms(other))
+
+        scalar = np.zeros(specs.size, bool)
+        scalar[[specs.slices[name].start for name, spec in specs.specs.items() if isinstance(spec, Unknown)]] = True
+        scale = (self.misfit + hyper.xi * self.roughness) / self.objective.n
+        weak = scalar & (row_norms(root) * math.sqrt(scale) > VAGUE * np.abs(theta))
+        if weak.any():
+            weak &= NARROWED * row_norms(root) > widths(hyper, False)
+        if weak.any():
+            lost = lost | (weak & (widths(hyper._replace(xi=LOWERED * hyper.xi), True) > WIDENED * row_norms(root)))
+        return root, lost
+
+    def _variances(self, rows: Matrix, sensitivity: Array | None = None) -> Array:
+        """Of rows @ v + theta @ sensitivity, in units of `variance`."""
+        values = self.factor.variances(rows)
+        if len(self.estimate.theta):
+            slopes = rows @ self.reduced.directions.T + (0 if sensitivity is None else sensitivity.T)
+            values = values + row_norms(slopes @ self._spread[0]) ** 2
+        return values
+
+    @functools.cached_property
+    def freedoms(self) -> Array:
+        """Each measurement's part of the hat matrix's trace."""
+        measurements = self.objective.measurements
+        if len(measurements) == 1 and not len(self.estimate.theta):
+            return np.array([self.factor.trace()])
+        design, _, sensitivity = self.problem.data
+        ends = np.cumsum([len(measurement.values) for measurement in measurements])
+        return np.array([part.sum() for part in np.split(self._variances(design, sensitivity), ends[:-1])])
+
+    @property
+    def roughness(self) -> float:
+        return self.objective.roughness(self.v, self.hyper.order)
+
+    @property
+    def misfit(self) -> float:
+        return self.objective.misfit(self.v, self.estimate.theta)
+
+    @functools.cached_property
+    def variance(self) -> float:
+        """Of the noise in one row of the data, as the objective weighs it."""
+        n = self.objective.n
+        if (left := n - self.freedoms.sum()) > NONE_LEFT:
+            return self.misfit / left
+        # Only the fit's norm is left to tell the scale.
+        return self.hyper.xi * self.roughness / n if self.hyper.xi else math.nan
+
+    @property
+    def noise(self) -> Array:
+        """The standard deviation of a reading of average weight, for each measurement; NaN if it has none."""
+        objective = self.objective
+        if len(objective.measurements) == 1:
+            return np.array([math.sqrt(self.variance * objective.n) / objective.units.weight(0)])
+        counts, shares = np.array([(m.summary.n, m.summary.share) for m in objective.measurements]).T
+        left = np.maximum(counts - self.freedoms, NONE_LEFT)
+        with np.errstate(all="ignore"):
+            return np.sqrt(objective.errors(self.estimate) / shares * counts / left)
+
+    def std(self, table: Matrix) -> Array:
+        """The standard deviation of table @ (each field's coefficients), shape (rows, fields)."""
+        system = self.objective.system
+        scales = self.objective.units.field_scales
+        variances = self._variances(system.for_each_field(table))
+        scale = self.variance if self.variance >= 0 else math.inf
+        with np.errstate(invalid="ignore"):
+            std = np.nan_to_num(np.sqrt(variances * scale), nan=np.inf, posinf=np.inf)
+        return std.reshape(system.fields, -1).T * (1 if scales is None else scales)
+
+    @functools.cached_property
+    def theta_root(self) -> Array:
+        """C with C C' the covariance of theta. The row of an undetermined unknown is infinite."""
+        if not len(self.estimate.theta):
+            return np.empty((0, 0))
+        root, lost = self._spread
+        root = np.pad(root, ((0, 0), (0, 1))) * math.sqrt(self.variance)
+        root[lost | np.isnan(root).any(axis=1)] = np.inf
+        return root
+
+    def theta_covariance(self) -> Array:
+        lost = np.isinf(self.theta_root).any(axis=1)
+        root = np.where(np.isinf(self.theta_root), 0, self.theta_root)
+        return root @ root.T + np.diag(np.where(lost, np.inf, 0))
+
+    def theta_std(self) -> dict[str, Any]:
+        specs = self.objective.system.unknowns
+        return {
+            name: float(row_norms(self.theta_root[part])[0])
+            if isinstance(spec, Unknown)
+            else Band(spec.basis, self.theta_root[part])
+            for (name, spec), part in zip(specs.specs.items(), specs.slices.values())
+        }

@@ -1,0 +1,66 @@
+"""When "auto" gives up an exact equation for a finite nu."""
+
+import math
+from collections.abc import Callable
+
+from pilr.inference.checks import has_structure
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization
+from pilr.inference.tuning import Candidates, Scored, Tuner, best_of
+from pilr.inference.units import term_weights
+
+#: nu is relaxed only if the estimated noise falls to this share, and twice the log-likelihood gains this much.
+NOISE_DROP = 0.8
+GAIN = 6.0
+#: The search for it goes on to the higher orders if the noise falls to this share at the lowest.
+PROMISING_DROP = 0.9
+#: Residuals under this share of the data's size are rounding, and contradict nothing.
+ROUNDING = 1e-8
+#: The powers of ten that are tried for nu / xi, beyond twice the order: from an equation that the norm outweighs to one
+#: that is nearly exact. The best is then tried this far to each side.
+POWERS = range(-3, 8, 2)
+REFINEMENT = 0.7
+#: Beside a given xi, those powers stand for nu itself, lowered by this many.
+GIVEN_XI = 4
+
+
+def relax(
+    problem: Linearization, candidates: Candidates, exact: Hyperparameters, fitted: Estimate, tick: Callable[[], object]
+) -> Hyperparameters | None:
+    """A finite nu, if the residuals of the exact fit clearly contradict the equation.
+
+    Likelihood alone would drop a true equation that the data do not test, so the noise must fall too.
+    """
+    objective = problem.objective
+    if (
+        exact.xi == 0
+        or not problem.system.size
+        or math.sqrt(objective.misfit(objective.units.to_v(fitted.w), fitted.theta)) < ROUNDING * objective.size
+        or not has_structure(objective, fitted)
+    ):
+        return None
+    before = Tuner(problem, tick).likelihood(exact.order, math.inf).at(exact.xi)
+    weights, unit = term_weights(problem.system, objective.units, problem.w)
+    tuner = Tuner(problem.weighted(weights), tick)
+
+    def at(order: int, power: float) -> Scored:
+        if candidates.xi is None:
+            return tuner.best_at_ratio(order, unit * 10**power)
+        return tuner.likelihood(order, unit * 10 ** (power - GIVEN_XI) / exact.xi).at(exact.xi)
+
+    def wins(one: Scored) -> bool:
+        return one.noise <= NOISE_DROP * before.noise and one.deviance <= before.deviance - GAIN
+
+    coarse: dict[tuple[int, int], Scored] = {}
+    for order in sorted(candidates.orders):
+        scan: list[Scored] = []
+        for power in (2 * order + power for power in POWERS):
+            scan.append(coarse.setdefault((order, power), at(order, power)))
+            if wins(best_of(scan)) and scan[-1].deviance > best_of(scan).deviance + GAIN:  # past the peak
+                break
+        # The other orders are tried only if this one shows promise, beside the exact fit or its own stiffest.
+        bar = max(before.deviance, scan[-1].deviance - GAIN / 2)
+        if not any(one.noise <= PROMISING_DROP * before.noise and one.deviance <= bar for one in coarse.values()):
+            return None
+    (order, power), best = min(coarse.items(), key=lambda item: item[1].deviance)
+    best = best_of([best, at(order, power - REFINEMENT), at(order, power + REFINEMENT)])
+    return best.hyper if wins(best) else None

@@ -1,0 +1,141 @@
+"""Choosing xi, nu and the order of smoothness by marginal likelihood."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pilr.bases import Basis, Grid
+from pilr.inference.objective import Hyperparameters, Linearization
+from pilr.inference.scans import descend, minimize
+from pilr.linalg.problem import SAME_RATIO
+
+#: Past this many observations, a sample of that many may guide the search for xi.
+MANY = 2500
+SAMPLE = 1000
+#: The digits of a double, which the differences of a smoothness norm use up. The margin admits order 4 on 10^4 steps.
+DIGITS = 16.2
+#: Noise under this share of the data's size is rounding. It is a floor, which keeps the deviance finite on clean data.
+LEAST_NOISE = 1e-14
+#: The scan for xi goes on until it is this much worse than its best, plus half the number of observations.
+PATIENCE = 50
+#: Once an order is this much worse than the best, a higher one would only be worse still, and slower.
+HOPELESS = 30
+
+
+class Candidates(NamedTuple):
+    """The values that the user gave. None is "auto"."""
+
+    xi: Sequence[float] | None
+    nu: Sequence[float] | None
+    orders: Sequence[int]
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(values is not None and len(values) == 1 for values in self)
+
+    def product(self) -> list[Hyperparameters]:
+        """Sorted so that neighbours share work. An "auto" nu is infinite."""
+        nus = self.nu or (math.inf,)
+        every = [Hyperparameters(xi, nu, order) for order in self.orders for xi in self.xi or () for nu in nus]
+        return sorted(every, key=lambda hyper: (hyper.order, hyper.ratio))
+
+
+class Scored(NamedTuple):
+    deviance: float  # -2 log likelihood, up to a constant
+    noise: float
+    hyper: Hyperparameters
+
+
+class Likelihood(NamedTuple):
+    """At one order and one ratio nu / xi."""
+
+    at: Callable[[float], Scored]  # of xi
+    top: Callable[[], float]  # the xi above which the data are ignored
+
+
+def best_of(scored: Sequence[Scored]) -> Scored:
+    return min(scored, key=lambda one: one.deviance)
+
+
+def highest_order(basis: Basis) -> int:
+    """A difference of order s over N steps carries N^s rounding errors, which must stay below the function itself."""
+    axes = basis.axis.values() if isinstance(basis, Grid) else ()
+    finest = max(((a.stop - a.start) / (a.spacing or np.diff(a.ends).min()) for a in axes), default=2)
+    return max(int(DIGITS / math.log10(max(finest, 2))), 2)
+
+
+class Tuner:
+    """Scores one linearisation. `n` is the number of its readings, if they are only a sample."""
+
+    def __init__(self, problem: Linearization, tick: Callable[[], object], n: int | None = None) -> None:
+        self.problem = problem
+        self.tick = tick
+        self.n = n or problem.objective.n
+        # The cap keeps the prior's variance at least the noise's, so that the bands never collapse.
+        self.cap = 1 / problem.objective.n
+        self.floor = (LEAST_NOISE * problem.objective.size) ** 2
+
+    def likelihood(self, order: int, ratio: float) -> Likelihood:
+        problem = self.problem
+        curve = problem.solver(order).curve(ratio, problem.data.y, problem.b)
+        self.tick()
+
+        def at(xi: float) -> Scored:
+            energy, log_ratio = curve.score(xi)
+            hyper = Hyperparameters(xi, ratio * xi, order, problem.term_weights)
+            return Scored(self.n * math.log((energy + self.floor) / self.floor) + log_ratio, math.sqrt(energy), hyper)
+
+        return Likelihood(at, curve.top)
+
+    def _search(self, likelihood: Likelihood, start: float | None = None) -> Scored:
+        seen: dict[float, Scored] = {}
+
+        def deviance(xi: float) -> float:
+            return seen.setdefault(xi, likelihood.at(xi)).deviance
+
+        if start is None:
+            return seen[minimize(deviance, likelihood.top() or 1.0, self.cap, PATIENCE + self.n / 2)]
+        return seen[descend(deviance, min(start, self.cap), self.cap)]
+
+    def best_at_ratio(self, order: int, ratio: float) -> Scored:
+        """Where each score takes a large factorisation, the scan over xi is made on a sample of the data."""
+        start = None
+        if len(self.problem.data.y) > MANY and not self.problem.solver(order).has_cheap_scores(ratio):
+            start = Tuner(self.problem.thinned(SAMPLE), self.tick, SAMPLE).best_at_ratio(order, ratio).hyper.xi
+        return self._search(self.likelihood(order, ratio), start)
+
+    def _best_xi(self, order: int, nu: float) -> Scored:
+        if nu in (0, math.inf):
+            return self.best_at_ratio(order, nu)
+        at_this_nu = Likelihood(
+            lambda xi: self.likelihood(order, nu / xi).at(xi), lambda: self.likelihood(order, 0).top()
+        )
+        best = self._search(at_this_nu)
+        return best._replace(hyper=best.hyper._replace(nu=nu))
+
+    def _each(self, listed: Sequence[Hyperparameters]) -> list[Scored]:
+        """xi = 0 is an improper prior, under which no data are likely."""
+        scored = []
+        last = None
+        for hyper in listed:
+            if hyper.xi == 0:
+                scored.append(Scored(math.inf, 0.0, hyper))
+                continue
+            if not last or hyper.order != last.order or not math.isclose(hyper.ratio, last.ratio, rel_tol=SAME_RATIO):
+                last = hyper
+                likelihood = self.likelihood(hyper.order, hyper.ratio)
+            scored.append(likelihood.at(hyper.xi)._replace(hyper=hyper))
+        return scored
+
+    def tune(self, candidates: Candidates) -> Scored:
+        """The best candidate, with an "auto" nu taken as infinite."""
+        if candidates.xi is not None:
+            return best_of(self._each(candidates.product()))
+        found: list[Scored] = []
+        for order in sorted(candidates.orders):
+            found.append(best_of([self._best_xi(order, nu) for nu in candidates.nu or (math.inf,)]))
+            if found[-1].deviance > best_of(found).deviance + HOPELESS:
+                break
+        return best_of(found)

@@ -1,0 +1,110 @@
+"""The sizes of fields, readings and equations, by which "auto" frees itself from the user's units."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.discrete.system import System
+from pilr.inference.measurements import Measurement
+from pilr.variety.sampling import smooth_fields
+
+#: Random fields whose responses are averaged, since a single one may nearly solve the equation.
+PROBES = 3
+#: A nonlinear equation is linearised this share of the fields' sizes from their means, where products do not vanish.
+DISPLACEMENT = 0.1
+
+
+class Units(NamedTuple):
+    """The fit works on v, with w = offset + field_scale * v in each field. None leaves things as they are.
+
+    The residuals of each measurement are divided by its reading scale, and count `trust` times over.
+    """
+
+    offset: Array | None = None
+    field_scales: Array | None = None
+    reading_scales: Array | None = None
+    trust: Array | None = None
+
+    def per_coefficient(self, size: int) -> Array | None:
+        """The field scales, repeated over a w of this size."""
+        return None if self.field_scales is None else np.repeat(self.field_scales, size // len(self.field_scales))
+
+    def stretch(self, v: Array) -> Array:
+        """A change of v as one of w."""
+        return v if self.field_scales is None else v * self.per_coefficient(len(v))
+
+    def shrink(self, w: Array) -> Array:
+        """A change of w as one of v."""
+        return w if self.field_scales is None else w / self.per_coefficient(len(w))
+
+    def to_w(self, v: Array) -> Array:
+        return self.stretch(v) if self.offset is None else self.stretch(v) + self.offset
+
+    def to_v(self, w: Array) -> Array:
+        return self.shrink(w if self.offset is None else w - self.offset)
+
+    def reading_scale(self, measurement: int) -> float:
+        return 1.0 if self.reading_scales is None else float(self.reading_scales[measurement])
+
+    def weight(self, measurement: int) -> float:
+        """The factor on that measurement's residuals."""
+        return (1.0 if self.trust is None else float(self.trust[measurement])) / self.reading_scale(measurement)
+
+
+def responses(system: System, w: Array | None) -> Array:
+    """The norm of each term's response to smooth changes of size 1 in each field, shape (terms, fields)."""
+    probes = smooth_fields(system, PROBES, np.random.default_rng(0)).reshape(PROBES, system.fields, -1)
+    J = system.matrix(w)
+    root = system.weight_root
+    owner = system.per_row(np.arange(len(system.terms)))
+    squares = np.zeros((len(system.terms), system.fields))
+    for field in range(system.fields):
+        change = J @ (probes * (np.arange(system.fields) == field)[:, None]).reshape(PROBES, -1).T
+        change = change if root is None else root @ change
+        squares[:, field] = np.bincount(owner, np.mean(change**2, axis=1), len(squares))
+    return np.sqrt(squares)
+
+
+def term_weights(system: System, units: Units, w: Array | None) -> tuple[Array, float]:
+    """Weights that make the terms alike, the first being 1; and the nu at which their misfit counts like the data's."""
+    sizes = np.linalg.norm(responses(system, w) * (1 if units.field_scales is None else units.field_scales), axis=1)
+    sizes[sizes == 0] = sizes.max() or 1.0
+    return sizes[0] / sizes, float(sizes[0] ** -2)
+
+
+def _balance(system: System, offset: Array | None, sizes: Array, known: Array) -> None:
+    """Gives each field that is not `known` the size that balances an equation it shares with those that are."""
+    sizes[~known] = np.exp(np.log(sizes[known]).mean())
+    for _ in range(np.count_nonzero(~known)):
+        probe = smooth_fields(system, 1, np.random.default_rng(1))[0] * np.repeat(sizes, system.basis.size)
+        with np.errstate(all="ignore"):
+            found = responses(system, DISPLACEMENT * probe + (0 if offset is None else offset))
+        terms = np.nan_to_num(found[: system.equations])
+        others = (terms * sizes)[:, known].max(axis=1)
+        for field in np.flatnonzero(~known):
+            if (linked := (terms[:, field] > 0) & (others > 0)).any():
+                sizes[field] = np.exp(np.log(others[linked] / terms[linked, field]).mean())
+                known[field] = True
+
+
+def natural_units(system: System, measurements: Sequence[Measurement]) -> Units:
+    """Each field is measured from the mean of its readings, in units of their spread, and each other quantity in units
+    of its own. Scales are relative to that of the first field."""
+    means = np.zeros(system.fields)
+    sizes = np.ones(system.fields)
+    known = np.zeros(system.fields, bool)
+    for measurement in measurements:
+        if measurement.field is not None and measurement.summary.n:
+            means[measurement.field] = measurement.summary.mean
+            sizes[measurement.field] = measurement.summary.size
+            known[measurement.field] = True
+    constant = system.basis.constant()
+    offset = None if constant is None else np.outer(means, constant).ravel()
+    if system.fields == len(measurements) == 1:
+        return Units(offset)
+    known[0] |= not known.any()
+    _balance(system, offset, sizes, known)
+    readings = np.array([m.summary.size if m.field is None else sizes[m.field] for m in measurements])
+    return Units(offset, sizes / sizes[0] if system.fields > 1 else None, readings / sizes[0])

@@ -1,0 +1,140 @@
+"""Ridge regression in a whitened basis B, with M^-1 = BB'. One SVD of AB serves every xi."""
+
+import functools
+import math
+from abc import abstractmethod
+
+import numpy as np
+
+from pilr._threads import blas_threads
+from pilr._types import EPS, Array, Matrix
+from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Score
+from pilr.linalg.matrices import apply, row_norms, svd
+from pilr.linalg.problem import LeastSquares
+from pilr.linalg.route import Need, Route
+
+#: A singular value this far below the largest has about six digits left.
+FAINT = 1e-10
+#: The error that faint directions may cause: a fit needs six digits, and a variance or a determinant three.
+FIT_ERROR = 1e-6
+SPREAD_ERROR = 1e-3
+#: A row with no more than this share outside what the data see, which is half the digits, lies inside it.
+UNSEEN = 1e-8
+#: The SVD gains by threads from this many entries on.
+THREADED_SVD = 300_000
+#: Entries of rows @ B that are held at once (16 MB).
+PIECE = 2**21
+
+
+class BasisPrior(Prior):
+    """A prior with a whitened basis of `dimension` vectors."""
+
+    design: Matrix
+    dimension: int
+    #: log det M, for L = I.
+    logdet = 0.0
+    #: Whether B may shrink a direction so much that the SVD loses it, though the data see it well.
+    is_graded: bool
+
+    @abstractmethod
+    def whiten(self, rows: Matrix) -> Array:
+        """rows @ B."""
+
+    @abstractmethod
+    def expand(self, z: Array) -> Array:
+        """B times each vector."""
+
+    def freedom(self) -> int:
+        return self.dimension
+
+    @functools.cached_property
+    def spectrum(self) -> tuple[Array, Array, Array]:
+        """The SVD of AB, without the values that are rounding."""
+        with blas_threads(self.design.shape[0] * self.dimension > THREADED_SVD):
+            left, values, right = svd(self.whiten(self.design))
+        kept = values > 4 * EPS * math.sqrt(max(len(left), self.dimension)) * values.max(initial=0)
+        return left[:, kept], values[kept], right[kept]
+
+
+class BasisRoute(Route):
+    """A route whose `prior` is a BasisPrior. That gives it all the rest."""
+
+    form = "basis"
+
+    def curve(self, problem: LeastSquares, ratio: float, misfit: Array) -> Curve:
+        return RidgeCurve(self.kept_prior(problem, ratio), misfit)
+
+    def factor(self, problem: LeastSquares, need: Need) -> Factor:
+        return Ridge(self.kept_prior(problem, need.ratio), need.xi)
+
+
+class RidgeCurve(Curve):
+    def __init__(self, prior: BasisPrior, misfit: Array) -> None:
+        left, values, _ = prior.spectrum
+        along = misfit @ left
+        self.squares = values**2
+        self.along = along**2
+        self.beside = float(np.sum((misfit - left @ along) ** 2))
+
+    def score(self, xi: float) -> Score:
+        energy = self.beside + float(self.along @ (xi / (self.squares + xi)))
+        return Score(energy, float(np.log1p(self.squares / xi).sum()))
+
+    def top(self) -> float:
+        return float(self.squares.max(initial=0))
+
+
+class Ridge(Factor):
+    """Hands over where xi is too small to hide what the SVD has lost."""
+
+    def __init__(self, prior: BasisPrior, xi: float) -> None:
+        self.prior = prior
+        self.xi = xi
+        self.design = prior.design
+
+    def _vouch(self, answer: Answer, misfit: Array | None = None) -> Answer:
+        """Faint directions harm a fit only by the part of the data along them."""
+        left, values, _ = self.prior.spectrum
+        largest = values.max(initial=0)
+        if self.prior.is_graded and self.xi < (FAINT * largest) ** 2:
+            clear = left[:, values > FAINT * largest]
+            lost = EPS / max(math.sqrt(self.xi) / largest, EPS)
+            if misfit is None:
+                matters = lost > SPREAD_ERROR
+            else:
+                matters = any(lost * row_norms(misfit - misfit @ clear @ clear.T) > FIT_ERROR * row_norms(misfit))
+            if matters and clear.shape[1] < min(len(left), self.prior.dimension):
+                raise Doubtful(answer, BasisRoute.form)
+        return answer
+
+    def solve(self, y: Array, b: Array | None) -> Array:
+        left, values, right = self.prior.spectrum
+        mean = None if b is None else self.prior.mean(b)
+        misfit = y if mean is None else y - apply(self.design, mean)
+        w = self.prior.expand((misfit @ left * (values / (values**2 + self.xi))) @ right)
+        return self._vouch(w if mean is None else w + mean, misfit)
+
+    def variances(self, rows: Matrix) -> Array:
+        _, values, right = self.prior.spectrum
+        out = np.empty(rows.shape[0])
+        step = max(PIECE // max(self.prior.dimension, 1), 1)
+        for a in range(0, len(out), step):
+            whitened = self.prior.whiten(rows[a : a + step])
+            along = whitened @ right.T
+            out[a : a + step] = along**2 @ (1 / (values**2 + self.xi))
+            if len(values) < self.prior.dimension:  # directions that no observation sees
+                unseen = row_norms(whitened - along @ right)
+                if self.xi > 0:
+                    out[a : a + step] += unseen**2 / self.xi
+                else:
+                    out[a : a + step][unseen > UNSEEN * row_norms(whitened)] = np.inf
+        return self._vouch(out)
+
+    def logdet(self) -> float:
+        values = np.pad(self.prior.spectrum[1], (0, self.prior.dimension - len(self.prior.spectrum[1])))
+        with np.errstate(divide="ignore"):
+            return self._vouch(float(np.log(values**2 + self.xi).sum()) + self.prior.logdet)
+
+    def trace(self) -> float:
+        squares = self.prior.spectrum[1] ** 2
+        return self._vouch(float(np.sum(squares / (squares + self.xi))))

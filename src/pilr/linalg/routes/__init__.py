@@ -1,0 +1,18 @@
+"""The table of routes. To add one, write its file and list it here."""
+
+from pilr.linalg.route import Route
+from pilr.linalg.routes import cyclic, dense, frontal, modal, stepping
+
+ROUTES: tuple[Route, ...] = (
+    stepping.Stepping(),
+    modal.ModalBasis(),
+    modal.ModalKernel(),
+    cyclic.Cyclic(),
+    dense.DenseCholesky(),
+    dense.DenseSVD(),
+    dense.DenseQR(),
+    frontal.FrontalKernel(),
+    frontal.FrontalCholesky(),
+    frontal.FrontalQR(),
+    frontal.FrontalLeastNorm(),
+)

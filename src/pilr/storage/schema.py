@@ -1,0 +1,225 @@
+"""The named fields of a saved model, from a model and back. docs/reference.md describes each.
+
+The names belong to the format. When an internal class changes, this file changes and they do not.
+"""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import _checks
+from pilr._types import Array
+from pilr.bases import Grid
+from pilr.discrete.quantities import FieldRows
+from pilr.discrete.rules import Rules
+from pilr.equation import Condition
+from pilr.inference.measurements import Measurement, Summary
+from pilr.inference.noise import Gaussian
+from pilr.inference.objective import Estimate, Hyperparameters, Objective
+from pilr.inference.posterior import Posterior
+from pilr.inference.units import Units
+from pilr.linalg.solver import FAMILIES
+from pilr.regression import PILR
+from pilr.report import Report, Stage
+from pilr.trials import Collocation
+from pilr.variety import Variety
+
+Fields = dict[str, Any]
+
+#: The fingerprint is taken at the fit times a rough factor of this size and spread, which keeps its signs.
+FACTOR = 1.1
+SPREAD = 0.1
+
+
+class NewerRules(ValueError):
+    pass
+
+
+def fingerprint(variety: Variety, w: Array) -> float:
+    """A number that changes if a parameter does."""
+    with np.errstate(all="ignore"):
+        residual = variety.residual(w * (FACTOR + SPREAD * np.cos(np.arange(len(w)) ** 2.0)))
+    return float(np.nansum(np.abs(residual)))
+
+
+def _problem(variety: Variety, w: Array) -> Fields:
+    basis = variety.basis
+    trials = variety.trials
+    conditions = [
+        Condition(c.text, basis.selection(c.on, "on"), **c.where)
+        if isinstance(basis, Grid) and not isinstance(c.on, str | None)
+        else c
+        for c in variety.conditions
+    ]
+    if isinstance(trials, Collocation):
+        trials = Collocation(np.column_stack(list(basis.read(trials.points).values())))
+    return {
+        "equation": variety.equation,
+        "basis": basis,
+        "trials": trials,
+        "conditions": conditions,
+        "rows": variety.system.kept,
+        "rules": variety.system.rules.names,
+        "fingerprint": fingerprint(variety, w),
+    }
+
+
+def _measurement(measurement: Measurement) -> Fields:
+    term, values, noise, summary = measurement[:4]
+    assert isinstance(term, FieldRows) and isinstance(noise, Gaussian)
+    return {
+        "field": term.field,
+        "matrix": term.matrix,
+        "values": values,
+        "weights": noise.factors,
+        "count": summary.n,
+        "mean": summary.mean,
+        "spread": summary.spread,
+        "share": summary.share,
+    }
+
+
+def _estimate(estimate: Estimate) -> Fields:
+    return {"coefficients": estimate.w, "unknowns": estimate.theta, "unknowns_penalty": estimate.theta_penalty}
+
+
+def _report(report: Report) -> Fields:
+    return {
+        "route": report.route,
+        "passed_over": [{"route": route, "reason": reason} for route, reason in report.passed_over.items()],
+        "outcome": report.outcome,
+        "steps": report.steps,
+        "starts": report.starts,
+        "stages": [{"name": name, "seconds": s.seconds, "routes": s.routes} for name, s in report.stages.items()],
+        "notes": report.notes,
+        "warnings": report.warnings,
+    }
+
+
+def describe(model: PILR) -> Fields:
+    """All that a file holds."""
+    posterior = model._fitted
+    objective = posterior.objective
+    units = objective.units
+    hyper = posterior.hyper
+    options = {name: value for name, value in model.get_params(deep=False).items() if name != "variety"}
+    options |= {name: None for name in ("cv", "random_state") if not isinstance(options[name], Integral)}
+    return {
+        "problem": _problem(model._variety, model.coef_),
+        "options": options,
+        "measurements": [_measurement(measurement) for measurement in objective.measurements],
+        "units": {
+            "offset": units.offset,
+            "field_scales": units.field_scales,
+            "reading_scales": units.reading_scales,
+            "trust": units.trust,
+        },
+        "fit": {
+            "xi": model.xi_,
+            "xi_with_radius": hyper.xi,
+            "nu": hyper.nu,
+            "smoothness": hyper.order,
+            "term_weights": hyper.term_weights,
+            "estimate": _estimate(posterior.estimate),
+            "linearised_at": None if posterior.anchor is posterior.estimate else _estimate(posterior.anchor),
+            "solver_asked": objective.family,
+            "solver": model.solver_,
+            "converged": model.converged_,
+        },
+        "cv_results": getattr(model, "cv_results_", None),
+        "report": _report(model.report_),
+    }
+
+
+def _array(value: Any, what: str, *shape: int | None) -> Array:
+    """A finite array of this shape, where None is any length."""
+    array = _checks.real_array(value, what)
+    if array.ndim != len(shape) or any(size not in (None, found) for size, found in zip(shape, array.shape)):
+        raise ValueError(f"{what} do not match its variety")
+    return array
+
+
+def _optional(value: Any, what: str, length: int) -> Array | None:
+    return None if value is None else _array(value, what, length)
+
+
+def _read_problem(fields: Fields) -> Variety:
+    if unknown := [name for name in fields["rules"] if name not in Rules._fields]:
+        raise NewerRules(f"it was fitted under the rule {unknown[0]!r}, which this pilr lacks; upgrade pilr")
+    statement = (fields[name] for name in ("equation", "basis", "trials", "conditions"))
+    return Variety._under(Rules.only(*fields["rules"]), fields["rows"], *statement)
+
+
+def _read_measurement(fields: Fields, variety: Variety) -> Measurement:
+    what = "its observations"
+    values = _array(fields["values"], what, None)
+    matrix = fields["matrix"] if sp.issparse(fields["matrix"]) else _checks.real_array(fields["matrix"], what)
+    field = _checks.count(fields["field"], f"the field of {what}", least=0)
+    if matrix.shape != (len(values), variety.basis.size) or field >= len(variety.fields):
+        raise ValueError(f"{what} do not match its variety")
+    summary = Summary(
+        _checks.count(fields["count"], f"the number of {what}", least=min(len(values), 1)),
+        _checks.number(fields["mean"], f"the mean of {what}"),
+        _checks.number(fields["spread"], f"the spread of {what}", 0),
+        _checks.number(fields["share"], f"the weight of {what}", 0),
+    )
+    noise = Gaussian(_optional(fields["weights"], what, len(values)))
+    return Measurement(FieldRows(matrix, field, len(variety.fields)), values, noise, summary, field)
+
+
+def _read_estimate(fields: Fields, variety: Variety) -> Estimate:
+    what = "its coefficients"
+    unknowns = variety.system.unknowns.size
+    return Estimate(
+        _array(fields["coefficients"], what, variety.n_coefficients),
+        _array(fields["unknowns"], what, unknowns),
+        _array(fields["unknowns_penalty"], what, None, unknowns),
+    )
+
+
+def _read_report(fields: Fields) -> Report:
+    return Report(
+        route=str(fields["route"]),
+        passed_over={str(item["route"]): str(item["reason"]) for item in fields["passed_over"]},
+        outcome=str(fields["outcome"]),
+        steps=_checks.count(fields["steps"], "its number of steps", least=0),
+        stages={str(s["name"]): Stage(float(s["seconds"]), list(map(str, s["routes"]))) for s in fields["stages"]},
+        **{name: list(map(str, fields[name])) for name in ("starts", "notes", "warnings")},
+    )
+
+
+def rebuild(fields: Fields) -> PILR:
+    """The model that `describe` gave these fields for. They come from a file, so each is checked."""
+    variety = _read_problem(fields["problem"])
+    measurements = [_read_measurement(one, variety) for one in fields["measurements"]]
+    if not any(m.summary.n and m.summary.share for m in measurements):
+        raise ValueError("it holds no observations")
+    lengths = {
+        "offset": variety.n_coefficients,
+        "field_scales": len(variety.fields),
+        "reading_scales": len(measurements),
+        "trust": len(measurements),
+    }
+    units = Units(*(_optional(fields["units"][name], "its units", length) for name, length in lengths.items()))
+    if any(factors is not None and factors.min() <= 0 for factors in units[1:]):
+        raise ValueError("its units are not positive")
+    fit = fields["fit"]
+    hyper = Hyperparameters(
+        _checks.number(fit["xi_with_radius"], "xi", 0),
+        _checks.number(fit["nu"], "nu", 0, allow_inf=True),
+        _checks.count(fit["smoothness"], "the order", 0),
+        _optional(fit["term_weights"], "its weights", len(variety.system.terms)),
+    )
+    posterior = Posterior(
+        Objective(variety.system, measurements, units, _checks.choice(fit["solver_asked"], "solver", FAMILIES)),
+        hyper,
+        _read_estimate(fit["estimate"], variety),
+        fit["linearised_at"] and _read_estimate(fit["linearised_at"], variety),
+    )
+    model = PILR(variety, **fields["options"])
+    xi = _checks.number(fit["xi"], "xi", 0)
+    report = _read_report(fields["report"])
+    model._adopt(variety, posterior, xi, str(fit["solver"]), bool(fit["converged"]), report, fields["cv_results"])
+    return model

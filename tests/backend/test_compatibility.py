@@ -1,0 +1,57 @@
+"""What was written against, or stored by, earlier versions. The files in `stored` were written by the commits in their
+names, through tests/stored_models.py and tests/public_names.py. The answers beside format 1's `system` are those that
+d8b00b2 gives for that file, since its own commit had the error bars on a Chebyshev product wrong."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from public_names import interface
+from stored_models import answers, source
+
+import pilr
+
+STORED = Path(__file__).with_name("stored")
+FILES = sorted([*STORED.glob("*/*.npz"), *STORED.glob("*/*.pickle")])
+
+
+def test_released_names_and_arguments_remain():
+    today = interface()
+    for path, arguments in json.loads((STORED / "interface.json").read_text()).items():
+        assert path in today
+        if arguments is None:
+            continue
+        positional, now = ([a for a in listed if "POSITIONAL" in a[1]] for listed in (arguments, today[path]))
+        assert now[: len(positional)] == positional and all(argument in today[path] for argument in arguments), path
+        assert all(a[2] is not None or "VAR" in a[1] for a in today[path] if a not in arguments), path
+
+
+def test_released_attributes_and_values_remain():
+    X, y, _ = (problem := pilr.gallery.heat(30, 6)).draw(30, random_state=0)
+    for asked, taken in {"auto": "reduced", "reduced": "reduced", "dense": "dense", "frontal": "frontal"}.items():
+        model = pilr.PILR(problem.variety, xi=[1e-6, 1e-4], nu=np.inf, cv=2, solver=asked).fit(X, y)
+        assert (model.solver_, model.converged_, model.n_iter_, model.n_features_in_) == (taken, True, 1, 2)
+        assert list(model.cv_results_) == ["xi", "nu", "smoothness", "error"] and model.coef_.shape == (186,)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_stored_models_give_the_answers_that_they_gave(path, tmp_path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    model = pilr.load(path, {"s": source}) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
+    copies = [model, pickle.loads(pickle.dumps(model))]
+    if path.stem != "own_basis":
+        pilr.save(model, tmp_path / "again")
+        copies.append(pilr.load(tmp_path / "again", {"s": source}))
+    for copy in copies:
+        assert copy.solver_ == copy.report_.route == expected["solver"]
+        for key, found in answers(copy).items():
+            assert found == pytest.approx(expected[key], rel=1e-6, abs=1e-9, nan_ok=True), key
+
+
+def test_a_fit_under_faulty_stencils_opens_with_a_warning():
+    with pytest.warns(pilr.AccuracyWarning, match="one-sided stencils.*fit it again"):
+        model = pilr.load(STORED / "format2_faulty_stencils.npz")
+    assert np.array_equal(model.coef_, np.load(STORED / "format2_faulty_stencils.npz")["array5"])

@@ -1,0 +1,147 @@
+"""The models in tests/backend/stored. Run under an earlier pilr, this writes what that version saves and answers:
+
+PYTHONPATH=path/to/that/pilr python tests/stored_models.py FOLDER [NAME ...]
+"""
+
+import json
+import pickle
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import pilr
+from pilr import (
+    PILR,
+    Axis,
+    BSpline,
+    Chebyshev,
+    Collocation,
+    Condition,
+    Equation,
+    Functions,
+    Grid,
+    RandomFeatures,
+    Unknown,
+    UnknownField,
+    Variety,
+    gallery,
+)
+from pilr.bases.base import OneAxis
+
+PROBES = np.array([[0.1, 0.2], [0.5, 0.8], [0.8, 0.4]])
+
+
+def source(x):
+    return np.sin(x)
+
+
+def left_wall(x):
+    return x == 0
+
+
+class Cosines(OneAxis):
+    """A basis of a user's own, which only pickle can store."""
+
+    def along(self, x, order):
+        k = np.arange(self.size) * np.pi / self.length
+        return k**order * np.cos(np.outer(x - self.bounds[0], k) + order * np.pi / 2)
+
+
+def rich():
+    grid = Grid(
+        t=Axis(0, 1, 8, scheme="midpoint"),
+        x=Axis.from_nodes(np.linspace(0, 1, 8) ** 1.2),
+        mask=lambda t, x: t + x < 1.95,
+    )
+    params = {
+        "c": Unknown(0.2, (0, None)),
+        "f": UnknownField(BSpline("x", (0, 1), 4)),
+        "s": source,
+        "a": np.ones((1, 8)),
+    }
+    return Variety(Equation("u_t = c*a*u_xx + f + s - u^2", params), grid, conditions=Condition("u_x", on=left_wall))
+
+
+def features():
+    basis = RandomFeatures({"t": (0, 1), "x": (0, 1)}, 9, random_state=0) + Functions({"t": (0, 1)}, ["t"])
+    return Variety(Equation("u_t = u_x"), basis, Collocation({"x": [0, 1], "t": [0.5, 1]}))
+
+
+def system(basis):
+    return Variety(Equation(["u_t = v_x", "v_t = u_x"], fields=["u", "v"]), basis)
+
+
+def disc():
+    grid = Grid(t=Axis(-1, 1.3, 10), x=Axis(-1, 1.3, 10), mask=lambda t, x: (t - 0.15) ** 2 + (x - 0.15) ** 2 < 1.25)
+    return Variety(Equation("u_tt + u_xx = 1"), grid, conditions=Condition("u = t", on="boundary"))
+
+
+def leaning_on_a_mask():
+    grid = Grid(t=Axis(0, 1, 9, scheme="forward", accuracy=2), x=Axis(0, 1, 4), mask=lambda t, x: t + x < 1.95)
+    return Variety(Equation("u_tt = 0.1*u_xx"), grid)
+
+
+def stepped(text, params=None, conditions=(), scheme="backward", **x):
+    grid = Grid(t=Axis(0, 1, 8, scheme=scheme), x=Axis(0, 1, 7, **x))
+    return Variety(Equation(text, params), grid, conditions=conditions)
+
+
+#: Each is a variety and the estimator's arguments.
+MODELS = {
+    "rich": (rich, {}),
+    "folds": (
+        lambda: gallery.heat(30, 6).variety.select(slice(3, None)),
+        {"xi": np.array([1e-6, 1e-4]), "nu": [1, np.inf], "cv": 3},
+    ),
+    "weak": (lambda: gallery.diffusion(2, weak=True, trials=(4, 4)).variety, {}),
+    "features": (features, {}),
+    "system": (lambda: system(Chebyshev("t", (0, 1), 4) * Chebyshev("x", (0, 1), 4)), {}),
+    "grid system": (lambda: system(Grid(t=Axis(0, 1, 6, scheme="midpoint"), x=Axis(0, 1, 6))), {"nu": np.inf}),
+    "disc": (disc, {"xi": 1e-4, "nu": 1e-2}),
+    "leaning": (leaning_on_a_mask, {"xi": 1e-4, "nu": 1e-2}),
+    "radius": (lambda: stepped("u_t = 0.1*u_xx"), {"xi": 1e-6, "nu": np.inf, "radius": 2.0}),
+    "adam": (lambda: stepped("u_t = 0.1*u_xx - u^2"), {"xi": 1e-4, "nu": 1e-4, "solver": "adam"}),
+    "own basis": (lambda: Variety(Equation("u_t = 0.1*u_xx"), Chebyshev("t", (0, 1), 5) * Cosines("x", (0, 1), 4)), {}),
+}
+
+
+def fitted(name):
+    make, options = MODELS[name]
+    variety, rng = make(), np.random.default_rng(0)
+    X = 0.85 * rng.random((60, 2))
+    noise = 0.01 * rng.standard_normal((60, len(variety.fields))) * [1, 5][: len(variety.fields)]
+    with warnings.catch_warnings(action="ignore"):
+        return PILR(variety, **options).fit(X, np.exp(-X[:, :1]) * np.cos(3 * X[:, 1:]) + noise)
+
+
+def answers(model):
+    """All that a user can ask of a model, as lists of numbers."""
+    w = np.cos(np.arange(model.variety.n_coefficients) ** 2.0)
+    found = {
+        "prediction": model.predict(PROBES, return_std=True),
+        "hyperparameters": [model.xi_, min(model.nu_, 1e300), model.smoothness_],
+        "fit": [model.effective_dimension_, model.n_iter_, model.converged_],
+        "noise": model.noise_,
+        "covariance": np.diag(model.params_cov_),
+        "operator": [model.variety.n_constraints, *model.variety.residual(w)[::7], *model.variety_.residual(w)[-3:]],
+    }
+    return {key: np.ravel(value).astype(float).tolist() for key, value in found.items()}
+
+
+def write(folder, names):
+    folder.mkdir(exist_ok=True)
+    for name in names or MODELS:
+        model, stem = fitted(name), name.replace(" ", "_")
+        (folder / f"{stem}.json").write_text(json.dumps({"solver": model.solver_, **answers(model)}) + "\n")
+        if "pickle" in folder.name:
+            (folder / f"{stem}.pickle").write_bytes(pickle.dumps(model))
+        elif name != "own basis":
+            pilr.save(model, folder / f"{stem}.npz")
+
+
+if __name__ == "__main__":
+    import stored_models  # so that pickles name this module
+
+    stored_models.write(Path(sys.argv[1]), sys.argv[2:])
