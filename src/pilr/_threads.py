@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Integral
 from typing import Any
 
@@ -19,6 +19,7 @@ _lock = threading.Lock()
 _blas_requests: dict[int, int] = {}  # by thread
 _blas_original: list[int] = []
 _blas_limit: int | None = None
+_UNCHANGED = nullcontext()
 
 
 def set_threads(n: int | None) -> None:
@@ -78,19 +79,20 @@ def _apply_blas_limit() -> None:
     _blas_limit = limit
 
 
-@contextmanager
-def blas_threads(parallel: bool) -> Iterator[None]:
+def blas_threads(parallel: bool) -> AbstractContextManager[None]:
     """Give BLAS our thread count, or one thread where the work is small or the threads are ours.
 
     A thread's innermost request counts. The setting belongs to the whole process, so overlapping threads get the
     smallest of theirs.
     """
-    thread = threading.get_ident()
     request = get_threads() if parallel else 1
+    return _UNCHANGED if request == _blas_requests.get(threading.get_ident()) else _requesting(request)
+
+
+@contextmanager
+def _requesting(request: int) -> Iterator[None]:
+    thread = threading.get_ident()
     outer = _blas_requests.get(thread)
-    if request == outer:
-        yield
-        return
     with _lock:
         if not _blas_requests:
             _blas_original[:] = [library.get_num_threads() for library in _blas_libraries()]

@@ -86,20 +86,16 @@ _stage: ContextVar[Stage | None] = ContextVar("stage", default=None)
 
 
 @contextmanager
-def _holding(variable: ContextVar, value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def recording() -> Iterator[Report]:
     """A new report, to which all that runs inside writes."""
     report = Report()
-    with _holding(_report, report), _holding(_stage, None):
+    outer_report = _report.set(report)
+    outer_stage = _stage.set(None)
+    try:
         yield report
+    finally:
+        _report.reset(outer_report)
+        _stage.reset(outer_stage)
 
 
 def current() -> Report:
@@ -113,8 +109,11 @@ def stage(name: str) -> Iterator[None]:
     outer = _stage.get()
     inner = current().stages.setdefault(name, Stage())
     start = time.perf_counter()
-    with _holding(_stage, inner):
+    token = _stage.set(inner)
+    try:
         yield
+    finally:
+        _stage.reset(token)
     spent = time.perf_counter() - start
     inner.seconds += spent
     if outer is not None:

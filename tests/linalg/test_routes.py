@@ -182,8 +182,8 @@ def test_the_route_does_not_depend_on_earlier_calls(name):
 def test_a_route_that_fails_hands_over_with_its_reason():
     variety = VARIETIES["growing"]()
     solver = Solver(variety.design([0.4]), SystemPenalty(variety.system))
-    _, (route, passed_over) = solver.factor(1e-3, np.inf).traced_solve(np.ones((1, 1)), None)
-    assert route.name == "frontal-qr" and "grow" in passed_over["stepping"]
+    _, itinerary = solver.factor(1e-3, np.inf).traced_solve(np.ones((1, 1)), None)
+    assert itinerary.route.name == "frontal-qr" and "grow" in itinerary.passed_over["stepping"]
     solver.routes = ROUTES[:1]
     with pytest.raises(Stranded, match="stepping: solutions grow"):
         solver.factor(1e-3, np.inf).solve(np.ones((1, 1)), None)

@@ -1,5 +1,6 @@
 """The gate through which users' matrices pass, and small operations on dense and sparse ones alike."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,10 +80,17 @@ def identity(size: int) -> Matrix:
     return sp.csr_array((np.ones(size), steps[:-1], steps), shape=(size, size))
 
 
+def _with_data(A: Matrix, data: Array) -> Matrix:
+    """A CSR matrix with other values. A copy spares the constructor's checks, which outweigh a small product."""
+    other = copy.copy(A)
+    other.data = data
+    return other
+
+
 def row_norms(A: Matrix) -> Array:
     if not sp.issparse(A):
         return np.sqrt(np.einsum("ij,ij->i", A, A))
-    return np.sqrt(sp.csr_array((A.data**2, A.indices, A.indptr), shape=A.shape) @ np.ones(A.shape[1]))
+    return np.sqrt(_with_data(A, A.data**2) @ np.ones(A.shape[1]))
 
 
 def scaled(A: Matrix, rows: Array | None = None, columns: Array | None = None) -> Matrix:
@@ -91,9 +99,7 @@ def scaled(A: Matrix, rows: Array | None = None, columns: Array | None = None) -
         A = A if rows is None else A * rows[:, None]
         return A if columns is None else A * columns
     data = A.data if rows is None else A.data * np.repeat(rows, np.diff(A.indptr))
-    result = sp.csr_array((data if columns is None else data * columns[A.indices], A.indices, A.indptr), shape=A.shape)
-    result.has_canonical_format = A.has_canonical_format
-    return result
+    return _with_data(A, data if columns is None else data * columns[A.indices])
 
 
 def reciprocal(sizes: Array) -> Array:

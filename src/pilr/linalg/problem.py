@@ -12,7 +12,6 @@ from pilr._threads import blas_threads
 from pilr._types import Matrix
 from pilr.linalg.matrices import csr
 from pilr.linalg.penalty import Penalty
-from pilr.linalg.recurrence import level_and_place
 
 #: An array with no more than this share of non-zeros is taken for a sparse matrix.
 SPARSE_SHARE = 0.05
@@ -69,6 +68,6 @@ class LeastSquares:
         recurrence = self.penalty.recurrence
         if recurrence is None or not design.nnz:
             return 1
-        level, _ = level_and_place(design.indices, recurrence.shape, recurrence.axis)
+        level = design.indices // math.prod(recurrence.shape[recurrence.axis + 1 :]) % recurrence.levels
         starts = design.indptr[:-1][design.indptr[:-1] < design.indptr[1:]]
         return int((np.maximum.reduceat(level, starts) - np.minimum.reduceat(level, starts)).max()) + 1

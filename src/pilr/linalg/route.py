@@ -1,7 +1,6 @@
 """What a route is, and the one function that walks a table of them."""
 
 import enum
-import functools
 import itertools
 import math
 import threading
@@ -18,7 +17,7 @@ from pilr.linalg.problem import LeastSquares
 Built = TypeVar("Built")
 
 
-class Task(enum.Enum):
+class Task(enum.StrEnum):
     """The kinds of question, each with the words for it."""
 
     PRIOR = "prior"
@@ -77,10 +76,18 @@ class Route(ABC):
 
 
 class Itinerary(NamedTuple):
-    """The route that answered, and the reasons of those that were tried first or stand before it in the table."""
+    """The route that answered, in a `table` of which some were `unsuited`, and after others that were `tried`."""
 
     route: Route
-    passed_over: dict[str, str]
+    table: Sequence[Route]
+    unsuited: dict[str, str]
+    tried: dict[str, str]
+
+    @property
+    def passed_over(self) -> dict[str, str]:
+        """The reasons of the routes that stand before it in the table, or were tried first."""
+        ahead = itertools.takewhile(lambda route: route is not self.route, self.table)
+        return {route.name: self.unsuited[route.name] for route in ahead if route.name in self.unsuited} | self.tried
 
 
 class Stranded(ValueError):
@@ -115,38 +122,38 @@ class Walk(Generic[Built]):
     ) -> None:
         self.routes = routes
         self.problem = problem
-        self._plan = functools.cache(lambda task: plan(routes, problem, Need(task, xi, nu)))
+        self.weights = (xi, nu)
+        self._plans: dict[Task, tuple[list[Route], dict[str, str]]] = {}
         self._build = build
         self._built: dict[str, Built] = {}
         self._lock = threading.Lock()
 
+    def _made_by(self, route: Route) -> Built:
+        with self._lock:
+            return remembered(self._built, route.name, lambda: self._build(route))
+
     def ask(self, task: Task, question: Callable[[Built], Answer]) -> tuple[Answer, Itinerary]:
         """The first answer that a route vouches for; or else the first doubtful one, with a warning."""
-        routes, unsuited = self._plan(task)
+        if task not in self._plans:
+            self._plans[task] = plan(self.routes, self.problem, Need(task, *self.weights))
+        routes, unsuited = self._plans[task]
         reasons: dict[str, str] = {}
         barred: dict[str | None, str] = {}  # by form
         doubtful = None
-
-        def itinerary(taken: Route) -> Itinerary:
-            ahead = itertools.takewhile(lambda route: route is not taken, self.routes)
-            return Itinerary(taken, {r.name: unsuited[r.name] for r in ahead if r.name in unsuited} | reasons)
-
         with self.problem.threads():
             for route in routes:
                 if route.form in barred:
                     reasons[route.name] = barred[route.form]
                     continue
                 try:
-                    with self._lock:
-                        built = remembered(self._built, route.name, functools.partial(self._build, route))
-                    answer = question(built)
+                    answer = question(self._made_by(route))
                 except Unsuitable as refusal:
                     if doubtful is None and isinstance(refusal, Doubtful):
-                        doubtful = (refusal.answer, itinerary(route))
+                        doubtful = (refusal.answer, Itinerary(route, self.routes, unsuited, dict(reasons)))
                     reasons[route.name] = barred[refusal.form] = refusal.reason
                     continue
                 report.used(route.name)
-                return answer, itinerary(route)
+                return answer, Itinerary(route, self.routes, unsuited, reasons)
         if doubtful is None:
             tried = "; ".join(f"{name}: {reason}" for name, reason in (reasons or unsuited).items())
             raise Stranded(f"no route gives the {task.value} ({tried}). Check the problem's scaling, or raise xi")
