@@ -11,6 +11,7 @@
 #include "blas.hpp"
 #include "echelon.hpp"
 #include "frontal.hpp"
+#include "lu.hpp"
 #include "modes.hpp"
 #include "products.hpp"
 #include "rank.hpp"
@@ -174,6 +175,44 @@ Sides sides_of(const Tree& tree, Given given) {
     return sides;
 }
 
+struct Places {
+    const int* data = nullptr;
+    int axes = 0;
+};
+
+Places places_of(const std::optional<Array<int>>& places, Index columns) {
+    if (!places) return {};
+    require(places->ndim() == 2 && places->shape(0) == columns && places->shape(1) <= max_axes, "bad places");
+    require(std::all_of(places->data(), places->data() + places->size(), [](int x) { return x >= 0 && x < INT_MAX; }),
+            "places must not be negative");
+    return {places->data(), int(places->shape(1))};
+}
+
+// `admit` is told how many entries the factors will have, and may refuse by raising.
+void bind_lu(py::module_& m) {
+    py::class_<FrontalLU>(m, "FrontalLU")
+        .def(py::init([](const Sparse& sparse, const std::optional<Array<int>>& places, py::function admit,
+                         int threads) {
+            const Csr a = checked(sparse);
+            require(a.rows == a.cols && a.start[a.rows] < INT_MAX,
+                    "the matrix must be square, with under 2^31 entries");
+            const Places at = places_of(places, a.cols);
+            auto tree = released(threads, [&](Team& team) { return FrontalLU::tree_of(a, at.data, at.axes, team); });
+            admit(2 * tree->entries);
+            return released(threads, [&](Team& team) { return std::make_unique<FrontalLU>(tree, a, team); });
+        }))
+        .def_readonly("singular", &FrontalLU::singular)
+        .def(
+            "solve",
+            [](const FrontalLU& factor, Array<double> x, int threads) {
+                require(!factor.singular && x.size() == Index(factor.tree->order.size()),
+                        "wrong size, or a singular factor");
+                double* values = x.mutable_data();
+                released(threads, [&](Team& team) { factor.solve(values, team); });
+            },
+            py::arg().noconvert(), py::arg());
+}
+
 void bind_frontal(py::module_& m) {
     py::class_<Tree, std::shared_ptr<Tree>>(m, "Tree")
         .def(py::init([](const std::vector<Sparse>& matrices, const std::optional<Array<int>>& places, int threads) {
@@ -181,16 +220,9 @@ void bind_frontal(py::module_& m) {
             for (const Sparse& a : matrices)
                 blocks.push_back(checked(a)), require(blocks.back().cols == blocks[0].cols, "widths differ");
             require(!blocks.empty(), "no blocks");
-            if (places) {
-                require(places->ndim() == 2 && places->shape(0) == blocks[0].cols && places->shape(1) <= max_axes,
-                        "bad places");
-                require(std::all_of(places->data(), places->data() + places->size(),
-                                    [](int x) { return x >= 0 && x < INT_MAX; }),
-                        "places must not be negative");
-            }
-            const int* data = places ? places->data() : nullptr;
-            const int axes = places ? int(places->shape(1)) : 0;
-            return released(threads, [&](Team& team) { return std::make_shared<Tree>(blocks, data, axes, team); });
+            const Places at = places_of(places, blocks[0].cols);
+            return released(threads,
+                            [&](Team& team) { return std::make_shared<Tree>(blocks, at.data, at.axes, team); });
         }))
         .def_readonly("entries", &Tree::entries)
         .def_readonly("flops", &Tree::flops)
@@ -312,5 +344,6 @@ PYBIND11_MODULE(_native, m) {
     m.def("triangle", triangle);
     bind_sparse(m);
     bind_frontal(m);
+    bind_lu(m);
     bind_modes(m);
 }

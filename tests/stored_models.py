@@ -37,6 +37,10 @@ def source(x):
     return np.sin(x)
 
 
+def layers(x):
+    return np.where(x < 0.4, 0.1, 0.5)
+
+
 def left_wall(x):
     return x == 0
 
@@ -83,11 +87,21 @@ def leaning_on_a_mask():
     return Variety(Equation("u_tt = 0.1*u_xx"), grid)
 
 
+def one_sided():
+    return Grid(t=Axis(0, 1, 8, scheme="backward"), x=Axis(0, 1, 7, scheme="backward"))
+
+
+def splines():
+    return BSpline("t", (0, 1), 5) * BSpline("x", (0, 1), 6)
+
+
 def stepped(text, params=None, conditions=(), scheme="backward", **x):
     grid = Grid(t=Axis(0, 1, 8, scheme=scheme), x=Axis(0, 1, 7, **x))
     return Variety(Equation(text, params), grid, conditions=conditions)
 
 
+FIXED = {"xi": 1e-4, "nu": 1e-2}
+CLASHING = [Condition("u = 0", t=0), Condition("u = 1", x=0), Condition("u = 0", x=1)]
 #: Each is a variety and the estimator's arguments.
 MODELS = {
     "rich": (rich, {}),
@@ -103,6 +117,13 @@ MODELS = {
     "leaning": (leaning_on_a_mask, {"xi": 1e-4, "nu": 1e-2}),
     "radius": (lambda: stepped("u_t = 0.1*u_xx"), {"xi": 1e-6, "nu": np.inf, "radius": 2.0}),
     "adam": (lambda: stepped("u_t = 0.1*u_xx - u^2"), {"xi": 1e-4, "nu": 1e-4, "solver": "adam"}),
+    "layered array": (lambda: stepped("u_t = diff(k*u_x, x)", {"k": layers(np.linspace(0, 1, 8))[None]}), FIXED),
+    "layered callable": (lambda: stepped("u_t = diff(k*u_x, x) + k_x*u", {"k": layers}), FIXED),
+    "steps": (lambda: stepped("u_t = diff((1 + heaviside(x - 0.4))*u_x, x) + heaviside(t - 0.3)"), FIXED),
+    "corner": (lambda: stepped("u_t = 0.1*u_xx", conditions=CLASHING), FIXED),
+    "one-sided": (lambda: Variety(Equation("u_t + diff(u^2, x) = 0.1*u_xx"), one_sided()), FIXED),
+    "bath": (lambda: stepped("u_t = u_xx", conditions=Condition("u_t = -u", on="boundary"), scheme="midpoint"), FIXED),
+    "spline corner": (lambda: Variety(Equation("u_t = 0.1*u_xx"), splines(), conditions=CLASHING), FIXED),
     "own basis": (lambda: Variety(Equation("u_t = 0.1*u_xx"), Chebyshev("t", (0, 1), 5) * Cosines("x", (0, 1), 4)), {}),
 }
 

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from pilr._types import Array
@@ -39,6 +39,13 @@ class Frontal:
     def project(self, sides: _Sides, threads: int, /) -> None: ...
     def variances(self, rows: _Sparse, threads: int, /) -> Array: ...
     def gram(self, rows: _Sparse, threads: int, /) -> Array: ...
+
+class FrontalLU:
+    singular: bool
+    def __init__(
+        self, matrix: _Sparse, places: Array | None, admit: Callable[[float], None], threads: int, /
+    ) -> None: ...
+    def solve(self, x: Array, threads: int, /) -> None: ...
 
 class Tree:
     entries: float

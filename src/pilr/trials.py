@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._types import Array, Matrix
-from pilr.bases.base import Basis, Product, kron
+from pilr.bases.base import Basis, factors_of, kron
 from pilr.bases.points import Points, as_matrix, gauss, tensor
 
 
@@ -27,15 +27,11 @@ class Collocation:
         return f"Collocation({len(self.points)} points)"
 
 
-def _factors(basis: Basis) -> list[Basis]:
-    return _factors(basis.left) + _factors(basis.right) if isinstance(basis, Product) else [basis]
-
-
 class Quadrature:
     """A tensor Gauss rule, with the map W from values at its points to integrals against the trial functions."""
 
     def __init__(self, trial: Basis, rules: Mapping[str, tuple[Array, Array]]) -> None:
-        groups = [(factor, factor.axes) for factor in _factors(trial)]
+        groups = [(factor, factor.axes) for factor in factors_of(trial)]
         self.points: Points = {}
         self.factors: list[Matrix] = []  # W is their Kronecker product
         self.grams: list[Matrix] = []

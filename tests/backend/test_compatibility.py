@@ -9,12 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from public_names import interface
-from stored_models import answers, source
+from stored_models import answers, layers, source
 
 import pilr
 
 STORED = Path(__file__).with_name("stored")
 FILES = sorted([*STORED.glob("*/*.npz"), *STORED.glob("*/*.pickle")])
+
+
+def callables(path):
+    return {"k": layers} if "callable" in path.stem else {"s": source}
 
 
 def test_released_names_and_arguments_remain():
@@ -40,11 +44,11 @@ def test_released_attributes_and_values_remain():
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_stored_models_give_the_answers_that_they_gave(path, tmp_path):
     expected = json.loads(path.with_suffix(".json").read_text())
-    model = pilr.load(path, {"s": source}) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
+    model = pilr.load(path, callables(path)) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
     copies = [model, pickle.loads(pickle.dumps(model))]
     if path.stem != "own_basis":
         pilr.save(model, tmp_path / "again")
-        copies.append(pilr.load(tmp_path / "again", {"s": source}))
+        copies.append(pilr.load(tmp_path / "again", callables(path)))
     for copy in copies:
         assert copy.solver_ == copy.report_.route == expected["solver"]
         for key, found in answers(copy).items():

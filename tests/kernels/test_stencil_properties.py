@@ -10,7 +10,8 @@ from reference import difference_weights
 from pilr import Axis, Equation, Grid, Variety
 
 SCHEMES = [("central", 2), ("central", 4), ("central", 6), ("midpoint", 2), ("midpoint", 4), ("midpoint", 6)]
-SCHEMES += [(scheme, accuracy) for scheme in ("forward", "backward") for accuracy in (1, 2, 3, 4, 6)]
+SIDED = ("forward", "backward")
+SCHEMES += [(scheme, accuracy) for scheme in SIDED for accuracy in (1, 2, 3, 4, 6)]
 
 
 def window(axis, highest, order, row):
@@ -26,8 +27,17 @@ def window(axis, highest, order, row):
     return row + position, range(row, row + highest + 1), range(row - before, row - before + highest + 1 + spare)
 
 
-def line_matrix(axis, highest, order, kept):
+def upwind_axes(axes, names):
+    """The one-sided axes that are neither named t nor, without such a one, the first open stepped axis."""
+    stepped = sorted((n for n in names if axes[n].is_stepped and not axes[n].periodic), key=lambda n: n != "t")
+    return [n for n in names if axes[n].scheme in SIDED and n not in ("t", *stepped[:1])]
+
+
+def line_matrix(axis, highest, order, kept, is_upwind):
     """The rows of one derivative along a line of nodes, by position."""
+    sided = axis if is_upwind and highest > 1 and order == 1 else None
+    if is_upwind and highest > 1:
+        axis = Axis.from_nodes(axis.ends, axis.periodic, "central", axis.accuracy)
 
     def has(node):
         return (axis.periodic or 0 <= node < axis.size) and kept[node % axis.size]
@@ -39,13 +49,15 @@ def line_matrix(axis, highest, order, kept):
     rows = {}
     for row in range(axis.size):
         position, needed, wanted = window(axis, highest, order, row)
+        if sided:
+            wanted = window(sided, 1, 1, row - (sided.scheme == "backward"))[2]
         if not all(map(has, needed)):
             continue
         around = range(-len(wanted) - axis.size, 2 * axis.size + len(wanted))
         low = max((node + 1 for node in around if node < row and not has(node)), default=-math.inf)
         high = min((node for node in around if node > row and not has(node)), default=math.inf)
         size = len(wanted)
-        if axis.scheme == "central" and not (low <= wanted.start and wanted.stop <= high):
+        if axis.scheme == "central" and not sided and not (low <= wanted.start and wanted.stop <= high):
             size = order + axis.accuracy
         first = max(min(wanted.start, high - size), low)
         nodes = np.arange(first, min(first + size, high), dtype=int)
@@ -91,9 +103,13 @@ def test_boxes_match_a_kronecker_twin(scheme, accuracy):
         terms = [highest, {"x": int(rng.integers(order + 1)), "y": 0}, {"x": 0, "y": highest["y"]}]
         text = " + ".join(f"{k + 1}*diff(diff(u, x, {t['x']}), y, {t['y']})" for k, t in enumerate(terms))
 
+        if rng.random() < 0.4:
+            axes, highest, *terms = ({"t": each["x"], "y": each["y"]} for each in (axes, highest, *terms))
+            names, text = names.replace("x", "t"), text.replace("x", "t")
+        upwind = upwind_axes(axes, names)
         expected = 0
         for k, term in enumerate(terms):
-            lines = (line_matrix(axes[n], highest[n], term[n], [True] * axes[n].size) for n in names)
+            lines = (line_matrix(axes[n], highest[n], term[n], [True] * axes[n].size, n in upwind) for n in names)
             expected += (k + 1) * np.kron(*(list(line.values()) for line in lines))
         check(Variety(Equation(text), Grid(**{name: axes[name] for name in names})), expected, rng)
 
@@ -107,7 +123,9 @@ def test_masks_match_a_twin_line_by_line(scheme, accuracy):
         numbers = numbers.reshape(mask.shape) if names == "xy" else numbers.reshape(mask.T.shape).T
         rows = {}
         for y, kept in enumerate(mask.T):
-            derivative, value = (line_matrix(axes["x"], order, q, kept) for q in (order, 0))
+            derivative, value = (
+                line_matrix(axes["x"], order, q, kept, periodic and scheme in SIDED) for q in (order, 0)
+            )
             for x in derivative:
                 row = np.bincount(numbers[kept, y], (derivative[x] + 2 * value[x])[kept], mask.sum())
                 rows[(x, y) if names == "xy" else (y, x)] = row
@@ -127,5 +145,5 @@ def test_patterns_match_rows_made_one_by_one(scheme, accuracy):
         w = rng.standard_normal(box.n_coefficients)
         J = box.jacobian(w)
         J.check_format(full_check=True)
-        if not (periodic and scheme == "central" and accuracy > 2):  # there a box needs no spare accuracy
+        if not (periodic and scheme != "midpoint" and accuracy > 2):  # there a box needs no spare accuracy
             assert abs(J - listed.jacobian(w)).max() < 1e-11 * abs(J).max()

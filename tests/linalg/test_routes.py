@@ -64,6 +64,14 @@ VARIETIES = {
         Grid(x=Axis(0, 1, 3), t=Axis(0, 1, 5, scheme="backward"), y=Axis(0, 1, 4)),
         conditions=Condition("u = t + x", on="boundary"),
     ),
+    "plate": lambda: Variety(
+        Equation("u_xx + u_yy + 9*u_y = x"),
+        Grid(x=Axis(0, 1, 7), y=Axis(0, 1, 9, True)),
+        conditions=[Condition("u = sin(y)", x=0), Condition("u_x + u = 1", x=1)],
+    ),
+    "beam": lambda: Variety(
+        Equation("u_xx = exp(x)"), BSpline("x", (0, 1), 60), conditions=[Condition("u", x=0), Condition("u_x", x=1)]
+    ),
     "growing": lambda: Variety(Equation("u_tt = 900*u"), Grid(t=Axis(0, 1, 90, scheme="forward"))),
     "spline": lambda: Variety(Equation("u_tt + 9*u = 1"), BSpline("t", (0, 2), 60)),
     # The last function and all its terms vanish at the default points, but for rounding.
@@ -72,6 +80,11 @@ VARIETIES = {
     ),
     "chebyshev": lambda: Variety(Equation("u_tt + 9*u = t"), Chebyshev("t", (0, 2), 20)),
 }
+
+
+def spread_error(found, expected):
+    """Where the constraints leave no freedom, the reference has variances of about 1e-70."""
+    return error(found + 1e-40, expected + 1e-40)
 
 
 @pytest.mark.parametrize("name", VARIETIES)
@@ -90,7 +103,7 @@ def test_routes_agree_with_high_precision(name, order):
             solver = Solver(A, SystemPenalty(variety.system, order), route)
             fit = solver.factor(xi, nu)
             assert error(fit.solve(y[None], b[None])[0], w) < 1e-8, (route, nu)
-            assert error(fit.variances(probes), variances) < 1e-6, (route, nu)
+            assert spread_error(fit.variances(probes), variances) < 1e-6, (route, nu)
             score = solver.curve(nu / xi, y, b).score(xi)
             assert score.log_ratio == pytest.approx(logdet - prior_logdet, abs=1e-5), (route, nu)
             assert score.energy == pytest.approx(misfit @ (y - A @ w), rel=1e-6), (route, nu)
@@ -105,6 +118,7 @@ ALONE = {
     "dense-cholesky": [("spline", 1e-3), ("open", 0)],
     "dense-svd": [("chebyshev", 1e8), ("chebyshev product", np.inf), ("walls", 1e-3), ("chebyshev", np.inf, 0)],
     "dense-qr": [("chebyshev", 1e8), ("chebyshev product", np.inf), ("chebyshev", 1e-3, 0)],
+    "frontal-lu": [("plate", np.inf), ("beam", np.inf), ("plate", np.inf, 0)],
     "frontal-kernel": [("open", np.inf), ("spline", 1e-3)],
     "frontal-cholesky": [("box", 1e-6), ("open", 0)],
     "frontal-qr": [("open", np.inf), ("growing", np.inf), ("box", 1e8), ("spline", 0)],
@@ -132,7 +146,9 @@ def test_each_route_alone_agrees_with_high_precision(route, order):
             assert error(fit.solve(y[None], b[None])[0], w) < 1e-8, name
             assert fit.trace() == pytest.approx(variances.sum(), rel=1e-6), name
         if Task.SPREAD in route.tasks:
-            assert error(fit.variances(A), variances) < (1e-6 if xi else 1e-5), name  # 1e-24 stands in for xi = 0
+            assert spread_error(fit.variances(A), variances) < (1e-6 if xi else 1e-5), (
+                name
+            )  # 1e-24 stands in for xi = 0
             assert order or not xi or nu == np.inf or fit.logdet() == pytest.approx(logdet, abs=1e-6), name
         if not xi:
             continue
@@ -140,7 +156,7 @@ def test_each_route_alone_agrees_with_high_precision(route, order):
         if Task.PRIOR in route.tasks:
             prior = solver.prior(nu / xi)
             assert np.abs(prior.mean(b[None])[0] - mean).max() < 1e-8 * np.abs(w).max(), name
-            assert error(np.diag(A @ prior.inverse(dense(A)).T) / xi, prior_variances) < 1e-7, name
+            assert spread_error(np.diag(A @ prior.inverse(dense(A)).T) / xi, prior_variances) < 1e-7, name
         if Task.SCORES in route.tasks:
             score = solver.curve(nu / xi, y - A @ mean, None).score(xi)
             assert score == pytest.approx(((y - A @ mean) @ (y - A @ w), logdet - prior_logdet), rel=1e-6), name

@@ -21,7 +21,8 @@ class Axis:
     ----------
     scheme : str
         "central", or for an axis that is stepped along "forward" (explicit Euler), "backward" (implicit
-        Euler) or "midpoint" (Crank-Nicolson).
+        Euler) or "midpoint" (Crank-Nicolson). On a space axis, "backward" takes first derivatives upwind of a flow
+        towards `stop`, and "forward" upwind of one towards `start`.
     accuracy : int, optional
         The order of the stencils: by default 1 for forward and backward, else 2. Central and midpoint
         stencils have even orders, so an odd one is rounded up.
@@ -82,6 +83,14 @@ class Axis:
     @property
     def is_stepped(self) -> bool:
         return self.scheme != "central"
+
+    def with_scheme(self, scheme: str, accuracy: int | None = None) -> "Axis":
+        """The same nodes under another scheme."""
+        other = Axis(self.start, self.stop, self.steps, self.periodic, scheme, accuracy)
+        other.spacing = self.spacing
+        if not self.spacing:
+            other.ends = self.ends
+        return other
 
     def position(self, x: Array) -> Array:
         """Coordinates as fractional indices. A coordinate that is a node but for rounding becomes that node."""

@@ -279,6 +279,11 @@ class Product(_Pair):
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in (self.left, self.right))
 
 
+def factors_of(basis: Basis) -> list[Basis]:
+    """The bases of which this one is the tensor product, in order."""
+    return factors_of(basis.left) + factors_of(basis.right) if isinstance(basis, Product) else [basis]
+
+
 class Sum(_Pair):
     """The functions of one basis, then those of another. A part is constant along an axis that it lacks."""
 

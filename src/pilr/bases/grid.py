@@ -115,15 +115,15 @@ class Grid(Basis):
             raise ValueError(f"{what} is False at every node; it must be True at the nodes to use")
         return np.array(values, dtype=bool, order="C")
 
-    def boundary(self, mixed: Collection[Sequence[int]] = ()) -> Array:
-        """Kept nodes that lack a neighbour along an axis that is not stepped. Within each group of axes in `mixed`,
-        diagonal neighbours count too."""
+    def boundary(self, mixed: Collection[Sequence[int]] = (), also: Collection[int] = ()) -> Array:
+        """Kept nodes that lack a neighbour along an axis that is not stepped, or is listed in `also`. Within each
+        group of axes in `mixed`, diagonal neighbours count too."""
         axes = list(self.axis.values())
         kept = np.ones(self.shape, bool) if self.mask is None else self.mask
         edge = np.zeros(self.shape, bool)
         for group in {*map(tuple, mixed), *((k,) for k in range(len(axes)))}:
             inner = kept
-            for k in (k for k in group if not axes[k].is_stepped):
+            for k in (k for k in group if k in also or not axes[k].is_stepped):
                 inner = inner & np.roll(inner, 1, k) & np.roll(inner, -1, k)
                 if not axes[k].periodic:
                     np.moveaxis(inner, k, 0)[[0, -1]] = False

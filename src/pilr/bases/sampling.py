@@ -34,19 +34,25 @@ def axes_taken(function: Callable[..., Any], axes: tuple[str, ...], what: str) -
     return positional, [p.name for p in used if p.name not in positional]
 
 
-def call(function: Callable[..., Any], points: Points, what: str) -> Array:
-    """`function` at points whose coordinates broadcast; the result spans only the axes that it takes."""
+def call(function: Callable[..., Any], points: Points, what: str, finite: bool = True) -> Array:
+    """`function` at points whose coordinates broadcast; the result spans only the axes that it takes.
+
+    Unless it must be `finite`, it is NaN where it is not.
+    """
     positional, named = axes_taken(function, tuple(points), what)
     taken = positional + named
     arguments = dict(zip(taken, (x.copy() for x in np.broadcast_arrays(*(points[axis] for axis in taken)))))
     shape = np.broadcast_shapes(*(x.shape for x in arguments.values()))
     try:
-        result = function(*(arguments[axis] for axis in positional), **{axis: arguments[axis] for axis in named})
+        with np.errstate(all=None if finite else "ignore"):
+            result = function(*(arguments[axis] for axis in positional), **{axis: arguments[axis] for axis in named})
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{what} failed on arrays of coordinates ({error}); use NumPy's functions, and np.where for `if`"
         ) from error
-    values = _checks.real_array(result, what)
+    if not finite and np.asarray(result).dtype.kind == "f":
+        result = np.where(np.isfinite(result), result, np.nan)
+    values = _checks.real_array(result, what, allow_nan=not finite)
     if values.shape not in (shape, ()):
         raise ValueError(f"{what} returned shape {values.shape} for coordinates of shape {shape}; make them equal")
     return values

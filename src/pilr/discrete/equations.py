@@ -1,123 +1,213 @@
-"""The terms of equations and conditions: where their rows sit, and against which trials."""
+"""From a statement to its terms: where the rows of each equation and condition sit, and against which trials."""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from pilr import report
+from pilr._kernels.tape import Tape
 from pilr._types import Array
-from pilr.bases import Basis, Grid
-from pilr.bases.points import tensor
-from pilr.discrete.gridrows import GridRows, spanned_axes
-from pilr.discrete.placement import Scattered
+from pilr.bases import Axis, Grid
+from pilr.bases.points import Points, tensor
+from pilr.discrete import corners, jumps, probes
+from pilr.discrete.gridrows import GridRows, highest_orders, spanned_axes
+from pilr.discrete.layout import AT_END, layout_of
+from pilr.discrete.placement import ROW, Scattered, array_on_grid
 from pilr.discrete.rules import Rules
+from pilr.discrete.system import Statement, System
 from pilr.discrete.terms import FormTerm, form_of
+from pilr.discrete.weak import weak_term
 from pilr.equation import Condition, syntax
 from pilr.equation.form import Form
-from pilr.equation.scope import Scope
-from pilr.errors import AccuracyWarning
-from pilr.trials import Collocation, Weak
+from pilr.equation.lowering import Differencing
+from pilr.equation.scope import Atom, scope_of
+from pilr.trials import Weak
 
-#: A weak form's rule is exact if doubling its points changes the integrals by the first share, which is rounding.
-#: Convergence is spectral, so after a change of the second share the doubled rule is. Past the third, the user is told.
-EXACT = 2e-14
-NEARLY_EXACT = 1e-11
-INEXACT = 1e-9
-#: Doubling stops after this many times, or once the tables, of up to ROW_ENTRIES in a row, pass 400 MB.
-DOUBLINGS = 6
-ROW_ENTRIES = 200
-TABLE_ENTRIES = 5e7
-#: The random field that tests the rule lies in this range, where roots, logarithms and quotients are finite.
-PROBE_RANGE = (0.5, 1.5)
-#: A condition may lie outside the domain by this share of its length, which a typed or computed end may be off by.
-OUTSIDE = 1e-9
+#: A default point that leaves an end moves this share of the way to the next one.
+INWARD = 0.25
+#: The differences of a callable reach about this share of the domain beyond their point.
+DIFFERENCED = 0.005
 
 
-def _default_points(form: Form, basis: Basis, fixed: Mapping[str, float]) -> Any:
-    orders = basis.orders({axis: max(jet.orders[k] for jet in form.jets) for k, axis in enumerate(basis.axes)})
-    free = basis.default_points(orders, fixed, form.varies)
-    return tensor([free, {axis: np.array([x]) for axis, x in fixed.items()}])
+class Discretiser:
+    """Makes the terms of one statement, under these rules."""
 
+    def __init__(self, statement: Statement, rules: Rules) -> None:
+        self.statement = statement
+        self.rules = rules
+        self.basis = statement.basis
+        self.params = statement.equation.params
+        self.scope = scope_of(statement.equation, self.basis.axes)
+        self.layout = layout_of(self.basis, statement.conditions, rules, self.order_along)
 
-def _weak_term(form: Form, basis: Basis, trials: Weak, scope: Scope, params: Mapping[str, Any]) -> FormTerm:
-    """Doubles the points along each axis until the integrals of a random field stop changing."""
-    trials.check(basis)
-    w = np.random.default_rng(0).uniform(*PROBE_RANGE, len(scope.fields) * basis.size)
-    w /= 1 if form.is_linear or basis.is_local else math.sqrt(basis.size)
+    def form_at_points(self, text: str) -> Form:
+        """With every derivative taken by the chain rule."""
+        return form_of(text, self.scope, self.params)
 
-    def attempt(refinements: Mapping[str, int]) -> tuple[FormTerm, Array, float]:
-        quadrature = trials.quadrature(basis, refinements)
-        term = FormTerm(form, Scattered(basis, quadrature.points, form.jets, scope.fields), params, quadrature)
-        values = np.nan_to_num(term.rows.evaluate(form.value, term.bound, w)[0], posinf=0, neginf=0)
-        return term, quadrature.integrate(values), quadrature.integrate(np.abs(values), absolute=True).max()
+    def order_along(self, k: int) -> int:
+        """The equations' highest derivative along axis k."""
+        return max(highest_orders(self.form_at_points(text))[k] for text in self.statement.equation.texts)
 
-    refinements = dict.fromkeys(basis.axes, 0)
-    term, integrals, size = attempt(refinements)
-    for axis in basis.axes:
-        while True:
-            finer = attempt(refinements | {axis: refinements[axis] + 1})
-            change = np.abs(finer[1] - integrals).max()
-            if change <= EXACT * size:
-                break
-            refinements[axis] += 1
-            term, integrals, size = finer
-            if change <= NEARLY_EXACT * size:
-                break
-            if refinements[axis] >= DOUBLINGS or term.placement.shape[0] * min(basis.size, ROW_ENTRIES) > TABLE_ENTRIES:
-                if change > INEXACT * size:
-                    report.warn(
-                        f"the weak form of {syntax.quoted(form.text)} is integrated along {axis} only to "
-                        f"{change / size:.0e}; is the integrand smooth? Put its jumps at the trial functions' breaks",
-                        AccuracyWarning,
-                        stacklevel=5,
-                    )
-                break
-    return term
+    def system(self, trims_corners: bool | None = None) -> System:
+        """Conditions give way at corners if `trims_corners`, and by default only if they clash there."""
+        equations = [self.equation_term(text) for text in self.statement.equation.texts]
+        conditions = [self.condition_term(condition, equations) for condition in self.statement.conditions]
+        used = {term.form.known[j].name for term in equations + conditions for j in term.form.unknown}
+        if unused := [name for name in self.scope.unknown if name not in used]:
+            raise ValueError(f"the unknown {unused[0]!r} appears in no equation or condition; remove it from params")
+        overlaps = corners.overlaps(conditions, self.statement.conditions, self.layout)
+        clash = 0.0
+        if trims_corners is None and self.rules.corners_give_way:
+            clash = corners.clash(conditions, overlaps, self.params, len(self.scope.fields) * self.basis.size)
+        if trims_corners := trims_corners or not clash <= corners.AGREE:
+            conditions = corners.trimmed(conditions, overlaps, self.params)
+        system = System(self.statement, self.layout, len(self.scope.fields), equations + conditions, trims_corners)
+        system.clash = clash
+        return system
 
+    def _checked(self, term: FormTerm) -> FormTerm:
+        """Refuses a jump that the chain rule would turn into zero."""
+        if not (self.rules.jumps_are_averaged and term.form.differentiated):
+            return term
+        ranges = {}
+        for axis, x in term.placement.points(ROW).items():
+            low, high = self.basis.domain[axis]
+            reach = DIFFERENCED * (high - low)
+            ranges[axis] = (max(x.min() - reach, low), min(x.max() + reach, high))
+        for k, atoms, tape in term.form.differentiated:
+            axis = self.basis.axes[k]
+            at = probes.jump_along(axis, ranges, tape, atoms, self.params)
+            if at is not None or probes.jumps_with_fields(ranges, tape, atoms, self.params):
+                raise ValueError(
+                    f"{syntax.quoted(term.form.text)} differentiates a jump "
+                    f"{'in a step of the fields' if at is None else f'at {axis} = {at:.6g}'}, which the chain rule "
+                    f"cannot. Write it as diff(k*u_{axis}, {axis}) on a Grid whose {axis} is central, or smooth the "
+                    "jump, as with tanh"
+                )
+        return term
 
-def equation_term(
-    text: str, scope: Scope, params: Mapping[str, Any], basis: Basis, trials: Collocation | Weak | None, rules: Rules
-) -> FormTerm:
-    """The rows of one equation."""
-    if trials is None and isinstance(basis, Grid):
-        form = form_of(text, scope, params, tuple(0 if a.is_stepped else a.accuracy for a in basis.axis.values()))
-        return FormTerm(form, GridRows(basis, form, scope.fields, {}, rules), params)
-    form = form_of(text, scope, params)
-    if isinstance(trials, Weak):
-        return _weak_term(form, basis, trials, scope, params)
-    points = _default_points(form, basis, {}) if trials is None else basis.read(trials.points, "points")
-    return FormTerm(form, Scattered(basis, points, form.jets, scope.fields), params)
+    def _default_points(self, form: Form, fixed: Mapping[str, float]) -> dict[str, Array]:
+        basis = self.basis
+        free = basis.default_points(basis.orders(dict(zip(basis.axes, highest_orders(form)))), fixed, form.varies)
+        return tensor([free, {axis: np.array([x]) for axis, x in fixed.items()}])
 
+    def _moved_inward(self, form: Form, points: dict[str, Array]) -> Points:
+        """Points leave a singular end; and a corner of two faces with conditions, where those imply the equation."""
+        basis = self.basis
+        singular = {(basis.axes.index(axis), end) for axis, end in probes.singular_ends(form, basis, self.params)}
+        faces = {corners.face_of(basis, condition) for condition in self.statement.conditions}
+        held = {face for face in faces if face and self.rules.corners_give_way}
+        if not singular and len(held) < 2:
+            return points
+        distances = {}
+        for k, end in singular | held:
+            bounds = basis.domain[basis.axes[k]]
+            distances[k, end] = np.abs(points[basis.axes[k]] - bounds[end]) / (bounds[1] - bounds[0])
+        is_corner = sum(distances[face] <= AT_END for face in held) >= 2
+        for (k, end), distance in distances.items():
+            axis = basis.axes[k]
+            inward = INWARD * distance[distance > AT_END].min(initial=1) * np.ptp(basis.domain[axis])
+            moves = (distance <= AT_END) & (is_corner | ((k, end) in singular))
+            points[axis] = points[axis] + moves * (-inward if end else inward)
+        return points
 
-def condition_term(
-    condition: Condition,
-    scope: Scope,
-    params: Mapping[str, Any],
-    basis: Basis,
-    equations: Sequence[FormTerm],
-    rules: Rules,
-) -> FormTerm:
-    """The rows of one condition. The boundary is where the stencils of the `equations` lack a neighbour."""
-    fixed = {}
-    for axis, x in condition.where.items():
-        if axis not in basis.domain:
-            raise ValueError(
-                f"{condition!r} names the axis {axis!r}, which the basis lacks; its axes are {', '.join(basis.axes)}"
-            )
-        low, high = basis.domain[axis]
-        if not (basis.wraps(axis) or low - OUTSIDE * (high - low) <= x <= high + OUTSIDE * (high - low)):
-            raise ValueError(f"{condition!r} lies outside {axis} in [{low:g}, {high:g}]; move it or widen the domain")
-        fixed[axis] = x if basis.wraps(axis) else min(max(x, low), high)
-    form = form_of(condition.text, scope, params)
-    if isinstance(basis, Grid):
-        if isinstance(on := condition.on, str):
-            spanned = [axes for term in equations for axes in spanned_axes(term.form)]
-            on = basis.boundary(spanned if rules.boundary_follows_equation else [range(len(basis.axes))])
-        elif on is not None:
-            on = basis.selection(on, "on")
-        return FormTerm(form, GridRows(basis, form, scope.fields, fixed, rules, on), params)
-    if condition.on is not None:
-        raise ValueError(f"{condition!r} uses `on`, which needs a Grid; give a coordinate, as in x=0")
-    return FormTerm(form, Scattered(basis, _default_points(form, basis, fixed), form.jets, scope.fields), params)
+    def _grid_form(self, text: str, schemes: Mapping[int, Axis]) -> Form:
+        assert isinstance(self.basis, Grid)
+        axes = [schemes.get(k, axis) for k, axis in enumerate(self.basis.axis.values())]
+        upwind = self.layout.upwind
+        differencing = Differencing(
+            tuple(0 if a.is_stepped and k not in upwind else a.accuracy + a.accuracy % 2 for k, a in enumerate(axes)),
+            tuple((1 + axis.accuracy) * (k in upwind) for k, axis in enumerate(self.basis.axis.values())),
+            self.rules.jumps_are_averaged,
+        )
+        return form_of(text, self.scope, self.params, differencing)
+
+    def _is_layered(self, k: int, atoms: Sequence[Atom], tape: Tape) -> bool:
+        basis = self.basis
+        arrays = {
+            atom.name: self.params[atom.name] for atom in atoms if isinstance(self.params.get(atom.name), np.ndarray)
+        }
+        if any(jumps.is_layered(array_on_grid(name, values, basis, {}), k) for name, values in arrays.items()):
+            return True
+        return probes.jump_along(basis.axes[k], basis.domain, tape, atoms, self.params) is not None
+
+    def _grid_term(self, text: str, grid: Grid) -> FormTerm:
+        """A solution has a kink where its conductivity jumps, so that axis is differenced at the second order only."""
+        axes = list(grid.axis.values())
+        form = self._grid_form(text, {})
+        layered = [
+            part.axis for part in form.conductivities if axes[part.axis].accuracy > 2 and self._is_layered(*part)
+        ]
+        if schemes := {k: axes[k].with_scheme(axes[k].scheme, 2) for k in layered}:
+            form = self._grid_form(text, schemes)
+        singular = probes.singular_ends(form, grid, self.params)
+        rows = GridRows(
+            grid, form, self.scope.fields, self.layout, {}, None, schemes, singular, self.rules.jumps_are_averaged
+        )
+        return FormTerm(form, rows, self.params)
+
+    def equation_term(self, text: str) -> FormTerm:
+        basis = self.basis
+        trials = self.statement.trials
+        if trials is None and isinstance(basis, Grid):
+            return self._checked(self._grid_term(text, basis))
+        form = self.form_at_points(text)
+        if isinstance(trials, Weak):
+            return self._checked(weak_term(form, basis, trials, self.scope, self.params))
+        if trials is None:
+            points = self._moved_inward(form, self._default_points(form, {}))
+        else:
+            points = basis.read(trials.points, "points")
+        return self._checked(FormTerm(form, Scattered(basis, points, form.jets, self.scope.fields), self.params))
+
+    def _fixed(self, condition: Condition) -> dict[str, float]:
+        basis = self.basis
+        fixed = {}
+        for axis, x in condition.where.items():
+            if axis not in basis.domain:
+                raise ValueError(
+                    f"{condition!r} names the axis {axis!r}, which the basis lacks; "
+                    f"its axes are {', '.join(basis.axes)}"
+                )
+            low, high = basis.domain[axis]
+            if not (basis.wraps(axis) or low - AT_END * (high - low) <= x <= high + AT_END * (high - low)):
+                raise ValueError(
+                    f"{condition!r} lies outside {axis} in [{low:g}, {high:g}]; move it or widen the domain"
+                )
+            fixed[axis] = x if basis.wraps(axis) else min(max(x, low), high)
+        return fixed
+
+    def _nodes(self, grid: Grid, on: object, equations: Sequence[FormTerm]) -> Array | None:
+        """The boundary is where the stencils of the equations lack a neighbour."""
+        if not isinstance(on, str):
+            return None if on is None else grid.selection(on, "on")
+        spanned = [axes for term in equations for axes in spanned_axes(term.form)]
+        two_sided = [k for k in self.layout.upwind if any(highest_orders(term.form)[k] > 1 for term in equations)]
+        return grid.boundary(spanned if self.rules.boundary_follows_equation else [range(len(grid.axes))], two_sided)
+
+    def _time_scheme(self, grid: Grid, form: Form, equations: Sequence[FormTerm]) -> dict[int, Axis]:
+        """Beside a second-order equation, an explicit first-order condition would be inaccurate or unstable."""
+        k = self.layout.time
+        if k is None or not self.rules.conditions_are_stepped or highest_orders(form)[k] != 1:
+            return {}
+        axis = grid.axis[grid.axes[k]]
+        is_wave = max(highest_orders(term.form)[k] for term in equations) == 2
+        return {k: axis.with_scheme("midpoint", axis.accuracy)} if is_wave and axis.scheme != "backward" else {}
+
+    def condition_term(
+        self, condition: Condition, equations: Sequence[FormTerm], steady: int | None = None
+    ) -> FormTerm:
+        """The rows of one condition beside the `equations`. Derivatives along the axis `steady` are left out."""
+        basis = self.basis
+        fixed = self._fixed(condition)
+        form = form_of(condition.text, self.scope, self.params, Differencing(steady=steady))
+        placement: GridRows | Scattered
+        if isinstance(basis, Grid):
+            on = self._nodes(basis, condition.on, equations)
+            is_initial = self.layout.time is not None and basis.axes[self.layout.time] in fixed
+            schemes = {} if is_initial else self._time_scheme(basis, form, equations)
+            placement = GridRows(basis, form, self.scope.fields, self.layout, fixed, on, schemes)
+        elif condition.on is None:
+            placement = Scattered(basis, self._default_points(form, fixed), form.jets, self.scope.fields)
+        else:
+            raise ValueError(f"{condition!r} uses `on`, which needs a Grid; give a coordinate, as in x=0")
+        return self._checked(FormTerm(form, placement, self.params))

@@ -1,5 +1,6 @@
 """Where the rows of an equation or a condition sit on a grid, and their stencils."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -10,12 +11,13 @@ import numpy as np
 from pilr._kernels import windows
 from pilr._kernels.windows import Rule
 from pilr._types import Array
-from pilr.bases import Basis, Grid
+from pilr.bases import Axis, Basis, Grid
 from pilr.bases.grid import lattice_of, stencils
 from pilr.bases.points import Points
+from pilr.discrete import jumps
+from pilr.discrete.layout import Layout
 from pilr.discrete.placement import array_on_grid
 from pilr.discrete.rows import SparseRows
-from pilr.discrete.rules import Rules
 from pilr.equation import syntax
 from pilr.equation.form import Form
 from pilr.equation.lowering import flux_points
@@ -39,10 +41,16 @@ def spanned_axes(form: Form) -> set[tuple[int, ...]]:
     return {tuple(k for k, order in enumerate(jet.orders) if order + _outer(jet, k)) for jet in form.jets}
 
 
+def highest_orders(form: Form) -> list[int]:
+    """The form's highest derivative along each axis."""
+    return [max(jet.orders[k] + _outer(jet, k) for jet in form.jets) for k in range(len(form.jets[0].orders))]
+
+
 class GridRows:
     """A box of rows, or on a masked grid a list of them. Positions are fractional indices.
 
-    `fixed` pins axes to coordinates, and `on` is a boolean array that picks nodes.
+    `fixed` pins axes to coordinates, and `on` is a boolean array that picks nodes. `schemes` replaces some of the
+    grid's axes, by index. At its `singular` ends, coefficients are read half a step inside.
     """
 
     def __init__(
@@ -50,24 +58,38 @@ class GridRows:
         grid: Grid,
         form: Form,
         fields: tuple[str, ...],
+        layout: Layout,
         fixed: Mapping[str, float],
-        rules: Rules,
         on: Array | None = None,
+        schemes: Mapping[int, Axis] | None = None,
+        singular: Sequence[tuple[str, int]] = (),
+        has_cells: bool = False,
     ) -> None:
         self.grid = grid
         self.form = form
         self.fields = fields
         self.fixed = fixed
-        self.rules = rules
+        self.rules = layout.rules
+        self.singular = singular
+        self.has_cells = has_cells
         self.basis: Basis = grid
-        self.axes = list(grid.axis.values())
-        self.highest = [max(jet.orders[k] + _outer(jet, k) for jet in form.jets) for k in range(len(self.axes))]
-        self.pinned = [name in fixed or on is not None for name in grid.axes]
+        self.highest = highest_orders(form)
+        self.axes = [(schemes or {}).get(k, axis) for k, axis in enumerate(grid.axis.values())]
+        is_dynamic = layout.rules.conditions_are_stepped and layout.time is not None and self.highest[layout.time] > 0
+        self.pinned = [
+            name in fixed or (on is not None and not (is_dynamic and k == layout.time))
+            for k, name in enumerate(grid.axes)
+        ]
+        #: The axes by which first derivatives are differenced upwind.
+        self.upwind = {k: grid.axis[grid.axes[k]] for k in layout.upwind if not self.pinned[k]}
+        for k in self.upwind:
+            if self.highest[k] > 1:
+                self.axes[k] = self.axes[k].with_scheme("central", self.axes[k].accuracy)
         lines = [self._line(k, name) for k, name in enumerate(grid.axes)]
         self.positions = list(np.ix_(*lines))
         self.shape = tuple(len(line) for line in lines)
         self.is_box = grid.mask is None and on is None
-        self._fluxes: dict[tuple[int, int], tuple[Array, Array]] = {}
+        self._fluxes: dict[tuple[int, int, bool], tuple[Array, Array]] = {}
         if not self.is_box:
             self._keep_rows_that_fit(on)
 
@@ -104,6 +126,20 @@ class GridRows:
         self.positions = list(np.ascontiguousarray(table.T))
         self.shape = (len(table),)
 
+    def without(self, dropped: Array) -> "GridRows":
+        """The other rows. A box stays one if it loses only whole lines at its ends."""
+        other = copy.copy(self)
+        other._fluxes = {}
+        axes = range(dropped.ndim)
+        lines = [np.flatnonzero(~dropped.all(axis=tuple(j for j in axes if j != k))) for k in axes]
+        other.is_box = self.is_box and not dropped[tuple(slice(line[0], line[-1] + 1) for line in lines)].any()
+        if other.is_box:
+            other.positions = list(np.ix_(*(x.ravel()[line] for x, line in zip(self.positions, lines))))
+        else:
+            other.positions = [np.broadcast_to(x, self.shape)[~dropped] for x in self.positions]
+        other.shape = np.broadcast_shapes(*(x.shape for x in other.positions))
+        return other
+
     def _lowest(self, k: int, rule: Rule) -> Rule:
         """The rule at the lowest accuracy, whose stencil decides where a row can sit."""
         is_equation = not self.pinned[k] and self.rules.rows_ignore_accuracy
@@ -114,6 +150,8 @@ class GridRows:
         axis = self.axes[k]
         if self.pinned[k]:
             return axis.point_rule(order)
+        if k in self.upwind and order == 1 and not outer:
+            return self.upwind[k].row_rule(1, 1)
         # Differencing a flux amplifies the change of stencil near an edge, so the flux needs spare accuracy.
         smooth = axis.accuracy == 2 or (axis.periodic and axis.spacing and self.is_box)
         return axis.row_rule(order, self.highest[k], outer % 2 == 1, 0 if smooth else outer + outer % 2)
@@ -121,11 +159,11 @@ class GridRows:
     def _rules(self, atom: Atom) -> list[Rule]:
         return [self._rule(k, order, _outer(atom, k)) for k, order in enumerate(atom.orders)]
 
-    def _flux(self, k: int, order: int) -> tuple[Array, Array]:
+    def _flux(self, k: int, order: int, is_upwind: bool) -> tuple[Array, Array]:
         """The positions and weights, shape (rows..., points), that difference a flux along axis k."""
-        if (k, order) not in self._fluxes:
+        if (k, order, is_upwind) not in self._fluxes:
             axis = self.axes[k]
-            half = order % 2 / 2
+            half = 0 if is_upwind else order % 2 / 2
             along, lattice = (0, lattice_of([axis])) if self.is_box else (k, self.grid.lattice)
             places = self.positions[k].reshape(-1, 1) if self.is_box else _table(self.positions)
             kept = self.grid.mask
@@ -147,13 +185,15 @@ class GridRows:
                 lattice = lattice._replace(numbering=np.where(kept.ravel(), np.arange(kept.size), -1))
             rules = [Rule(0, 1, 1)] * places.shape[1]
             rules[along] = Rule(order, order + 1, flux_points(order, axis.accuracy), symmetric=axis.accuracy > 2)
+            if is_upwind:
+                rules[along] = self.upwind[k].row_rule(1, 1)
             nearest = np.where(np.arange(places.shape[1]) == along, places, np.floor(places))
             columns, weights, _ = stencils(lattice, rules, nearest)
             columns = np.where(weights == 0, columns[:, :1], columns)
             at = np.unravel_index(columns, tuple(lattice.shape))[along] + half
             final = (*self.positions[k].shape, -1)
-            self._fluxes[k, order] = at.reshape(final), weights.reshape(final)
-        return self._fluxes[k, order]
+            self._fluxes[k, order, is_upwind] = at.reshape(final), weights.reshape(final)
+        return self._fluxes[k, order, is_upwind]
 
     def _among_middles(self, k: int, nodes: Array) -> Array:
         """The fractional index of each node among the midpoints of a non-uniform axis."""
@@ -165,18 +205,44 @@ class GridRows:
     def _positions(self, site: Site) -> list[Array]:
         positions = list(self.positions)
         for k, order, point in site:
-            positions[k] = self._flux(k, order)[0][..., point]
+            positions[k] = self._flux(k, order, point < 0)[0][..., point]
         return positions
 
+    def cell(self, atom: Atom, k: int) -> tuple[Array, Array] | None:
+        """The coordinates between which the atom's row, or its flux, stands for axis k; None if it is a point."""
+        axis = self.axes[k]
+        if not self.has_cells or self.pinned[k] or not self.highest[k]:
+            return None
+        centre = self._positions(atom.site)[k]
+        if (sites := [point for along, _, point in atom.site if along == k]) and sites[0] < 0:
+            return None
+        if not sites and (axis.scheme == "midpoint" or axis.accuracy == 1):
+            centre = centre + axis.lean(self.highest[k])
+        centre = centre % axis.size if axis.periodic else centre
+        low, high = (np.interp(centre + side, np.arange(axis.steps + 1), axis.ends) for side in (-0.5, 0.5))
+        return low, high
+
     def points(self, atom: Atom) -> Points:
-        return {name: axis.coordinate(x) for (name, axis), x in zip(self.grid.axis.items(), self._positions(atom.site))}
+        positions = dict(zip(self.grid.axes, self._positions(atom.site)))
+        for name, end in self.singular:
+            at = end * self.grid.axis[name].steps
+            positions[name] = np.where(positions[name] == at, abs(at - 0.5), positions[name])
+        points = {name: axis.coordinate(positions[name]) for name, axis in self.grid.axis.items()}
+        if atom.side and (cell := self.cell(atom, self.grid.axes.index(atom.name))):
+            points[atom.name] = cell[atom.side > 0]
+        return points
 
     def flux_weight(self, atom: Atom) -> Array:
         ((k, order, point),) = atom.site
-        return self._flux(k, order)[1][..., point]
+        return self._flux(k, order, point < 0)[1][..., point]
 
     def read_array(self, atom: Atom, values: Array) -> Array:
         values = array_on_grid(atom.name, values, self.grid, self.fixed)
+        if atom.power and any(jumps.is_layered(values, k) for k, _, _ in atom.site):
+            return self._interpolated(atom, values**-atom.power) ** (-1 / atom.power)
+        return self._interpolated(atom, values)
+
+    def _interpolated(self, atom: Atom, values: Array) -> Array:
         rules = self._rules(atom)
         positions = self._positions(atom.site)
         if not self.is_box:
@@ -203,7 +269,7 @@ class GridRows:
             for jet in self.form.jets
         )
         # The rows that an end can touch: half a centred stencil, but all of one that leans.
-        edge = max(extent // 2 + 1, (extent - 1) * axis.is_stepped) if self.highest[k] else 0
+        edge = max(extent // 2 + 1, (extent - 1) * (axis.is_stepped or k in self.upwind)) if self.highest[k] else 0
         if not axis.spacing or rows <= 2 * edge + 1:
             return np.arange(rows)
         return np.array([*range(edge + 1), *range(rows - edge, rows)])

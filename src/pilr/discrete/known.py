@@ -12,7 +12,8 @@ from pilr._kernels.windows import fornberg
 from pilr._types import Array, Matrix
 from pilr.bases import Basis
 from pilr.bases.points import Orders, Points, as_matrix
-from pilr.bases.sampling import call
+from pilr.bases.sampling import axes_taken, call
+from pilr.discrete import jumps
 from pilr.discrete.placement import Placement, orders_of
 from pilr.equation import Unknown, UnknownField
 from pilr.equation.scope import Atom
@@ -82,6 +83,40 @@ def _derivative(function: Callable[..., Any], points: Points, orders: Orders, ba
     return total
 
 
+def _sampler(function: Callable[..., Any], points: Points, axis: str, cell: tuple[Array, Array]) -> jumps.Sampler:
+    """The function across the cell around each of the points."""
+    low, high, *columns = (x.ravel() for x in np.broadcast_arrays(*cell, *points.values()))
+
+    def sample(cells: Array, share: Array) -> Array:
+        moved = {name: x[cells] for name, x in zip(points, columns)}
+        moved[axis] = low[cells] + share * (high[cells] - low[cells])
+        try:
+            return np.broadcast_to(call(function, moved, axis, finite=False), share.shape)
+        except ValueError:  # it serves only the points that it was given
+            return np.full(share.shape, np.nan)
+
+    return sample
+
+
+def _with_jumps_averaged(function: Callable[..., Any], atom: Atom, placement: Placement, what: str) -> Array:
+    """A callable at the rows. In a cell where it jumps it is the mean, which along a flux is the harmonic one."""
+    points = placement.points(atom)
+    values = call(function, points, what)
+    taken = list(itertools.chain(*axes_taken(function, tuple(points), what)))
+    in_series = {k for k, _, _ in atom.site} if atom.power else set()
+    for k, axis in sorted(enumerate(points), key=lambda item: item[0] in in_series):
+        if axis not in taken or not values.ndim or (cell := placement.cell(atom, k)) is None:
+            continue
+        found = jumps.find(_sampler(function, {name: points[name] for name in taken}, axis, cell), values.size)
+        if len(found.cell):
+            power = -atom.power if k in in_series and not (found.values[found.cell] < 0).any() else 1.0
+            with np.errstate(all="ignore"):  # a layer that does not conduct makes the mean 0
+                cells, means = found.means(power)
+            values = values.copy()
+            values.flat[cells] = np.where(np.isfinite(means), means, values.flat[cells])
+    return values
+
+
 def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> Any:
     """The atom at the rows. An unknown takes its start."""
     if atom.kind == "weight":
@@ -101,4 +136,4 @@ def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> 
         return _checks.real_array(placement.read_array(atom, value), atom.name)
     if any(atom.orders):
         return _derivative(value, placement.points(atom), orders_of(atom, placement.basis), placement.basis, what)
-    return call(value, placement.points(atom), what)
+    return _with_jumps_averaged(value, atom, placement, what)

@@ -107,7 +107,7 @@ def _layout(system: System) -> tuple[tuple[int, ...], int, list[list[Template]]]
     if not (isinstance(grid, Grid) and system.is_linear and system.kept is None):
         return None
     open_axes = [k for k, axis in enumerate(grid.axis.values()) if not axis.periodic]
-    axis = grid.stepped if grid.stepped is not None else min(open_axes, default=None)
+    axis = min(open_axes, default=None) if system.layout.time is None else system.layout.time
     if axis is None or not grid.axis[grid.axes[axis]].spacing:
         return None
     shape = (system.fields, *grid.shape)

@@ -76,6 +76,10 @@ class SystemPenalty(Penalty):
         return self.system.smoothness_root(self.order)
 
     @property
+    def count(self) -> int:
+        return self.system.size
+
+    @property
     def is_smoothed(self) -> bool:
         return self.order > 0
 

@@ -1,5 +1,6 @@
 """Where the rows of an equation sit, for scattered points; `gridrows` does the same on a grid."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -8,6 +9,9 @@ from pilr.bases import Basis, Grid
 from pilr.bases.points import Local, Points, as_matrix, count_of
 from pilr.discrete.rows import DenseRows, Rows, SparseRows
 from pilr.equation.scope import Atom
+
+#: An atom that is read at the rows themselves.
+ROW = Atom("axis", "", ())
 
 
 class Placement(Protocol):
@@ -21,6 +25,9 @@ class Placement(Protocol):
 
     def points(self, atom: Atom) -> Points:
         """The coordinates at which the atom is read."""
+
+    def cell(self, atom: Atom, k: int) -> tuple[Array, Array] | None:
+        """The coordinates along axis k over which a jump in the atom is averaged; None if it is read at a point."""
 
     def read_array(self, atom: Atom, values: Array) -> Array:
         """A parameter that is given at the grid's nodes, where the atom is read."""
@@ -70,6 +77,16 @@ class Scattered:
 
     def points(self, atom: Atom) -> Points:
         return self._points
+
+    def cell(self, atom: Atom, k: int) -> None:
+        return None
+
+    def without(self, dropped: Array) -> "Scattered":
+        """The other rows."""
+        other = copy.copy(self)
+        other._points = {axis: x[~dropped] for axis, x in self._points.items()}
+        other.shape = (count_of(other._points),)
+        return other
 
     def read_array(self, atom: Atom, values: Array) -> Array:
         grid = self.basis

@@ -16,6 +16,16 @@ class Rules(NamedTuple):
     #: On a mask, rows sit where the lowest-accuracy stencil fits. Otherwise a high accuracy moves those of a forward
     #: scheme.
     rows_ignore_accuracy: bool = True
+    #: A one-sided space axis is upwind in first derivatives and in fluxes, and central in the rest. Otherwise it is
+    #: treated like time.
+    upwind_space_axes: bool = True
+    #: Jumps are averaged over a grid's cells, and never differentiated. Otherwise they are read at points.
+    jumps_are_averaged: bool = True
+    #: A condition with a time derivative is stepped. Otherwise one that uses `on` sits at the levels.
+    conditions_are_stepped: bool = True
+    #: Where conditions clash at a corner, one gives way, and no default point sits in such a corner. Otherwise all
+    #: keep their rows.
+    corners_give_way: bool = True
 
     @classmethod
     def only(cls, *names: str) -> "Rules":

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,11 +12,13 @@ import scipy.sparse as sp
 from pilr._types import TINY, Array, Matrix
 from pilr.bases import Basis, Grid
 from pilr.bases.base import stack
-from pilr.discrete.rules import Rules
+from pilr.discrete.layout import Layout
 from pilr.discrete.terms import FormTerm
 from pilr.discrete.unknowns import Unknowns
+from pilr.equation import Condition, Equation
+from pilr.equation.scope import scope_of
 from pilr.linalg.matrices import block_diagonal, csr, root_of, row_norms
-from pilr.trials import Quadrature
+from pilr.trials import Collocation, Quadrature, Weak
 
 #: Trial functions whose product is below this share of their squares are orthogonal but for rounding.
 ORTHOGONAL = 1e-14
@@ -26,18 +28,32 @@ SPLINE_FLOOR = 0.01
 GLOBAL_FLOOR = 1e-18
 
 
+class Statement(NamedTuple):
+    """A problem as the user states it."""
+
+    equation: Equation
+    basis: Basis
+    trials: Collocation | Weak | None
+    conditions: tuple[Condition, ...]
+
+
 class System:
     """The terms' rows one after another, or those of them that are `kept`. The first few are the `equations`."""
 
+    #: The share of their values by which conditions contradict each other at a corner, where that was measured.
+    clash = 0.0
+
     def __init__(
-        self, terms: Sequence[FormTerm], equations: int, basis: Basis, fields: int, unknowns: Unknowns, rules: Rules
+        self, statement: Statement, layout: Layout, fields: int, terms: Sequence[FormTerm], has_trimmed_corners: bool
     ) -> None:
+        self.statement = statement
+        self.layout = layout
         self.terms = list(terms)
-        self.equations = equations
-        self.basis = basis
+        self.has_trimmed_corners = has_trimmed_corners
+        self.equations = len(statement.equation.texts)
+        basis = self.basis = statement.basis
         self.fields = fields
-        self.unknowns = unknowns
-        self.rules = rules
+        self.unknowns = Unknowns(statement.equation.params)
         self.kept: Array | None = None
         self.width = fields * basis.size
         self.is_linear = all(term.form.is_linear for term in terms)
@@ -48,6 +64,16 @@ class System:
     @property
     def size(self) -> int:
         return sum(term.size for term in self.terms) if self.kept is None else len(self.kept)
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        """Those of the fields."""
+        return scope_of(self.statement.equation, self.basis.axes).fields
+
+    @functools.cached_property
+    def theta(self) -> Array:
+        """The values that the unknowns have in the terms."""
+        return self.unknowns.start
 
     @property
     def ordering(self) -> dict[str, Any]:
@@ -154,7 +180,9 @@ class System:
 
     def at(self, theta: Array) -> "System":
         """The system with these values of the unknowns."""
-        return self._changed(terms=[term.at(self.unknowns, theta) for term in self.terms]) if len(theta) else self
+        if not len(theta):
+            return self
+        return self._changed(terms=[term.at(self.unknowns, theta) for term in self.terms], theta=theta)
 
     def sensitivity(self, w: Array) -> Array:
         """dp/d(theta), shape (K, unknowns)."""

@@ -17,7 +17,8 @@ from pilr.discrete.placement import Placement
 from pilr.discrete.rows import DenseRows, Rows, SparseRows
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import UnknownField, syntax
-from pilr.equation.form import Form, compile_form
+from pilr.equation.form import AT_POINTS, Form, compile_form
+from pilr.equation.lowering import Differencing
 from pilr.equation.scope import Scope
 from pilr.linalg.matrices import dense
 
@@ -174,9 +175,9 @@ class FormTerm(Term):
         return total if self.quadrature is None else self.quadrature.integrate(total, absolute=True)
 
 
-def form_of(text: str, scope: Scope, params: Mapping[str, Any], flux: tuple[int, ...] | None = None) -> Form:
+def form_of(text: str, scope: Scope, params: Mapping[str, Any], differencing: Differencing = AT_POINTS) -> Form:
     """The compiled text, which must depend on a field."""
-    form = compile_form(text, scope, params, flux)
+    form = compile_form(text, scope, params, differencing)
     if not form.jets:
         raise ValueError(
             f"{syntax.quoted(text)} does not depend on {' or '.join(scope.fields)}; check its terms and parameters"

@@ -9,11 +9,20 @@ import numpy as np
 import sympy
 
 from pilr._kernels.tape import CODES, Tape
-from pilr.equation import syntax
-from pilr.equation.lowering import PRIMITIVES, Expr, FluxAccuracy, Lowering
+from pilr.equation.functions import PRIMITIVES, Expr, Group
+from pilr.equation.lowering import Differencing, Lowering
 from pilr.equation.scope import Atom, Scope
 
-_NAMES = {function: name for name, function in PRIMITIVES.items()}
+_NAMES = {function: name for name, function in PRIMITIVES.items()} | {sympy.exp: "exp"}  # as in the slope of erf
+AT_POINTS = Differencing()
+
+
+class Part(NamedTuple):
+    """A part of a text whose jumps along an axis matter."""
+
+    axis: int
+    atoms: tuple[Atom, ...]
+    tape: Tape
 
 
 class Form(NamedTuple):
@@ -30,6 +39,8 @@ class Form(NamedTuple):
     degree: float  # of F as a polynomial in the jets; infinite if it is none
     cleared_degree: float  # the same once denominators are cleared
     varies: bool  # whether a partial derivative depends on position or on the fields
+    differentiated: tuple[Part, ...] = ()  # by the chain rule
+    conductivities: tuple[Part, ...] = ()  # the factors of gradients in differenced fluxes
 
     @property
     def is_linear(self) -> bool:
@@ -66,6 +77,8 @@ class _Recorder:
         if e.is_number:
             self.constants.append(float(e) if e.is_real else math.nan)
             return 1, len(self.constants) - 1
+        if isinstance(e, Group):
+            return self.record(e.args[0])
         if e.is_Add:
             minus = [term for term in e.args if term.is_Mul and term.args[0] == -1]
             total = self.fold("add", [term for term in e.args if term not in minus], 0)
@@ -106,6 +119,8 @@ def _fraction_degrees(lowering: Lowering, e: Expr) -> tuple[float, float]:
     """Bounds on the degrees of the numerator and the denominator, in the fields."""
     if math.isfinite(degree := lowering.degree(e)):
         return degree, 0.0
+    if isinstance(e, Group):
+        return _fraction_degrees(lowering, e.args[0])
     if e.is_Pow and e.exp.is_Integer:
         top, bottom = (abs(int(e.exp)) * part for part in _fraction_degrees(lowering, e.base))
         return (top, bottom) if e.exp > 0 else (bottom, top)
@@ -116,11 +131,16 @@ def _fraction_degrees(lowering: Lowering, e: Expr) -> tuple[float, float]:
     return (sum(t for t, _ in parts) if e.is_Mul else max(t + bottom - b for t, b in parts)), bottom
 
 
+def _part(lowering: Lowering, axis: int, expr: Expr) -> Part:
+    inputs = lowering.symbols_in(expr, "field", "axis", "constant", "varying", "weight")
+    return Part(axis, tuple(lowering.atoms[s] for s in inputs), _tape([expr], inputs))
+
+
 @functools.lru_cache(maxsize=512)
-def _compile(text: str, scope: Scope, flux: FluxAccuracy) -> Form:
-    lowering = Lowering(text, scope)
+def _compile(text: str, scope: Scope, differencing: Differencing) -> Form:
+    lowering = Lowering(text, scope, differencing)
     try:
-        expr = lowering.lower(syntax.parse(text), flux)
+        expr = lowering.expression()
         jets = lowering.symbols_in(expr, "field")
         known = lowering.symbols_in(expr, "axis", "constant", "varying", "weight")
         unknown = [s for s in known if lowering.atoms[s].kind != "axis" and lowering.atoms[s].name in scope.unknown]
@@ -139,18 +159,19 @@ def _compile(text: str, scope: Scope, flux: FluxAccuracy) -> Form:
             degree=lowering.degree(expr),
             cleared_degree=_fraction_degrees(lowering, expr)[0],
             varies=any(lowering.symbols_in(p, "field", "axis", "varying") for p in partials),
+            differentiated=tuple(_part(lowering, *found) for found in lowering.differentiated),
+            conductivities=tuple(_part(lowering, *found) for found in lowering.conductivities),
         )
     except RecursionError:
         raise lowering.error("the nesting is too deep", "simplify or split it") from None
 
 
-def compile_form(text: str, scope: Scope, params: Mapping[str, Any], flux: FluxAccuracy | None = None) -> Form:
+def compile_form(text: str, scope: Scope, params: Mapping[str, Any], differencing: Differencing = AT_POINTS) -> Form:
     """The form of one equation or condition. Parameters stay symbols unless their values make it linear."""
-    flux = flux or (0,) * len(scope.axes)
-    form = _compile(text, scope, flux)
+    form = _compile(text, scope, differencing)
     numbers = tuple((name, value) for name, value in params.items() if isinstance(value, float))
     if not form.is_linear and numbers:
-        substituted = _compile(text, scope._replace(values=numbers), flux)
+        substituted = _compile(text, scope._replace(values=numbers), differencing)
         form = (
             substituted
             if substituted.is_linear
@@ -165,7 +186,7 @@ def compile_functions(texts: tuple[str, ...], axes: tuple[str, ...], orders: tup
     plain = (0,) * len(axes)
     outputs = []
     for text in texts:
-        lowering = Lowering(text, Scope(axes))
+        lowering = Lowering(text, Scope(axes), AT_POINTS)
         inputs = [lowering.symbol(Atom("axis", axis, plain)) for axis in axes]
-        outputs.append(lowering.differentiate(lowering.lower(syntax.parse(text), plain), orders))
+        outputs.append(lowering.differentiate(lowering.expression(), orders))
     return _tape(outputs, inputs)

@@ -2,66 +2,30 @@
 
 import ast
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import sympy
 
 from pilr._checks import closest
-from pilr._kernels.tape import OPERATIONS
-from pilr.equation import syntax
+from pilr.equation import steps, syntax
+from pilr.equation.functions import FUNCTIONS, Expr, Group, Sign
+from pilr.equation.notation import SOLE_AXIS
 from pilr.equation.scope import Atom, Scope, split_derivative
 
-Expr: TypeAlias = Any
 #: For each axis, the accuracy at which fluxes are differenced along it; 0 takes the chain rule.
 FluxAccuracy: TypeAlias = tuple[int, ...]
+#: A power above this keeps its base whole. A square of each factor overflows no sooner than the fit's own squares.
+OPENED_POWER = 2
 
 
-class _Sign(sympy.Function):
-    """SymPy's own sign and abs are functions of a complex variable, with derivatives to match."""
+class Differencing(NamedTuple):
+    """How a grid's own rows read a text. The default is the chain rule at points."""
 
-    def fdiff(self, argindex: int = 1) -> Expr:
-        return sympy.S.Zero
-
-
-class _Abs(sympy.Function):
-    def fdiff(self, argindex: int = 1) -> Expr:
-        return _Sign(self.args[0])
-
-
-#: The SymPy function behind each one-argument operation of a tape.
-PRIMITIVES: dict[str, Any] = {"abs": _Abs, "sign": _Sign} | {
-    name: getattr(sympy, name) for name in list(OPERATIONS)[5:] if name not in ("abs", "sign")
-}
-
-
-def _apply(name: str, x: Expr) -> Expr:
-    if not x.is_number:
-        return PRIMITIVES[name](x)
-    with np.errstate(all="ignore"):  # in floating point: SymPy would try exp(exp(100)) in full
-        return sympy.Float(float(OPERATIONS[name](float(x))))
-
-
-_FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    **{name: lambda x, name=name: _apply(name, x) for name in PRIMITIVES},
-    **{
-        f"arc{name[1:]}": lambda x, name=name: _apply(name, x)
-        for name in PRIMITIVES
-        if name.startswith("a") and name != "abs"
-    },
-    "ln": lambda x: _apply("log", x),
-    "log10": lambda x: _apply("log", x) / math.log(10),
-    "log2": lambda x: _apply("log", x) / math.log(2),
-    "sec": lambda x: 1 / _apply("cos", x),
-    "csc": lambda x: 1 / _apply("sin", x),
-    "cot": lambda x: 1 / _apply("tan", x),
-    "sech": lambda x: 1 / _apply("cosh", x),
-    "erfc": lambda x: 1 - _apply("erf", x),
-    "heaviside": lambda x: (1 + _apply("sign", x)) / 2,
-    "min": lambda a, b: (a + b - _apply("abs", a - b)) / 2,
-    "max": lambda a, b: (a + b + _apply("abs", a - b)) / 2,
-}
+    flux: FluxAccuracy = ()
+    upwind: tuple[int, ...] = ()  # for each axis, the points in the one-sided difference of a flux; or 0
+    has_cells: bool = False  # whether jumps are averaged over cells
+    steady: int | None = None  # an axis along which the fields' derivatives are left out
 
 
 def flux_points(order: int, accuracy: int) -> int:
@@ -78,14 +42,28 @@ def _size(expr: Expr, seen: dict[Expr, int]) -> int:
 class Lowering:
     """Translates one text. `atoms` gives the meaning of each symbol in the result."""
 
-    def __init__(self, text: str, scope: Scope) -> None:
+    def __init__(self, text: str, scope: Scope, differencing: Differencing) -> None:
         self.text = text
+        self.differencing = differencing
+        #: By axis, expressions that may jump: those that the chain rule was applied to, and the factors of gradients.
+        self.differentiated: dict[tuple[int, Expr], None] = {}
+        self.conductivities: dict[tuple[int, Expr], None] = {}
         self.scope = scope
         self.atoms: dict[Expr, Atom] = {}
         self._symbols: dict[Atom, Expr] = {}
         self._values = {"pi": math.pi, "π": math.pi}
         self._values = {k: v for k, v in self._values.items() if not scope.kind(k)} | dict(scope.values)
         self._plain = (0,) * len(scope.axes)
+
+    def expression(self) -> Expr:
+        """The whole text."""
+        differencing = self.differencing
+        expr = self.lower(syntax.parse(self.text, self.scope.names), differencing.flux or self._plain)
+        if differencing.steady is not None:
+            expr = expr.xreplace(
+                {s: 0 for s in self.symbols_in(expr, "field") if self.atoms[s].orders[differencing.steady]}
+            )
+        return steps.averaged(self, expr) if differencing.has_cells else expr
 
     def error(self, problem: str, remedy: str) -> ValueError:
         return ValueError(f"{problem} in {syntax.quoted(self.text)}; {remedy}")
@@ -108,6 +86,8 @@ class Lowering:
         degrees = [self.degree(argument) for argument in expr.args]
         if not any(degrees):
             return 0.0
+        if isinstance(expr, Group):
+            return degrees[0]
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             return degrees[0] * int(expr.exp)
         return max(degrees) if expr.is_Add else sum(degrees) if expr.is_Mul else math.inf
@@ -153,6 +133,7 @@ class Lowering:
                 return sympy.Float(float(np.power(float(a), float(b))))
         if abs(b) > syntax.MAX_EXPONENT:
             raise self.error(f"an exponent is {float(b):g}", f"the limit is {syntax.MAX_EXPONENT}")
+        a = Group(a) if a.is_Mul and abs(b) > OPENED_POWER else a
         twice = 2 * float(b)
         return a ** (sympy.Rational(int(twice), 2) if twice.is_integer() else b)
 
@@ -163,14 +144,14 @@ class Lowering:
             raise self.error(
                 f"{name!r} is called like a function", f"write it bare, and write a product as {name}*(...)"
             )
-        if name not in _FUNCTIONS:
-            guess = closest(name, [*_FUNCTIONS, "diff"])
-            remedy = f"did you mean {guess!r}?" if guess else f"the functions are {', '.join(_FUNCTIONS)}"
+        if name not in FUNCTIONS:
+            guess = closest(name, [*FUNCTIONS, "diff"])
+            remedy = f"did you mean {guess!r}?" if guess else f"the functions are {', '.join(FUNCTIONS)}"
             raise self.error(f"unknown function {name!r}", remedy)
         wanted = 2 if name in ("min", "max") else 1
         if len(arguments) != wanted:
             raise self.error(f"{name} has {len(arguments)} arguments", f"it takes {wanted}")
-        return _FUNCTIONS[name](*(self.lower(argument, flux) for argument in arguments))
+        return FUNCTIONS[name](*(self.lower(argument, flux) for argument in arguments))
 
     def _diff_arguments(self, arguments: list[ast.expr]) -> tuple[ast.expr, int, int]:
         order = arguments[2] if len(arguments) == 3 else ast.Constant(1)
@@ -181,6 +162,13 @@ class Lowering:
             and isinstance(order.value, int)
         ):
             raise self.error("diff has the wrong arguments", "write diff(expr, x) or diff(expr, x, 2)")
+        if arguments[1].id == SOLE_AXIS:
+            if len(self.scope.axes) > 1:
+                raise self.error(
+                    f"a prime does not say which of the axes {', '.join(self.scope.axes)} it is along",
+                    f"write derivatives as u_{self.scope.axes[0]} or du/d{self.scope.axes[0]}",
+                )
+            return arguments[0], 0, order.value
         if arguments[1].id not in self.scope.axes:
             raise self.error(
                 f"the basis has no axis {arguments[1].id!r}, which is used",
@@ -201,17 +189,46 @@ class Lowering:
         inner = self.lower(node, tuple(0 if k == axis else p for k, p in enumerate(flux)))
         degree = self.degree(inner)
         plain = degree == 0 or (degree == 1 and not self.symbols_in(inner, "axis", "varying"))
-        if plain or not flux[axis] or not order:
+        if (plain and not (self.differencing.has_cells and inner.has(Sign))) or not flux[axis] or not order:
             return self.differentiate(inner, tuple(order * (k == axis) for k in range(len(flux))))
+        carried = sympy.S.Zero
+        if order == 1 and self.differencing.upwind and (points := self.differencing.upwind[axis]):
+            carried, inner = inner.as_independent(*self._gradients(inner, axis), as_Add=True)
+            carried = self._difference(carried, [(axis, order, -1 - point) for point in range(points)])
+        if order == 1 and self.differencing.has_cells:
+            inner = self._conducted(inner, axis)
+        sites = [(axis, order, point) for point in range(flux_points(order, flux[axis]))]
+        return self._bounded(carried + self._difference(inner, sites))
+
+    def _gradients(self, expr: Expr, axis: int) -> list[Expr]:
+        return [s for s in self.symbols_in(expr, "field") if self.atoms[s].orders[axis]]
+
+    def _conducted(self, flux: Expr, axis: int) -> Expr:
+        """The flux, with the factor of each gradient as its harmonic mean over the cell."""
+        total = sympy.S.Zero
+        gradients = self._gradients(flux, axis)
+        for gradient in gradients:
+            factor = self.partial(flux, {gradient: sympy.S.One})
+            if factor.has(*gradients):
+                return flux
+            self.conductivities[axis, factor] = None
+            powers = {}
+            for s in self.symbols_in(factor, "varying"):
+                if self.atoms[s].name not in self.scope.unknown and not any(self.atoms[s].orders):
+                    power = s * self.partial(factor, {s: sympy.S.One}) / factor
+                    powers[s] = self.symbol(self.atoms[s]._replace(power=float(power) if power.is_Number else 1.0))
+            total += steps.in_series(self, factor.xreplace(powers), self.scope.axes[axis]) * gradient
+        return total + flux.xreplace(dict.fromkeys(gradients, sympy.S.Zero))
+
+    def _difference(self, flux: Expr, sites: list[tuple[int, int, int]]) -> Expr:
         terms = []
-        for point in range(flux_points(order, flux[axis])):
-            here = (axis, order, point)
+        for here in sites:
             moved = {
                 s: self.symbol(self.atoms[s]._replace(site=tuple(sorted((*self.atoms[s].site, here)))))
-                for s in self.symbols_in(inner, "field", "axis", "varying")
+                for s in self.symbols_in(flux, "field", "axis", "varying")
             }
-            terms.append(self.symbol(Atom("weight", "", self._plain, (here,))) * inner.xreplace(moved))
-        return self._bounded(sympy.Add(*terms))
+            terms.append(self.symbol(Atom("weight", "", self._plain, (here,))) * flux.xreplace(moved))
+        return sympy.Add(*terms)
 
     def _bounded(self, expr: Expr) -> Expr:
         if _size(expr, {}) > syntax.MAX_TERMS:
@@ -246,6 +263,8 @@ class Lowering:
     def differentiate(self, expr: Expr, orders: tuple[int, ...]) -> Expr:
         """The total derivative, by the chain rule."""
         for axis in (k for k, order in enumerate(orders) for _ in range(order)):
+            if expr.has(Sign) or self.symbols_in(expr, "varying"):
+                self.differentiated[axis, expr] = None
             rates = {
                 s: sympy.S.One for s in self.symbols_in(expr, "axis") if self.atoms[s].name == self.scope.axes[axis]
             }

@@ -8,7 +8,8 @@ from pilr.equation import syntax
 from pilr.equation.statement import Equation, Unknown, UnknownField
 
 Kind: TypeAlias = Literal["field", "axis", "constant", "varying", "weight"]
-#: Where a flux is read: for each differenced axis (axis, order of the difference, which of its points).
+#: Where a flux is read: for each differenced axis (axis, order of the difference, which of its points). The
+#: points of a one-sided difference are numbered -1, -2, ...
 Site: TypeAlias = tuple[tuple[int, int, int], ...]
 
 
@@ -19,6 +20,8 @@ class Atom(NamedTuple):
     name: str
     orders: tuple[int, ...]  # derivatives along each axis
     site: Site = ()
+    side: int = 0  # of a coordinate: -1 and 1 are the edges of the cell
+    power: float = 0.0  # with which a parameter enters the factor of a gradient in a flux
 
 
 class Scope(NamedTuple):
@@ -31,6 +34,10 @@ class Scope(NamedTuple):
     unknown: tuple[str, ...] = ()  # among the constants and the varying
     values: tuple[tuple[str, float], ...] = ()  # parameters that are replaced by their numbers
 
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.axes + self.fields + self.constants + self.varying)
+
     def kind(self, name: str) -> Kind | None:
         if name in self.constants:
             return "constant"
@@ -42,6 +49,10 @@ class Scope(NamedTuple):
         """The error for a name that means nothing here."""
         start = f"unknown name {name!r} in {syntax.quoted(text)}; "
         stem, _, suffix = name.rpartition("_")
+        if name.startswith("d") and name[1:] in self.axes + self.fields and any(n[0] == "d" for n in self.names):
+            return ValueError(
+                f"{start}a quotient such as du/dt is no derivative if du or dt is a parameter. Write u_t or ∂u/∂t"
+            )
         if stem in self.fields:
             lacking = [letter for letter in suffix if letter not in self.axes]
             return ValueError(
@@ -67,8 +78,10 @@ def split_derivative(name: str, axes: Sequence[str]) -> tuple[str, tuple[int, ..
 
 
 def _infer_field(equation: Equation, axes: tuple[str, ...]) -> str:
-    taken = {*equation.params, *axes, "pi", "π"}
-    free = [(name, inside) for text in equation.texts for name, inside in syntax.names(text) if name not in taken]
+    taken = frozenset({*equation.params, *axes, "pi", "π"})
+    free = [
+        (name, inside) for text in equation.texts for name, inside in syntax.names(text, taken) if name not in taken
+    ]
     splits = {name: split_derivative(name, axes) for name, _ in free}
     guesses = (
         [split[0] for split in splits.values() if split],

@@ -6,6 +6,8 @@ import keyword
 import re
 import unicodedata
 
+from pilr.equation.notation import GUARD, SOLE_AXIS, Primes, rewritten
+
 MAX_LENGTH = 10_000
 MAX_DEPTH = 200
 MAX_EXPONENT = 1000
@@ -15,8 +17,7 @@ MAX_TERMS = 20_000
 _SIGNS = str.maketrans({"−": "-", "–": "-", "—": "-", "·": "*", "⋅": "*", "×": "*", "∗": "*", "÷": "/"})
 _RAISED = re.compile("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 _LOWERED = re.compile("(?<!_)[ₐ-ₜᵢ-ᵥ]+")
-# Python's keywords, `lambda` above all, are ordinary names here. They are hidden behind this letter.
-_GUARD = "ǃ"
+# Python's keywords, `lambda` above all, are ordinary names here. They are hidden behind the guard.
 _KEYWORD = re.compile(rf"\b({'|'.join(keyword.kwlist)})\b")
 _OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.UAdd, ast.USub)
 
@@ -43,8 +44,8 @@ def _hint(side: str) -> str:
     if side.count("(") != side.count(")"):
         return "its parentheses do not match"
     if re.search(r"['′∂∇{}\\]", side):
-        return "write derivatives as u_t, u_xx or diff(u, x), and use no braces or backslashes"
-    if product := re.search(r"(?<![\w.])[\d.]+(?![eE][-+]?\d)[^\W\d]\w*|[\w.)]+ [\w(]+|\)\w+", side):
+        return "write derivatives as u_xx, d2u/dx2, u'' or diff(u, x, 2), and use no other braces or backslashes"
+    if product := re.search(r"(?<![\w.])[\d.]+(?![eE][-+]?\d|ǃ)[^\W\d]\w*|[\w.)]+ [\w(]+|\)\w+", side):
         return f"an operator is missing in {product[0]!r}; write products with *"
     if stray := re.search(r"[^\w\s+\-*/().,]", side):
         return f"{stray[0]!r} is not allowed; use + - * / ^ and parentheses"
@@ -56,10 +57,11 @@ def _parse_side(side: str, text: str) -> ast.expr:
         raise ValueError(f"{quoted(text)} has an empty side; write it as in 'u_t = u_xx'")
     too_deep = ValueError(f"{quoted(text)} nests more than {MAX_DEPTH} operations; simplify or split it")
     # Python would warn of a number run into a name, and drop a comment, so those never reach it.
-    if re.search(r"[^\w\s+\-*/().,]|(?<![\w.])[\d.]+(?![eE][-+]?\d)(?!_\d)[^\W\d]", side):
+    if re.search(r"[^\w\s+\-*/().,]|(?<![\w.])[\d.]+(?![eE][-+]?\d)(?!_\d|ǃ)[^\W\d]", side):
         raise ValueError(f"cannot read {quoted(text)}: {_hint(side)}")
     try:
-        tree = ast.parse(_KEYWORD.sub(rf"\1{_GUARD}", side), mode="eval").body
+        tree = ast.parse(_KEYWORD.sub(rf"\1{GUARD}", side), mode="eval").body
+        tree = Primes().visit(tree) if GUARD in side else tree
     except (RecursionError, MemoryError):
         raise too_deep from None
     except (SyntaxError, ValueError) as error:
@@ -73,7 +75,7 @@ def _parse_side(side: str, text: str) -> ast.expr:
             raise too_deep
         children: list[ast.expr] = []
         if isinstance(node, ast.Name):
-            node.id = node.id.removesuffix(_GUARD)
+            node.id = node.id.removesuffix(GUARD) or SOLE_AXIS
         elif isinstance(node, ast.BinOp) and isinstance(node.op, _OPERATORS):
             children = [node.left, node.right]
         elif isinstance(node, ast.UnaryOp) and isinstance(node.op, _OPERATORS):
@@ -92,11 +94,17 @@ def _parse_side(side: str, text: str) -> ast.expr:
 
 
 @functools.lru_cache(maxsize=1024)
-def parse(text: str) -> ast.expr:
-    """The tree of left side minus right side. It holds only numbers, names, arithmetic and calls."""
+def parse(text: str, taken: frozenset[str] = frozenset()) -> ast.expr:
+    """The tree of left side minus right side. It holds only numbers, names, arithmetic and calls.
+
+    `taken` are the names that mean something already, and so are no part of a derivative such as du/dt.
+    """
     if len(text) > MAX_LENGTH:
         raise ValueError(f"{quoted(text)} has {len(text)} characters, over the limit of {MAX_LENGTH}")
-    sides = [side.strip() for side in _tidy(text).split("=")]
+    try:
+        sides = [side.strip() for side in rewritten(_tidy(text), taken).split("=")]
+    except RecursionError:
+        raise ValueError(f"{quoted(text)} nests more than {MAX_DEPTH} operations; simplify or split it") from None
     if len(sides) > 2:
         raise ValueError(f"{quoted(text)} has more than one '='; pass a system as a list of strings")
     trees = [_parse_side(side, text) for side in sides]
@@ -104,7 +112,7 @@ def parse(text: str) -> ast.expr:
 
 
 @functools.lru_cache(maxsize=1024)
-def names(text: str) -> tuple[tuple[str, bool], ...]:
+def names(text: str, taken: frozenset[str]) -> tuple[tuple[str, bool], ...]:
     """Each name used as a value, in reading order, and whether it stands inside `diff`."""
     found: list[tuple[str, bool]] = []
 
@@ -119,5 +127,5 @@ def names(text: str) -> tuple[tuple[str, bool], ...]:
             for child in ast.iter_child_nodes(node):
                 visit(child, inside)
 
-    visit(parse(text), False)
+    visit(parse(text, taken), False)
     return tuple(found)

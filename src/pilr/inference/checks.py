@@ -5,12 +5,15 @@ import math
 import numpy as np
 
 from pilr import report
+from pilr.discrete.corners import AGREE
+from pilr.discrete.pitfalls import high_index
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.inference.measurements import WITNESSES
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.posterior import Posterior
 from pilr.linalg.matrices import dense, row_norms
-from pilr.linalg.solver import require_consistent
+from pilr.variety.consistency import is_scheme_error, require_solvable
+from pilr.variety.ringing import ringing
 
 #: Residuals have structure if those of near neighbours correlate by this much, and by this many standard errors.
 CORRELATION = 0.2
@@ -71,14 +74,14 @@ def _require_met(posterior: Posterior, family: str) -> None:
     system = posterior.objective.system
     w, theta, _ = posterior.estimate
     if not posterior.objective.is_linear:
-        if (violation := system.at(theta).violation(w)) > MET:
+        if (violation := system.at(theta).violation(w)) > MET and not is_scheme_error(system.at(theta), w):
             raise InconsistentError(
                 f"the fit misses the constraints by {violation:.1e} of their size, and no step helps. "
                 "Use fewer trials or conditions, a larger basis, or a finite nu"
             )
     elif posterior.problem.b is not None and family != "reduced" and (b := system.rhs()) is not None:
         magnitude = None if system.basis.is_local else system.magnitude(None)
-        require_consistent(system.matrix(None), w[None], b[None], magnitude)
+        require_solvable(system, system.matrix(None), w, b, magnitude)
 
 
 def _check_freedom(posterior: Posterior) -> None:
@@ -110,6 +113,17 @@ def check_constraints(posterior: Posterior, family: str, is_demanded: bool) -> N
             raise
         report.warn(f"{error}. They are met in the least-squares sense", AccuracyWarning, stacklevel=CALLER - 1)
     _check_freedom(posterior)
+
+
+def check_scheme(posterior: Posterior) -> None:
+    """Reports what the discretisation decided, and where it misleads."""
+    w, theta, _ = posterior.estimate
+    system = posterior.objective.system.at(theta)
+    if system.clash > AGREE:
+        report.note("conditions clash where they meet; a boundary holds the corner, or else the first one listed")
+    if posterior.hyper.nu == math.inf:
+        for message in filter(None, [high_index(system, system.layout.time), *ringing(system, w, is_forward=False)]):
+            report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
 
 
 def check_unknowns(posterior: Posterior) -> None:

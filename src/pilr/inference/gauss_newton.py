@@ -73,11 +73,12 @@ class FitStep(Step[Estimate]):
         modelled = design @ target - y + (0 if sensitivity is None else self.move @ sensitivity)
         self.now = self._value(self.v, start.theta)
         self.aim = float(np.sum(modelled**2)) + self._norms(target, start.theta + self.move)
-        self.violation = float(np.linalg.norm(self.residual))
+        # What no step can remove is the inconsistency of exact rows. It is judged after the fit, and ignored here.
+        self.removable = -self.change if hyper.nu == math.inf else self.residual
+        self.violation = float(np.linalg.norm(self.removable))
         self.rounding = ROUNDING * problem.size_of_terms(start.w)
         self.reach = problem.size_of_terms(objective.units.stretch(self.direction))
-        # What no step can remove is the inconsistency of the rows, which is reported after the fit.
-        self.is_feasible = self.violation - np.linalg.norm(self.residual + self.change) <= FEASIBLE * self.rounding
+        self.is_feasible = self.violation <= FEASIBLE * self.rounding
         self.left = math.inf  # of the residual's error, after the latest trial
 
     def judge(self, before: "Progress", tol: float, may_be_last: bool) -> "Progress":
@@ -86,8 +87,8 @@ class FitStep(Step[Estimate]):
         if self.hyper.nu == math.inf and not self.is_feasible:
             price = max(PRESSURE * (self.aim - self.now), LEAST_PRESSURE * self.now)
             self.pressure = max(self.pressure, price / self.violation)
-        self.merit = self._merit(self.now, self.residual)
-        self.promise = self.merit - self._merit(self.aim, self.residual + self.change)
+        self.merit = self._merit(self.now, self.removable)
+        self.promise = self.merit - self._merit(self.aim, self.removable + self.change)
         self.gain = abs(self.promise) / (self.merit or 1)
         self.tries = self.tries if self.gain > TINY_GAIN else 1
         self.previous_gain = before.gain
@@ -124,7 +125,7 @@ class FitStep(Step[Estimate]):
             size = float(np.linalg.norm(excess := residual - wanted))
             if not size < previous:
                 break
-            merit = self._merit(self._value(v, theta), residual)
+            merit = self._merit(self._value(v, theta), excess + (1 - length) * self.removable if is_exact else residual)
             best = (merit, v, size) if is_exact or merit < best[0] else best
             if size <= CORRECTED * self.rounding or size > CONTRACTION * previous or (merit < enough and not is_exact):
                 break

@@ -1,7 +1,8 @@
 """Finding the basin of a nonlinear fit without an initial field: start from the data, and tighten the equation."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -34,6 +35,8 @@ SATURATED = 0.02
 LEAST_FREEDOM = 1e-9
 #: A smooth curve may stray where a root or a logarithm is undefined. These shares of its swing are tried in turn.
 SWINGS = (1, 0.7, 0.4, 0.1, 0)
+#: An unobserved field starts at zero, or else at these multiples of its size.
+LIFTS = (0, 1, -1, 0.1)
 
 
 def smooth_curve(objective: Objective) -> tuple[Array, float]:
@@ -65,18 +68,31 @@ def smooth_curve(objective: Objective) -> tuple[Array, float]:
     return solver.factor(xi, 0.0).solve(y[None], None)[0], xi
 
 
+def _candidates(objective: Objective, v: Array) -> Iterator[tuple[Array, list[str]]]:
+    """Values of w at and near the smooth curve v, each with the words for how it differs."""
+    system = objective.system
+    is_hidden = np.ones(system.fields)
+    is_hidden[[m.field for m in objective.measurements if m.field is not None and m.summary.n]] = 0
+    constant = system.basis.constant() if is_hidden.any() else None
+    for swing, lift in itertools.product(SWINGS, LIFTS[: 1 if constant is None else None]):
+        changes = [f"at {swing:.0%} of its swing"] * (swing < 1) + ["with the unobserved fields off zero"] * bool(lift)
+        level = 0 if constant is None else lift * objective.size * np.kron(is_hidden, constant)
+        yield objective.units.to_w(swing * v + level), changes
+
+
 def approach(objective: Objective, nu: float, tick: Callable[[], object]) -> Estimate:
     """An estimate near the fit at this nu. The objective is in its natural units."""
     system = objective.system
     v, xi = smooth_curve(objective)
     with np.errstate(all="ignore"):
-        swing = next((share for share in SWINGS if system.is_finite(objective.units.to_w(share * v))), None)
-    if swing is None:
+        found = next((start for start in _candidates(objective, v) if system.is_finite(start[0])), None)
+    if found is None:
         raise ValueError(
             "the equation is not finite at a smooth fit of the data; check the domain of its roots, logarithms "
             "and quotients, and the starts of its unknowns"
         )
-    estimate = Estimate.of(objective.units.to_w(swing * v), system)
+    w, changes = found
+    estimate = Estimate.of(w, system)
     weights, unit = term_weights(system, objective.units, estimate.w)
     stages = [stage * unit for stage in STAGES if stage * unit < nu / DECADE]
     steps = 0
@@ -86,7 +102,7 @@ def approach(objective: Objective, nu: float, tick: Callable[[], object]) -> Est
         steps += outcome.steps
     report.current().starts.append(
         "a smooth curve through the data"
-        + f", at {swing:.0%} of its swing so that the equation is finite" * (swing < 1)
+        + f", {' and '.join(changes)} so that the equation is finite" * bool(changes)
         + f"; the equation was then tightened in {len(stages)} stages ({steps} steps)" * bool(stages)
     )
     return estimate

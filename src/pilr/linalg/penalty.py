@@ -35,6 +35,11 @@ class Penalty:
         self.size: int = constraints.shape[1]
         self.is_sparse: bool = sp.issparse(constraints)
 
+    @property
+    def count(self) -> int:
+        """The number of rows of D. A subclass may tell without building it."""
+        return self.constraints.shape[0]
+
     @functools.cached_property
     def shared(self) -> dict[Any, Any]:
         """Work that routes keep here because it depends on D alone."""

@@ -249,6 +249,7 @@ class PILR(RegressorMixin, BaseEstimator):
                         f"the fit {fit.outcome.sentence}; {remedy}start the unknowns nearer, or check the equation"
                     )
                     report.warn(message, ConvergenceWarning, stacklevel=2)
+                checks.check_scheme(fit.posterior)
                 checks.check_unknowns(fit.posterior)
         return self
 

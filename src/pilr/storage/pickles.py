@@ -6,6 +6,7 @@
 from typing import Any, NamedTuple
 
 from pilr.discrete import gridrows, system, terms
+from pilr.discrete.layout import layout_of
 from pilr.discrete.quantities import FieldRows
 from pilr.discrete.rules import Rules
 from pilr.inference import posterior
@@ -39,7 +40,8 @@ class Observed(NamedTuple):
 
 class GridRows:
     def __setstate__(self, state: State) -> None:
-        _become(self, gridrows.GridRows, state | {"rules": _RULES})
+        added = {"rules": _RULES, "singular": (), "has_cells": False, "upwind": {}, "_fluxes": {}}
+        _become(self, gridrows.GridRows, state | added)
 
 
 class Block(terms.FormTerm):
@@ -54,7 +56,8 @@ class Block(terms.FormTerm):
 class System:
     def __setstate__(self, state: State) -> None:
         kept = {name: value for name, value in state.items() if name != "blocks"}
-        _become(self, system.System, kept | {"terms": state["blocks"], "rules": _RULES})
+        layout = layout_of(state["basis"], (), _RULES, lambda axis: 0)
+        _become(self, system.System, kept | {"terms": state["blocks"], "layout": layout, "has_trimmed_corners": False})
 
 
 class Posterior:

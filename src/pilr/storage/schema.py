@@ -14,6 +14,7 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.quantities import FieldRows
 from pilr.discrete.rules import Rules
+from pilr.discrete.system import Statement
 from pilr.equation import Condition
 from pilr.inference.measurements import Measurement, Summary
 from pilr.inference.noise import Gaussian
@@ -61,7 +62,7 @@ def _problem(variety: Variety, w: Array) -> Fields:
         "trials": trials,
         "conditions": conditions,
         "rows": variety.system.kept,
-        "rules": variety.system.rules.names,
+        "rules": variety.system.layout.rules.names,
         "fingerprint": fingerprint(variety, w),
     }
 
@@ -148,8 +149,8 @@ def _optional(value: Any, what: str, length: int) -> Array | None:
 def _read_problem(fields: Fields) -> Variety:
     if unknown := [name for name in fields["rules"] if name not in Rules._fields]:
         raise NewerRules(f"it was fitted under the rule {unknown[0]!r}, which this pilr lacks; upgrade pilr")
-    statement = (fields[name] for name in ("equation", "basis", "trials", "conditions"))
-    return Variety._under(Rules.only(*fields["rules"]), fields["rows"], *statement)
+    statement = Statement(fields["equation"], fields["basis"], fields["trials"], tuple(fields["conditions"]))
+    return Variety._under(statement, Rules.only(*fields["rules"]), fields["rows"])
 
 
 def _read_measurement(fields: Fields, variety: Variety) -> Measurement:

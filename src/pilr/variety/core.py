@@ -11,17 +11,17 @@ import scipy.sparse as sp
 from pilr import _checks, report
 from pilr._types import Array, Matrix, Seed
 from pilr.bases import Basis, Grid
-from pilr.discrete.equations import condition_term, equation_term
+from pilr.discrete.equations import Discretiser
+from pilr.discrete.pitfalls import pitfalls
 from pilr.discrete.rules import TODAY, Rules
-from pilr.discrete.system import System
-from pilr.discrete.unknowns import Unknowns
+from pilr.discrete.system import Statement, System
 from pilr.equation import Condition, Equation
-from pilr.equation.scope import scope_of
 from pilr.errors import AccuracyWarning
 from pilr.linalg.matrices import dense
 from pilr.trials import Collocation, Weak
-from pilr.variety import projection, sampling, simulation
+from pilr.variety import projection, sampling, simulation, solution
 from pilr.variety.dimension import Dimension, balanced, dimension, kernel_basis
+from pilr.variety.ringing import ringing
 
 #: An error shows a value whose text is shorter than this, and otherwise its type.
 SHOWN = 80
@@ -72,35 +72,33 @@ class Variety:
         trials: Collocation | Weak | None = None,
         conditions: Sequence[Condition] | Condition = (),
     ) -> None:
-        self._discretise(equation, basis, trials, conditions, TODAY)
-
-    @classmethod
-    def _under(cls, rules: Rules, kept: Array | None, *statement: Any) -> "Variety":
-        """The variety of a statement under these rules, with only the rows `kept`."""
-        variety = cls.__new__(cls)
-        variety._discretise(*statement, rules=rules)  # type: ignore[misc]
-        return variety if kept is None else variety.select(kept)
-
-    def _discretise(self, equation: Equation, basis: Basis, trials: Any, conditions: Any, rules: Rules) -> None:
         _require(equation, Equation, "equation", "Equation('u_t = u_xx')")
         _require(basis, Basis, "basis", "Grid(t=Axis(0, 1, steps=100)) or Chebyshev('t', (0, 1), 20)")
         _require(
             trials, Collocation | Weak | None, "trials", "Collocation(points) or Weak(basis); pass conditions by name"
         )
         listed: tuple[Any, ...] = tuple(conditions) if isinstance(conditions, list | tuple) else (conditions,)
-        scope = scope_of(equation, basis.axes)
-        params = equation.params
-        terms = [equation_term(text, scope, params, basis, trials, rules) for text in equation.texts]
         for condition in listed:
             _require(condition, Condition, "each condition", "Condition('u = 0', x=0)")
-            terms.append(condition_term(condition, scope, params, basis, terms[: len(equation.texts)], rules))
-        used = {term.form.known[j].name for term in terms for j in term.form.unknown}
-        if unused := [name for name in scope.unknown if name not in used]:
-            raise ValueError(f"the unknown {unused[0]!r} appears in no equation or condition; remove it from params")
-        system = System(terms, len(equation.texts), basis, len(scope.fields), Unknowns(params), rules)
-        self.__dict__.update(
-            equation=equation, basis=basis, trials=trials, conditions=listed, fields=scope.fields, system=system
-        )
+        self._discretise(Statement(equation, basis, trials, listed), TODAY)
+        for message in pitfalls(self.system):
+            report.warn(message, AccuracyWarning, stacklevel=2)
+
+    @classmethod
+    def _under(cls, statement: Statement, rules: Rules, kept: Array | None) -> "Variety":
+        """The variety of a statement under these rules, with only the rows `kept`."""
+        variety = cls.__new__(cls)
+        variety._discretise(statement, rules)
+        return variety if kept is None else variety.select(kept)
+
+    def _discretise(self, statement: Statement, rules: Rules) -> None:
+        discretiser = Discretiser(statement, rules)
+        self.__dict__.update(statement._asdict(), fields=discretiser.scope.fields, system=discretiser.system())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if not hasattr(self.system, "statement"):  # as in a pickle of pilr 0.1.0
+            self.system.statement = Statement(self.equation, self.basis, self.trials, self.conditions)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a Variety never changes; make a new one rather than set {name!r}")
@@ -115,8 +113,8 @@ class Variety:
 
     def with_params(self, **params: Any) -> "Variety":
         """A new variety, with some of the equation's parameters replaced."""
-        statement = (self.equation.with_params(**params), self.basis, self.trials, self.conditions)
-        return Variety._under(self.system.rules, self.system.kept, *statement)
+        statement = self.system.statement._replace(equation=self.equation.with_params(**params))
+        return Variety._under(statement, self.system.layout.rules, self.system.kept)
 
     @property
     def n_coefficients(self) -> int:
@@ -253,7 +251,22 @@ class Variety:
         >>> Variety(Equation("u_t = -u"), Grid(t=Axis(0, 1, steps=2, scheme="forward"))).simulate(8)
         array([8., 4., 2.])
         """
-        return simulation.simulate(self.system, self.fields, initial)
+        return simulation.simulate(self.system, initial)
+
+    def solve(self, start: Any = None) -> Array:
+        """The w of a well-posed problem, linear or not, stepped or not. Freedom that is left is an error.
+
+        Newton's method begins at `start`: a w, or a number, an array or a callable, or a dict of those by field. It
+        picks among the solutions of a nonlinear problem. A stepped problem follows its initial values instead.
+
+        Returns w, shape (d,).
+
+        >>> from pilr import Axis, Condition, Equation, Grid, Variety
+        >>> ends = [Condition("u = 0", x=0), Condition("u = 1", x=1)]
+        >>> Variety(Equation("u'' = 2"), Grid(x=Axis(0, 1, steps=4)), conditions=ends).solve().round(4) + 0
+        array([0.    , 0.0625, 0.25  , 0.5625, 1.    ])
+        """
+        return solution.solve(self.system, start)
 
     def sample(self, n: int, random_state: Seed = None, n_jobs: int | None = None) -> Array:
         """n random points of the variety, shape (n, d). A linear variety's are standard normal within it."""
@@ -270,6 +283,8 @@ class Variety:
         """
         w = _checks.real_array(self._points(w), "w")
         points, unsettled = projection.project(self.system, np.atleast_2d(w))
+        for message in ringing(self.system, points[0], is_forward=False) if len(points) else ():
+            report.warn(message, AccuracyWarning, stacklevel=2)
         if unsettled:
             message = f"the result is on the variety, but may not be its nearest point: the search {unsettled.sentence}"
             report.warn(message, AccuracyWarning, stacklevel=2)

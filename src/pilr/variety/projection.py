@@ -10,7 +10,8 @@ from pilr.discrete.system import System
 from pilr.linalg.contract import Prior
 from pilr.linalg.matrices import reciprocal, row_norms
 from pilr.linalg.newton import Outcome, Status, Step, damped_newton
-from pilr.linalg.solver import Solver, require_consistent
+from pilr.linalg.solver import Solver
+from pilr.variety.consistency import require_solvable
 
 #: A point counts as on the variety when no residual exceeds this share of its row's terms, which is half the digits.
 ON_VARIETY = 1e-8
@@ -106,8 +107,8 @@ def project(system: System, points: Array) -> tuple[Array, Outcome | None]:
     penalty, prior = _tangent(system, None)
     points = prior.inverse(points)
     if (b := system.rhs()) is not None:
-        b = penalty.side(b)[None]
-        mean = prior.mean(b)
-        require_consistent(penalty.constraints, mean, b, penalty.magnitude())
+        b = penalty.side(b)
+        (mean,) = prior.mean(b[None])
+        require_solvable(system, penalty.constraints, mean, b, penalty.magnitude())
         points += mean
     return points, None

@@ -15,6 +15,7 @@ from pilr.linalg.factors.stretching import Stretched, long_rows
 from pilr.linalg.limits import BENIGN, LEAST_PIVOT
 from pilr.linalg.matrices import csr, identity, native, reciprocal, row_norms, scaled, smallest_singular_value, times
 from pilr.linalg.penalty import Penalty
+from pilr.linalg.problem import LeastSquares
 
 #: What is left of a unit constraint counts as nothing below FLUSH, which is ten roundings. Unless the rows are proved
 #: independent, it counts as dependent below DEPENDENT, which allows for the growth of that rounding.
@@ -30,9 +31,23 @@ QR_BYTES = 15
 QR_AND_Q_BYTES = 60
 #: Two steps of inverse iteration overstate the least eigenvalue by up to about this factor.
 ESTIMATE_SLACK = 3
+#: Seconds for the ordering and for each coefficient, and for each coefficient and each value in a separator.
+SETUP_SECONDS = 4e-3
+NODE_SECONDS = 1e-6
+SEPARATOR_SECONDS = 6e-9
 
 _SMALLER = "use a coarser grid or a lower smoothness"
 Sides = tuple[list[Array | None], Array]
+
+
+def tree_seconds(problem: LeastSquares, arithmetic: float) -> float:
+    """The cost of a factor with this many times the arithmetic of Cholesky.
+
+    A separator is taken to be that of a square grid, or a level if the problem is known to have those.
+    """
+    recurrence = None if problem.family == "frontal" else problem.penalty.recurrence
+    separator = math.sqrt(problem.size) if recurrence is None else recurrence.state
+    return SETUP_SECONDS + problem.size * (NODE_SECONDS + SEPARATOR_SECONDS * separator) * arithmetic
 
 
 def solve_normal(factor: _native.Frontal, x: Array) -> None:

@@ -1,7 +1,7 @@
 """The table of routes. To add one, write its file and list it here."""
 
 from pilr.linalg.route import Route
-from pilr.linalg.routes import cyclic, dense, frontal, modal, stepping
+from pilr.linalg.routes import cyclic, dense, frontal, modal, square, stepping
 
 ROUTES: tuple[Route, ...] = (
     stepping.Stepping(),
@@ -11,6 +11,7 @@ ROUTES: tuple[Route, ...] = (
     dense.DenseCholesky(),
     dense.DenseSVD(),
     dense.DenseQR(),
+    square.FrontalLU(),
     frontal.FrontalKernel(),
     frontal.FrontalCholesky(),
     frontal.FrontalQR(),

@@ -10,15 +10,11 @@ from pilr._types import Array
 from pilr.linalg.contract import Curve, Factor, Prior, Score, Unsuitable, remembered
 from pilr.linalg.factors.frontal import CholeskyFactor, FrontalPrior, LeastNormFactor, QRFactor
 from pilr.linalg.factors.kernel import KernelCurve, KernelRoute
-from pilr.linalg.factors.triangle import QR, Cholesky, Fronts, Triangle
+from pilr.linalg.factors.triangle import QR, Cholesky, Fronts, Triangle, tree_seconds
 from pilr.linalg.limits import BENIGN, PRECISE
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.route import Need, Route, Task, priors
 
-#: Seconds for the ordering and for each coefficient, and for each coefficient and each value in a separator.
-SETUP_SECONDS = 4e-3
-NODE_SECONDS = 1e-6
-SEPARATOR_SECONDS = 6e-9
 #: The QR does about this many times the arithmetic of Cholesky.
 QR_OVER_CHOLESKY = 10
 #: Past this many observations their kernel matrix is too large to keep.
@@ -35,13 +31,6 @@ _DENSE = "the problem is dense"
 
 def _fronts(problem: LeastSquares) -> Fronts:
     return remembered(problem.shared, "fronts", lambda: Fronts(problem.design, problem.penalty))
-
-
-def _seconds(problem: LeastSquares, arithmetic: float) -> float:
-    """A separator is taken to be that of a square grid, or a level if the problem is known to have those."""
-    recurrence = None if problem.family == "frontal" else problem.penalty.recurrence
-    separator = math.sqrt(problem.size) if recurrence is None else recurrence.state
-    return SETUP_SECONDS + problem.size * (NODE_SECONDS + SEPARATOR_SECONDS * separator) * arithmetic
 
 
 def _prior(problem: LeastSquares, ratio: float) -> FrontalPrior:
@@ -88,7 +77,7 @@ class FrontalKernel(Route):
             return _DENSE
         if problem.rows > KERNEL_ROWS:
             return f"a kernel matrix of {problem.rows} observations does not pay"
-        return _seconds(problem, 1)  # for all the scores, which ties with one score of the next route
+        return tree_seconds(problem, 1)  # for all the scores, which ties with one score of the next route
 
     def curve(self, problem: LeastSquares, ratio: float, misfit: Array) -> Curve:
         if problem.rows**3 >= DENSE_SPEEDUP * _fronts(problem).for_prior.tree.flops + FIXED_FLOPS:
@@ -108,7 +97,7 @@ class FrontalCholesky(Route):
             return _DENSE
         if need.xi == 0:
             return "xi is 0"
-        return "nu is infinite" if need.nu == math.inf else _seconds(problem, 1)
+        return "nu is infinite" if need.nu == math.inf else tree_seconds(problem, 1)
 
     def prior(self, problem: LeastSquares, ratio: float) -> Prior:
         return FrontalPrior(_fronts(problem).design, Cholesky(_fronts(problem), 1.0, ratio, BENIGN, with_data=False))
@@ -130,7 +119,7 @@ class FrontalQR(Route):
     def suits(self, problem: LeastSquares, need: Need) -> float | str:
         if problem.is_dense:
             return _DENSE
-        return "xi is 0" if need.xi == 0 else _seconds(problem, QR_OVER_CHOLESKY)
+        return "xi is 0" if need.xi == 0 else tree_seconds(problem, QR_OVER_CHOLESKY)
 
     def prior(self, problem: LeastSquares, ratio: float) -> Prior:
         return FrontalPrior(_fronts(problem).design, QR(_fronts(problem), 1.0, ratio, with_data=False))
@@ -153,7 +142,7 @@ class FrontalLeastNorm(Route):
     def suits(self, problem: LeastSquares, need: Need) -> float | str:
         if problem.is_dense:
             return _DENSE
-        return "xi is not 0" if need.xi else _seconds(problem, 3 * QR_OVER_CHOLESKY)
+        return "xi is not 0" if need.xi else tree_seconds(problem, 3 * QR_OVER_CHOLESKY)
 
     def factor(self, problem: LeastSquares, need: Need) -> Factor:
         return LeastNormFactor(_fronts(problem), need.nu)

@@ -1,0 +1,161 @@
+#include "lu.hpp"
+
+#include <cmath>
+
+#include "blas.hpp"
+
+namespace pilr {
+namespace {
+
+// Up to this many pivots, LAPACK's calls cost more than its blocking saves.
+constexpr int few_pivots = 24;
+
+// The panel of m x n, by columns, with pivots from its first n rows.
+PILR_CLONES bool factor_panel(double* a, Index m, int n, int* exchanged) {
+    for (int k = 0; k < n; ++k) {
+        double* column = a + k * m;
+        for (int j = 0; j < k; ++j) axpy(-column[j], a + j * m + j + 1, column + j + 1, m - j - 1);
+        int best = k;
+        for (int i = k + 1; i < n; ++i) best = std::abs(column[i]) > std::abs(column[best]) ? i : best;
+        if (!(std::abs(column[best]) > 0)) return false;
+        if ((exchanged[k] = best) != k)
+            for (int j = 0; j < n; ++j) std::swap(a[j * m + k], a[j * m + best]);
+        const double inverse = 1 / column[k];
+        for (Index i = k + 1; i < m; ++i) column[i] *= inverse;
+    }
+    return true;
+}
+
+bool factor_left(double* a, Index m, int n, int* exchanged) {
+    if (n <= few_pivots) return factor_panel(a, m, n, exchanged);
+    int info = 0;
+    blas::call(blas::dgetrf, n, n, a, m, exchanged, &info);
+    if (info) return false;
+    for (int k = 0; k < n; ++k) --exchanged[k];
+    if (m > n) blas::call(blas::dtrsm, 'R', 'U', 'N', 'N', m - n, n, 1.0, a, m, a + n, m);
+    return true;
+}
+
+PILR_CLONES void forward_columns(const double* a, Index m, int n, double* x) {
+    for (int j = 0; j < n; ++j) axpy(-x[j], a + j * m + j + 1, x + j + 1, m - j - 1);
+}
+
+PILR_CLONES void backward_columns(const double* left, const double* right, Index m, int n, double* x) {
+    for (Index j = n; j < m; ++j) axpy(-x[j], right + (j - n) * n, x, n);
+    for (int j = n - 1; j >= 0; --j) axpy(-(x[j] /= left[j * m + j]), left + j * m, x, j);
+}
+
+// The three parts of a front: its own columns, the rest of its own rows, and what it leaves to its parent.
+struct Parts {
+    double *left, *right, *rest;
+    Index own, size;
+
+    double& at(int i, int j) const {
+        if (j < own) return left[j * size + i];
+        return i < own ? right[(j - own) * own + i] : rest[(j - own) * (size - own) + i - own];
+    }
+};
+
+// `into` ascends, so each column of the child falls first in the parent's own rows and then in the rest.
+PILR_CLONES void extend_add(const double* child, const std::vector<int>& into, const Parts& parent) {
+    const Index n = Index(into.size()), cut = std::lower_bound(into.begin(), into.end(), parent.own) - into.begin();
+    for (Index j = 0; j < n; ++j, child += n) {
+        if (cut) {
+            double* top = &parent.at(0, into[j]);
+            for (Index i = 0; i < cut; ++i) top[into[i]] += child[i];
+        }
+        if (cut < n) {
+            double* bottom = &parent.at(int(parent.own), into[j]);
+            for (Index i = cut; i < n; ++i) bottom[into[i] - parent.own] += child[i];
+        }
+    }
+}
+
+}  // namespace
+
+// Each entry is a row of the tree's pattern, which joins its row's unknown to its column's.
+std::shared_ptr<Tree> FrontalLU::tree_of(const Csr& a, const int* places, int axes, Team& team) {
+    const Index entries = a.start[a.rows];
+    std::vector<Index> start(entries + 1);
+    std::vector<int> ends(2 * entries);
+    for (Index e = 0; e <= entries; ++e) start[e] = 2 * e;
+    for (Index i = 0; i < a.rows; ++i)
+        for (Index e = a.start[i]; e < a.start[i + 1]; ++e) ends[2 * e] = int(i), ends[2 * e + 1] = a.column[e];
+    const std::vector<Csr> pattern{{entries, a.cols, start.data(), ends.data(), nullptr}};
+    return std::make_shared<Tree>(pattern, places, axes, team);
+}
+
+FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const Csr& a, Team& team)
+    : tree(std::move(shared)), pieces_(tree->fronts.size()), arenas_(team.threads()) {
+    std::vector<Buffer> rests(pieces_.size());
+    std::vector<std::vector<Buffer>> spare(team.threads());
+    std::atomic<bool> failed{false};
+    const std::vector<int>& place = tree->patterns[0].place;
+    tree->upward(team, [&](int f, int worker) {
+        if (failed) return;
+        const Front& front = tree->fronts[f];
+        const Index size = front.size(), own = front.own, border = size - own;
+        Piece& piece = pieces_[f];
+        piece.left = arenas_[worker].take(own * (size + border));
+        piece.right = piece.left + own * size;
+        if (!spare[worker].empty()) rests[f] = std::move(spare[worker].back()), spare[worker].pop_back();
+        rests[f].reserve(std::max<Index>(border * border, 8));
+        const Parts parts{piece.left, piece.right, rests[f].data(), own, size};
+        std::fill_n(parts.left, own * (size + border), 0.0);
+        std::fill_n(parts.rest, border * border, 0.0);
+        for (Index r = front.row_begin; r < front.row_end; ++r) {
+            const Index e = tree->rows[r].index;
+            parts.at(place[2 * e], place[2 * e + 1]) += a.value[e];
+        }
+        for (int child : front.child) {
+            if (child < 0) continue;
+            extend_add(rests[child].data(), tree->fronts[child].into, parts);
+            spare[worker].push_back(std::move(rests[child]));
+        }
+        piece.exchanged.resize(own);
+        if (!own) return;
+        if (!factor_left(parts.left, size, front.own, piece.exchanged.data())) failed = true;
+        if (failed || !border) return;
+        for (Index k = 0; k < own; ++k)
+            for (Index j = 0; j < border && piece.exchanged[k] != k; ++j)
+                std::swap(parts.right[j * own + k], parts.right[j * own + piece.exchanged[k]]);
+        blas::call(blas::dtrsm, 'L', 'L', 'N', 'U', own, border, 1.0, parts.left, size, parts.right, own);
+        blas::call(blas::dgemm, 'N', 'N', border, border, own, -1.0, parts.left + own, size, parts.right, own, 1.0,
+                   parts.rest, border);
+    });
+    singular = failed;
+}
+
+void FrontalLU::solve(double* x, Team& all) const {
+    Team alone, &team = tree->is_large() ? all : alone;
+    std::vector<std::vector<double>> work(pieces_.size());
+    tree->upward(team, [&](int f, int) {
+        const Front& front = tree->fronts[f];
+        const int* columns = tree->order.data() + front.first;
+        std::vector<double>& v = work[f];
+        v.resize(front.size());
+        for (int i = 0; i < front.own; ++i) v[i] = x[columns[i]];
+        for (int child : front.child) {
+            if (child < 0) continue;
+            const Front& below = tree->fronts[child];
+            for (std::size_t j = 0; j < below.into.size(); ++j) v[below.into[j]] += work[child][below.own + j];
+            std::vector<double>().swap(work[child]);
+        }
+        for (int i = 0; i < front.own; ++i) std::swap(v[i], v[pieces_[f].exchanged[i]]);
+        forward_columns(pieces_[f].left, front.size(), front.own, v.data());
+        for (int i = 0; i < front.own; ++i) x[columns[i]] = v[i];
+    });
+    work.assign(team.threads(), {});
+    tree->downward(team, [&](int f, int worker) {
+        const Front& front = tree->fronts[f];
+        const int* columns = tree->order.data() + front.first;
+        std::vector<double>& v = work[worker];
+        v.resize(front.size());
+        for (int i = 0; i < front.own; ++i) v[i] = x[columns[i]];
+        for (std::size_t j = 0; j < front.border.size(); ++j) v[front.own + j] = x[tree->order[front.border[j]]];
+        backward_columns(pieces_[f].left, pieces_[f].right, front.size(), front.own, v.data());
+        for (int i = 0; i < front.own; ++i) x[columns[i]] = v[i];
+    });
+}
+
+}  // namespace pilr

@@ -1,0 +1,187 @@
+"""The rows of a forward problem: a variety's own, and those at the ends where the equation needs no condition.
+
+A fit has none of these, and learns such ends from its data.
+"""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.bases import Grid
+from pilr.discrete import corners, probes
+from pilr.discrete.equations import Discretiser
+from pilr.discrete.gridrows import GridRows, highest_orders
+from pilr.discrete.outflow import Opening
+from pilr.discrete.structure import multipliers, paired_fields, time_orders
+from pilr.discrete.system import System
+from pilr.discrete.terms import FormTerm
+from pilr.equation import Condition
+
+
+def _nodes_of(rows: GridRows, time: int | None) -> list[Array]:
+    """The indices of the nodes at which rows sit, at the first level if there is a time axis."""
+    return [
+        np.zeros((), int) if k == time else np.rint(x).astype(int) % size
+        for k, (x, size) in enumerate(zip(rows.positions, rows.grid.shape))
+    ]
+
+
+class Forward:
+    """`system` is the stated one, closed. `time` is the axis that is stepped along, if there is one.
+
+    Arrays of nodes here have the grid's shape, but for a length of 1 along that axis.
+    """
+
+    def __init__(self, stated: System, time: int | None) -> None:
+        self.stated = stated
+        self.time = time
+        self.basis = stated.basis
+        self.discretiser = Discretiser(stated.statement, stated.layout.rules)
+        self.discretiser.layout = stated.layout._replace(time=time)
+        self.fields = self.discretiser.scope.fields
+        self.equations = stated.terms[: stated.equations]
+        self.forms = [term.form for term in self.equations]
+        #: The highest time derivative of each field.
+        self.orders = dict(zip(self.fields, time_orders(self.forms, self.fields, time).max(axis=0).clip(0).tolist()))
+        self.multipliers = [] if time is None else multipliers(self.forms, self.fields, time)
+        self.conditions = list(stated.statement.conditions)
+        self.terms = stated.terms[stated.equations :]  # those of the conditions
+        self.openings: list[Opening] = []
+        self.system = stated
+        if stated.kept is None:
+            self._close()
+
+    def _close(self) -> None:
+        discretiser = self.discretiser
+        if self.stated.has_trimmed_corners:
+            self.terms = [discretiser.condition_term(condition, self.equations) for condition in self.conditions]
+        if self.stated.statement.trials is None:
+            self._add_regularity()
+        self.held = corners.held_fields(self.terms, self.conditions)
+        spare = corners.overlaps(self.terms, self.conditions, discretiser.layout)
+        self.terms = corners.trimmed(self.terms, spare, discretiser.params)
+        terms = self.equations + self.terms
+        if all(isinstance(term.placement, GridRows) for term in terms):
+            terms += self._outflow_terms() + self._multiplier_terms()
+        if terms != self.stated.terms:
+            self.system = System(self.stated.statement, self.stated.layout, len(self.fields), terms, True)
+
+    def _add_regularity(self) -> None:
+        """At the centre of a disc or a ball only bounded solutions exist. The equation itself, just inside, picks
+        them."""
+        basis = self.basis
+        discretiser = self.discretiser
+        held = corners.held_fields(self.terms, self.conditions)
+        taken = {(corners.face_of(basis, condition), field) for condition, field in zip(self.conditions, held)}
+        for index, text in enumerate(self.stated.statement.equation.texts):
+            if not self.forms[index].varies:
+                continue
+            for pole in probes.poles(discretiser.form_at_points(text), basis, discretiser.params, self.time):
+                axis = basis.axes[pole.axis]
+                if ((pole.axis, pole.end), pole.field) not in taken:
+                    inside = Condition(text, **{axis: pole.inside})
+                    steady = self.time if pole.is_steady else None
+                    self.terms.append(discretiser.condition_term(inside, self.equations, steady))
+                    self.conditions.append(Condition(text, **{axis: basis.domain[axis][pole.end]}))
+
+    @property
+    def grid(self) -> Grid:
+        assert isinstance(self.basis, Grid)
+        return self.basis
+
+    def _no_nodes(self) -> Array:
+        return np.zeros([1 if k == self.time else size for k, size in enumerate(self.grid.shape)], bool)
+
+    def kept_nodes(self) -> Array:
+        """Those of the mask, at the first level."""
+        if self.grid.mask is None:
+            return ~self._no_nodes()
+        return self.grid.mask if self.time is None else self.grid.mask.take([0], self.time)
+
+    def held_nodes(self, field: str, order: float = math.inf) -> Array:
+        """Where conditions on the boundary set the field, with time derivatives of up to this order."""
+        nodes = self._no_nodes()
+        depth: Counter[tuple[int, int]] = Counter()
+        for term, condition, held in zip(self.terms, self.conditions, self.held):
+            in_time = 0 if self.time is None else highest_orders(term.form)[self.time]
+            is_instant = self.time is not None and self.basis.axes[self.time] in condition.where
+            if held != field or is_instant or in_time > order:
+                continue
+            assert isinstance(term.placement, GridRows)
+            index = _nodes_of(term.placement, self.time)
+            if face := corners.face_of(self.basis, condition):  # a second condition on a face sets the next nodes
+                k, end = face
+                index[k] = np.abs(end * (self.grid.shape[k] - 1) - depth[face])
+                depth[face] += condition.on is None
+            nodes[tuple(index)] = True
+        return nodes
+
+    def stepped_nodes(self) -> Array:
+        """Where some equation or condition has rows that involve an earlier level."""
+        nodes = self._no_nodes()
+        for term in self.system.terms:
+            rows = term.placement
+            assert isinstance(rows, GridRows) and self.time is not None
+            if rows.highest[self.time] and not rows.pinned[self.time]:
+                if any(axis.scheme == "midpoint" for k, axis in enumerate(rows.axes) if k != self.time):
+                    return self.kept_nodes()  # each row sits between nodes, and steps them all
+                nodes[tuple(_nodes_of(rows, self.time))] = True
+        return nodes & self.kept_nodes()
+
+    def _edge(self, k: int, end: int) -> Array:
+        """The nodes that lack their neighbour towards this end of axis k."""
+        kept = self.kept_nodes()
+        has_neighbour = np.roll(kept, -1 if end else 1, k)
+        if not self.basis.wraps(self.basis.axes[k]):
+            np.moveaxis(has_neighbour, k, 0)[-end] = False
+        return kept & ~has_neighbour
+
+    def _outflow_terms(self) -> list[FormTerm]:
+        """A first-order equation holds, with one-sided stencils, at the boundary nodes that no condition sets."""
+        terms = []
+        axes = {k: axis for k, axis in enumerate(self.grid.axis.values()) if k != self.time}
+        orders = np.array([highest_orders(form) for form in self.forms])
+        first_order = [k for k in axes if (orders[:, k] == 1).any()]
+        if not first_order or any(axis.scheme == "midpoint" for axis in axes.values()):
+            return []
+        edges = {(k, end): self._edge(k, end) for k in axes for end in (0, 1)}
+        paired = paired_fields(self.forms, self.fields, first_order[0] if self.time is None else self.time)
+        closed = {}
+        for index, field in paired.items():
+            rows = self.equations[index].placement
+            assert isinstance(rows, GridRows)
+            nodes = self.kept_nodes() & ~self.held_nodes(field)
+            nodes[tuple(_nodes_of(rows, self.time))] = False
+            for (k, end), edge in edges.items():
+                is_upstream = axes[k].scheme == ("forward" if end else "backward")
+                if orders[index, k] > 1 or (orders[index, k] and is_upstream):
+                    nodes &= ~edge
+            closed[index] = nodes
+            if nodes.any():
+                condition = Condition(self.forms[index].text, on=np.broadcast_to(nodes, self.grid.shape))
+                terms.append(self.discretiser.condition_term(condition, self.equations))
+        for k in first_order if terms else ():
+            block = {index: field for index, field in paired.items() if orders[index, k] < 2}
+            across = {index: closed[index] for index in block if orders[index, k]}
+            self.openings.append(Opening(self.stated, self.time, k, block, across, (edges[k, 0], edges[k, 1])))
+        return terms
+
+    def _multiplier_terms(self) -> list[FormTerm]:
+        """No step sets a multiplier at the first level, or in an explicit scheme the last. It is extrapolated there."""
+        if not self.multipliers or self.time is None:
+            return []
+        name = self.basis.axes[self.time]
+        axis = self.grid.axis[name]
+        at = {name: axis.stop if axis.scheme == "forward" else axis.start}
+        terms = []
+        for field in self.multipliers:
+            nodes = np.broadcast_to(~self.held_nodes(field), self.grid.shape)
+            condition = Condition(f"diff({field}, {name}, 2) = 0", on=nodes, **at)
+            terms.append(self.discretiser.condition_term(condition, self.equations))
+        return terms
+
+    def inflow(self, w: Array) -> str | None:
+        """Where the solution w enters the domain with no condition to set it, if it does anywhere."""
+        return next(filter(None, (opening.inflow(w) for opening in self.openings)), None)

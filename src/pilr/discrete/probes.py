@@ -1,0 +1,154 @@
+"""A text's coefficients, probed along lines through the domain for jumps and for singular ends."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pilr._kernels.tape import CODES, Tape, broadcast
+from pilr._types import Array
+from pilr.bases import Basis
+from pilr.bases.points import Points
+from pilr.bases.sampling import axes_taken, call
+from pilr.discrete import jumps
+from pilr.equation import Unknown
+from pilr.equation.form import Form
+from pilr.equation.scope import Atom
+
+#: Lines cross the other axes at these shares of their range, which no symmetry singles out. Each has this many parts.
+CROSSINGS = np.array([0.07, 0.29, 0.47, 0.66, 0.91])
+PARTS = 509
+#: The fields stand at values from this one on, in these steps, where roots and logarithms are finite and none cancel.
+GENERIC = 0.6
+GENERIC_STEP = 0.013
+#: To meet a step in a field, its values run from -sinh to sinh of this, which is about a million.
+REACH = 14.3
+#: An end is singular if a coefficient there is this many times what it is at that share of the axis inside.
+SINGULAR = 1e6
+INSIDE = 1e-6
+#: The m of a pole is 1 or more, but for the terms that are regular. A term fades towards it if it is this many times
+#: larger at twice the distance.
+LEAST_POLE = 0.99
+FADING = 1.5
+
+Ranges = Mapping[str, tuple[float, float]]
+
+
+def _evaluate(
+    tape: Tape, atoms: Sequence[Atom], params: Mapping[str, Any], points: Points, fields: Any = GENERIC
+) -> Array:
+    """The tape's outputs at the points, shape (outputs, points), with NaN where a callable fails."""
+
+    def value(k: int, atom: Atom) -> Any:
+        given = params.get(atom.name)
+        if atom.kind in ("field", "weight"):
+            return fields + GENERIC_STEP * k
+        if atom.kind == "axis":
+            return points[atom.name]
+        if atom.kind == "constant":
+            return given.start if isinstance(given, Unknown) else given
+        try:
+            return call(given, points, atom.name, finite=False) if callable(given) else 1.0
+        except ValueError:  # it is called again where it is needed, and a failure there is reported
+            return np.nan
+
+    shape = next(iter(points.values())).shape
+    outputs = broadcast(tape, [np.asarray(value(k, atom), float) for k, atom in enumerate(atoms)])
+    return np.array([np.broadcast_to(output, shape) for output in outputs])
+
+
+def _varying_axes(atoms: Sequence[Atom], params: Mapping[str, Any], axes: tuple[str, ...]) -> list[str]:
+    """Those on which a coordinate or a callable depends."""
+    found = {atom.name for atom in atoms if atom.kind == "axis"}
+    for name in {atom.name for atom in atoms if atom.kind == "varying" and callable(params[atom.name])}:
+        found.update(*axes_taken(params[name], axes, f"the parameter {name!r}"))
+    return [axis for axis in axes if axis in found]
+
+
+def _crossing(ranges: Ranges, line: Array) -> dict[str, Array]:
+    return {
+        name: low + (high - low) * CROSSINGS[(line * (k + 1)) % len(CROSSINGS)]
+        for k, (name, (low, high)) in enumerate(ranges.items())
+    }
+
+
+def _has_step(tape: Tape) -> bool:
+    return CODES["sign"] in tape.operations[:, 0]
+
+
+def jump_along(axis: str, ranges: Ranges, tape: Tape, atoms: Sequence[Atom], params: Mapping[str, Any]) -> float | None:
+    """A coordinate within its range at which the tape's first output jumps along the axis."""
+    low, high = ranges[axis]
+    may_jump = _has_step(tape) or any(callable(params.get(atom.name)) for atom in atoms)
+    if not may_jump or low == high or axis not in _varying_axes(atoms, params, tuple(ranges)):
+        return None
+
+    def sample(line: Array, share: Array) -> Array:
+        return _evaluate(tape, atoms, params, _crossing(ranges, line) | {axis: low + (high - low) * share})[0]
+
+    found = jumps.find(sample, len(CROSSINGS), PARTS)
+    return low + (high - low) * float(found.part[0] + found.share[0]) / PARTS if len(found.cell) else None
+
+
+def jumps_with_fields(ranges: Ranges, tape: Tape, atoms: Sequence[Atom], params: Mapping[str, Any]) -> bool:
+    """Whether the tape's first output jumps as the fields pass through some value."""
+
+    def sample(line: Array, share: Array) -> Array:
+        return _evaluate(tape, atoms, params, _crossing(ranges, line), np.sinh(REACH * (2 * share - 1)))[0]
+
+    return _has_step(tape) and len(jumps.find(sample, 1, PARTS).cell) > 0
+
+
+def singular_ends(form: Form, basis: Basis, params: Mapping[str, Any]) -> list[tuple[str, int]]:
+    """The axes, each with 0 for its start or 1 for its stop, at whose end a coefficient or a source is infinite."""
+    atoms = form.jets + form.known
+    line = np.tile(np.arange(len(CROSSINGS)), 4)
+    found = []
+    for axis in _varying_axes(atoms, params, basis.axes):
+        if basis.wraps(axis):
+            continue
+        low, high = basis.domain[axis]
+        inside = INSIDE * (high - low)
+        x = np.repeat([low, low + inside, high, high - inside], len(CROSSINGS))
+        sizes = np.abs(_evaluate(form.gradient, atoms, params, _crossing(basis.domain, line) | {axis: x}))
+        for end, (at, near) in enumerate(np.moveaxis(sizes.reshape(len(sizes), 2, 2, -1), 0, 2)):
+            if (np.isfinite(near) & (near > 0) & ~(at / SINGULAR <= near)).any():
+                found.append((axis, end))
+    return found
+
+
+class Pole(NamedTuple):
+    """An end at which a second-order equation has only one bounded solution, and a coordinate just inside."""
+
+    field: str
+    axis: int
+    end: int
+    inside: float
+    #: Whether time derivatives are negligible there, as at the centre of a disc.
+    is_steady: bool
+
+
+def poles(form: Form, basis: Basis, params: Mapping[str, Any], time: int | None) -> Iterator[Pole]:
+    """The ends near which the equation is like u_rr + m u_r / r with m of 1 or more (Feller's entrance boundaries)."""
+    atoms = form.jets + form.known
+    line = np.tile(np.arange(len(CROSSINGS)), 2)
+    varying = _varying_axes(atoms, params, basis.axes)
+    index = {(jet.name, jet.orders): j for j, jet in enumerate(form.jets)}
+    rates = [j for j, jet in enumerate(form.jets) if time is not None and jet.orders[time]]
+    for k, axis in enumerate(basis.axes):
+        if k == time or axis not in varying or basis.wraps(axis) or max(jet.orders[k] for jet in form.jets) != 2:
+            continue
+        low, high = basis.domain[axis]
+        for field, end in itertools.product(dict.fromkeys(jet.name for jet in form.jets), (0, 1)):
+            first, second = (index.get((field, tuple(q * (j == k) for j in range(len(basis.axes))))) for q in (1, 2))
+            if first is None or second is None:
+                continue
+            inward = INSIDE * (high - low) * (-1 if end else 1)
+            x = (low, high)[end] + inward * np.repeat([1, 2], len(CROSSINGS))
+            slopes = _evaluate(form.partials, atoms, params, _crossing(basis.domain, line) | {axis: x})
+            with np.errstate(all="ignore"):
+                is_pole = (inward * slopes[first] / slopes[second] > LEAST_POLE)[: len(CROSSINGS)].all()
+                near, far = np.split(np.abs(slopes[rates]).sum(axis=0) / np.abs(slopes[first]), 2)
+            if is_pole:
+                yield Pole(field, k, end, float(x[0]), bool(rates) and bool((far > FADING * near).all()))

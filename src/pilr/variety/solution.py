@@ -1,0 +1,227 @@
+"""`solve`: the one point of a well-posed problem."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import scipy.linalg
+
+from pilr import _checks, report
+from pilr._types import TINY, Array
+from pilr.bases import Basis, Grid
+from pilr.bases.points import as_matrix
+from pilr.bases.sampling import call
+from pilr.discrete.forward import Forward
+from pilr.discrete.gridrows import GridRows, highest_orders
+from pilr.discrete.layout import end_of
+from pilr.discrete.penalty import SystemPenalty
+from pilr.discrete.system import System
+from pilr.errors import AccuracyWarning, InconsistentError
+from pilr.linalg.contract import Prior
+from pilr.linalg.matrices import dense
+from pilr.linalg.newton import Step, damped_newton
+from pilr.linalg.plain import solve as least_squares
+from pilr.linalg.route import Stranded
+from pilr.linalg.solver import Solver
+from pilr.variety import simulation
+from pilr.variety.consistency import is_scheme_error, require_solvable
+from pilr.variety.dimension import kernel_basis
+from pilr.variety.marching import Undetermined
+from pilr.variety.projection import ON_VARIETY
+from pilr.variety.ringing import ringing
+
+#: Newton's method may need many short steps from a rough start. It has converged after a full step of this share of
+#: each field, whose square is rounding. If no step helps, one of the second share is the rounding of the solve.
+STEPS = 100
+CONVERGED = 1e-8
+ROUNDING = 1e-6
+#: A field counts as at least this share of the largest, since one that vanishes is all rounding.
+FAINTEST = 1e-6
+#: Without a start, the fields begin at the levels that best meet the conditions, and then this far above those.
+LIFTS = (0.0, 1.0, 0.1, 10.0)
+#: A free combination of redundant functions is no freedom if the function that it gives is under this share of them.
+VANISHING = 1e-7
+#: The ridge, beside values of size 1, with which a start is expanded in a basis that may be redundant.
+RIDGE = 1e-14
+
+
+def _refuse_freedom(count: int, cause: str = "") -> NoReturn:
+    raise ValueError(
+        f"the problem leaves {count} degree{'s' * (count != 1)} of freedom{cause}; add a Condition for each initial "
+        "value and boundary that is missing, or fit the rest to data with PILR"
+    )
+
+
+def _prior(system: System, w: Array | None) -> tuple[SystemPenalty, Prior]:
+    penalty = SystemPenalty(system, 0, w)
+    return penalty, Solver(None, penalty).prior(math.inf)
+
+
+def _require_determined(system: System, prior: Prior, w: Array | None) -> None:
+    count = prior.freedom()
+    if count and not system.basis.is_local:
+        root = dense(system.mean_square_root())
+        sizes = scipy.linalg.svdvals(root @ kernel_basis(system, w))
+        count = int(np.count_nonzero(sizes > VANISHING * np.abs(root).max()))
+    if count:
+        _refuse_freedom(count)
+
+
+def _linear(forward: Forward) -> Array:
+    system = forward.system
+    penalty, prior = _prior(system, None)
+    if (b := system.rhs()) is None:
+        w = np.zeros(system.width)
+    else:
+        b = penalty.side(b)
+        (w,) = prior.mean(b[None])  # before the count, since a large QR keeps no Q for a later solve
+        require_solvable(system, penalty.constraints, w, b, penalty.magnitude())
+    _require_determined(system, prior, None)
+    return w
+
+
+class _Correction(Step[Array]):
+    """A Newton step. The merit is the length of the next one under the same Jacobian, which no scaling of the rows
+    changes (Deuflhard, 2004)."""
+
+    demand = 0.25  # a step that overshoots more may leave the basin
+
+    def __init__(self, system: System, w: Array) -> None:
+        self.system = system
+        self.start = w
+        self.penalty, self.prior = _prior(system, w)
+        self.direction = self._step(w)
+        sizes = np.maximum(np.abs(w), np.abs(w + self.direction)).reshape(system.fields, -1).max(axis=1)
+        self.weights = np.repeat(1 / np.maximum(sizes, max(FAINTEST * sizes.max(), TINY)), system.basis.size)
+        self.merit = self.promise = float(np.linalg.norm(self.weights * self.direction))
+        self.share = np.abs(self.weights * self.direction).max()
+
+    def _step(self, w: Array) -> Array:
+        residual = self.penalty.side(self.system.residual(w))
+        return self.prior.mean(-residual[None])[0] if np.isfinite(residual).all() else np.full(len(w), np.inf)
+
+    def trial(self, length: float) -> tuple[Array, float]:
+        w = self.start + length * self.direction
+        return w, 0.0 if self.share <= CONVERGED else float(np.linalg.norm(self.weights * self._step(w)))
+
+    def is_last(self, length: float) -> bool:
+        return bool(self.share <= (CONVERGED if length else ROUNDING))
+
+
+def _expanded(value: Any, basis: Basis, what: str) -> Array:
+    """The coefficients of one field, from a number, a callable, or those coefficients."""
+    if isinstance(basis, Grid) and (callable(value) or np.shape(value) in ((), basis.shape)):
+        values = call(value, basis.mesh(), what, finite=False) if callable(value) else value
+        return _checks.real_array(basis.flatten(values), what)
+    if not callable(value) and np.ndim(value):
+        if np.shape(value) != (basis.size,):
+            raise ValueError(f"{what} has shape {np.shape(value)}; give a number, a callable, or {basis.size} values")
+        return _checks.real_array(value, what)
+    points, weights = basis.quadrature()
+    values = call(value, points, what) if callable(value) else _checks.number(value, what)
+    roots = np.sqrt(weights * len(weights))
+    table = as_matrix(basis.table(points, {}), roots)
+    return least_squares(table, roots * values, table[:0], RIDGE, 0.0)
+
+
+def _levels(system: System, constant: Array) -> Array:
+    """For each field, the constant that best meets the linear conditions."""
+    terms = [term for term in system.terms[system.equations :] if term.is_linear]
+    terms = [term for term in terms if any(not any(jet.orders) for jet in term.form.jets)]
+    if not terms:
+        return np.zeros(system.fields)
+    values = [np.concatenate([term.value(np.kron(one, constant)) for term in terms]) for one in np.eye(system.fields)]
+    b = np.concatenate([term.rhs() for term in terms])
+    return scipy.linalg.lstsq(np.transpose(values + b), b, cond=VANISHING)[0]
+
+
+def _starts(system: System, fields: tuple[str, ...], given: Mapping[str, Array]) -> Iterator[Array]:
+    constant = system.basis.constant()
+    constant = np.zeros(system.basis.size) if constant is None else constant
+    levels = _levels(system, constant)
+    for lift in LIFTS if len(given) < len(fields) else LIFTS[:1]:
+        yield np.concatenate([given.get(field, (level + lift) * constant) for field, level in zip(fields, levels)])
+
+
+def _given(start: Any, system: System, fields: tuple[str, ...]) -> dict[str, Array]:
+    if start is None:
+        return {}
+    if isinstance(start, Mapping):
+        names = [_checks.choice(field, "a key of `start`", fields) for field in start]
+        return {field: _expanded(start[field], system.basis, f"start[{field!r}]") for field in names}
+    if not callable(start) and np.shape(start) == (system.width,):
+        return dict(zip(fields, np.split(_checks.real_array(start, "start"), len(fields))))
+    return dict.fromkeys(fields, _expanded(start, system.basis, "start"))
+
+
+def _nonlinear(forward: Forward, given: Mapping[str, Array]) -> Array:
+    system = forward.system
+    if system.size < system.width:
+        _refuse_freedom(system.width - system.size)
+    latest: list[_Correction] = []
+
+    def propose(w: Array) -> _Correction | None:
+        latest.clear()  # its factor is large
+        try:
+            latest.extend([_Correction(system, w)] if system.is_finite(w) else [])
+        except Stranded:
+            return None
+        return next(iter(latest), None)
+
+    sentences = []
+    is_stuck = False
+    for start in _starts(system, forward.fields, given):
+        w, outcome = damped_newton(propose, start, STEPS)
+        if outcome.converged and (system.violation(w) <= ON_VARIETY or is_scheme_error(system, w)):
+            _require_determined(system, latest[0].prior, w)
+            return w
+        is_stuck |= outcome.converged
+        sentences.append("came to rest where the rows are not met" if outcome.converged else outcome.sentence)
+    raise (InconsistentError if is_stuck else ValueError)(
+        f"Newton's method {sentences[0]}. The problem may have no solution; if it has, pass a `start` that is nearer, "
+        "such as the solution for milder parameters"
+    )
+
+
+def _stepped_axis(system: System) -> int | None:
+    """The time axis, if the problem can be solved level by level along it."""
+    grid = system.basis
+    if (k := system.layout.time) is None or system.kept is not None or not isinstance(grid, Grid):
+        return None
+    if not all(isinstance(term.placement, GridRows) for term in system.terms):
+        return None
+    name = grid.axes[k]
+    order = max(highest_orders(term.form)[k] for term in system.terms[: system.equations])
+    times = [condition.where[name] for condition in system.statement.conditions if name in condition.where]
+    is_stepped = grid.axis[name].is_stepped or order % 2 == 0
+    return k if order and is_stepped and all(end_of(grid, name, t) == 0 for t in times) else None
+
+
+def _require_outflow(forward: Forward, w: Array) -> None:
+    if where := forward.inflow(w):
+        stated = forward.stated
+        _refuse_freedom(max(stated.width - stated.size, 1), f", with nothing to set the inflow at {where}")
+
+
+def solve(system: System, start: Any) -> Array:
+    time = _stepped_axis(system)
+    forward = Forward(system, time)
+    given = _given(start, system, forward.fields)
+    if system.is_linear:
+        _require_outflow(forward, np.zeros(system.width))
+    with np.errstate(all="ignore"):
+        if time is not None:
+            simulation.require_low_index(forward)
+            if forward.system.size < system.width:
+                _refuse_freedom(system.width - forward.system.size)
+            try:
+                return simulation.march(forward, {}, is_strict=True)
+            except Undetermined:  # the whole system counts what is free
+                pass
+        w = _linear(forward) if system.is_linear else _nonlinear(forward, given)
+    if not system.is_linear:
+        _require_outflow(forward, w)
+    for message in ringing(system, w, is_forward=True):
+        report.warn(message, AccuracyWarning, stacklevel=3)
+    return w
