@@ -5,6 +5,7 @@ import math
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
+import scipy.sparse.linalg
 
 from pilr import PILR, Axis, Chebyshev, Condition, Equation, Fourier, Grid, Variety, gallery, linalg
 
@@ -89,6 +90,30 @@ def heat_fit(size, nu_over_xi, varying=False):
 
 def laplace():
     return Variety(Equation("u_xx + u_yy = 0"), Grid(x=Axis(0, 1, 511), y=Axis(0, 1, 511)))
+
+
+def poisson(size, drift):
+    """The peer is given the interior's own matrix, which is symmetric without a drift, and pilr starts from the text."""
+    axis = Axis(0, 1, size - 1)
+
+    def make():
+        equation = Equation("u_xx + u_yy - c*u_x = -exp(x)*sin(5*y)", {"c": drift})
+        return Variety(equation, Grid(x=axis, y=axis), conditions=Condition("u = 0", on="boundary"))
+
+    variety = make()
+    inside = np.flatnonzero(~variety.basis.boundary())
+    A = -variety.matrix()[: len(inside)][:, inside]
+    A, b = sp.csc_matrix(sp.csr_matrix((A.data, A.indices, A.indptr), shape=A.shape)), -variety.rhs()[: len(inside)]
+
+    def cholmod():
+        from sksparse.cholmod import cholesky
+
+        return cholesky(A, ordering_method="amd")(b)
+
+    def superlu():
+        return scipy.sparse.linalg.splu(A, "MMD_AT_PLUS_A", options={"SymmetricMode": True}).solve(b)
+
+    return Work({"pilr": lambda: make().solve()[inside], "CHOLMOD": cholmod, "SuperLU": superlu}, disagreement)
 
 
 def walls():
@@ -246,6 +271,10 @@ for size in (100, 8020, 1e6, 1e7):
 for size, target in ((8020, 2), (1e6, 3)):
     add("solves", "varying heat fit, nu = xi", size, heat_fit, size, 1, True, peers=BOTH, target=target, bound=1e-6)
     add("solves", "varying heat fit, nu = 1e14 xi", size, heat_fit, size, 1e14, True, peers=BOTH, target=1, bound=1e-6)
+for size in (32, 512):
+    target = 1 if size == 512 else None
+    add("solves", "Poisson solve", size**2, poisson, size, 0, peers=["CHOLMOD", "SuperLU"], target=target)
+add("solves", "Poisson solve with a drift", 512**2, poisson, 512, 30, peers=["SuperLU"])
 add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, peers=CHOLMOD, target=1.5, bound=1e-3)
 for name, make, size, peers in (
     ("heat between walls", walls, 201000, BOTH),

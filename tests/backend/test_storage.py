@@ -28,7 +28,9 @@ def summary(model):
     return np.concatenate([np.ravel(part) for part in (*model.predict(PROBES, return_std=True), *numbers)])
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("own basis", "layered callable", "spline corner")])
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name not in ("own basis", "layered callable", "spline corner")]
+)
 def test_round_trips(name, tmp_path):
     model, path = fitted(name), tmp_path / "my modèl"
     pilr.save(model, path)

@@ -84,8 +84,8 @@ class FitStep(Step[Estimate]):
     def judge(self, before: "Progress", tol: float, may_be_last: bool) -> "Progress":
         """Sets the merit and the test of convergence, which depend on the steps before."""
         self.pressure = before.pressure
-        if self.hyper.nu == math.inf and not self.is_feasible:
-            price = max(PRESSURE * (self.aim - self.now), LEAST_PRESSURE * self.now)
+        if self.hyper.nu == math.inf and self.violation > PRESSURE * IGNORED * self.rounding:
+            price = max(PRESSURE * (self.aim - self.now), LEAST_PRESSURE * self.now * (not self.is_feasible))
             self.pressure = max(self.pressure, price / self.violation)
         self.merit = self._merit(self.now, self.removable)
         self.promise = self.merit - self._merit(self.aim, self.removable + self.change)
