@@ -93,7 +93,7 @@ def laplace():
 
 
 def poisson(size, drift):
-    """The peer is given the interior's own matrix, which is symmetric without a drift, and pilr starts from the text."""
+    """The peer is given the interior's own matrix, which is symmetric without a drift."""
     axis = Axis(0, 1, size - 1)
 
     def make():

@@ -82,15 +82,15 @@ class Case:
 
 
 def grid(**axes):
-    """Unit axes of n steps, each with its scheme and perhaps its accuracy, as in "backward 2", or words for its kind."""
+    """Unit axes of n steps, each with its scheme and perhaps its accuracy or its kind, as in "backward 2 ring"."""
 
     def axis(words, n):
         words = words.split()
-        steps = n * (n if "squared" in words else 2 if "double" in words else 1)
+        steps = n * (1 + ("double" in words))
         nodes = np.linspace(0, 1, steps + 1)
         nodes += 0.05 * np.sin(2 * np.pi * nodes) * ("uneven" in words)
         accuracy = next((int(word) for word in words if word.isdigit()), None)
-        return Axis.from_nodes(nodes / (4 if "short" in words else 1), "ring" in words, words[0], accuracy)
+        return Axis.from_nodes(nodes, "ring" in words, words[0], accuracy)
 
     return lambda n: Grid(**{name: axis(words, n) for name, words in axes.items()})
 
@@ -227,6 +227,7 @@ CASES = {
     ),
     "pure Neumann, fourth order": Case("u_xx", SMOOTH, grid(x="central 4"), ends("u_x", "u_x"), 4, "fit"),
     "pure Neumann on splines": Case("u_xx", SMOOTH, spline(), ends("u_x", "u_x"), 2, "fit"),
+    "third order": Case("u_xxx + u*u_x", SMOOTH, LINE, ends() + ends(None, "u_x"), 2),
     "clamped beam": Case("u_xxxx", SMOOTH, LINE, ends() + ends("u_x", "u_x"), 2),
     "clamped beam in time": Case("u_t + u_xxxx", WAVE, ROD, ends() + ends("u_x", "u_x"), 2, "u"),
     "ball": Case("u_t - u_rr - 2/r*u_r", "exp(-t)*cos(2*r)", BALL, ends("u_r", "u", "r"), 2, "u"),

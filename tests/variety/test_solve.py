@@ -4,7 +4,20 @@ import scipy.sparse as sp
 import scipy.sparse.linalg
 from reference import error
 
-from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Fourier, Functions, Grid, Unknown, Variety, Weak
+from pilr import (
+    AccuracyWarning,
+    Axis,
+    BSpline,
+    Chebyshev,
+    Condition,
+    Equation,
+    Fourier,
+    Functions,
+    Grid,
+    Unknown,
+    Variety,
+    Weak,
+)
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.route import Stranded
 from pilr.linalg.routes.square import FrontalLU
@@ -96,8 +109,8 @@ def test_other_bases_and_trials():
 
 
 def test_a_final_value_unknowns_and_selected_rows():
-    variety = Variety(Equation("u_t = -k*u", {"k": Unknown(6)}), Grid(t=TIME), conditions=Condition("u = 1", t=1))
-    assert error(variety.solve(), 2.0 ** np.arange(6, -1, -1)) < 1e-13
+    variety = Variety(Equation("u_t = -k*u", {"k": Unknown(0.6)}), Grid(t=TIME), conditions=Condition("u = 1", t=1))
+    assert error(variety.solve(), 1.1 ** np.arange(6, -1, -1)) < 1e-13
     twice = Variety(variety.equation, variety.basis, conditions=[Condition("u = 5", t=0), *variety.conditions])
     assert error(twice.select([0, 1, 2, 3, 4, 5, 7]).solve(), variety.solve()) < 1e-13
 
@@ -132,3 +145,35 @@ def test_a_plate_agrees_with_superlu(text):
     grid = Grid(x=Axis(0, 1, 130), y=Axis(0, 1, 111))
     variety = Variety(Equation(text), grid, conditions=Condition("u = x*y", on="boundary"))
     assert error(variety.solve(), scipy.sparse.linalg.spsolve(variety.matrix().tocsc(), variety.rhs())) < 1e-10
+
+
+def test_a_flat_start_is_left_where_the_equation_is_singular_there():
+    variety = Variety(Equation("(u'^3)' = -1"), Grid(x=Axis(0, 1, 200)), conditions=WALLS)
+    assert middle(variety) == pytest.approx(0.75 * 0.5 ** (4 / 3), rel=1e-3)
+
+
+def test_an_uptake_leaves_a_starved_core_and_no_negative_values():
+    """Without saturation the core's radius c has 1 - 3 c^2 + 2 c^3 = 0.06, and is 0.85."""
+    grid = Grid(r=Axis(0, 1, 200))
+    w = Variety(Equation("u'' + 2/r*u' = 100*u/(0.01 + u)"), grid, conditions=Condition("u = 1", r=1)).solve()
+    assert w.min() > -1e-12 and w[:150].max() < 1e-5 < 0.1 < w[181]
+
+
+def test_blasius_boundary_layer():
+    ends = [Condition("u = 0", x=0), Condition("u' = 0", x=0), Condition("u' = 1", x=10)]
+    for basis in (Grid(x=Axis(0, 10, 400)), Chebyshev("x", (0, 10), 40)):
+        variety = Variety(Equation("2*u''' + u*u'' = 0"), basis, conditions=ends)
+        assert variety.design([[0]], "xx") @ variety.solve() == pytest.approx(0.332057, abs=2e-4)
+
+
+def test_a_problem_that_only_its_grid_makes_regular_is_reported():
+    variety = Variety(Equation("u'' + pi^2*u = 1"), Grid(x=Axis(0, 1, 100)), conditions=WALLS)
+    with pytest.warns(AccuracyWarning, match="higher order would change the solution") as caught:
+        variety.solve()
+    assert caught[0].filename == __file__
+
+
+def test_a_quotient_with_no_pole_may_pass_zero():
+    ends = [Condition("u = -1", x=0), Condition("u = 3", x=1)]
+    variety = Variety(Equation("u'' = u/(1 - exp(-u))"), Grid(x=Axis(0, 1, 50)), conditions=ends)
+    assert np.abs(variety.residual(variety.solve())).max() < 1e-10

@@ -87,3 +87,11 @@ def test_a_fit_warns_of_a_high_index():
     variety = Variety(equation, Grid(t=Axis(0, 1, 20, scheme="backward")))
     with pytest.warns(AccuracyWarning, match="differential index 3"):
         PILR(variety, xi=1e-6, nu=np.inf).fit([[0.5]], [[0.48, 0.88, -0.48]])
+
+
+def test_a_relaxation_oscillator_is_stepped_through_its_jump():
+    equation = Equation(["u_t = v", "v_t = 100*(1 - u^2)*v - u"], fields=["u", "v"])
+    variety = Variety(equation, Grid(t=Axis(0, 84, 420, scheme="backward")))
+    with pytest.warns(AccuracyWarning, match="step to t = 8[01]"):
+        u = variety.unpack(variety.simulate({"u": 2, "v": 0}))["u"]
+    assert u[390] > 1 and -2.1 < u[-1] < -1

@@ -63,8 +63,8 @@ class Forward:
         spare = corners.overlaps(self.terms, self.conditions, discretiser.layout)
         self.terms = corners.trimmed(self.terms, spare, discretiser.params)
         terms = self.equations + self.terms
-        if all(isinstance(term.placement, GridRows) for term in terms):
-            terms += self._outflow_terms() + self._multiplier_terms()
+        if self.stated.is_on_nodes:
+            terms += self._outflow_terms() + self._odd_order_terms() + self._multiplier_terms()
         if terms != self.stated.terms:
             self.system = System(self.stated.statement, self.stated.layout, len(self.fields), terms, True)
 
@@ -166,6 +166,22 @@ class Forward:
             block = {index: field for index, field in paired.items() if orders[index, k] < 2}
             across = {index: closed[index] for index in block if orders[index, k]}
             self.openings.append(Opening(self.stated, self.time, k, block, across, (edges[k, 0], edges[k, 1])))
+        return terms
+
+    def _odd_order_terms(self) -> list[FormTerm]:
+        """Central differences of an odd order lose a row at each end, and the conditions make up all but one of those.
+        In a steady problem the equation holds one node further towards the end that has fewer of them."""
+        terms = []
+        faces = Counter(zip((corners.face_of(self.basis, condition) for condition in self.conditions), self.held))
+        for k, (name, axis) in enumerate(self.grid.axis.items()):
+            if self.time is not None or axis.is_stepped:
+                continue
+            for index, field in paired_fields(self.forms, self.fields, k).items():
+                order = highest_orders(self.forms[index])[k]
+                low, high = (faces[(k, end), field] for end in (0, 1))
+                if order > 1 and order % 2 and low + high == order:
+                    at = axis.ends[order // 2 if low < high else -1 - order // 2]
+                    terms.append(self.discretiser.condition_term(Condition(self.forms[index].text, **{name: at}), []))
         return terms
 
     def _multiplier_terms(self) -> list[FormTerm]:

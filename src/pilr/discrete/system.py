@@ -76,6 +76,11 @@ class System:
         return self.unknowns.start
 
     @property
+    def is_on_nodes(self) -> bool:
+        """Whether the rows are a grid's own, and all of them."""
+        return self.kept is None and self.statement.trials is None and isinstance(self.basis, Grid)
+
+    @property
     def ordering(self) -> dict[str, Any]:
         return self._cache.setdefault("ordering", {})
 
@@ -192,6 +197,11 @@ class System:
         """Whether the residual and its slopes are finite at w."""
         slopes = (slope for term in self.terms for slope in term.factors(w))
         return bool(np.isfinite(self.residual(w)).all()) and all(np.isfinite(slope).all() for slope in slopes)
+
+    def denominators(self, w: Array) -> Array:
+        """At w, all that the rows divide by and that depends on the fields."""
+        tapes = [(term, term.form.denominators) for term in self.terms]
+        return np.concatenate([[], *(term.rows.evaluate(tape, term.bound, w).ravel() for term, tape in tapes if tape)])
 
     def root_floor(self, order: int) -> float:
         """A lower bound on the smallest eigenvalue of S: exact on a grid, cautious elsewhere."""

@@ -41,6 +41,7 @@ class Form(NamedTuple):
     varies: bool  # whether a partial derivative depends on position or on the fields
     differentiated: tuple[Part, ...] = ()  # by the chain rule
     conductivities: tuple[Part, ...] = ()  # the factors of gradients in differenced fluxes
+    denominators: Tape | None = None  # those that depend on the fields, if any do
 
     @property
     def is_linear(self) -> bool:
@@ -147,6 +148,7 @@ def _compile(text: str, scope: Scope, differencing: Differencing) -> Form:
         slopes = [lowering.partial(expr, {s: sympy.S.One}) for s in jets + unknown]
         partials = slopes[: len(jets)]
         inputs = jets + known
+        below = {power.base for power in expr.atoms(sympy.Pow) if power.exp.is_negative and lowering.degree(power.base)}
         return Form(
             text,
             jets=tuple(lowering.atoms[s] for s in jets),
@@ -161,6 +163,7 @@ def _compile(text: str, scope: Scope, differencing: Differencing) -> Form:
             varies=any(lowering.symbols_in(p, "field", "axis", "varying") for p in partials),
             differentiated=tuple(_part(lowering, *found) for found in lowering.differentiated),
             conductivities=tuple(_part(lowering, *found) for found in lowering.conductivities),
+            denominators=_tape(sorted(below, key=sympy.default_sort_key), inputs) if below else None,
         )
     except RecursionError:
         raise lowering.error("the nesting is too deep", "simplify or split it") from None

@@ -14,8 +14,7 @@ from pilr import report
 from pilr._types import Array, Matrix
 from pilr.bases import Basis, BSpline, Chebyshev, Fourier, Grid
 from pilr.bases.base import factors_of
-from pilr.discrete.equations import Discretiser
-from pilr.discrete.gridrows import GridRows
+from pilr.discrete.accuracy import at_accuracy, on_basis
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.errors import InconsistentError
@@ -38,11 +37,6 @@ def _balance(system: System, w: Array, residual: Array) -> Array:
     return residual * equilibration(system.magnitude(w))[0] ** 2
 
 
-def _on(system: System, basis: Basis) -> System:
-    discretiser = Discretiser(system.statement._replace(basis=basis), system.layout.rules)
-    return discretiser.system(system.has_trimmed_corners).at(system.theta)
-
-
 def _least_squares(system: System, w: Array) -> tuple[Array, bool]:
     """The least-squares solution of the rows as linearised at w, and whether it meets them."""
     penalty = SystemPenalty(system, 0, w)
@@ -60,14 +54,9 @@ def _vanishes_on_a_grid(system: System, grid: Grid, w: Array) -> bool:
 
     A mismatch makes w rough under wide stencils, which would pass for their error. So it is judged at the second order.
     """
-
-    def at_accuracy(extra: int) -> System:
-        axes = {name: axis.with_scheme(axis.scheme, min(axis.accuracy, 2) + extra) for name, axis in grid.axis.items()}
-        return _on(system, Grid(interpolation=grid.interpolation, mask=grid.mask, **axes))
-
-    better = at_accuracy(2)
+    better = at_accuracy(system, lambda accuracy: min(accuracy, 2) + 2)
     if any(axis.accuracy > 2 for axis in grid.axis.values()):
-        system = at_accuracy(0)
+        system = at_accuracy(system, lambda accuracy: min(accuracy, 2))
         w, is_met = _least_squares(system, w)
         if is_met:
             return True
@@ -98,7 +87,7 @@ def _vanishes_on_a_finer_basis(system: System, w: Array) -> bool:
     basis = functools.reduce(operator.mul, map(_finer, factors_of(system.basis)))
     if not system.is_linear or basis.size == system.basis.size or (mismatch := _mismatch(system, w)) > COARSE:
         return False
-    better = _on(system, basis)
+    better = on_basis(system, basis)
     w, is_met = _least_squares(better, np.zeros(better.width))
     return is_met or _mismatch(better, w) < LEFT * mismatch
 
@@ -108,7 +97,7 @@ def is_scheme_error(system: System, w: Array) -> bool:
     if system.kept is not None or system.statement.trials is not None:
         return False
     try:
-        if isinstance(grid := system.basis, Grid) and all(isinstance(t.placement, GridRows) for t in system.terms):
+        if isinstance(grid := system.basis, Grid):
             is_small = _vanishes_on_a_grid(system, grid, w)
         else:
             is_small = _vanishes_on_a_finer_basis(system, w)

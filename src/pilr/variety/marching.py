@@ -57,8 +57,7 @@ class _Stage:
         self.w = march.w
         self.first = low[0]
         self.columns = np.sort(march.columns[low[0] : high[0]], kind="stable")
-        field = self.columns // march.grid.size
-        self.fields = np.searchsorted(field, np.unique(field)) if field[0] < field[-1] else np.zeros(1, int)
+        self.fields = self.columns.searchsorted(march.firsts[march.firsts <= self.columns[-1]])
         self.spans = [(term, range(a, b)) for term, a, b in zip(march.terms, low[1:], high[1:]) if a < b]
         self.given = slice(low[-1], high[-1])
         self.shape = (sum(high[1:]) - sum(low[1:]), len(self.columns))
@@ -125,6 +124,7 @@ class March:
         late = np.minimum(level + 1, levels - 1) if is_explicit and forward.multipliers else level
         self.level = np.concatenate([late if field in forward.multipliers else level for field in forward.fields])
         self.columns = np.argsort(self.level, kind="stable")
+        self.firsts = np.arange(0, system.width, grid.size)  # the first column of each field
         self.terms = []
         counts = [np.bincount(self.level, minlength=levels)]
         for term in [*system.terms, None]:

@@ -12,11 +12,10 @@ from pilr.discrete.gridrows import GridRows
 from pilr.discrete.structure import paired_fields
 from pilr.discrete.system import System
 
-#: A zigzag matters if its second differences pass this share of the field's range.
-VISIBLE = 4e-3
-#: It is so many second differences of alternating sign. In space it dies within a few nodes; in time it lasts.
-IN_SPACE = 3
-IN_TIME = 6
+#: A zigzag matters if its second differences alternate in sign so many times, at this share of the field's range or
+#: more. In space it dies within a few nodes; in time it lasts.
+IN_SPACE = (3, 4e-3)
+IN_TIME = (6, 4e-2)
 #: Central differences are monotone up to this cell Péclet number, with room for the rounding of one that is exactly 2.
 MONOTONE = 2 + 1e-9
 #: About this many values are searched, and the coefficients are read at this many of the worst places.
@@ -24,7 +23,7 @@ SEARCHED = 200_000
 EXAMINED = 64
 
 
-def _zigzags(values: Array, k: int, run: int) -> list[Array]:
+def _zigzags(values: Array, k: int, run: int, visible: float) -> list[Array]:
     """The indices of the nodes in the middle of the largest zigzags along axis k."""
     if values.shape[k] < run + 2:
         return [np.arange(0)] * values.ndim
@@ -35,7 +34,7 @@ def _zigzags(values: Array, k: int, run: int) -> list[Array]:
     bends[1::2] *= -1
     windows = [bends[j : len(bends) - run + 1 + j] for j in range(run)]
     sizes = np.moveaxis(np.maximum(np.minimum.reduce(windows), -np.maximum.reduce(windows)), 0, k)
-    found = np.flatnonzero(sizes > VISIBLE * (np.nanmax(values) - np.nanmin(values)))
+    found = np.flatnonzero(sizes > visible * (np.nanmax(values) - np.nanmin(values)))
     worst = np.unravel_index(found[np.argsort(-sizes.flat[found])[:EXAMINED]], sizes.shape)
     return [line[index + (j == k) * (run + 1) // 2] for j, (line, index) in enumerate(zip(lines, worst))]
 
@@ -49,7 +48,7 @@ def _in_space(system: System, index: int, field: str, w: Array, values: Array, n
         may_carry = any(jet.orders[k] == 1 or any(along == k for along, _, _ in jet.site) for jet in jets)
         if k == system.layout.time or axis.is_stepped or rows.highest[k] > 2 or not may_carry:
             continue
-        at = _zigzags(values, k, IN_SPACE)
+        at = _zigzags(values, k, *IN_SPACE)
         if not at[k].size:
             continue
         frozen = Frozen(system, index, {other: grid.axis[other].ends[x] for other, x in zip(grid.axes, at)}, w)
@@ -74,7 +73,7 @@ def _in_time(system: System, field: str, values: Array) -> Iterator[str]:
     assert isinstance(grid, Grid)
     if (k := system.layout.time) is None or grid.axis[name := grid.axes[k]].scheme != "midpoint":
         return
-    if _zigzags(values, k, IN_TIME)[k].size:
+    if _zigzags(values, k, *IN_TIME)[k].size:
         yield (
             f"{field!r} zigzags from step to step along {name}: the midpoint rule does not damp a jump or a fast "
             "transient. Take more steps, or use scheme='backward'"

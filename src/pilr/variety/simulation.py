@@ -13,7 +13,6 @@ from pilr.bases.grid import stencils
 from pilr.bases.points import Local
 from pilr.bases.sampling import call
 from pilr.discrete.forward import Forward
-from pilr.discrete.gridrows import GridRows
 from pilr.discrete.pitfalls import high_index
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, StabilityWarning
@@ -129,11 +128,7 @@ def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], 
 
 def simulate(system: System, initial: Any) -> Array:
     grid = system.basis
-    if (
-        not isinstance(grid, Grid)
-        or not all(isinstance(term.placement, GridRows) for term in system.terms)
-        or system.kept is not None
-    ):
+    if not (isinstance(grid, Grid) and system.is_on_nodes):
         raise ValueError("simulate needs a Grid with all its default rows; for other varieties use solve or project")
     if (time := system.layout.time) is None:
         open_axes = [k for k, axis in enumerate(grid.axis.values()) if not axis.periodic]

@@ -12,14 +12,15 @@ from pilr._types import TINY, Array
 from pilr.bases import Basis, Grid
 from pilr.bases.points import as_matrix
 from pilr.bases.sampling import call
+from pilr.discrete.accuracy import at_accuracy
 from pilr.discrete.forward import Forward
-from pilr.discrete.gridrows import GridRows, highest_orders
+from pilr.discrete.gridrows import highest_orders
 from pilr.discrete.layout import end_of
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.linalg.contract import Prior
-from pilr.linalg.matrices import dense
+from pilr.linalg.matrices import dense, row_norms
 from pilr.linalg.newton import Step, damped_newton
 from pilr.linalg.plain import solve as least_squares
 from pilr.linalg.route import Stranded
@@ -38,12 +39,18 @@ CONVERGED = 1e-8
 ROUNDING = 1e-6
 #: A field counts as at least this share of the largest, since one that vanishes is all rounding.
 FAINTEST = 1e-6
-#: Without a start, the fields begin at the levels that best meet the conditions, and then this far above those.
-LIFTS = (0.0, 1.0, 0.1, 10.0)
+#: Without a start, the fields begin at the levels that best meet the conditions, and then this far above those,
+#: with a bump of this height, for an equation that is singular where its field is flat.
+STARTS = ((0, 0), (1, 0), (0.1, 0), (10, 0), (0, 1), (0, -1))
 #: A free combination of redundant functions is no freedom if the function that it gives is under this share of them.
 VANISHING = 1e-7
 #: The ridge, beside values of size 1, with which a start is expanded in a basis that may be redundant.
 RIDGE = 1e-14
+#: A denominator's zero is a pole if the residual has grown so many times at this share of the way there.
+POLE = 10
+BEFORE_ZERO = 1 - 1e-8
+#: A grid is far too coarse if its error, as better stencils estimate it, is this share of a field.
+UNRESOLVED = 0.25
 
 
 def _refuse_freedom(count: int, cause: str = "") -> NoReturn:
@@ -65,10 +72,10 @@ def _require_determined(system: System, prior: Prior, w: Array | None) -> None:
         sizes = scipy.linalg.svdvals(root @ kernel_basis(system, w))
         count = int(np.count_nonzero(sizes > VANISHING * np.abs(root).max()))
     if count:
-        _refuse_freedom(count)
+        _refuse_freedom(count, ", as far as double precision can tell" * (system.width - system.size < count))
 
 
-def _linear(forward: Forward) -> Array:
+def _linear(forward: Forward) -> tuple[Array, Prior]:
     system = forward.system
     penalty, prior = _prior(system, None)
     if (b := system.rhs()) is None:
@@ -78,7 +85,7 @@ def _linear(forward: Forward) -> Array:
         (w,) = prior.mean(b[None])  # before the count, since a large QR keeps no Q for a later solve
         require_solvable(system, penalty.constraints, w, b, penalty.magnitude())
     _require_determined(system, prior, None)
-    return w
+    return w, prior
 
 
 class _Correction(Step[Array]):
@@ -101,9 +108,24 @@ class _Correction(Step[Array]):
         residual = self.penalty.side(self.system.residual(w))
         return self.prior.mean(-residual[None])[0] if np.isfinite(residual).all() else np.full(len(w), np.inf)
 
+    def _leaps(self, length: float) -> bool:
+        """Whether the step passes a pole, beyond which a rate law has roots of no meaning."""
+        system = self.system
+        before, after = (system.denominators(self.start + share * self.direction) for share in (0, length))
+        if not (crossed := before * after < 0).any():
+            return False
+
+        def size(share: float) -> float:
+            return float(np.abs(system.residual(self.start + share * self.direction)).max())
+
+        zeros = length * before[crossed] / (before - after)[crossed]
+        return not size(BEFORE_ZERO * zeros.min()) <= POLE * max(size(0), size(length))
+
     def trial(self, length: float) -> tuple[Array, float]:
         w = self.start + length * self.direction
-        return w, 0.0 if self.share <= CONVERGED else float(np.linalg.norm(self.weights * self._step(w)))
+        if self.share <= CONVERGED:
+            return w, 0.0
+        return w, math.inf if self._leaps(length) else float(np.linalg.norm(self.weights * self._step(w)))
 
     def is_last(self, length: float) -> bool:
         return bool(self.share <= (CONVERGED if length else ROUNDING))
@@ -136,12 +158,24 @@ def _levels(system: System, constant: Array) -> Array:
     return scipy.linalg.lstsq(np.transpose(values + b), b, cond=VANISHING)[0]
 
 
+def _bump(basis: Basis) -> Array:
+    """A lopsided bump, which has a slope almost everywhere."""
+
+    def bump(**points: Array) -> Array:
+        shares = ((points[axis] - low) / (high - low) for axis, (low, high) in basis.domain.items())
+        return math.prod(np.sin(math.pi * share) * (1 + share) for share in shares)
+
+    return _expanded(bump, basis, "the start")
+
+
 def _starts(system: System, fields: tuple[str, ...], given: Mapping[str, Array]) -> Iterator[Array]:
     constant = system.basis.constant()
     constant = np.zeros(system.basis.size) if constant is None else constant
     levels = _levels(system, constant)
-    for lift in LIFTS if len(given) < len(fields) else LIFTS[:1]:
-        yield np.concatenate([given.get(field, (level + lift) * constant) for field, level in zip(fields, levels)])
+    for lift, swing in STARTS if len(given) < len(fields) else STARTS[:1]:
+        bump = swing * _bump(system.basis) if swing else 0
+        guesses = ((level + lift) * constant + bump for level in levels)
+        yield np.concatenate([given.get(field, guess) for field, guess in zip(fields, guesses)])
 
 
 def _given(start: Any, system: System, fields: tuple[str, ...]) -> dict[str, Array]:
@@ -155,7 +189,7 @@ def _given(start: Any, system: System, fields: tuple[str, ...]) -> dict[str, Arr
     return dict.fromkeys(fields, _expanded(start, system.basis, "start"))
 
 
-def _nonlinear(forward: Forward, given: Mapping[str, Array]) -> Array:
+def _nonlinear(forward: Forward, given: Mapping[str, Array]) -> tuple[Array, Prior]:
     system = forward.system
     if system.size < system.width:
         _refuse_freedom(system.width - system.size)
@@ -175,7 +209,7 @@ def _nonlinear(forward: Forward, given: Mapping[str, Array]) -> Array:
         w, outcome = damped_newton(propose, start, STEPS)
         if outcome.converged and (system.violation(w) <= ON_VARIETY or is_scheme_error(system, w)):
             _require_determined(system, latest[0].prior, w)
-            return w
+            return w, latest[0].prior
         is_stuck |= outcome.converged
         sentences.append("came to rest where the rows are not met" if outcome.converged else outcome.sentence)
     raise (InconsistentError if is_stuck else ValueError)(
@@ -187,9 +221,7 @@ def _nonlinear(forward: Forward, given: Mapping[str, Array]) -> Array:
 def _stepped_axis(system: System) -> int | None:
     """The time axis, if the problem can be solved level by level along it."""
     grid = system.basis
-    if (k := system.layout.time) is None or system.kept is not None or not isinstance(grid, Grid):
-        return None
-    if not all(isinstance(term.placement, GridRows) for term in system.terms):
+    if (k := system.layout.time) is None or not (isinstance(grid, Grid) and system.is_on_nodes):
         return None
     name = grid.axes[k]
     order = max(highest_orders(term.form)[k] for term in system.terms[: system.equations])
@@ -202,6 +234,27 @@ def _require_outflow(forward: Forward, w: Array) -> None:
     if where := forward.inflow(w):
         stated = forward.stated
         _refuse_freedom(max(stated.width - stated.size, 1), f", with nothing to set the inflow at {where}")
+
+
+def _unresolved(forward: Forward, w: Array, prior: Prior) -> list[str]:
+    """The warning that better stencils would change w altogether, as when the problem is singular but for its grid."""
+    if not (forward.stated.is_on_nodes and w.any()):
+        return []
+    try:
+        better = Forward(at_accuracy(forward.stated, lambda accuracy: accuracy + 2), forward.time).system
+    except ValueError:  # the grid is too small for them
+        return []
+    with np.errstate(all="ignore"):
+        defect = better.residual(w)
+    if len(defect) != forward.system.size or not np.isfinite(defect).all():
+        return []
+    changes, sizes = (row_norms(x.reshape(better.fields, -1)) for x in (prior.mean(defect[None]), w))
+    if (share := (changes / np.maximum(sizes, FAINTEST * sizes.max())).max()) <= UNRESOLVED:
+        return []
+    return [
+        f"stencils of a higher order would change the solution by {share:.0%}. Refine the grid; if that does not "
+        "help, the problem itself has no solution, or many"
+    ]
 
 
 def solve(system: System, start: Any) -> Array:
@@ -219,9 +272,9 @@ def solve(system: System, start: Any) -> Array:
                 return simulation.march(forward, {}, is_strict=True)
             except Undetermined:  # the whole system counts what is free
                 pass
-        w = _linear(forward) if system.is_linear else _nonlinear(forward, given)
+        w, prior = _linear(forward) if system.is_linear else _nonlinear(forward, given)
     if not system.is_linear:
         _require_outflow(forward, w)
-    for message in ringing(system, w, is_forward=True):
+    for message in ringing(system, w, is_forward=True) or _unresolved(forward, w, prior):
         report.warn(message, AccuracyWarning, stacklevel=3)
     return w

@@ -35,8 +35,10 @@ FAINTEST = 1e-9
 #: so far, the branch has ended. The roots on the way need only this share of accuracy.
 STRIDE = 4
 SHORTEST = 1e-6
-STRIDES = 400
+STRIDES = 200
 ROUGH = 1e-4
+#: A step that has passed the ends of this many branches is blowing up.
+JUMPS = 12
 #: Rows are singular but for rounding if a random side of their size has a solution of this norm.
 SINGULAR = 1e12
 
@@ -86,9 +88,12 @@ def is_nearly_singular(J: Matrix) -> bool:
 
 def _weights(stage: Stage, values: Array, step: Array) -> Array:
     """For each value, the reciprocal of its field's size."""
-    sizes = np.maximum.reduceat(np.maximum(np.abs(values), np.abs(values - step)), stage.fields)
+    sizes = np.maximum(np.abs(values), np.abs(values - step))
+    if len(stage.fields) == 1:
+        return 1 / max(sizes.max(), TINY)
+    sizes = np.maximum.reduceat(sizes, stage.fields)
     weights = 1 / np.maximum(sizes, max(FAINTEST * sizes.max(), TINY))
-    return weights if len(weights) == 1 else np.repeat(weights, np.diff(stage.fields, append=len(values)))
+    return weights if len(weights) == len(values) else np.repeat(weights, np.diff(stage.fields, append=len(values)))
 
 
 def _has_leapt(stage: Stage, start: Array, root: Array, solve: Solve, tolerance: float) -> bool:
@@ -127,9 +132,9 @@ def newton(
         weights = _weights(stage, values, step)
         change = float(np.abs(weights * step).max())
         is_slow = not change <= previous / 2
-        if is_slow and solve is not None:
-            if change <= NEGLIGIBLE or (is_own and np.abs(step).max() < STAGNANT * np.abs(values).max()):
-                return values, solve
+        if is_slow and (change <= NEGLIGIBLE or (is_own and np.abs(step).max() < STAGNANT * np.abs(values).max())):
+            assert solve is not None
+            return values, solve
         if not (change < CONTRACTION * previous or change <= NEGLIGIBLE):
             if is_slow and is_exact and keeps_branch and not previous <= HARMLESS:
                 return None
@@ -179,8 +184,10 @@ class _Shortened:
         return self.held
 
 
-def _lengthened(stage: Stage, start: Array, inertia: Matrix, solve: Solve) -> tuple[Array, Solve | None]:
+def _lengthened(stage: Stage, start: Array) -> tuple[Array, Solve | None]:
     """The root of the whole step and its factor; or with None, the last root before the branch ends."""
+    inertia = stage.inertia(start)
+    solve = solver(inertia.copy())
     values = start
     share = 0.0
     stride = 1.0
@@ -190,7 +197,7 @@ def _lengthened(stage: Stage, start: Array, inertia: Matrix, solve: Solve) -> tu
         found = _on_branch(part, values, solve, ROUNDING if is_whole else ROUGH)
         if found is None:
             stride = min(stride, 1 - share) / STRIDE
-            if stride < SHORTEST * share:
+            if stride < SHORTEST * max(share, SHORTEST):
                 break
         elif is_whole:
             return found
@@ -202,15 +209,17 @@ def _lengthened(stage: Stage, start: Array, inertia: Matrix, solve: Solve) -> tu
 
 
 def continued(stage: Stage, start: Array, solve: Solve | None) -> tuple[tuple[Array, Solve] | None, bool]:
-    """As `newton`, from the previous level and its factor; and whether the root is known to lie off the branch."""
+    """As `newton`, from the previous level and its factor; and whether the root lies off the branch.
+
+    Where a branch ends, a new one is followed from there, as the solution itself would run on to a stable root.
+    """
     if solve is not None and (found := _on_branch(stage, start, solve)):
         return found, False
-    inertia = stage.inertia(start)
-    try:
-        at_rest = solver(inertia.copy())
-    except Singular:  # a multiplier has no limit as the step shrinks
-        return newton(stage, start, None, False), False
-    values, solve = _lengthened(stage, start, inertia, at_rest)
-    if solve is not None:
-        return (values, solve), False
-    return newton(stage, start, None, False), values is not start
+    for jumps in range(JUMPS):
+        try:
+            start, solve = _lengthened(stage, start)
+        except Singular:  # a multiplier has no limit as the step shrinks
+            return newton(stage, start, None, False), jumps > 0
+        if solve is not None:
+            return (start, solve), jumps > 0
+    return None, True
