@@ -58,7 +58,8 @@ class Discretiser:
         clash = 0.0
         if trims_corners is None and self.rules.corners_give_way:
             clash = corners.clash(conditions, overlaps, self.params, len(self.scope.fields) * self.basis.size)
-        if trims_corners := trims_corners or not clash <= corners.AGREE:
+        trims_corners = bool(trims_corners or not clash <= corners.AGREE)
+        if trims_corners:
             conditions = corners.trimmed(conditions, overlaps, self.params)
         system = System(self.statement, self.layout, len(self.scope.fields), equations + conditions, trims_corners)
         system.clash = clash

@@ -163,7 +163,7 @@ def _bump(basis: Basis) -> Array:
 
     def bump(**points: Array) -> Array:
         shares = ((points[axis] - low) / (high - low) for axis, (low, high) in basis.domain.items())
-        return math.prod(np.sin(math.pi * share) * (1 + share) for share in shares)
+        return np.asarray(math.prod(np.sin(math.pi * share) * (1 + share) for share in shares))
 
     return _expanded(bump, basis, "the start")
 

@@ -90,7 +90,7 @@ def _weights(stage: Stage, values: Array, step: Array) -> Array:
     """For each value, the reciprocal of its field's size."""
     sizes = np.maximum(np.abs(values), np.abs(values - step))
     if len(stage.fields) == 1:
-        return 1 / max(sizes.max(), TINY)
+        return 1 / np.maximum(sizes.max(), TINY)
     sizes = np.maximum.reduceat(sizes, stage.fields)
     weights = 1 / np.maximum(sizes, max(FAINTEST * sizes.max(), TINY))
     return weights if len(weights) == len(values) else np.repeat(weights, np.diff(stage.fields, append=len(values)))
