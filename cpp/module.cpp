@@ -15,6 +15,7 @@
 #include "modes.hpp"
 #include "products.hpp"
 #include "rank.hpp"
+#include "stepper.hpp"
 
 namespace py = pybind11;
 using namespace pilr;
@@ -336,6 +337,69 @@ void bind_modes(py::module_& m) {
     });
 }
 
+template <class T>
+std::vector<T> copied(const py::handle& owner, const char* name) {
+    using Item = std::conditional_t<std::is_same_v<T, double>, double, Index>;
+    const auto array = owner.attr(name).cast<py::array_t<Item, py::array::c_style | py::array::forcecast>>();
+    require(array.nbytes() % sizeof(T) == 0, "an array has the wrong shape");
+    const T* first = reinterpret_cast<const T*>(array.data());
+    return {first, first + array.nbytes() / sizeof(T)};
+}
+
+Tape tape_of(const py::handle& tape) {
+    return {copied<std::array<Index, 3>>(tape, "operations"), copied<double>(tape, "constants"),
+            copied<Index>(tape, "outputs")};
+}
+
+// From a `SteppedTerm` of variety/stepper.py.
+Term term_of(const py::handle& term) {
+    const py::object stencil = term.attr("stencil"), known = term.attr("known");
+    return {copied<Index>(stencil, "line_anchor"),
+            copied<Index>(stencil, "line_class"),
+            copied<Index>(stencil, "segment_start"),
+            copied<Index>(stencil, "term_start"),
+            copied<Index>(stencil, "term_jet"),
+            copied<Index>(stencil, "term_offset"),
+            copied<double>(stencil, "term_weight"),
+            copied<double>(known, "data"),
+            copied<std::array<Index, 3>>(known, "layout"),
+            tape_of(term.attr("gradient")),
+            tape_of(term.attr("sensitivities")),
+            copied<std::array<Index, 2>>(term, "unknown"),
+            term.attr("is_inertial").cast<std::vector<bool>>()};
+}
+
+void bind_stepper(py::module_& m) {
+    py::class_<Stepper>(m, "Stepper")
+        .def(py::init([](const py::list& listed, const Array<Index>& table, Index parameters, bool is_linear) {
+            std::vector<Term> terms;
+            for (const py::handle& term : listed) terms.push_back(term_of(term));
+            require(table.ndim() == 2 && table.shape(1) * sizeof(Index) == sizeof(Column), "wrong shape of columns");
+            const auto* first = reinterpret_cast<const Column*>(table.data());
+            std::vector<Column> columns(first, first + table.shape(0));
+            py::gil_scoped_release unlocked;
+            return std::make_unique<Stepper>(std::move(terms), std::move(columns), parameters, is_linear);
+        }))
+        .def_property_readonly("is_square", [](const Stepper& stepper) { return !stepper.stages.empty(); })
+        .def_readonly("band_entries", &Stepper::band_entries)
+        .def_readonly("flops", &Stepper::flops)
+        .def(
+            "run",
+            [](const Stepper& stepper, const Array<double>& parameters, Index levels, bool may_jump, Array<double> w,
+               Array<double> tangents) {
+                const Index size = Index(stepper.columns.size());
+                require(parameters.size() == stepper.parameters && w.size() == size && tangents.ndim() == 2 &&
+                            tangents.shape(0) == size && tangents.shape(1) <= stepper.parameters,
+                        "wrong sizes");
+                const Request request{
+                    parameters.data(),      stepper.parameters - tangents.shape(1), levels, may_jump, w.mutable_data(),
+                    tangents.mutable_data()};
+                const Reached reached = released(1, [&](Team& team) { return stepper.run(request, team); });
+                return std::pair(reached.levels, reached.jump);
+            },
+            py::arg(), py::arg(), py::arg(), py::arg().noconvert(), py::arg().noconvert());
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, m) {
@@ -346,4 +410,5 @@ PYBIND11_MODULE(_native, m) {
     bind_frontal(m);
     bind_lu(m);
     bind_modes(m);
+    bind_stepper(m);
 }

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from pilr._types import Array
 
@@ -46,6 +46,13 @@ class FrontalLU:
         self, matrix: _Sparse, places: Array | None, admit: Callable[[float], None], threads: int, /
     ) -> None: ...
     def solve(self, x: Array, threads: int, /) -> None: ...
+
+class Stepper:
+    is_square: bool
+    band_entries: float
+    flops: float
+    def __init__(self, terms: list[Any], columns: Array, parameters: int, is_linear: bool, /) -> None: ...
+    def run(self, parameters: Array, levels: int, may_jump: bool, w: Array, tangents: Array, /) -> tuple[int, int]: ...
 
 class Tree:
     entries: float

@@ -1,8 +1,9 @@
 """The same problem under another scheme, by which the error of its own is judged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from pilr.bases import Basis, Grid
+from pilr.bases.axis import MAX_ACCURACY
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.system import System
 
@@ -19,3 +20,20 @@ def at_accuracy(system: System, accuracy: Callable[[int], int]) -> System:
     assert isinstance(grid, Grid)
     axes = {name: axis.with_scheme(axis.scheme, accuracy(axis.accuracy)) for name, axis in grid.axis.items()}
     return on_basis(system, Grid(interpolation=grid.interpolation, mask=grid.mask, **axes))
+
+
+def more_accurate(system: System, axes: Collection[str]) -> System | None:
+    """The same rows of a grid at the next accuracy along these axes; None if it has too few nodes for that."""
+    grid = system.basis
+    assert isinstance(grid, Grid)
+    if (key := ("more accurate", *axes)) not in system.shared:
+        raised = {
+            name: axis.with_scheme(axis.scheme, min(axis.accuracy + (name in axes), MAX_ACCURACY))
+            for name, axis in grid.axis.items()
+        }
+        try:
+            other = on_basis(system, Grid(interpolation=grid.interpolation, mask=grid.mask, **raised))
+            system.shared[key] = other if other.size == system.size else None
+        except ValueError:
+            system.shared[key] = None
+    return system.shared[key]

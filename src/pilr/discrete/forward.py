@@ -91,6 +91,15 @@ class Forward:
         assert isinstance(self.basis, Grid)
         return self.basis
 
+    def levels(self) -> Array:
+        """The level at which each value of w is found. An explicit step finds a multiplier only with the next one."""
+        assert self.time is not None
+        grid = self.grid
+        clock = grid.axis[grid.axes[self.time]]
+        level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[self.time])
+        late = np.minimum(level + 1, clock.size - 1) if clock.scheme == "forward" and self.multipliers else level
+        return np.concatenate([late if field in self.multipliers else level for field in self.fields])
+
     def _no_nodes(self) -> Array:
         return np.zeros([1 if k == self.time else size for k, size in enumerate(self.grid.shape)], bool)
 

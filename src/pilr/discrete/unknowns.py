@@ -27,6 +27,12 @@ class Unknowns:
             np.reshape([s.bounds for s in self.specs.values()], (-1, 2)), [len(s) for s in starts[1:]], 0
         ).T
 
+    @property
+    def is_number(self) -> Array:
+        """For each entry of theta, whether it is an Unknown, and no coefficient of a field."""
+        sizes = [part.stop - part.start for part in self.slices.values()]
+        return np.repeat(np.array([isinstance(spec, Unknown) for spec in self.specs.values()], bool), sizes)
+
     @staticmethod
     def _coefficients(name: str, spec: UnknownField) -> Array:
         if np.isfinite(spec.bounds).any() and not spec.basis.is_local:

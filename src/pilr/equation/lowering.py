@@ -9,7 +9,7 @@ import sympy
 
 from pilr._checks import closest
 from pilr.equation import steps, syntax
-from pilr.equation.functions import FUNCTIONS, Expr, Group, Sign
+from pilr.equation.functions import FUNCTIONS, Abs, Expr, Group, Sign
 from pilr.equation.notation import SOLE_AXIS
 from pilr.equation.scope import Atom, Scope, split_derivative
 
@@ -17,6 +17,9 @@ from pilr.equation.scope import Atom, Scope, split_derivative
 FluxAccuracy: TypeAlias = tuple[int, ...]
 #: A power above this keeps its base whole. A square of each factor overflows no sooner than the fit's own squares.
 OPENED_POWER = 2
+#: Added to the base in the slopes of a power with an unknown exponent, so that both are zero where the base is.
+ZERO_BASE = sympy.Float(1e-300)
+KNOWN = ("constant", "varying")
 
 
 class Differencing(NamedTuple):
@@ -254,6 +257,9 @@ class Lowering:
                 return sympy.S.One
             if e.is_Mul:
                 return sympy.Mul(*e.args[:k], *e.args[k + 1 :])
+            if e.is_Pow and any(self.atoms[s].name in self.scope.unknown for s in self.symbols_in(e.exp, *KNOWN)):
+                base = Group(e.base) + ZERO_BASE
+                return e * sympy.log(Abs(base)) if k else e.exp * e / base
             if e.is_Pow:
                 return e * sympy.log(e.base) if k else e.exp * e.base ** (e.exp - 1)
             return e.fdiff(1)

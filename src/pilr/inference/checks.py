@@ -1,59 +1,31 @@
-"""What a fit checks about itself: its residuals, its constraints, and whether the data determine its unknowns."""
+"""What a fit checks about itself: its constraints, its scheme, and whether the data determine its unknowns."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from pilr import report
+from pilr._types import Array
 from pilr.discrete.corners import AGREE
 from pilr.discrete.pitfalls import high_index
 from pilr.errors import AccuracyWarning, InconsistentError
-from pilr.inference.measurements import WITNESSES
-from pilr.inference.objective import Estimate, Objective
 from pilr.inference.posterior import Posterior
 from pilr.linalg.matrices import dense, row_norms
 from pilr.variety.consistency import is_scheme_error, require_solvable
 from pilr.variety.ringing import ringing
 
-#: Residuals have structure if those of near neighbours correlate by this much, and by this many standard errors.
-CORRELATION = 0.2
-STANDARD_ERRORS = 1.5
-#: Each reading is compared with its nearest two, if there are enough for a standard error to mean anything.
-NEIGHBOURS = 2
-LEAST_READINGS = 8
-#: Places are rounded to these digits, so that the units of an axis cannot break a tie between neighbours.
-PLACE_DIGITS = 12
 #: Past this ratio between the columns of L, an exact fit in a global basis may have under three digits left.
 STEEPEST = 1e21
 #: A converged nonlinear fit meets consistent constraints to within this share of their terms.
 MET = 1e-7
 #: A fit that is no larger than this share of the data is zero but for rounding.
 VANISHED = 1e-9
+#: An unknown has run off if it is this many times its start, and its standard error is that many times its value.
+RUN_OFF = 30
+UNBOUNDED = 3
 #: Warnings name the line that called `fit`, which is this many frames up.
 CALLER = 4
-
-
-def has_structure(objective: Objective, estimate: Estimate) -> bool:
-    """Whether the residuals of near neighbours correlate, in some measurement."""
-    from scipy.spatial import KDTree  # slow to import
-
-    system = objective.system
-    for points, witness in filter(None, (measurement.witness for measurement in objective.measurements)):
-        if len(witness.values) < LEAST_READINGS:
-            continue
-        some = slice(None, None, -(-len(witness.values) // WITNESSES))
-        residuals = witness.residuals(system.unknowns, estimate.w, estimate.theta)[some]
-        residuals /= np.abs(residuals).max() or 1
-        domain = system.basis.domain
-        places = np.column_stack([(points[axis][some] - low) / (high - low) for axis, (low, high) in domain.items()])
-        near = KDTree(places).query(places.round(PLACE_DIGITS), NEIGHBOURS + 1)[1]
-        pairs = np.column_stack([np.repeat(np.arange(len(near)), NEIGHBOURS + 1), near.ravel()])
-        pairs = np.unique(np.sort(pairs), axis=0)
-        products = residuals[pairs[pairs[:, 0] != pairs[:, 1]]].prod(axis=1)
-        is_large = products.mean() > CORRELATION * np.mean(residuals**2)
-        if is_large and products.sum() > STANDARD_ERRORS * np.linalg.norm(products):
-            return True
-    return False
 
 
 def _check_steepness(posterior: Posterior) -> None:
@@ -126,10 +98,39 @@ def check_scheme(posterior: Posterior) -> None:
             report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
 
 
-def check_unknowns(posterior: Posterior) -> None:
-    """Reports the unknowns that the data do not determine."""
+def _undetermined(names: Sequence[str]) -> str:
+    listed = ", ".join(map(repr, names[:-1])) + " and " * (len(names) > 1) + repr(names[-1])
+    if len(names) == 1:
+        return f"the data do not determine {listed}; fix its value, or observe where it matters"
+    return (
+        f"the data do not determine {listed}, but only a combination of them; fix one, or write that combination as "
+        "one unknown"
+    )
+
+
+def check_unknowns(posterior: Posterior, rivals: Sequence[Array]) -> None:
+    """Reports the unknowns that the data do not determine or bound, and other values that fit as well."""
+    specs = posterior.objective.system.unknowns
+    if not specs.size:
+        return
+    theta = posterior.estimate.theta
     widths = row_norms(posterior.theta_root)
-    slices = posterior.objective.system.unknowns.slices
-    if lost := [name for name, part in slices.items() if np.isinf(widths[part]).any()]:
-        message = f"the data do not determine {', '.join(map(repr, lost))}; fix a value, or observe where it matters"
+    names = np.repeat(list(specs.slices), [part.stop - part.start for part in specs.slices.values()])
+    groups = dict.fromkeys(tuple(dict.fromkeys(names[group].tolist())) for group in posterior.undetermined)
+    messages = [_undetermined(group) for group in groups]
+    is_far = (np.abs(theta) > RUN_OFF * np.abs(specs.start)) & (specs.start != 0) & specs.is_number
+    for j in np.flatnonzero(is_far & np.isfinite(widths) & (widths > UNBOUNDED * np.abs(theta))):
+        messages.append(
+            f"the data set no limit on {str(names[j])!r}, which ran from {specs.start[j]:.3g} to {theta[j]:.3g}; give it "
+            "bounds, or drop its term"
+        )
+    for rival in [] if groups else rivals[:1]:
+        values = ", ".join(f"{name} = {value:.4g}" for name, value in zip(names, rival))
+        messages.append(
+            f"a second optimum fits the data equally well: {values}. The error bars hold for the first alone; choose "
+            "between them with bounds"
+        )
+    for message in messages:
         report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
+    for name in dict.fromkeys(names[np.isclose(specs.bounds, theta, atol=0).any(axis=0) & specs.is_number].tolist()):
+        report.note(f"{name!r} is at its bound, which its standard error ignores")

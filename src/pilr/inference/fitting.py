@@ -1,5 +1,7 @@
 """One fit from start to finish: units, tuning, and the linear solve or Gauss-Newton."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,19 +10,23 @@ import numpy as np
 import scipy.optimize
 
 from pilr import report
+from pilr._types import Array
+from pilr.bases import Grid
 from pilr.discrete.system import System
 from pilr.errors import InconsistentError
-from pilr.inference import adam
+from pilr.inference import adam, classical
 from pilr.inference.gauss_newton import GaussNewton
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.relaxation import relax
+from pilr.inference.search import Search, Shot
 from pilr.inference.starts import approach
 from pilr.inference.tuning import Candidates, Tuner
 from pilr.inference.units import Units, natural_units
 from pilr.linalg.newton import Outcome
 from pilr.linalg.route import Itinerary
+from pilr.variety.trajectories import trajectories_of
 
 #: The defaults of `max_iter` and `tol`. Gains fall fast at the end, so the tolerance costs about one step.
 STEPS = 100
@@ -32,12 +38,15 @@ ROUGH_TOLERANCE = 1e-2
 SAME_XI = 1.7
 #: A move of this share of the fit will not change the best order of smoothness.
 SMALL_MOVE = 0.05
-#: Measurements are reweighted up to this many times, until their noises agree to this share. One needs this many
-#: readings to show its noise, which is taken as no less than that share of its size.
+#: A marginal likelihood is maximised to this share of one reading's variance, about a thirtieth of a standard error. It
+#: is tuned again if the unknowns changed the misfit by more than that share.
+MARGINAL_GAIN = 1e-3
+SAME_MISFIT = 0.1
+#: Measurements are reweighted up to this many times, until their noises agree to this share.
 REWEIGHTINGS = 3
 SAME_NOISE = 0.1
-LEAST_READINGS = 5
-LEAST_NOISE = 1e-6
+#: Of two fits, the later is kept if its misfit is lower by this share.
+BETTER = 1e-4
 #: The logarithm of a radius's ridge is bracketed by these scans upwards and downwards, which span all that rounding
 #: can tell apart, and is then found to this tolerance.
 RIDGES_UP = range(0, 61, 10)
@@ -62,6 +71,9 @@ class Fit(NamedTuple):
     posterior: Posterior
     itinerary: Itinerary | None
     outcome: Outcome | None = None
+    is_classical: bool = False  # least squares over exact solutions
+    rivals: Sequence[Array] = ()  # other values of the unknowns that fit as well
+    is_relaxed: bool = False
 
     @property
     def family(self) -> str:
@@ -70,6 +82,17 @@ class Fit(NamedTuple):
     @property
     def converged(self) -> bool:
         return self.outcome is None or self.outcome.converged
+
+
+def _is_same(hyper: Hyperparameters, other: Hyperparameters) -> bool:
+    is_near = other.xi / SAME_XI <= hyper.xi <= SAME_XI * other.xi
+    return is_near and (hyper.nu, hyper.order) == (other.nu, other.order)
+
+
+def _better(first: Fit, later: Fit) -> Fit:
+    """A search that has not converged may be off the variety, so its misfit cannot win."""
+    margin = -BETTER if first.converged else BETTER
+    return later if later.converged and later.posterior.misfit < (1 + margin) * first.posterior.misfit else first
 
 
 class Fitter:
@@ -103,16 +126,47 @@ class Fitter:
             self._linear = objective.linearize()
         return self._linear
 
-    def _start(self, nu: float) -> Estimate:
-        """Where Gauss-Newton begins. Values of nu in one decade share it."""
+    @functools.cached_property
+    def _in_natural_units(self) -> Objective:
+        objective = self.objective
+        return (
+            objective
+            if self.natural
+            else objective.changed(units=natural_units(objective.system, objective.measurements))
+        )
+
+    @report.stage("start")
+    def _curve(self, nu: float) -> Estimate:
+        """The start from a smooth curve. Values of nu in one decade share it."""
         key = 10.0 ** math.floor(math.log10(nu)) if 0 < nu < math.inf else nu
         if key not in self._starts:
-            objective = self.objective
-            with report.stage("start"):
-                if not self.natural:
-                    objective = objective.changed(units=natural_units(objective.system, objective.measurements))
-                self._starts[key] = approach(objective, key, self.tick)
+            self._starts[key] = approach(self._in_natural_units, key, self.tick)
         return self._starts[key]
+
+    def _curve_if_finite(self) -> Estimate | None:
+        try:
+            return self._curve(math.inf)
+        except ValueError:
+            return None
+
+    @functools.cached_property
+    @report.stage("start")
+    def _shot(self) -> Shot | None:
+        """The best stepped trajectory, if the problem has any."""
+        objective = self.objective
+        trajectories = trajectories_of(objective.system)
+        is_read = isinstance(objective.system.basis, Grid) or all(m.field is not None for m in objective.measurements)
+        if trajectories is None or not is_read:
+            return None
+        limits = (self.settings.max_iter or STEPS, self.settings.tol or TOLERANCE)
+        search = Search(trajectories, objective, self._in_natural_units, self._curve_if_finite, limits, self.tick)
+        return search.run(reweights=self.natural)
+
+    def _start(self, nu: float) -> Estimate:
+        """Where Gauss-Newton begins: at the best trajectory if that is trusted, and else at a smooth curve."""
+        if nu < math.inf or (shot := self._shot) is None:
+            return self._curve(nu)
+        return shot.estimate if shot.is_trusted else self._curve_if_finite() or shot.estimate
 
     @report.stage("solving")
     def given(
@@ -135,7 +189,8 @@ class Fitter:
             posterior = Posterior(objective, hyper, Estimate.of(objective.units.to_w(v), objective.system))
             posterior.reuse(problem, factor)
             return Fit(posterior, itinerary)
-        search = GaussNewton(objective, hyper, tol or settings.tol or TOLERANCE, self.tick)
+        tol = tol or settings.tol or max(TOLERANCE, hyper.is_marginal * MARGINAL_GAIN / objective.n)
+        search = GaussNewton(objective, hyper, tol, self.tick)
         estimate, outcome = search.minimize(start or self._start(hyper.nu), settings.max_iter or STEPS)
         step = search.latest
         assert step is not None
@@ -149,6 +204,28 @@ class Fitter:
     def _likeliest(self, objective: Objective, candidates: Candidates, estimate: Estimate | None) -> Hyperparameters:
         return Tuner(self._linearize(objective, estimate), self.tick).tune(candidates).hyper
 
+    def _rough(self, hyper: Hyperparameters, objective: Objective, start: Estimate, may_lower: bool) -> Estimate:
+        """A loose search. Unknowns would lower the norm too, so it may not outweigh the data."""
+        if may_lower:
+            v = objective.units.to_v(start.w)
+            largest = objective.misfit(v, start.theta) / (objective.roughness(v, hyper.order) or 1.0)
+            hyper = hyper._replace(xi=min(hyper.xi, largest or hyper.xi))
+        return self.given(hyper, objective, start, tol=ROUGH_TOLERANCE).posterior.estimate
+
+    def _marginal(self, hyper: Hyperparameters, objective: Objective, candidates: Candidates, start: Estimate) -> Fit:
+        """The unknowns and xi in turn, both by marginal likelihood."""
+        for _ in range(RETUNINGS):
+            fit = self.given(hyper._replace(is_marginal=True), objective, start)
+            before = objective.misfit(objective.units.to_v(start.w), start.theta)
+            start = fit.posterior.estimate
+            if math.isclose(fit.posterior.misfit, before, rel_tol=SAME_MISFIT) or not fit.converged:
+                break
+            previous = hyper
+            hyper = self._likeliest(objective, candidates, start)
+            if _is_same(hyper, previous):
+                break
+        return fit
+
     def _tuned(self, objective: Objective, candidates: Candidates, start: Estimate | None) -> Fit:
         """An "auto" nu is infinite here. A nonlinear fit is tuned on its linearisation until the choice stands."""
         if candidates._replace(nu=candidates.nu or [math.inf]).is_fixed:
@@ -158,48 +235,85 @@ class Fitter:
         units = objective.units
         estimate = start or self._start(max(candidates.nu or [math.inf]))
         hyper = self._likeliest(objective, candidates, estimate)
+        is_marginal = candidates.xi is None and objective.system.unknowns.size > 0
         for _ in range(RETUNINGS):
             before = estimate
-            estimate = self.given(hyper, objective, before, tol=ROUGH_TOLERANCE).posterior.estimate
+            estimate = self._rough(hyper, objective, before, is_marginal)
             if np.linalg.norm(estimate.w - before.w) < SMALL_MOVE * np.linalg.norm(
                 units.stretch(units.to_v(estimate.w))
             ):
                 candidates = candidates._replace(orders=[hyper.order])
             previous = hyper
             hyper = self._likeliest(objective, candidates, estimate)
-            is_same = (hyper.nu, hyper.order) == (previous.nu, previous.order)
-            if is_same and previous.xi / SAME_XI <= hyper.xi <= SAME_XI * previous.xi:
+            if _is_same(hyper, previous):
                 break
+        if is_marginal:
+            return self._marginal(hyper, objective, candidates, estimate)
         return self.given(hyper, objective, estimate)
 
-    def _reweighted(self, fit: Fit, candidates: Candidates) -> Fit:
+    @report.stage("solving")
+    def _at_optimum(self, hyper: Hyperparameters, objective: Objective, shot: Shot) -> Fit:
+        """An exact trajectory needs no more steps, but only its factor."""
+        posterior = Posterior(objective, hyper, shot.estimate)
+        _, posterior.factor, itinerary = posterior.problem.solve(hyper)
+        return Fit(posterior, itinerary, shot.outcome)
+
+    def _classical(self, candidates: Candidates) -> Fit | None:
+        """Least squares over exact solutions, if few values are free and the data determine them."""
+        objective = self.objective
+        if candidates.xi is not None or candidates.nu not in (None, [math.inf]):
+            return None
+        if (freedom := classical.few_free_values(objective, lambda: self._start(math.inf))) is None:
+            return None
+        exact = Hyperparameters(0.0, math.inf, candidates.orders[0] if len(candidates.orders) == 1 else 0)
+
+        def polished(objective: Objective, start: Estimate) -> Fit:
+            hyper = classical.faint_norm(objective, start, max(candidates.orders)) if freedom.spurious else exact
+            return self.given(hyper, objective, start)
+
+        if (shot := self._shot) is None:
+            fit = polished(objective, self._curve(math.inf))
+        else:
+            objective = objective.changed(units=objective.units._replace(trust=shot.trust))
+            is_optimum = shot.is_exact and not freedom.spurious
+            fit = self._at_optimum(exact, objective, shot) if is_optimum else polished(objective, shot.estimate)
+            fit = fit._replace(rivals=shot.rivals)
+            if not (shot.is_trusted and fit.converged) and (start := self._curve_if_finite()):
+                with contextlib.suppress(ValueError):
+                    fit = _better(fit, polished(objective, start))
+        if freedom.values and fit.posterior.factor.trace() < freedom.values - 0.5:
+            report.note("the data do not determine every initial value, so the norm serves as their prior")
+            return None
+        if freedom.spurious:
+            report.note("a faint norm keeps out the modes that only the scheme has")
+        return self._reweighted(fit, polished)._replace(is_classical=True, rivals=fit.rivals)
+
+    def _reweighted(self, fit: Fit, refit: Callable[[Objective, Estimate], Fit]) -> Fit:
         """Measurements are first trusted alike, and then each according to its own noise."""
-        for _ in range(REWEIGHTINGS):
+        for _ in range(REWEIGHTINGS * (fit.posterior.objective.units.reading_scales is not None)):
             objective = fit.posterior.objective
-            units = objective.units
-            noise = np.maximum(fit.posterior.noise / units.reading_scales, LEAST_NOISE * objective.size)
-            seen = np.isfinite(noise) & np.array([m.summary.n >= LEAST_READINGS for m in objective.measurements])
-            weighted = noise if units.trust is None else noise * units.trust
-            if seen.sum() < 2 or np.ptp(np.log(weighted[seen])) < SAME_NOISE:
+            if (units := objective.trusting(fit.posterior.noise, SAME_NOISE)) is None:
                 break
+            fit = refit(objective.changed(units=units), fit.posterior.estimate)
+        if fit.posterior.objective.units.trust is not None:
             report.note("each measurement was weighted by its own noise")
-            objective = objective.changed(units=units._replace(trust=np.where(seen, noise[seen][0] / noise, 1.0)))
-            fit = self._tuned(objective, candidates, fit.posterior.estimate)
         return fit
 
     @report.stage("tuning")
     def tuned(self, candidates: Candidates) -> Fit:
         """The fit at the likeliest of the candidates."""
+        if fit := self._classical(candidates):
+            return fit
         fit = self._tuned(self.objective, candidates, None)
         estimate = fit.posterior.estimate
         if candidates.nu is None:
             problem = self._linearize(self.objective, estimate)
             if hyper := relax(problem, candidates, fit.posterior.hyper, estimate, self.tick):
-                report.note(f"the data contradict the equation, so nu was relaxed to {hyper.nu:.3g}")
-                fit = self.given(hyper, self.objective, estimate)
-        if self.objective.units.reading_scales is not None and fit.posterior.hyper.nu == math.inf:
-            fit = self._reweighted(fit, candidates)
-        return fit
+                hyper = hyper._replace(is_marginal=fit.posterior.hyper.is_marginal)
+                return self.given(hyper, self.objective, estimate)._replace(is_relaxed=True)
+        if fit.posterior.hyper.nu < math.inf:
+            return fit
+        return self._reweighted(fit, lambda objective, start: self._tuned(objective, candidates, start))
 
     def within_radius(self, fit: Fit) -> Fit:
         """The fit with |w| <= radius, which is that of an added ridge term whose weight is found by bisection."""

@@ -10,8 +10,8 @@ import scipy.sparse as sp
 
 from pilr import report
 from pilr._types import Array
-from pilr.equation import UnknownField
 from pilr.inference import unknowns
+from pilr.inference.marginal import Tilt
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
 from pilr.linalg.newton import Outcome, Status, Step, damped_newton
 
@@ -48,7 +48,9 @@ class FitStep(Step[Estimate]):
 
     demand = 1e-3  # a lenient rule, since every trial costs solves
 
-    def __init__(self, problem: Linearization, hyper: Hyperparameters, start: Estimate, retune: bool) -> None:
+    def __init__(
+        self, problem: Linearization, hyper: Hyperparameters, start: Estimate, retune: bool, tilt: Tilt
+    ) -> None:
         objective = self.objective = problem.objective
         self.problem = problem
         self.hyper = hyper
@@ -57,13 +59,18 @@ class FitStep(Step[Estimate]):
         self.residual = problem.penalty.side(problem.system.residual(start.w))
         self.move = np.zeros(len(start.theta))
         self.reduced = None
+        self.centre = None
+        self.tilt = tilt.slope
         pushed = np.zeros(1)
         if len(start.theta):
             specs = objective.system.unknowns
             reduced = self.reduced = unknowns.reduce(problem, self.factor, hyper, start.w, target)
             if retune:
                 start = start._replace(theta_penalty=unknowns.field_prior(specs, reduced.R, start.theta, objective.n))
-            self.move = unknowns.best_move(reduced.R, start.theta_penalty, start.theta, specs.bounds)
+            if hyper.is_marginal:
+                self.centre = reduced.centre
+                tilt.update(problem, hyper, start, reduced)
+            self.move, self.tilt = unknowns.best_move(reduced.R, start, specs, objective.n, tilt.slope)
             target = target + self.move @ reduced.directions
             pushed = self.move @ reduced.G
         self.start = start
@@ -87,8 +94,8 @@ class FitStep(Step[Estimate]):
         if self.hyper.nu == math.inf and self.violation > PRESSURE * IGNORED * self.rounding:
             price = max(PRESSURE * (self.aim - self.now), LEAST_PRESSURE * self.now * (not self.is_feasible))
             self.pressure = max(self.pressure, price / self.violation)
-        self.merit = self._merit(self.now, self.removable)
-        self.promise = self.merit - self._merit(self.aim, self.removable + self.change)
+        self.merit = self._merit(self.now, self.removable, self.start.theta)
+        self.promise = self.merit - self._merit(self.aim, self.removable + self.change, self.start.theta + self.move)
         self.gain = abs(self.promise) / (self.merit or 1)
         self.tries = self.tries if self.gain > TINY_GAIN else 1
         self.previous_gain = before.gain
@@ -97,14 +104,18 @@ class FitStep(Step[Estimate]):
         return Progress(before.steps + 1, self.pressure, self.gain)
 
     def _norms(self, v: Array, theta: Array) -> float:
+        move = theta - self.start.theta
+        v = v if self.centre is None else v - np.append(move, 1) @ self.centre.v
         smoothness = self.hyper.xi * self.objective.roughness(v, self.hyper.order) if self.hyper.xi else 0.0
-        return float(smoothness + np.sum((self.start.theta_penalty @ theta) ** 2))
+        return float(smoothness + np.sum((self.start.theta_penalty @ theta) ** 2) + self.tilt @ move)
 
     def _value(self, v: Array, theta: Array) -> float:
         """All of the objective but the constraints' term."""
         return self.objective.misfit(v, theta) + self._norms(v, theta)
 
-    def _merit(self, value: float, residual: Array) -> float:
+    def _merit(self, value: float, residual: Array, theta: Array) -> float:
+        if self.centre is not None and self.hyper.nu < math.inf:
+            residual = residual - np.append(theta - self.start.theta, 1) @ self.centre.residual
         norm = float(np.linalg.norm(residual))
         if self.hyper.nu < math.inf:
             return value + self.hyper.nu * norm * norm
@@ -125,7 +136,8 @@ class FitStep(Step[Estimate]):
             size = float(np.linalg.norm(excess := residual - wanted))
             if not size < previous:
                 break
-            merit = self._merit(self._value(v, theta), excess + (1 - length) * self.removable if is_exact else residual)
+            unmet = excess + (1 - length) * self.removable if is_exact else residual
+            merit = self._merit(self._value(v, theta), unmet, theta)
             best = (merit, v, size) if is_exact or merit < best[0] else best
             if size <= CORRECTED * self.rounding or size > CONTRACTION * previous or (merit < enough and not is_exact):
                 break
@@ -168,8 +180,9 @@ class GaussNewton:
         self.hyper = hyper
         self.tol = tol
         self.tick = tick
-        self.has_fields = any(isinstance(spec, UnknownField) for spec in objective.system.unknowns.specs.values())
+        self.has_fields = not objective.system.unknowns.is_number.all()
         self.progress = Progress()
+        self.tilt = Tilt(objective.system.unknowns.size)
         self.latest: FitStep | None = None
 
     def _propose(self, estimate: Estimate) -> FitStep | None:
@@ -179,7 +192,7 @@ class GaussNewton:
         if not all(np.isfinite(A.data if sp.issparse(A) else A).all() for A in matrices):
             return None
         done = self.progress.steps
-        step = self.latest = FitStep(problem, self.hyper, estimate, retune=self.has_fields and done < RETUNED_STEPS)
+        step = self.latest = FitStep(problem, self.hyper, estimate, self.has_fields and done < RETUNED_STEPS, self.tilt)
         self.progress = step.judge(self.progress, self.tol, may_be_last=done > 0 or not self.has_fields)
         report.current().steps += 1
         self.tick()

@@ -23,6 +23,8 @@ WITNESSES = 2000
 STREAMED = 100
 #: Streaming holds about this many arrays of the triangle's size.
 STREAM_COPIES = 20
+#: A measurement needs this many readings to show its own size.
+LEAST_READINGS = 5
 #: Readings whose spread is under this share of their mean are constant but for rounding.
 CONSTANT = 1e-12
 

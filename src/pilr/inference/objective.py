@@ -11,9 +11,10 @@ import scipy.sparse as sp
 
 from pilr._types import Array, Matrix
 from pilr.bases.base import stack
+from pilr.bases.points import as_matrix
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
-from pilr.inference.measurements import Measurement
+from pilr.inference.measurements import LEAST_READINGS, Measurement
 from pilr.inference.units import Units
 from pilr.linalg.matrices import csr, roughness, scaled
 from pilr.linalg.route import Itinerary
@@ -21,6 +22,14 @@ from pilr.linalg.solver import RoutedFactor, Solver
 
 #: Constants solve the equation if they leave no more than this share of what a rough field of their size leaves.
 ROUNDING = 1e-14
+#: A measurement with fewer degrees of freedom than this borrows the rest of them from the others' noise.
+OWN_FREEDOM = 4
+#: Its field may be nearly constant, so its size counts as at least this share of the one that balances its equation.
+LEAST_SIZE = 0.1
+#: With fewer degrees of freedom left than this, the fit passes through the data.
+NONE_LEFT = 1e-3
+#: For weighting, noise is taken as no less than this share of the data's size.
+LEAST_NOISE = 1e-6
 
 
 class Hyperparameters(NamedTuple):
@@ -28,6 +37,7 @@ class Hyperparameters(NamedTuple):
     nu: float
     order: int  # of the smoothness norm
     term_weights: Array | None = None  # one for each equation and condition
+    is_marginal: bool = False  # whether the unknowns maximise the marginal likelihood, or minimise the objective
 
     @property
     def ratio(self) -> float:
@@ -87,13 +97,56 @@ class Objective:
     @property
     def size(self) -> float:
         """The typical variation of a weighted reading."""
-        first = next(k for k, measurement in enumerate(self.measurements) if measurement.summary.n)
+        counts = [min(measurement.summary.n, LEAST_READINGS) for measurement in self.measurements]
+        first = counts.index(max(counts))
         return self.measurements[first].summary.size / self.units.reading_scale(first)
 
     def errors(self, estimate: Estimate) -> Array:
         """Each measurement's part of the mean squared error, in the user's units."""
         unknowns = self.system.unknowns
         return np.array([np.sum(m.residuals(unknowns, estimate.w, estimate.theta) ** 2) for m in self.measurements])
+
+    def _size_of(self, k: int, w: Array) -> float:
+        """How much the quantity of a measurement varies. A few readings do not tell, but the fitted field does."""
+        measurement = self.measurements[k]
+        if measurement.summary.n >= LEAST_READINGS or measurement.field is None:
+            return measurement.summary.size
+        basis = self.system.basis
+        values = w.reshape(self.system.fields, -1)[measurement.field]
+        values = values if basis.is_local else as_matrix(basis.table(basis.quadrature()[0], {})) @ values
+        balanced = self.size * self.units.reading_scale(k)
+        return max(float(values.std()), measurement.summary.spread, LEAST_SIZE * balanced)
+
+    def noise(self, estimate: Estimate, freedoms: Array) -> Array:
+        """For each measurement, the standard deviation of a reading of average weight; NaN if it has none.
+
+        `freedoms` are their parts of the hat matrix's trace.
+        """
+        counts, shares = np.array([(m.summary.n, m.summary.share) for m in self.measurements]).T
+        left = np.maximum(counts - freedoms, NONE_LEFT)
+        with np.errstate(all="ignore"):
+            squares = self.errors(estimate) / shares * counts
+        if not (borrows := (left < OWN_FREEDOM) & (counts > 0)).any():
+            return np.sqrt(squares / left)
+        lends = left >= OWN_FREEDOM if left.max() >= OWN_FREEDOM else borrows
+        sizes = np.array([self._size_of(k, estimate.w) for k in range(len(counts))])
+        relative = np.sum((squares / sizes / sizes)[lends]) / left[lends].sum()
+        borrowed = np.maximum(OWN_FREEDOM - left, 0)
+        return np.sqrt((squares + borrowed * relative * sizes * sizes) / (left + borrowed))
+
+    def trusting(self, noise: Array, tolerance: float) -> Units | None:
+        """Units that weigh each measurement by this noise; None if the present ones do, to within the share."""
+        units = self.units
+        if units.reading_scales is None:
+            return None
+        noise = np.maximum(noise / units.reading_scales, LEAST_NOISE * self.size)
+        seen = np.isfinite(noise)
+        weighted = noise if units.trust is None else noise * units.trust
+        if seen.sum() < 2 or np.ptp(np.log(weighted[seen])) < tolerance:
+            return None
+        counts = np.array([measurement.summary.n for measurement in self.measurements])
+        first = np.argmax(np.minimum(counts, LEAST_READINGS))
+        return units._replace(trust=np.where(seen, noise[first] / noise, 1.0))
 
     def misfit(self, v: Array, theta: Array) -> float:
         """|r|^2, with the ridge."""

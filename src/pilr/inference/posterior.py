@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 
 from pilr._types import Array, Matrix
 from pilr.discrete.known import Expansion
 from pilr.equation import Unknown
 from pilr.inference import unknowns
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
+from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
 from pilr.linalg.contract import Factor
 from pilr.linalg.matrices import row_norms
 
@@ -21,8 +22,6 @@ NARROWED = 10
 #: It is undetermined if lowering xi by this factor widens it by that one, which is nearly the full square root.
 LOWERED = 1e-8
 WIDENED = 1e3
-#: With fewer degrees of freedom left than this, the fit passes through the data.
-NONE_LEFT = 1e-3
 
 
 class Band(Expansion):
@@ -79,7 +78,7 @@ class Posterior:
 
     @functools.cached_property
     def _spread(self) -> tuple[Array, Array]:
-        """A root of theta's covariance at unit variance, and which unknowns the data cannot determine."""
+        """A root of theta's covariance at unit variance, and which pairs of unknowns are undetermined together."""
         w, theta, penalty = self.anchor
         hyper = self.hyper
         specs = self.objective.system.unknowns
@@ -93,16 +92,15 @@ class Posterior:
             v = self.objective.units.to_v(w)
             R = unknowns.reduce(self.problem, self.problem.factor(hyper), hyper, w, v, with_data).R
             other, free = unknowns.covariance_root(R, penalty)
-            return np.where(free, np.inf, row_norms(other))
+            return np.where(free.diagonal(), np.inf, row_norms(other))
 
-        scalar = np.zeros(specs.size, bool)
-        scalar[[specs.slices[name].start for name, spec in specs.specs.items() if isinstance(spec, Unknown)]] = True
         scale = (self.misfit + hyper.xi * self.roughness) / self.objective.n
-        weak = scalar & (row_norms(root) * math.sqrt(scale) > VAGUE * np.abs(theta))
+        weak = specs.is_number & (row_norms(root) * math.sqrt(scale) > VAGUE * np.abs(theta))
         if weak.any():
             weak &= NARROWED * row_norms(root) > widths(hyper, False)
         if weak.any():
-            lost = lost | (weak & (widths(hyper._replace(xi=LOWERED * hyper.xi), True) > WIDENED * row_norms(root)))
+            weak &= widths(hyper._replace(xi=LOWERED * hyper.xi), True) > WIDENED * row_norms(root)
+            lost = lost | np.diag(weak)
         return root, lost
 
     def _variances(self, rows: Matrix, sensitivity: Array | None = None) -> Array:
@@ -146,10 +144,7 @@ class Posterior:
         objective = self.objective
         if len(objective.measurements) == 1:
             return np.array([math.sqrt(self.variance * objective.n) / objective.units.weight(0)])
-        counts, shares = np.array([(m.summary.n, m.summary.share) for m in objective.measurements]).T
-        left = np.maximum(counts - self.freedoms, NONE_LEFT)
-        with np.errstate(all="ignore"):
-            return np.sqrt(objective.errors(self.estimate) / shares * counts / left)
+        return objective.noise(self.estimate, self.freedoms)
 
     def std(self, table: Matrix) -> Array:
         """The standard deviation of table @ (each field's coefficients), shape (rows, fields)."""
@@ -168,8 +163,17 @@ class Posterior:
             return np.empty((0, 0))
         root, lost = self._spread
         root = np.pad(root, ((0, 0), (0, 1))) * math.sqrt(self.variance)
-        root[lost | np.isnan(root).any(axis=1)] = np.inf
+        root[lost.diagonal() | np.isnan(root).any(axis=1)] = np.inf
         return root
+
+    @property
+    def undetermined(self) -> list[Array]:
+        """The entries of theta that the data do not determine, in groups of those that only act together."""
+        is_lost = np.isinf(self.theta_root).any(axis=1)
+        if not is_lost.any():
+            return []
+        labels = connected_components(self._spread[1], directed=False)[1]
+        return [np.flatnonzero(labels == label) for label in dict.fromkeys(labels[is_lost])]
 
     def theta_covariance(self) -> Array:
         lost = np.isinf(self.theta_root).any(axis=1)

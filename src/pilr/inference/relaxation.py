@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable
 
-from pilr.inference.checks import has_structure
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization
+from pilr.inference.residuals import correlations
 from pilr.inference.tuning import Candidates, Scored, Tuner, best_of
 from pilr.inference.units import term_weights
 
+#: It is considered if neighbouring residuals correlate by this much, and by this many standard errors.
+CORRELATION = 0.2
+STANDARD_ERRORS = 1.5
 #: nu is relaxed only if the estimated noise falls to this share, and twice the log-likelihood gains this much.
 NOISE_DROP = 0.8
 GAIN = 6.0
@@ -35,7 +38,7 @@ def relax(
         exact.xi == 0
         or not problem.system.size
         or math.sqrt(objective.misfit(objective.units.to_v(fitted.w), fitted.theta)) < ROUNDING * objective.size
-        or not has_structure(objective, fitted)
+        or not any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in correlations(objective, fitted))
     ):
         return None
     before = Tuner(problem, tick).likelihood(exact.order, math.inf).at(exact.xi)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -37,6 +37,47 @@ LEAST_FREEDOM = 1e-9
 SWINGS = (1, 0.7, 0.4, 0.1, 0)
 #: An unobserved field starts at zero, or else at these multiples of its size.
 LIFTS = (0, 1, -1, 0.1)
+#: Initial values are guessed from this many of the earliest readings, or this share of them if that is more.
+EARLIEST = 3
+EARLY_SHARE = 0.02
+#: A field keeps its sign if its readings stray to the other by under this share. It starts at least that share of its
+#: size from zero, since growth from zero or from the wrong side never reaches the data.
+STRAY = 0.3
+LEAST_START = 0.01
+
+
+def _early(t: Array, y: Array, size: float) -> tuple[float, float, float]:
+    """From the readings of a field: its first value, its first slope, and its typical rate of change."""
+    order = np.argsort(t, kind="stable")
+    t = t[order]
+    y = y[order]
+    count = max(EARLIEST, int(EARLY_SHARE * len(t)))
+    value = float(y[: max(count // EARLIEST, 1)].mean())
+    sign = math.copysign(1, y.mean())
+    if (sign * y).min() > -STRAY * (sign * y).max():
+        value = sign * max(sign * value, LEAST_START * size)
+    lags = t[:count] - t[:count].mean()
+    slope = float(lags @ y[:count] / (lags @ lags)) if lags.any() else 0.0
+    crossings = np.count_nonzero(np.diff(y > y.mean()))
+    return value, slope, max(crossings, 1) / (np.ptp(t) or 1.0)
+
+
+def initial_guess(objective: Objective, free: Sequence[tuple[str, int]], sizes: Array) -> tuple[Array, Array, Array]:
+    """A level for each field of these sizes; rows of guesses and of sizes for the `free` initial values of an ODE,
+    each a field and an order; and which of those belong to a field that is not observed."""
+    system = objective.system
+    axis = system.basis.axes[system.layout.time or 0]
+    early = np.column_stack([sizes, 0 * sizes, np.full(len(sizes), 1 / np.ptp(system.basis.domain[axis]))])
+    is_hidden = np.ones(len(sizes), bool)
+    for measurement in objective.measurements:
+        if measurement.field is not None and measurement.witness is not None:
+            points, witness = measurement.witness
+            early[measurement.field] = _early(points[axis], witness.values, sizes[measurement.field])
+            is_hidden[measurement.field] = False
+    keys = [(system.names.index(field), order) for field, order in free]
+    guesses = [early[k, order] if order < 2 else 0.0 for k, order in keys]
+    scales = [sizes[k] * early[k, 2] ** order for k, order in keys]
+    return early[:, 0], np.array([guesses, scales]), is_hidden[[k for k, _ in keys]]
 
 
 def smooth_curve(objective: Objective) -> tuple[Array, float]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.discrete.system import System
-from pilr.inference.measurements import Measurement
+from pilr.inference.measurements import LEAST_READINGS, Measurement
 from pilr.variety.sampling import smooth_fields
 
 #: Random fields whose responses are averaged, since a single one may nearly solve the equation.
@@ -89,17 +89,24 @@ def _balance(system: System, offset: Array | None, sizes: Array, known: Array) -
                 known[field] = True
 
 
+def field_sizes(units: Units, size: float, fields: int) -> Array:
+    """The typical variation of each field, from its natural units and the `size` of a reading in those."""
+    return size * (np.ones(fields) if units.field_scales is None else units.field_scales)
+
+
 def natural_units(system: System, measurements: Sequence[Measurement]) -> Units:
     """Each field is measured from the mean of its readings, in units of their spread, and each other quantity in units
-    of its own. Scales are relative to that of the first field."""
+    of its own. A field with very few readings takes its size from the others. Scales are relative to the first
+    field's."""
     means = np.zeros(system.fields)
     sizes = np.ones(system.fields)
     known = np.zeros(system.fields, bool)
+    least = min(LEAST_READINGS, max(measurement.summary.n for measurement in measurements))
     for measurement in measurements:
         if measurement.field is not None and measurement.summary.n:
             means[measurement.field] = measurement.summary.mean
             sizes[measurement.field] = measurement.summary.size
-            known[measurement.field] = True
+            known[measurement.field] = measurement.summary.n >= least
     constant = system.basis.constant()
     offset = None if constant is None else np.outer(means, constant).ravel()
     if system.fields == len(measurements) == 1:

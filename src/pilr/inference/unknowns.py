@@ -13,7 +13,7 @@ import scipy.optimize
 from pilr._types import TINY, Array
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import UnknownField
-from pilr.inference.objective import Hyperparameters, Linearization
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.inference.scans import minimize
 from pilr.linalg.contract import Factor
 from pilr.linalg.matrices import apply, dense, rooted, row_norms, svd, triangle
@@ -27,6 +27,12 @@ BINDING = 1e5
 #: With unit columns, a step ignores directions under this singular value. Within bounds they are damped by the second.
 FLAT_STEP = 1e-9
 DAMPING = 1e-8
+#: Moving an Unknown by this many times its size costs a step as much as one reading's variance (Levenberg-Marquardt).
+REACH = 3
+#: A tilt is differenced, so it is ignored along directions under this singular value. It moves the unknowns by at most
+#: that many standard errors, past which Laplace's approximation is no guide.
+FLAT_TILT = 1e-4
+LARGEST_TILT = 5
 #: A direction under this singular value is undetermined, and so is an unknown with more than that share in one.
 FLAT = 1e-7
 INVOLVED = 1e-3
@@ -38,42 +44,80 @@ FREE_LEVEL = 1e-10
 LEVEL_RIDGE = 1e-12
 
 
+class Centre(NamedTuple):
+    """The prior's mean and its residual. Each is (delta, 1) @ these rows, if theta moves by delta."""
+
+    v: Array
+    residual: Array
+
+
 class Reduced(NamedTuple):
-    """Moving theta by delta moves v by delta @ directions, and leaves the objective |R @ (delta, 1)|^2."""
+    """Moving theta by delta moves v by delta @ directions, and leaves the objective |R @ (delta, 1)|^2.
+
+    With a `centre`, the penalty is measured from that. The unknowns are bound if the constraints alone restrict them.
+    """
 
     directions: Array
     R: Array
     G: Array
+    centre: Centre | None
+    is_bound: bool
+
+
+def _sensitivities(problem: Linearization, w: Array, extra: tuple[Array, Array | None] | None) -> tuple[Array, Array]:
+    """Of the constraints and of the data, with a row for each unknown and then the extra ones."""
+    rows = len(problem.data.y)
+    start = np.abs(problem.system.unknowns.start)
+    G = np.ascontiguousarray(problem.penalty.side(problem.system.sensitivity(w)).T)
+    if len(G):
+        G[(start > 0) & (row_norms(G) * start < NO_EFFECT * problem.size_of_terms(w))] = 0
+    E = np.zeros((len(G), rows)) if problem.data.sensitivity is None else problem.data.sensitivity
+    if extra is None:
+        return G, E
+    more = np.zeros((len(extra[0]), rows)) if extra[1] is None else extra[1]
+    return np.vstack([G, problem.penalty.side(extra[0].T).T]), np.vstack([E, more])
 
 
 def reduce(
-    problem: Linearization, factor: Factor, hyper: Hyperparameters, w: Array, v: Array, with_data: bool = True
+    problem: Linearization,
+    factor: Factor,
+    hyper: Hyperparameters,
+    w: Array,
+    v: Array,
+    with_data: bool = True,
+    extra: tuple[Array, Array | None] | None = None,
 ) -> Reduced:
-    """The small problem around the solution v of `problem`."""
-    design, y, E = problem.data
-    penalty = problem.penalty
-    G = np.ascontiguousarray(penalty.side(problem.system.sensitivity(w)).T)
-    E = np.zeros((len(G), len(y))) if E is None else E
-    start = np.abs(problem.system.unknowns.start)
-    G[(start > 0) & (row_norms(G) * start < NO_EFFECT * problem.size_of_terms(w))] = 0
-    directions = factor.solve(-E, -G) if with_data else problem.solver(hyper.order).prior(hyper.ratio).mean(-G)
+    """The small problem around the solution v of `problem`. `extra` has the sensitivities of more unknowns, in the
+    constraints and perhaps in the data."""
+    design, y, _ = problem.data
+    G, E = _sensitivities(problem, w, extra)
+    sides = np.vstack([-G, np.zeros(G.shape[1]) if problem.b is None else problem.b])
+    prior = problem.solver(hyper.order).prior(hyper.ratio)
+    directions = factor.solve(-E, sides[:-1]) if with_data else prior.mean(sides[:-1])
     vectors = np.vstack([directions, v])
     misfit = apply(design, vectors)
     misfit[:-1] += E
     misfit *= with_data
     misfit[-1] -= y
-    violation = apply(penalty.constraints, vectors)
-    violation[:-1] += G
-    violation[-1] -= 0 if problem.b is None else problem.b
-    smoothness = rooted(problem.system.smoothness_root(hyper.order), vectors)
-    parts = [triangle(misfit.T), math.sqrt(hyper.xi) * triangle(smoothness.T)]
+    violation = apply(problem.penalty.constraints, vectors) - sides
+    centre = None
+    if hyper.is_marginal and with_data:
+        means = prior.mean(sides)
+        centre = Centre(means, apply(problem.penalty.constraints, means) - sides)
+        vectors -= means
+    parts = [triangle(misfit.T)]
+    if hyper.xi:
+        parts.append(math.sqrt(hyper.xi) * triangle(rooted(problem.system.smoothness_root(hyper.order), vectors).T))
+    shares = (row_norms(violation[:-1]) / np.maximum(row_norms(G), TINY))[: problem.system.unknowns.size]
+    is_bound = hyper.nu == math.inf and shares.max(initial=0) > BOUND
     if hyper.nu < math.inf:
-        parts.append(math.sqrt(hyper.nu) * triangle(violation.T))
-    elif (shares := row_norms(violation[:-1]) / np.maximum(row_norms(G), TINY)).max() > BOUND:
+        parts.append(math.sqrt(hyper.nu) * triangle((violation if centre is None else violation - centre.residual).T))
+    elif is_bound:
         bound = int(shares.argmax())
         size = float(np.linalg.norm(np.vstack(parts)[:, bound]) / np.linalg.norm(violation[bound])) or 1.0
         parts.insert(0, BINDING * size * triangle(violation.T))
-    return Reduced(directions, triangle(np.vstack(parts)), G)
+    R = triangle(np.vstack(parts))
+    return Reduced(directions, np.pad(R, ((0, len(sides) - len(R)), (0, 0))), G, centre, bool(is_bound))
 
 
 def _normalized(R: Array) -> tuple[Array, Array]:
@@ -82,25 +126,45 @@ def _normalized(R: Array) -> tuple[Array, Array]:
     return R / sizes, sizes
 
 
-def best_move(R: Array, prior: Array, theta: Array, bounds: Array) -> Array:
-    """The delta that minimises |R @ (delta, 1)|^2 + |prior @ (theta + delta)|^2 within the bounds."""
-    matrix, sizes = _normalized(np.vstack([prior, R[:, :-1]]))
-    target = -np.concatenate([prior @ theta, R[:, -1]])
+def solution(A: Array, b: Array) -> Array:
+    """The x of least |Ax - b|, which leaves undetermined directions alone."""
+    matrix, sizes = _normalized(A)
+    return np.linalg.lstsq(matrix, b, rcond=FLAT)[0] / sizes
+
+
+def best_move(R: Array, at: Estimate, unknowns: Unknowns, n: int, tilt: Array) -> tuple[Array, Array]:
+    """The delta that minimises |R @ (delta, 1)|^2 + |P (theta + delta)|^2 + tilt @ delta within the bounds, but is
+    damped where n readings barely determine it; and the part of the tilt that it heeds."""
+    _, theta, prior = at
+    noise = abs(R[-1, -1]) / math.sqrt(n)
+    reach = REACH * np.maximum(np.abs(theta), np.abs(unknowns.start)) * unknowns.is_number
+    damping = np.diag(noise / np.where(reach, reach, np.inf))
+    matrix, sizes = _normalized(np.vstack([prior, R[:, :-1], damping]))
+    target = -np.concatenate([prior @ theta, R[:, -1], 0 * theta])
+    if tilt.any():
+        rows = len(matrix) - len(theta)
+        shift = np.linalg.lstsq(matrix[:rows].T, tilt / sizes / 2, rcond=FLAT_TILT)[0]
+        shift *= min(1.0, LARGEST_TILT * noise / (np.linalg.norm(shift) or 1.0))
+        target[:rows] -= shift
+        tilt = 2 * shift @ matrix[:rows] * sizes
     size = np.linalg.norm(target) or 1.0
-    low, high = (bounds - theta) * sizes / size
+    low, high = (unknowns.bounds - theta) * sizes / size
     move = np.linalg.lstsq(matrix, target / size, rcond=FLAT_STEP)[0]
     if not ((low <= move) & (move <= high)).all():
         damped = np.vstack([matrix, DAMPING * np.eye(len(theta))])
         move = scipy.optimize.lsq_linear(damped, np.pad(target / size, (0, len(theta))), (low, high), "bvls").x
-    return np.clip(theta + move * size / sizes, *bounds) - theta
+    return np.clip(theta + move * size / sizes, *unknowns.bounds) - theta, tilt
 
 
 def covariance_root(R: Array, prior: Array) -> tuple[Array, Array]:
-    """C with C C' the inverse of the Hessian in theta where it has one, and which unknowns lie outside that."""
+    """C with C C' the inverse of the Hessian in theta where it has one; and which pairs of unknowns share a direction
+    outside that, each such unknown being paired with itself too."""
     matrix, sizes = _normalized(np.vstack([prior, R[:, :-1]]))
     _, values, right = svd(matrix, full=True)
     rank = np.count_nonzero(values > FLAT)
-    return right[:rank].T / values[:rank] / sizes[:, None], np.linalg.norm(right[rank:], axis=0) > INVOLVED
+    is_lost = np.linalg.norm(right[rank:], axis=0) > INVOLVED
+    is_paired = (np.abs(right[rank:].T @ right[rank:]) > INVOLVED**2) & np.outer(is_lost, is_lost)
+    return right[:rank].T / values[:rank] / sizes[:, None], is_paired
 
 
 def field_prior(unknowns: Unknowns, R: Array, theta: Array, n: int) -> Array:

@@ -23,6 +23,8 @@ SETTLED = 0.7
 #: share are its rounding, and count as zero.
 SLOPPY = 1e-10
 ROUNDING = 1e-15
+#: Unit columns are dependent along a direction under this singular value, which is about half the digits.
+DEPENDENT = 1e-7
 
 
 def checked(A: Any, name: str) -> Matrix:
@@ -151,6 +153,12 @@ def svd(A: Array, full: bool = False) -> tuple[Array, Array, Array]:
         return scipy.linalg.svd(A, full_matrices=full, check_finite=False)
     except np.linalg.LinAlgError:  # divide and conquer now and then fails to converge
         return scipy.linalg.svd(A, full_matrices=full, lapack_driver="gesvd")
+
+
+def span(A: Array) -> Array:
+    """An orthonormal basis of the columns, whatever their sizes."""
+    left, values, _ = svd(A * reciprocal(row_norms(A.T)))
+    return left[:, values > DEPENDENT]
 
 
 def smallest_singular_value(

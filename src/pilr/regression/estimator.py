@@ -14,7 +14,7 @@ from pilr import _checks, report
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
 from pilr.bases.points import as_matrix, count_of
-from pilr.inference import checks
+from pilr.inference import checks, diagnosis
 from pilr.inference.fitting import Fit, Fitter, Settings
 from pilr.inference.measurements import Readings, field_measurements
 from pilr.inference.posterior import Posterior
@@ -58,6 +58,18 @@ def _progress(verbose: bool) -> Iterator[Callable[[], object]]:
 
     with tqdm(desc="fitting", unit=" factorisations") as bar:
         yield bar.update
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """A factorisation fails only on numbers that have overflowed."""
+    try:
+        yield
+    except np.linalg.LinAlgError as error:
+        raise ValueError(
+            "the fit reached numbers that overflow; start the unknowns nearer or give them bounds, and check the "
+            "equation's signs and units"
+        ) from error
 
 
 def _completed(account: report.Report, fit: Fit) -> report.Report:
@@ -201,11 +213,13 @@ class PILR(RegressorMixin, BaseEstimator):
     def _validated(self, fitter: Fitter, data: Readings, request: Candidates) -> tuple[Fit, dict[str, Array]]:
         splits = splits_of(self.cv, data, self.random_state)
         listed = request.product()
+        tuned = None
         if request.xi is None or request.nu is None:
-            likeliest = fitter.tuned(request).posterior.hyper
-            xi = request.xi or [likeliest.xi * factor for factor in AROUND]
+            tuned = fitter.tuned(request)
+            likeliest = tuned.posterior.hyper
+            xi = request.xi or [likeliest.xi * factor for factor in ([1] if tuned.is_classical else AROUND)]
             around = Candidates(xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order])
-            listed = [hyper._replace(term_weights=likeliest.term_weights) for hyper in around.product()]
+            listed = [likeliest._replace(xi=one.xi, nu=one.nu, order=one.order) for one in around.product()]
         contest = Contest(self.variety.system, data, listed, fitter.settings, fitter.natural)
         errors = validation_errors(contest, splits, self.n_jobs, fitter.tick)
         held_out = None
@@ -214,7 +228,11 @@ class PILR(RegressorMixin, BaseEstimator):
             fitter = contest.fitter(splits[0][0])
         names = ("xi", "nu", "smoothness")
         results = {name: np.array([hyper[k] for hyper in listed]) for k, name in enumerate(names)}
-        return fitter.given(listed[int(errors.argmin())], held_out=held_out), results | {"error": errors}
+        if tuned and tuned.is_classical and self.refit:
+            return tuned, results | {"error": errors}
+        fit = fitter.given(listed[int(errors.argmin())], held_out=held_out)
+        fit = fit._replace(is_classical=tuned.is_classical, is_relaxed=tuned.is_relaxed) if tuned else fit
+        return fit, results | {"error": errors}
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "PILR":
         """Fit y, shape (n,) or (n, fields), at the points X, shape (n, axes). NaN in y means not observed.
@@ -224,7 +242,7 @@ class PILR(RegressorMixin, BaseEstimator):
         Returns the estimator itself.
         """
         # Idle BLAS threads spin against ours, so only the steps that gain by them ask for them.
-        with report.recording() as account, blas_threads(False):
+        with report.recording() as account, blas_threads(False), _explained():
             with report.stage("reading"):
                 request = self._candidates()
                 settings = self._settings(request)
@@ -235,7 +253,8 @@ class PILR(RegressorMixin, BaseEstimator):
                 fit, results = (
                     (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request)
                 )
-                xi = fit.posterior.hyper.xi  # a radius may add to it
+                xi = 0.0 if fit.is_classical else fit.posterior.hyper.xi  # a radius may add to it
+                free = fit
                 fit = fitter.within_radius(fit)
             with report.stage("checks"):
                 if fit.posterior.hyper.nu == math.inf and fit.converged:
@@ -250,7 +269,11 @@ class PILR(RegressorMixin, BaseEstimator):
                     )
                     report.warn(message, ConvergenceWarning, stacklevel=2)
                 checks.check_scheme(fit.posterior)
-                checks.check_unknowns(fit.posterior)
+                checks.check_unknowns(fit.posterior, fit.rivals)
+                if free.is_relaxed:
+                    diagnosis.report_relaxation(fit.posterior)
+                elif fit is free and fit.converged and (request.xi is None or request.nu is None):
+                    diagnosis.check_error_bars(fit.posterior)
         return self
 
     def _adopt(

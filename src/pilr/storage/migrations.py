@@ -69,6 +69,7 @@ def migrated(model: Any, version: int) -> dict[str, Any]:
         "fit": _named("xi_with_radius nu smoothness term_weights", old["choice"])
         | {
             "xi": old["xi"],
+            "marginal": False,
             "estimate": _named(estimate, old["point"]),
             "linearised_at": old["anchor"] and _named(estimate, old["anchor"]),
             "solver_asked": old["route"],

@@ -123,6 +123,7 @@ def describe(model: PILR) -> Fields:
             "nu": hyper.nu,
             "smoothness": hyper.order,
             "term_weights": hyper.term_weights,
+            "marginal": hyper.is_marginal,
             "estimate": _estimate(posterior.estimate),
             "linearised_at": None if posterior.anchor is posterior.estimate else _estimate(posterior.anchor),
             "solver_asked": objective.family,
@@ -212,6 +213,7 @@ def rebuild(fields: Fields) -> PILR:
         _checks.number(fit["nu"], "nu", 0, allow_inf=True),
         _checks.count(fit["smoothness"], "the order", 0),
         _optional(fit["term_weights"], "its weights", len(variety.system.terms)),
+        bool(fit["marginal"]),
     )
     posterior = Posterior(
         Objective(variety.system, measurements, units, _checks.choice(fit["solver_asked"], "solver", FAMILIES)),

@@ -118,11 +118,7 @@ class March:
         clock = grid.axis[grid.axes[self.axis]]
         #: The last level that the rows of the start can reach.
         self.settled = REGULAR_STAGE + clock.accuracy
-        level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[self.axis])
-        # An explicit step finds a multiplier only with the next level.
-        is_explicit = clock.scheme == "forward"
-        late = np.minimum(level + 1, levels - 1) if is_explicit and forward.multipliers else level
-        self.level = np.concatenate([late if field in forward.multipliers else level for field in forward.fields])
+        self.level = forward.levels()
         self.columns = np.argsort(self.level, kind="stable")
         self.firsts = np.arange(0, system.width, grid.size)  # the first column of each field
         self.terms = []
