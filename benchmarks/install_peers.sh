@@ -6,6 +6,7 @@ if ! dpkg -s libsuitesparse-dev libopenblas0-pthread >/dev/null 2>&1; then
     { [ "$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq libsuitesparse-dev libopenblas0-pthread; } ||
         echo "For CHOLMOD and SuiteSparseQR, run: sudo apt-get install libsuitesparse-dev libopenblas0-pthread"
 fi
+$pip casadi || echo "Skipping CasADi."
 $pip sparseqr 'scikit-sparse<0.5' || echo "Skipping CHOLMOD and SuiteSparseQR, which did not build."
 if "$1" -c 'import torch' 2>/dev/null; then
     $pip --no-deps pikernel && $pip pandas matplotlib

@@ -14,6 +14,10 @@ constexpr double stride_factor = 4, shortest = 1e-6, rough = 1e-4;
 constexpr int newton_steps = 100, strides = 200, jumps = 12;
 // The tangents use the slopes from before the last change, which must therefore be under this share of the values.
 constexpr double last_change = 1e-7;
+// A level is foreseen by a cubic through the last four, if that is right to this share. After a miss it is tried again
+// only once in so many levels.
+constexpr double extrapolation[] = {4, -6, 4, -1}, foreseen = 1e-3;
+constexpr Index retry = 8;
 // From this size on, a matrix is compared with the one before, to spare its factorisation.
 constexpr int worth_comparing = 16;
 // Ctrl-C is looked for after about this many rows.
@@ -178,7 +182,7 @@ private:
     }
 
     // Seeks a root from the present values. With `keeps_branch` the present factor must be on the branch.
-    bool newton(double share, bool keeps_branch) {
+    bool newton(double share, bool keeps_branch, double reach = infinity) {
         const double tolerance = share < 1 ? rough : rounding;
         double previous = infinity;
         for (int iteration = 0; iteration < newton_steps; ++iteration) {
@@ -190,7 +194,7 @@ private:
             if (!refactor(share)) return false;
             solve(*factor_, step_);
             const double change = weigh(step_);
-            if (change == infinity) return false;
+            if (!(change < reach)) return false;
             if (change > previous / 2) {
                 if (change <= negligible || is_stagnant()) return true;
                 if (keeps_branch && previous > harmless) return false;
@@ -233,6 +237,23 @@ private:
         return false;
     }
 
+    // Where the last levels foretell the next one, it is on their branch, and takes fewer iterations from there.
+    bool as_foreseen() {
+        save(start_);
+        bool is_known = true;
+        for (int k = 0; k < n_ && is_known; ++k) {
+            double guess = 0;
+            Index j = own_[k];
+            for (const double weight : extrapolation)
+                if ((is_known = is_known && (j = plan_.columns[j].earlier) >= 0)) guess += weight * w_[j];
+            value(k) = guess;
+        }
+        if (is_known && is_smooth_ && newton(1, true, foreseen)) return true;
+        is_smooth_ = is_known && !is_smooth_ && stage_->levels % retry == 0;
+        restore(start_);
+        return false;
+    }
+
     enum Way { whole, ended, singular };
 
     // Lengthens the step from nothing. If the branch ends, the values are its last root.
@@ -262,7 +283,7 @@ private:
 
     // The number of branches that the step left, or -1 if it has no root.
     int continued() {
-        if (has_factor_ && on_branch(1)) return 0;
+        if (has_factor_ && (as_foreseen() || on_branch(1))) return 0;
         for (int left = 0; left < (request_.may_jump ? jumps : 1); ++left) {
             const Way way = lengthen();
             if (way == whole) return left;
@@ -312,7 +333,7 @@ private:
     const Index* own_ = nullptr;
     int n_ = 0;
     Band bands_[2], *factor_ = bands_, *former_ = bands_ + 1, assembled_, factored_;
-    bool has_factor_ = false, is_same_ = false;
+    bool has_factor_ = false, is_same_ = false, is_smooth_ = false;
     double largest_ = 0;
     std::vector<double> residual_, step_, proposed_, weights_, sizes_, slopes_, sides_;
     std::vector<double> start_, kept_;   // the values before a search, and its root

@@ -12,7 +12,7 @@ import numpy as np
 
 from pilr import PILR, gallery
 
-from .registry import Work, add, equal_to
+from .registry import Work, add, data_file, equal_to
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "examples"))
@@ -86,10 +86,7 @@ def inverse_problem(name, tolerance, options):
     """These are too slow to run again for a check, so the timed run fails if a coefficient is off."""
     import waves
 
-    path = Path(os.environ.get("PILR_DATA", ROOT.parent / "shared" / "data")) / waves.FILES[name]
-    if not path.exists():
-        raise NotImplementedError(f"{path} is missing")
-    variety, X, y, truth = waves.problem(name, path, seed=0)
+    variety, X, y, truth = waves.problem(name, data_file(waves.FILES[name]), seed=0)
 
     def run():
         with warnings.catch_warnings(action="error"):

@@ -1,6 +1,8 @@
 import functools
 import importlib.util
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import scipy.sparse as sp
 
 #: The module that each optional peer needs.
 NEEDS = {
+    "CasADi": "casadi",
     "CHOLMOD": "sksparse",
     "SuiteSparseQR": "sparseqr",
     "findiff": "findiff",
@@ -51,6 +54,14 @@ def add(area, work, size, prepare, *arguments, peers=(), target=None, bound=1e-9
 
 def is_installed(peer):
     return peer not in NEEDS or importlib.util.find_spec(NEEDS[peer]) is not None
+
+
+def data_file(name):
+    """A case whose data are missing is skipped."""
+    path = Path(os.environ.get("PILR_DATA", Path(__file__).parents[3] / "shared" / "data")) / name
+    if not path.exists():
+        raise NotImplementedError(f"{path} is missing")
+    return path
 
 
 def disagreement(results):

@@ -46,7 +46,9 @@ def _require_met(posterior: Posterior, family: str) -> None:
     system = posterior.objective.system
     w, theta, _ = posterior.estimate
     if not posterior.objective.is_linear:
-        if (violation := system.at(theta).violation(w)) > MET and not is_scheme_error(system.at(theta), w):
+        system = system.at(theta)
+        violation = system.violation(w, system.matrix(w) if system.basis.is_local else None)
+        if violation > MET and (violation := system.violation(w)) > MET and not is_scheme_error(system, w):
             raise InconsistentError(
                 f"the fit misses the constraints by {violation:.1e} of their size, and no step helps. "
                 "Use fewer trials or conditions, a larger basis, or a finite nu"

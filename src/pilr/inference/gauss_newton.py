@@ -71,6 +71,8 @@ class FitStep(Step[Estimate]):
                 self.centre = reduced.centre
                 tilt.update(problem, hyper, start, reduced)
             self.move, self.tilt = unknowns.best_move(reduced.R, start, specs, objective.n, tilt.slope)
+            if hyper.is_marginal:
+                self.move = tilt.tempered(start.theta, self.move, reduced.R)
             target = target + self.move @ reduced.directions
             pushed = self.move @ reduced.G
         self.start = start

@@ -18,10 +18,10 @@ from pilr.linalg.matrices import row_norms
 STEP = 0.1
 LONGEST_STEP = 0.01
 #: The slope is taken once the unknowns are within this many standard errors of the model's optimum. It is taken again,
-#: up to so many times in all, when one has since moved by this share of its value and by a standard error.
+#: up to so many times in all, when one has since moved by this share of its value and by half a standard error.
 NEAR = 10
-TILTS = 4
-MOVED = 0.05
+TILTS = 8
+MOVED = 0.02
 
 
 def _score(problem: Linearization, hyper: Hyperparameters) -> Score:
@@ -34,6 +34,14 @@ class Tilt:
     def __init__(self, size: int) -> None:
         self.slope = np.zeros(size)
         self.places: list[Array] = []
+        self._last: tuple[Array, Array] | None = None
+
+    def tempered(self, theta: Array, move: Array, R: Array) -> Array:
+        """The move, shortened by the curvature that the last one showed beyond the model's (a secant rule)."""
+        last, self._last = self._last, (theta, move)
+        if last is None or not (taken := R[:, :-1] @ (theta - last[0])).any():
+            return move
+        return move / max(taken @ R[:, :-1] @ (last[1] - move) / (taken @ taken), 1)
 
     def update(self, problem: Linearization, hyper: Hyperparameters, at: Estimate, reduced: Reduced) -> None:
         objective = problem.objective
@@ -46,7 +54,7 @@ class Tilt:
             return
         if self.places:
             moves = np.abs(at.theta - self.places[-1])
-            if not (specs.is_number & (moves > MOVED * np.abs(at.theta)) & (moves * effects > noise)).any():
+            if not (specs.is_number & (moves > MOVED * np.abs(at.theta)) & (moves * effects > noise / 2)).any():
                 return
         elif not len(at.theta_penalty) and np.linalg.norm(R[:-1, -1]) > NEAR * noise:
             return

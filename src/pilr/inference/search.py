@@ -20,7 +20,7 @@ from pilr.variety.trajectories import Trajectories
 
 #: A fit is plausible if it leaves under this share of the data's variance, and close under that one.
 PLAUSIBLE = 0.25
-CLOSE = 0.01
+CLOSE = 1e-4
 #: Its residuals are white if their neighbours correlate by under this many standard errors, among at least this many.
 WHITE = 1.5
 ENOUGH = 20
@@ -42,7 +42,7 @@ SENSITIVE = 1e4
 TIE = 0.01
 EQUALLY_GOOD = 4.0
 #: Measurements are reweighted up to this many times, until the weights change by under this share.
-REWEIGHTINGS = 12
+REWEIGHTINGS = 20
 SAME_WEIGHT = 0.02
 
 
@@ -145,11 +145,13 @@ class Search:
         is_ample = objective.n - self.shooting.count >= ENOUGH
         if best.misfit > PLAUSIBLE:
             return hits >= HITS[2]
-        is_white = highest_score(objective, Estimate(best.w, best.parameters, np.empty(0))) < WHITE
-        return hits >= HITS[not is_white] + (not is_ample)
+        estimate = Estimate(best.w, best.parameters, np.empty(0))
+        is_clear = best.misfit < CLOSE or highest_score(objective, estimate) < WHITE
+        return hits >= HITS[not is_clear] + (not is_ample)
 
     def _add(self, name: str, x: Array) -> None:
-        found = self.shooting.descend(x, self.steps, self.tol)
+        known = [one for one in self.found if one.outcome.converged]
+        found = self.shooting.descend(x, self.steps, self.tol, known=known)
         self.tick()
         self.found += [] if found is None else [found]
         ending = "blew up" if found is None else f"{found.outcome.sentence}, leaving {found.misfit:.3g} of the variance"
@@ -158,11 +160,11 @@ class Search:
     def _add_images(self, best: Optimum) -> None:
         """An exchange of two unknowns, or of a sign, may leave the equation as it is."""
         count = len(self.theta)
+        levels = int(np.sort(self.shooting.needs)[: self.shooting.first_horizon][-1])
         for i, j in itertools.combinations_with_replacement(range(count), 2):
             image = best.parameters.copy()
             image[[i, j]] = -image[i] if i == j else image[[j, i]]
             x = self.shooting.coordinates(image)
-            levels = int(np.median(self.shooting.needs)) // 2 + 1
             if (early := self.shooting.at(x, levels)) is None or np.sum(early.residuals**2) > best.misfit:
                 continue
             if (whole := self.shooting.at(x)) is not None and abs(self._deviance(whole, best)) <= TIE:
@@ -189,8 +191,9 @@ class Search:
         return [one.parameters[:count] for one in distinct[1:]]
 
     def _reweighted(self, best: Optimum) -> Optimum:
-        """Each measurement counts by its own noise."""
+        """Each measurement counts by its own noise, which is estimated again after each step."""
         shooting = self.shooting
+        first = best
         for _ in range(REWEIGHTINGS):
             objective = shooting.objective
             ends = np.cumsum([len(measurement.values) for measurement in objective.measurements])
@@ -200,11 +203,11 @@ class Search:
             if (units := objective.trusting(noise, SAME_WEIGHT)) is None:
                 break
             shooting.objective = Objective(objective.system, objective.measurements, units)
-            if (found := shooting.descend(best.x, self.steps, self.tol)) is None:
+            if (found := shooting.descend(best.x, 1, self.tol)) is None:
                 shooting.objective = objective
                 break
             best = found
-        return best
+        return best if best is first else shooting.descend(best.x, self.steps, self.tol) or best
 
     def run(self, reweights: bool) -> Shot | None:
         """None if every trajectory blew up."""

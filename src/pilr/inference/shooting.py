@@ -1,20 +1,21 @@
 """Least squares over stepped trajectories, from one start."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
 
 from pilr import report
-from pilr._types import EPS, Array
+from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.quantities import PointValues
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.units import Units
 from pilr.linalg.matrices import DEPENDENT, csr, reciprocal, row_norms, span, svd
-from pilr.linalg.newton import Outcome, Status
+from pilr.linalg.newton import Outcome, Status, Step, damped_newton
 from pilr.variety.trajectories import Trajectories
 
 #: A parameter moves by factors while it is over this share of its start, and can pass through zero below that.
@@ -25,10 +26,15 @@ FARTHEST = 60.0
 BLOWN_UP = 1e60
 #: Residuals under this share of the data's size are rounding.
 ROUNDING = 1e-11
-#: A search has converged if a step of about one factor of e would gain under this share of one reading's variance.
+#: A search that can go no further has still converged if a step would gain under this share of one reading's variance.
 SETTLED = 0.01
-#: A parameter this near its bound, in factors of e, is held by it.
-AT_BOUND = 1e-6
+#: Steps are first one factor of e long. That radius doubles if a step keeps the first share of its promise, and halves
+#: if it keeps under the second. A step's length is found to within the third.
+GOOD = 0.7
+POOR = 0.25
+RADIUS_SHARE = 0.1
+#: A search has reached a known optimum once its step leads to within this share of its own length of it.
+AIMED = 0.1
 #: A growing horizon first holds this share of the readings, and this many for each parameter; then it doubles. Where
 #: the trajectory blows up it ends at that share of the way there.
 FIRST_HORIZON = 1 / 16
@@ -66,6 +72,77 @@ def _on_grid(measurement: Measurement, grid: Grid, fields: int) -> Measurement:
     return moved._replace(witness=(points, moved))
 
 
+class _TrustStep(Step[Optimum]):
+    """A Levenberg-Marquardt step within a radius. A shorter one is damped more, and so turns downhill."""
+
+    demand = 1e-3
+
+    def __init__(self, descent: "_Descent", start: Optimum) -> None:
+        shooting = descent.shooting
+        self.descent = descent
+        self.start = start
+        slopes = shooting.slopes(start)
+        residuals = descent.residuals(start)
+        slopes = np.vstack([slopes, descent.hold * np.eye(len(start.x))]) if descent.hold else slopes
+        gradient = residuals @ slopes
+        low, high = shooting.bounds == start.x
+        left, self.values, self.right = svd(slopes * ~((low & (gradient > 0)) | (high & (gradient < 0))))
+        self.reach = residuals @ left
+        self.merit = float(residuals @ residuals)
+        self.variance = max(self.merit, ROUNDING**2) / len(residuals)
+        #: What a step of about one factor of e could gain. A flat direction adds nothing to it.
+        self.prospect = float(self.reach**2 @ (self.values**2 / (self.values**2 + self.variance)))
+        self.is_done = self.prospect <= descent.tol * self.merit or self.merit <= ROUNDING**2
+        self.tries *= not self.is_done
+        move, self.promise = self._within(descent.radius)
+        self.length = float(np.linalg.norm(move))
+        for known in descent.known if self.length < descent.radius / 2 else ():
+            miss = np.linalg.norm(slopes @ (start.x + move - known.x))
+            if self.merit > known.misfit and miss < AIMED * np.linalg.norm(slopes @ move):
+                self.start = known
+                self.is_done = True
+                self.tries = 0
+
+    def _within(self, radius: float) -> tuple[Array, float]:
+        """The best move of at most this length, and its promise. Newton's method finds the damping (Hebden 1973)."""
+        pull = self.values * self.reach
+        squares = self.values**2
+        damping = SETTLED * self.variance
+        while (length := np.linalg.norm(move := pull / (squares + damping))) > (1 + RADIUS_SHARE) * radius:
+            damping += (length / radius - 1) / np.sum((move / length) ** 2 / (squares + damping))
+        return -move @ self.right, float(move @ (2 * pull - squares * move))
+
+    def trial(self, length: float) -> tuple[Optimum, float]:
+        descent = self.descent
+        move, promise = self._within(length * self.length)
+        place = descent.shooting.at(np.clip(self.start.x + move, *descent.shooting.bounds), descent.levels)
+        merit = math.inf if place is None else float(np.sum(descent.residuals(place) ** 2))
+        kept = (self.merit - merit) / (promise or math.inf)
+        taken = length * self.length
+        descent.radius = max(2 * taken, descent.radius * (length == 1)) if kept > GOOD else taken / (1 + (kept < POOR))
+        report.current().steps += length == 1
+        return place or self.start, merit
+
+    def is_last(self, length: float) -> bool:
+        return self.is_done or (not length and self.prospect <= SETTLED * self.variance)
+
+
+@dataclass
+class _Descent:
+    """One search over some `levels`. It is tied to its `origin` with the weight `hold`, and ends at a `known` optimum."""
+
+    shooting: "Shooting"
+    origin: Array
+    tol: float
+    levels: int | None
+    hold: float
+    known: Sequence[Optimum]
+    radius: float = 1.0
+
+    def residuals(self, place: Optimum) -> Array:
+        return np.append(place.residuals, self.hold * (place.x - self.origin)) if self.hold else place.residuals
+
+
 class Shooting:
     """The parameters are the unknowns and then the free initial values; `sizes` are their typical magnitudes.
 
@@ -96,6 +173,8 @@ class Shooting:
         self.needs = np.ones(design.shape[0], int)
         rows = np.repeat(np.arange(len(self.needs)), np.diff(design.indptr))
         np.maximum.at(self.needs, rows, self.stepper.level[design.indices] + 1)
+        self.first_horizon = max(math.ceil(FIRST_HORIZON * len(self.needs)), READINGS_EACH * self.count)
+        self._latest: tuple[Objective, int | None, Optimum] | None = None
 
     def coordinates(self, parameters: Array) -> Array:
         return np.clip(np.arcsinh(parameters[: self.moving] / self.scales), *self.bounds)
@@ -139,67 +218,40 @@ class Shooting:
     def slopes(self, place: Optimum) -> Array:
         """The derivative of the residuals in x, with the projected values following (Kaufman's approximation)."""
         own = place.jacobian[:, : self.moving]
+        if not self.projected:
+            return own
         followed = span(place.jacobian[:, self.moving :])
         return own - followed @ (followed.T @ own)
 
-    def _is_settled(self, place: Optimum) -> bool:
-        slopes = self.slopes(place)
-        gradient = place.residuals @ slopes
-        low, high = np.abs(self.bounds - place.x) < AT_BOUND
-        slopes = slopes[:, ~((low & (gradient > 0)) | (high & (gradient < 0)))]
-        if not slopes.size or place.misfit <= ROUNDING**2:
-            return True
-        left, values, _ = svd(slopes)
-        variance = place.misfit / len(place.residuals)
-        promise = (place.residuals @ left) ** 2 @ (values**2 / (values**2 + variance))
-        return bool(promise <= SETTLED * variance)
-
-    def descend(self, x: Array, steps: int, tol: float, levels: int | None = None, hold: float = 0.0) -> Optimum | None:
-        """A trust-region search from x, to which it is tied with the weight `hold`. None if it blows up there."""
-        best = latest = self.at(x, levels)
-        if best is None or not self.moving:
-            return best and best._replace(outcome=Outcome(Status.CONVERGED, 0))
-        size = len(best.residuals) + len(x)
-
-        def residuals(move: Array) -> Array:
-            nonlocal latest
-            if latest is None or not np.array_equal(latest.x, x + move):
-                latest = self.at(x + move, levels)
-            return np.full(size, math.inf) if latest is None else np.append(latest.residuals, hold * move)
-
-        def jacobian(move: Array) -> Array:  # it is asked for at each place that is accepted
-            nonlocal best
-            assert latest is not None
-            best = latest
-            return np.vstack([self.slopes(best), hold * np.eye(len(x))])
-
-        # SciPy moves a start off its bounds, and then takes that small move as the first radius.
-        margin = np.minimum(AT_BOUND, np.ptp(self.bounds, axis=0) / 4)
-        x = np.clip(x, self.bounds[0] + margin, self.bounds[1] - margin)
-        if not np.isfinite(residuals(np.zeros(len(x)))).all():
+    def descend(
+        self,
+        x: Array,
+        steps: int,
+        tol: float,
+        levels: int | None = None,
+        hold: float = 0.0,
+        known: Sequence[Optimum] = (),
+    ) -> Optimum | None:
+        """The optimum that is downhill from x; None if the trajectory blows up there. See `_Descent`."""
+        latest = self._latest
+        is_known = latest is not None and latest[:2] == (self.objective, levels) and latest[2].x is x
+        if (start := latest[2] if latest and is_known else self.at(x, levels)) is None:
             return None
+        descent = _Descent(self, x, tol, levels, hold, known)
         with np.errstate(all="ignore"):
-            found = scipy.optimize.least_squares(
-                residuals,
-                0 * x,
-                jacobian,
-                self.bounds - x,
-                ftol=tol,
-                xtol=ROUNDING,
-                gtol=EPS,
-                max_nfev=steps + 1,
-            )
-        report.current().steps += found.nfev - 1
-        status = Status.CONVERGED if self._is_settled(best) else Status.STALLED if found.status else Status.OUT_OF_STEPS
-        return best._replace(outcome=Outcome(status, found.nfev - 1))
+            found, outcome = damped_newton(lambda place: _TrustStep(descent, place), start, steps)
+            if outcome.status is Status.OUT_OF_STEPS and _TrustStep(descent, found).is_last(0):
+                outcome = outcome._replace(status=Status.CONVERGED)
+        self._latest = (self.objective, levels, found)
+        return found._replace(outcome=outcome)
 
     def grown(self, x: Array, steps: int) -> Array:
         """x after fitting ever more of the readings, earliest first. An oscillation then never slips by a cycle."""
         needs = np.sort(self.needs)
-        count = max(math.ceil(FIRST_HORIZON * len(needs)), READINGS_EACH * self.count)
+        count = self.first_horizon
         hold = HELD / math.sqrt(len(needs))
         for _ in range(HORIZONS):
-            if count >= len(needs) and self.at(x) is not None:
+            if count >= len(needs) and self.stepper.run(self._parameters(x), self.guess, 0).levels >= needs[-1]:
                 break
             levels = int(needs[min(count, len(needs)) - 1])
             found = self.descend(x, min(steps, HORIZON_STEPS), HORIZON_TOLERANCE, levels, hold)
