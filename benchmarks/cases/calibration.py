@@ -35,7 +35,9 @@ def pendulum():
     seen = np.sort(np.random.default_rng(0).choice(table[table["run"] == 0], 150, replace=False), order="t")
     equation = Equation("theta_tt = a*sin(theta) - b*theta_t", unknowns(a=50, b=0.1))
     axis = Axis(0, seen["t"].max(), 917, accuracy=4)
-    return Problem(equation, axis, seen["t"], seen["theta"][:, None], lambda ca, u, v, a, b: [v, a * ca.sin(u) - b * v], 12)
+    return Problem(
+        equation, axis, seen["t"], seen["theta"][:, None], lambda ca, u, v, a, b: [v, a * ca.sin(u) - b * v], 12
+    )
 
 
 def lynx_and_hare():

@@ -1,11 +1,24 @@
 """The same problem under another scheme, by which the error of its own is judged."""
 
+import math
 from collections.abc import Callable, Collection
 
+import numpy as np
+
+from pilr._types import Array
 from pilr.bases import Basis, Grid
 from pilr.bases.axis import MAX_ACCURACY
 from pilr.discrete.equations import Discretiser
+from pilr.discrete.gridrows import highest_orders
 from pilr.discrete.system import System
+from pilr.linalg.matrices import row_norms
+
+#: The guess at a scheme's error reads this many nodes, which the golden ratio spreads evenly.
+SAMPLED = 512
+GOLDEN = (math.sqrt(5) - 1) / 2
+#: The leading error factors of one-sided stencils; and of centred ones, with an even or an odd derivative at nodes.
+ONE_SIDED = 1 / 2
+CENTRED = (1 / 12, 1 / 6)
 
 
 def on_basis(system: System, basis: Basis) -> System:
@@ -37,3 +50,35 @@ def more_accurate(system: System, axes: Collection[str]) -> System | None:
         except ValueError:
             system.shared[key] = None
     return system.shared[key]
+
+
+def rough_error(system: System, w: Array) -> Array:
+    """For each field on a whole grid, a generous guess at the scheme's RMS error, from differences of w alone.
+
+    A stencil of accuracy q errs by a share of the q-th difference. That changes the equation's rates, and so moves w by
+    the same share of t w_t, which is its change since the start.
+    """
+    grid = system.basis
+    assert isinstance(grid, Grid) and grid.mask is None
+    fields = w.reshape(system.fields, -1)
+    sample = (np.arange(min(SAMPLED, grid.size)) * GOLDEN % 1 * grid.size).astype(int)
+    axes = list(grid.axis.values())
+    strides = [math.prod(grid.shape[k + 1 :]) for k in range(len(axes))]
+    room = np.array([axis.size - axis.accuracy - 2 for axis in axes])
+    if room.min() < 0:
+        return np.full(len(fields), np.inf)
+    index = np.minimum(np.unravel_index(sample, grid.shape), room[:, None])
+    first = strides @ index
+    orders = np.max([highest_orders(term.form) for term in system.terms[: system.equations]], axis=0)
+    total = np.zeros(len(fields))
+    for k, axis in enumerate(axes):
+        time = k if system.layout.time is None else system.layout.time
+        nodes = first + strides[k] * np.arange(axis.accuracy + 1)[:, None]
+        weights = np.array([(-1) ** j * math.comb(axis.accuracy, j) for j in range(axis.accuracy + 1)])
+        now, later = weights @ fields[:, nodes], weights @ fields[:, nodes + strides[time]]
+        ends = axes[time].ends
+        elapsed = (ends[index[time]] - ends[0]) / (ends[index[time] + 1] - ends[index[time]])
+        is_one_sided = axis.scheme in ("forward", "backward")
+        factor = ONE_SIDED if is_one_sided else CENTRED[int(orders[k] % 2 and axis.scheme == "central")]
+        total += factor * (row_norms(now) + row_norms((later - now) * elapsed)) / math.sqrt(len(sample))
+    return total

@@ -9,7 +9,7 @@ import numpy as np
 import sympy
 
 from pilr._kernels.tape import CODES, Tape
-from pilr.equation.functions import PRIMITIVES, Expr, Group
+from pilr.equation.functions import PRIMITIVES, Abs, Expr, Group, Positive
 from pilr.equation.lowering import Differencing, Lowering
 from pilr.equation.scope import Atom, Scope
 
@@ -80,6 +80,8 @@ class _Recorder:
             return 1, len(self.constants) - 1
         if isinstance(e, Group):
             return self.record(e.args[0])
+        if isinstance(e, Positive):
+            return self.record(Group(e.args[0] + Abs(e.args[0])) / 2)
         if e.is_Add:
             minus = [term for term in e.args if term.is_Mul and term.args[0] == -1]
             total = self.fold("add", [term for term in e.args if term not in minus], 0)

@@ -38,6 +38,13 @@ class Group(sympy.Function):
         return sympy.S.One
 
 
+class Positive(sympy.Function):
+    """max(x, 0), as the base of a power. Where it is zero so is that power's slope, so its own needs no step."""
+
+    def fdiff(self, argindex: int = 1) -> Expr:
+        return sympy.S.One
+
+
 _OWN = {"abs": Abs, "sign": Sign, "exp": Exp}
 #: The SymPy function behind each one-argument operation of a tape.
 PRIMITIVES: dict[str, Any] = {name: _OWN.get(name) or getattr(sympy, name) for name in list(OPERATIONS)[5:]}

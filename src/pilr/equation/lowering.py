@@ -9,7 +9,7 @@ import sympy
 
 from pilr._checks import closest
 from pilr.equation import steps, syntax
-from pilr.equation.functions import FUNCTIONS, Abs, Expr, Group, Sign
+from pilr.equation.functions import FUNCTIONS, Expr, Group, Positive, Sign
 from pilr.equation.notation import SOLE_AXIS
 from pilr.equation.scope import Atom, Scope, split_derivative
 
@@ -17,7 +17,8 @@ from pilr.equation.scope import Atom, Scope, split_derivative
 FluxAccuracy: TypeAlias = tuple[int, ...]
 #: A power above this keeps its base whole. A square of each factor overflows no sooner than the fit's own squares.
 OPENED_POWER = 2
-#: Added to the base in the slopes of a power with an unknown exponent, so that both are zero where the base is.
+#: A power with an unknown exponent is zero where its base is not positive, as rounding may leave a field that starts at
+#: zero. This is added to the base in its slopes, so that they are zero there too.
 ZERO_BASE = sympy.Float(1e-300)
 KNOWN = ("constant", "varying")
 
@@ -130,7 +131,8 @@ class Lowering:
         if isinstance(operator, ast.Div):
             return sympy.nan if b.is_zero else a / b
         if not b.is_number:
-            return a**b
+            unknowns = [s for s in self.symbols_in(b, *KNOWN) if self.atoms[s].name in self.scope.unknown]
+            return (Positive(a) if unknowns and not a.is_number else a) ** b
         if a.is_number:
             with np.errstate(all="ignore"):
                 return sympy.Float(float(np.power(float(a), float(b))))
@@ -257,9 +259,9 @@ class Lowering:
                 return sympy.S.One
             if e.is_Mul:
                 return sympy.Mul(*e.args[:k], *e.args[k + 1 :])
-            if e.is_Pow and any(self.atoms[s].name in self.scope.unknown for s in self.symbols_in(e.exp, *KNOWN)):
-                base = Group(e.base) + ZERO_BASE
-                return e * sympy.log(Abs(base)) if k else e.exp * e / base
+            if e.is_Pow and isinstance(e.base, Positive):
+                base = e.base + ZERO_BASE
+                return e * sympy.log(base) if k else e.exp * e / base
             if e.is_Pow:
                 return e * sympy.log(e.base) if k else e.exp * e.base ** (e.exp - 1)
             return e.fdiff(1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,13 @@ RUN_OFF = 30
 UNBOUNDED = 3
 #: Warnings name the line that called `fit`, which is this many frames up.
 CALLER = 4
+
+
+class Doubts(NamedTuple):
+    """What the search for an optimum has left open."""
+
+    rivals: Sequence[Array] = ()  # other values of the unknowns that fit as well
+    unexplained: float = 0.0  # the share of the data's variance, if it is large and the starts ended far apart
 
 
 def _check_steepness(posterior: Posterior) -> None:
@@ -110,7 +118,7 @@ def _undetermined(names: Sequence[str]) -> str:
     )
 
 
-def check_unknowns(posterior: Posterior, rivals: Sequence[Array]) -> None:
+def check_unknowns(posterior: Posterior, doubts: Doubts) -> None:
     """Reports the unknowns that the data do not determine or bound, and other values that fit as well."""
     specs = posterior.objective.system.unknowns
     if not specs.size:
@@ -123,14 +131,19 @@ def check_unknowns(posterior: Posterior, rivals: Sequence[Array]) -> None:
     is_far = (np.abs(theta) > RUN_OFF * np.abs(specs.start)) & (specs.start != 0) & specs.is_number
     for j in np.flatnonzero(is_far & np.isfinite(widths) & (widths > UNBOUNDED * np.abs(theta))):
         messages.append(
-            f"the data set no limit on {str(names[j])!r}, which ran from {specs.start[j]:.3g} to {theta[j]:.3g}; give it "
-            "bounds, or drop its term"
+            f"the data set no limit on {str(names[j])!r}, which ran from {specs.start[j]:.3g} to {theta[j]:.3g}; "
+            "give it bounds, or drop its term"
         )
-    for rival in [] if groups else rivals[:1]:
+    for rival in [] if groups else doubts.rivals[:1]:
         values = ", ".join(f"{name} = {value:.4g}" for name, value in zip(names, rival))
         messages.append(
             f"a second optimum fits the data equally well: {values}. The error bars hold for the first alone; choose "
             "between them with bounds"
+        )
+    if doubts.unexplained:
+        messages.append(
+            f"the starts led to different optima, and the best leaves {doubts.unexplained:.0%} of the data's variance, so "
+            "a better one may exist. Start the unknowns nearer, or check the equation"
         )
     for message in messages:
         report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)

@@ -1,6 +1,7 @@
 """Whether a self-tuned fit's error bars can be trusted: its residuals are noise, and its grid is fine enough.
 
 Both checks ask how the fit would move if the equation were a little different, which takes one solve with its factor.
+A linear fit is often faster than that solve, so it is screened first.
 """
 
 import math
@@ -14,24 +15,26 @@ from pilr import report
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import as_matrix
-from pilr.discrete.accuracy import more_accurate
+from pilr.discrete.accuracy import more_accurate, rough_error
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning
 from pilr.inference import unknowns
-from pilr.inference.objective import LEAST_NOISE
 from pilr.inference.posterior import Posterior
-from pilr.inference.residuals import correlations
 from pilr.linalg.matrices import row_norms, span
 
 #: How often each of the two tests on the residuals may fire on a true equation with independent noise.
 FALSE_ALARMS = 0.003
 #: The test on the equation's terms is made once neighbours correlate by this many standard errors, if it leaves that
-#: many degrees of freedom.
+#: many degrees of freedom. In a linear fit it would cost more than all the rest, so it waits for more, on a small basis.
 SUGGESTIVE = 1.0
 LEAST_FREEDOM = 4
+SUGGESTIVE_IF_LINEAR = 1.5
+SMALL_BASIS = 20_000
 #: The grid is too coarse if its error moves an unknown by this many standard errors, or the fitted values by that many.
 UNKNOWN_SHIFT = 1.0
 VALUE_SHIFT = 2.0
+#: A fit that is right to this share of the data's size, or of an unknown's value, needs no error bars.
+PRECISE = 1e-5
 #: Warnings name the line that called `fit`, which is this many frames up.
 CALLER = 4
 
@@ -75,12 +78,21 @@ def _chance_of_terms(posterior: Posterior) -> float:
 
 
 def _contradiction(posterior: Posterior) -> str | None:
-    found = correlations(posterior.objective, posterior.estimate)
-    if not found or (worst := max(found, key=lambda one: one.score)).score < SUGGESTIVE:
+    found = posterior.correlations
+    worst = max(found, key=lambda one: one.score, default=None)
+    bar = SUGGESTIVE
+    if posterior.objective.is_linear:
+        bar = SUGGESTIVE_IF_LINEAR if posterior.objective.system.width <= SMALL_BASIS else math.inf
+    if worst is None:
         return None
     if len(found) * scipy.special.ndtr(-worst.score) < FALSE_ALARMS:
         evidence = f"neighbouring residuals correlate by {worst.size:.2f}"
-    elif posterior.problem.system.size and posterior.hyper.nu and _chance_of_terms(posterior) < FALSE_ALARMS:
+    elif (
+        worst.score > bar
+        and posterior.problem.system.size
+        and posterior.hyper.nu
+        and _chance_of_terms(posterior) < FALSE_ALARMS
+    ):
         evidence = "other factors on its terms would fit much better"
     else:
         return None
@@ -128,14 +140,27 @@ def _shifts(posterior: Posterior, axes: Collection[str]) -> dict[str, float]:
         shifts["the fit"] /= math.sqrt(max(posterior.freedoms.sum(), 1))
     widths = row_norms(posterior.theta_root)
     for name, part in system.unknowns.slices.items():
-        if system.unknowns.is_number[part.start] and widths[part.start] > 0:
+        if system.unknowns.is_number[part.start] and abs(move[part.start]) > PRECISE * abs(theta[part.start]):
             shifts[repr(name)] = abs(move[part.start]) / widths[part.start]
     return shifts
 
 
+def _is_clearly_fine(posterior: Posterior) -> bool:
+    objective = posterior.objective
+    grid = objective.system.basis
+    assert isinstance(grid, Grid)
+    if not objective.is_linear or grid.mask is not None or any(one.field is None for one in objective.measurements):
+        return False
+    errors = rough_error(objective.system, posterior.estimate.w)
+    weighted = (
+        errors[m.field] * objective.units.weight(k) for k, m in enumerate(objective.measurements) if m.summary.n
+    )
+    return bool(max(weighted) < VALUE_SHIFT * math.sqrt(posterior.misfit / objective.n))
+
+
 def _coarseness(posterior: Posterior) -> str | None:
     system = posterior.objective.system
-    if not system.is_on_nodes:
+    if not system.is_on_nodes or _is_clearly_fine(posterior):
         return None
     axes = system.basis.axes
     shifts = _shifts(posterior, axes)
@@ -151,11 +176,17 @@ def _coarseness(posterior: Posterior) -> str | None:
 
 
 def check_error_bars(posterior: Posterior) -> None:
-    """A coarse grid leaves its mark on the residuals too, so it is named first. Data without noise have no bars."""
+    """A coarse grid leaves its mark on the residuals too, so it is named first."""
     objective = posterior.objective
-    if math.sqrt(posterior.misfit) > LEAST_NOISE * objective.size and (
-        message := _coarseness(posterior) or _contradiction(posterior)
-    ):
+    message = None
+    if objective.system.unknowns.size and objective.n - posterior.freedoms.sum() < 0.5:
+        message = (
+            f"the fit passes through all {objective.n} readings, so they do not show their noise, and the error bars "
+            "mean little. Add readings, or fix some unknowns or initial values"
+        )
+    elif math.sqrt(posterior.misfit) > PRECISE * objective.size:
+        message = _coarseness(posterior) or _contradiction(posterior)
+    if message:
         report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
 
 

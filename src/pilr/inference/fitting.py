@@ -10,11 +10,11 @@ import numpy as np
 import scipy.optimize
 
 from pilr import report
-from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.system import System
 from pilr.errors import InconsistentError
 from pilr.inference import adam, classical
+from pilr.inference.checks import Doubts
 from pilr.inference.gauss_newton import GaussNewton
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
@@ -72,7 +72,7 @@ class Fit(NamedTuple):
     itinerary: Itinerary | None
     outcome: Outcome | None = None
     is_classical: bool = False  # least squares over exact solutions
-    rivals: Sequence[Array] = ()  # other values of the unknowns that fit as well
+    doubts: Doubts = Doubts()
     is_relaxed: bool = False
 
     @property
@@ -87,6 +87,13 @@ class Fit(NamedTuple):
 def _is_same(hyper: Hyperparameters, other: Hyperparameters) -> bool:
     is_near = other.xi / SAME_XI <= hyper.xi <= SAME_XI * other.xi
     return is_near and (hyper.nu, hyper.order) == (other.nu, other.order)
+
+
+def _lowered(hyper: Hyperparameters, objective: Objective, at: Estimate) -> Hyperparameters:
+    """With an xi at which the norm is no larger than the misfit."""
+    v = objective.units.to_v(at.w)
+    largest = objective.misfit(v, at.theta) / (objective.roughness(v, hyper.order) or math.inf)
+    return hyper._replace(xi=min(hyper.xi, largest or hyper.xi))
 
 
 def _better(first: Fit, later: Fit) -> Fit:
@@ -202,15 +209,12 @@ class Fitter:
 
     @report.stage("tuning")
     def _likeliest(self, objective: Objective, candidates: Candidates, estimate: Estimate | None) -> Hyperparameters:
-        return Tuner(self._linearize(objective, estimate), self.tick).tune(candidates).hyper
-
-    def _rough(self, hyper: Hyperparameters, objective: Objective, start: Estimate, may_lower: bool) -> Estimate:
-        """A loose search. Unknowns would lower the norm too, so it may not outweigh the data."""
-        if may_lower:
-            v = objective.units.to_v(start.w)
-            largest = objective.misfit(v, start.theta) / (objective.roughness(v, hyper.order) or 1.0)
-            hyper = hyper._replace(xi=min(hyper.xi, largest or hyper.xi))
-        return self.given(hyper, objective, start, tol=ROUGH_TOLERANCE).posterior.estimate
+        """On the curved variety of a nonlinear ODE, the norm's tangent says far more about the few free values than
+        the norm itself does. So there it is kept from outweighing the data."""
+        hyper = Tuner(self._linearize(objective, estimate), self.tick).tune(candidates).hyper
+        system = objective.system
+        is_curved = not system.is_linear and len(system.basis.axes) == 1 and hyper.nu == math.inf
+        return _lowered(hyper, objective, estimate) if is_curved and estimate and candidates.xi is None else hyper
 
     def _marginal(self, hyper: Hyperparameters, objective: Objective, candidates: Candidates, start: Estimate) -> Fit:
         """The unknowns and xi in turn, both by marginal likelihood."""
@@ -238,7 +242,8 @@ class Fitter:
         is_marginal = candidates.xi is None and objective.system.unknowns.size > 0
         for _ in range(RETUNINGS):
             before = estimate
-            estimate = self._rough(hyper, objective, before, is_marginal)
+            rough = _lowered(hyper, objective, before) if is_marginal else hyper  # or the norm would drag the unknowns
+            estimate = self.given(rough, objective, before, tol=ROUGH_TOLERANCE).posterior.estimate
             if np.linalg.norm(estimate.w - before.w) < SMALL_MOVE * np.linalg.norm(
                 units.stretch(units.to_v(estimate.w))
             ):
@@ -265,28 +270,25 @@ class Fitter:
             return None
         if (freedom := classical.few_free_values(objective, lambda: self._start(math.inf))) is None:
             return None
-        exact = Hyperparameters(0.0, math.inf, candidates.orders[0] if len(candidates.orders) == 1 else 0)
 
         def polished(objective: Objective, start: Estimate) -> Fit:
-            hyper = classical.faint_norm(objective, start, max(candidates.orders)) if freedom.spurious else exact
-            return self.given(hyper, objective, start)
+            return self.given(classical.weights(objective, freedom, start, candidates.orders), objective, start)
 
         if (shot := self._shot) is None:
             fit = polished(objective, self._curve(math.inf))
         else:
             objective = objective.changed(units=objective.units._replace(trust=shot.trust))
-            is_optimum = shot.is_exact and not freedom.spurious
-            fit = self._at_optimum(exact, objective, shot) if is_optimum else polished(objective, shot.estimate)
-            fit = fit._replace(rivals=shot.rivals)
+            hyper = classical.weights(objective, freedom, shot.estimate, candidates.orders)
+            is_optimum = shot.is_exact and hyper[:2] == (0, math.inf)
+            fit = self._at_optimum(hyper, objective, shot) if is_optimum else polished(objective, shot.estimate)
+            fit = fit._replace(doubts=shot.doubts)
             if not (shot.is_trusted and fit.converged) and (start := self._curve_if_finite()):
                 with contextlib.suppress(ValueError):
                     fit = _better(fit, polished(objective, start))
         if freedom.values and fit.posterior.factor.trace() < freedom.values - 0.5:
             report.note("the data do not determine every initial value, so the norm serves as their prior")
             return None
-        if freedom.spurious:
-            report.note("a faint norm keeps out the modes that only the scheme has")
-        return self._reweighted(fit, polished)._replace(is_classical=True, rivals=fit.rivals)
+        return self._reweighted(fit, polished)._replace(is_classical=True, doubts=fit.doubts)
 
     def _reweighted(self, fit: Fit, refit: Callable[[Objective, Estimate], Fit]) -> Fit:
         """Measurements are first trusted alike, and then each according to its own noise."""
@@ -302,13 +304,18 @@ class Fitter:
     @report.stage("tuning")
     def tuned(self, candidates: Candidates) -> Fit:
         """The fit at the likeliest of the candidates."""
-        if fit := self._classical(candidates):
-            return fit
+        plain = self._classical(candidates)
+        if plain and (plain.converged or (self._shot and self._shot.is_exact)):
+            return plain
+        fit = self._with_prior(candidates)
+        return fit if fit.converged or not plain else plain
+
+    def _with_prior(self, candidates: Candidates) -> Fit:
         fit = self._tuned(self.objective, candidates, None)
         estimate = fit.posterior.estimate
         if candidates.nu is None:
             problem = self._linearize(self.objective, estimate)
-            if hyper := relax(problem, candidates, fit.posterior.hyper, estimate, self.tick):
+            if hyper := relax(problem, candidates, fit.posterior, self.tick):
                 hyper = hyper._replace(is_marginal=fit.posterior.hyper.is_marginal)
                 return self.given(hyper, self.objective, estimate)._replace(is_relaxed=True)
         if fit.posterior.hyper.nu < math.inf:

@@ -27,6 +27,8 @@ ROUNDING = 1e-15
 CORRECTED = 10
 IGNORED = 100
 FEASIBLE = 1e4
+#: So does one under this if it has stopped halving, since it is then the error of the solves.
+STAGNANT = 1e7
 #: A step from on the variety must come back to within this share of its own terms, or the objective falls by cheating.
 NEAR = 1e-6
 #: Up to this many corrections, while each leaves under this share of the last one's error. With a finite nu they stop
@@ -93,6 +95,9 @@ class FitStep(Step[Estimate]):
     def judge(self, before: "Progress", tol: float, may_be_last: bool) -> "Progress":
         """Sets the merit and the test of convergence, which depend on the steps before."""
         self.pressure = before.pressure
+        if not self.is_feasible and before.violation / 2 < self.violation <= STAGNANT * self.rounding:
+            self.rounding = self.violation
+            self.is_feasible = True
         if self.hyper.nu == math.inf and self.violation > PRESSURE * IGNORED * self.rounding:
             price = max(PRESSURE * (self.aim - self.now), LEAST_PRESSURE * self.now * (not self.is_feasible))
             self.pressure = max(self.pressure, price / self.violation)
@@ -103,7 +108,7 @@ class FitStep(Step[Estimate]):
         self.previous_gain = before.gain
         self.tol = tol
         self.may_be_last = may_be_last
-        return Progress(before.steps + 1, self.pressure, self.gain)
+        return Progress(before.steps + 1, self.pressure, self.gain, self.violation)
 
     def _norms(self, v: Array, theta: Array) -> float:
         move = theta - self.start.theta
@@ -172,6 +177,7 @@ class Progress(NamedTuple):
     steps: int = 0
     pressure: float = 0.0
     gain: float = 0.0
+    violation: float = math.inf
 
 
 class GaussNewton:

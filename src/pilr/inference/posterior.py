@@ -12,8 +12,9 @@ from pilr.discrete.known import Expansion
 from pilr.equation import Unknown
 from pilr.inference import unknowns
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
+from pilr.inference.residuals import Correlation, correlations
 from pilr.linalg.contract import Factor
-from pilr.linalg.matrices import row_norms
+from pilr.linalg.matrices import reciprocal, row_norms
 
 #: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
 #: data narrow it by less than this factor.
@@ -22,6 +23,8 @@ NARROWED = 10
 #: It is undetermined if lowering xi by this factor widens it by that one, which is nearly the full square root.
 LOWERED = 1e-8
 WIDENED = 1e3
+#: Two of those act together if they correlate by this much.
+TOGETHER = 0.5
 
 
 class Band(Expansion):
@@ -40,7 +43,7 @@ class Posterior:
     The objective is linearised at the `anchor`, which is the estimate or a last short step before it.
     """
 
-    _CACHES = ("problem", "factor", "reduced")
+    _CACHES = ("problem", "factor", "reduced", "correlations")
 
     def __init__(
         self, objective: Objective, hyper: Hyperparameters, estimate: Estimate, anchor: Estimate | None = None
@@ -88,19 +91,21 @@ class Posterior:
 
         # The norm of the field says something about theta too. An unknown counts as undetermined if the data add
         # little to that, and if what they add vanishes with xi.
-        def widths(hyper: Hyperparameters, with_data: bool) -> Array:
+        def widths(hyper: Hyperparameters, with_data: bool) -> tuple[Array, Array]:
             v = self.objective.units.to_v(w)
             R = unknowns.reduce(self.problem, self.problem.factor(hyper), hyper, w, v, with_data).R
             other, free = unknowns.covariance_root(R, penalty)
-            return np.where(free.diagonal(), np.inf, row_norms(other))
+            return np.where(free.diagonal(), np.inf, row_norms(other)), free
 
         scale = (self.misfit + hyper.xi * self.roughness) / self.objective.n
         weak = specs.is_number & (row_norms(root) * math.sqrt(scale) > VAGUE * np.abs(theta))
         if weak.any():
-            weak &= NARROWED * row_norms(root) > widths(hyper, False)
+            weak &= NARROWED * row_norms(root) > widths(hyper, False)[0]
         if weak.any():
-            weak &= widths(hyper._replace(xi=LOWERED * hyper.xi), True) > WIDENED * row_norms(root)
-            lost = lost | np.diag(weak)
+            lowered, free = widths(hyper._replace(xi=LOWERED * hyper.xi), True)
+            weak &= lowered > WIDENED * row_norms(root)
+            unit = root * reciprocal(row_norms(root))[:, None]
+            lost = lost | (np.outer(weak, weak) & (free | (np.abs(unit @ unit.T) > TOGETHER)))
         return root, lost
 
     def _variances(self, rows: Matrix, sensitivity: Array | None = None) -> Array:
@@ -121,11 +126,15 @@ class Posterior:
         ends = np.cumsum([len(measurement.values) for measurement in measurements])
         return np.array([part.sum() for part in np.split(self._variances(design, sensitivity), ends[:-1])])
 
+    @functools.cached_property
+    def correlations(self) -> list[Correlation]:
+        return correlations(self.objective, self.estimate)
+
     @property
     def roughness(self) -> float:
         return self.objective.roughness(self.v, self.hyper.order)
 
-    @property
+    @functools.cached_property
     def misfit(self) -> float:
         return self.objective.misfit(self.v, self.estimate.theta)
 

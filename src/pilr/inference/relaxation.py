@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization
-from pilr.inference.residuals import correlations
+from pilr.inference.objective import Hyperparameters, Linearization
+from pilr.inference.posterior import Posterior
 from pilr.inference.tuning import Candidates, Scored, Tuner, best_of
 from pilr.inference.units import term_weights
 
@@ -27,18 +27,19 @@ GIVEN_XI = 4
 
 
 def relax(
-    problem: Linearization, candidates: Candidates, exact: Hyperparameters, fitted: Estimate, tick: Callable[[], object]
+    problem: Linearization, candidates: Candidates, fit: Posterior, tick: Callable[[], object]
 ) -> Hyperparameters | None:
     """A finite nu, if the residuals of the exact fit clearly contradict the equation.
 
     Likelihood alone would drop a true equation that the data do not test, so the noise must fall too.
     """
     objective = problem.objective
+    exact = fit.hyper
     if (
         exact.xi == 0
         or not problem.system.size
-        or math.sqrt(objective.misfit(objective.units.to_v(fitted.w), fitted.theta)) < ROUNDING * objective.size
-        or not any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in correlations(objective, fitted))
+        or math.sqrt(fit.misfit) < ROUNDING * objective.size
+        or not any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in fit.correlations)
     ):
         return None
     before = Tuner(problem, tick).likelihood(exact.order, math.inf).at(exact.xi)

@@ -9,6 +9,7 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array
+from pilr.inference.checks import Doubts
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.residuals import highest_score
 from pilr.inference.shooting import Optimum, Shooting
@@ -24,9 +25,9 @@ CLOSE = 1e-4
 #: Its residuals are white if their neighbours correlate by under this many standard errors, among at least this many.
 WHITE = 1.5
 ENOUGH = 20
-#: The starts that must reach an optimum before it is trusted: with that many white residuals or a close fit; if it is
-#: only plausible; and otherwise. One more is needed for fewer readings.
-HITS = (1, 2, 5)
+#: With that many readings, one start is enough if the fit is plausible, and close or white. Two must agree if it is only
+#: plausible, and three if only white. With fewer readings two must agree, among at least this many.
+FEW_READINGS_STARTS = 10
 #: Random starts differ from the user's by up to these many decades, in turn. Every other one is the best of a few.
 DECADES = (1.0, 1.0, 0.3, 1.0, 2.0)
 SCREENED = 8
@@ -47,14 +48,14 @@ SAME_WEIGHT = 0.02
 
 
 class Shot(NamedTuple):
-    """The best trajectory, on the stated basis. `rivals` are other values of the unknowns that fit as well."""
+    """The best trajectory, on the stated basis."""
 
     estimate: Estimate
     outcome: Outcome
     is_trusted: bool
     is_exact: bool  # whether it solves the stated rows, and no nearby ones
     trust: Array | None
-    rivals: list[Array]
+    doubts: Doubts
 
 
 class Search:
@@ -87,6 +88,8 @@ class Search:
             self.sizes[sized] = 1 / effects[sized]
             self.shooting = Shooting(trajectories, objective, guess, self.sizes)
         self.origin = self.shooting.coordinates(self.start)
+        self.is_ample = objective.n - self.shooting.count >= ENOUGH
+        self.tried = 0
         self.found: list[Optimum] = []
 
     def _random(self, rng: np.random.Generator, decades: float) -> Array:
@@ -112,7 +115,7 @@ class Search:
         for k, decades in zip(range(RANDOM_STARTS), itertools.cycle(DECADES)):
             if shooting.work > WORK or self._is_sensitive():
                 return
-            if k == BEFORE_CURVE and (estimate := self.curve()) is not None:
+            if k == BEFORE_CURVE and self.is_ample and (estimate := self.curve()) is not None:
                 parameters = np.append(estimate.theta, self.trajectories.free_values(estimate.w))
                 yield "the unknowns of that curve", shooting.coordinates(parameters)
             if k % 2:
@@ -122,37 +125,42 @@ class Search:
 
     def _is_sensitive(self) -> bool:
         slopes = [np.linalg.norm(self.shooting.slopes(one)) for one in self.found]
-        return len(slopes) > 1 and min(slopes[:2]) > SENSITIVE
+        return self.is_ample and len(slopes) > 1 and min(slopes[:2]) > SENSITIVE
 
     def _deviance(self, one: Optimum, best: Optimum) -> float:
         """How much less likely one is, as twice the logarithm."""
         return max(self.shooting.objective.n - self.shooting.count, 1) * math.log(one.misfit / best.misfit)
 
     def _best(self) -> Optimum:
-        """Among those that tie, the one that converged nearest the starts."""
+        """Among those that tie, the one that converged nearest the starts, and then the larger."""
         least = min(self.found, key=lambda one: one.misfit)
         tied = [one for one in self.found if self._deviance(one, least) <= TIE]
         count = len(self.theta)
-        return min(tied, key=lambda one: (not one.outcome.converged, np.linalg.norm((one.x - self.origin)[:count])))
+
+        def rank(one: Optimum) -> tuple[bool, float, float]:
+            return not one.outcome.converged, round(np.linalg.norm((one.x - self.origin)[:count]) / TIE), -one.x.sum()
+
+        return min(tied, key=rank)
 
     def _is_trusted(self) -> bool:
         if not self.found or not (best := self._best()).outcome.converged:
             return False
         if not self.shooting.moving:
             return True
-        objective = self.shooting.objective
         hits = sum(self._deviance(one, best) <= TIE for one in self.found)
-        is_ample = objective.n - self.shooting.count >= ENOUGH
-        if best.misfit > PLAUSIBLE:
-            return hits >= HITS[2]
-        estimate = Estimate(best.w, best.parameters, np.empty(0))
-        is_clear = best.misfit < CLOSE or highest_score(objective, estimate) < WHITE
-        return hits >= HITS[not is_clear] + (not is_ample)
+        is_plausible = best.misfit <= PLAUSIBLE
+        if not self.is_ample:
+            return is_plausible and hits >= 2 and self.tried >= FEW_READINGS_STARTS
+        if best.misfit < CLOSE or (is_plausible and hits >= 2):
+            return True
+        is_white = highest_score(self.shooting.objective, Estimate(best.w, best.parameters, np.empty(0))) < WHITE
+        return is_white and (is_plausible or hits >= 3)
 
     def _add(self, name: str, x: Array) -> None:
         known = [one for one in self.found if one.outcome.converged]
         found = self.shooting.descend(x, self.steps, self.tol, known=known)
         self.tick()
+        self.tried += 1
         self.found += [] if found is None else [found]
         ending = "blew up" if found is None else f"{found.outcome.sentence}, leaving {found.misfit:.3g} of the variance"
         report.current().starts.append(f"the trajectory of {name}: {ending}")
@@ -221,10 +229,13 @@ class Search:
         self._add_images(self._best())
         best = self._best()
         rivals = self._rivals(best)
+        is_rugged = best.misfit > PLAUSIBLE and any(self._deviance(one, best) > EQUALLY_GOOD for one in self.found)
+        doubts = Doubts(rivals, best.misfit if is_rugged and not is_trusted else 0.0)
+        is_trusted |= best.outcome.converged and not self.is_ample  # a smooth curve is no guide through so few readings
         best = self._reweighted(best) if reweights else best
         trajectories = self.trajectories
         estimate = Estimate.of(trajectories.on_stated_basis(best.w), trajectories.stated)
         estimate = estimate._replace(theta=best.parameters[: len(self.theta)])
         return Shot(
-            estimate, best.outcome, is_trusted, trajectories.is_exact, self.shooting.objective.units.trust, rivals
+            estimate, best.outcome, is_trusted, trajectories.is_exact, self.shooting.objective.units.trust, doubts
         )

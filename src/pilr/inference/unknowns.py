@@ -20,6 +20,8 @@ from pilr.linalg.matrices import apply, dense, rooted, row_norms, svd, triangle
 
 #: If doubling an unknown moves the rows by under this share of their terms, that is rounding, and it has no effect.
 NO_EFFECT = 1e-13
+#: Free values absorb an unknown if the data see under this share of what it does to the fields, and of their own size.
+ABSORBED = 1e-9
 #: Exact constraints bind an unknown if no v absorbs this share of its effect. They then weigh this many times the rest,
 #: which meets them to ten digits.
 BOUND = 1e-6
@@ -97,6 +99,13 @@ def reduce(
     vectors = np.vstack([directions, v])
     misfit = apply(design, vectors)
     misfit[:-1] += E
+    count = len(problem.system.theta)
+    effects = row_norms(misfit[:count]) / ABSORBED
+    reach = np.maximum(np.abs(problem.system.theta), np.abs(problem.system.unknowns.start))
+    is_absorbed = (effects * math.sqrt(len(v)) < row_norms(directions[:count])) & (
+        effects * reach < problem.objective.size
+    )
+    misfit[:count][is_absorbed] = 0
     misfit *= with_data
     misfit[-1] -= y
     violation = apply(problem.penalty.constraints, vectors) - sides

@@ -269,7 +269,7 @@ class PILR(RegressorMixin, BaseEstimator):
                     )
                     report.warn(message, ConvergenceWarning, stacklevel=2)
                 checks.check_scheme(fit.posterior)
-                checks.check_unknowns(fit.posterior, fit.rivals)
+                checks.check_unknowns(fit.posterior, fit.doubts)
                 if free.is_relaxed:
                     diagnosis.report_relaxation(fit.posterior)
                 elif fit is free and fit.converged and (request.xi is None or request.nu is None):

@@ -83,7 +83,9 @@ class Trajectories:
         twin = stated if keeps_rows and not self.free else self._twin(conditions)
         forward = Forward(twin, time)
         self.system = forward.system
-        self.is_exact = keeps_rows and len(self.system.terms) == len(twin.terms)
+        #: Whether the stated conditions were enough, with no outflow or regularity added.
+        self.is_closed = len(self.system.terms) == len(twin.terms)
+        self.is_exact = keeps_rows and self.is_closed
         self.stepper = Stepper(forward)
 
     def _twin(self, conditions: Sequence[Condition]) -> System:
