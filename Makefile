@@ -7,7 +7,7 @@ INCLUDES = $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 SANITIZE := -Og -g1 -fPIC -pthread -march=native -DPILR_NO_CLONES -D_GLIBCXX_ASSERTIONS -Wno-psabi \
 	-fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test lint bench sanitize fuzz
+.PHONY: demo test lint calibration bench sanitize fuzz
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,10 @@ lint: $(VENV)/built $(VENV)/with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run -Werror cpp/*
+
+# ARGS may be the first seed and the number of problems.
+calibration: $(VENV)/built $(VENV)/with-test
+	OMP_NUM_THREADS=1 $(BIN)/python tests/calibration_problems.py $(ARGS)
 
 # ARGS may be a regular expression that picks cases.
 bench: $(VENV)/built $(VENV)/with-bench

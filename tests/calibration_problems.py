@@ -38,25 +38,29 @@ def pulse(t, start, stop):
 # In the texts, T and U are the units of time and of amount.
 ODES = {
     "decay": Family(
-        "u_t = -k*(u - c)", dict(k=(1, RATE), c=(0.2, AMOUNT)), dict(u=1), 4, lambda t, u, k, c: -k * (u - c)
+        "u_t = -k*(u - c)", {"k": (1, RATE), "c": (0.2, AMOUNT)}, {"u": 1}, 4, lambda t, u, k, c: -k * (u - c)
     ),
     "logistic": Family(
-        "u_t = r*u*(1 - u/K)", dict(r=(1, RATE), K=(1, AMOUNT)), dict(u=0.03), 9, lambda t, u, r, K: r * u * (1 - u / K)
+        "u_t = r*u*(1 - u/K)",
+        {"r": (1, RATE), "K": (1, AMOUNT)},
+        {"u": 0.03},
+        9,
+        lambda t, u, r, K: r * u * (1 - u / K),
     ),
     "gompertz": Family(
         "u_t = r*u*log(K/u)",
-        dict(r=(1, RATE), K=(1, AMOUNT)),
-        dict(u=0.05),
+        {"r": (1, RATE), "K": (1, AMOUNT)},
+        {"u": 0.05},
         5,
         lambda t, u, r, K: r * u * np.log(K / u),
     ),
     "michaelis": Family(
-        "u_t = -V*u/(K + u)", dict(V=(1, FLOW), K=(0.5, AMOUNT)), dict(u=1), 3, lambda t, u, V, K: -V * u / (K + u)
+        "u_t = -V*u/(K + u)", {"V": (1, FLOW), "K": (0.5, AMOUNT)}, {"u": 1}, 3, lambda t, u, V, K: -V * u / (K + u)
     ),
     "chain": Family(
         "u_t = -a*u; v_t = a*u - b*v",
-        dict(a=(2, RATE), b=(0.4, RATE)),
-        dict(u=1, v=0),
+        {"a": (2, RATE), "b": (0.4, RATE)},
+        {"u": 1, "v": 0},
         6,
         lambda t, u, v, a, b: (-a * u, a * u - b * v),
         ("uv", "v"),
@@ -64,8 +68,8 @@ ODES = {
     ),
     "dimer": Family(
         "u_t = -2*a*u^2 + 2*b*v; v_t = a*u^2 - b*v",
-        dict(a=(1, CONTACT), b=(0.3, RATE)),
-        dict(u=1, v=0),
+        {"a": (1, CONTACT), "b": (0.3, RATE)},
+        {"u": 1, "v": 0},
         3,
         lambda t, u, v, a, b: (2 * b * v - 2 * a * u**2, a * u**2 - b * v),
         ("uv", "u"),
@@ -73,8 +77,8 @@ ODES = {
     ),
     "sir": Family(
         "S_t = -b*S*I; I_t = b*S*I - g*I",
-        dict(b=(2, CONTACT), g=(0.5, RATE)),
-        dict(S=1, I=0.01),
+        {"b": (2, CONTACT), "g": (0.5, RATE)},
+        {"S": 1, "I": 0.01},
         12,
         lambda t, S, I, b, g: (-b * S * I, (b * S - g) * I),
         ("SI", "I"),
@@ -82,8 +86,8 @@ ODES = {
     ),
     "seir": Family(
         "S_t = -b*S*I; E_t = b*S*I - E/T; I_t = E/T - g*I",
-        dict(b=(2.5, CONTACT), g=(0.5, RATE)),
-        dict(S=1, E=0, I=0.01),
+        {"b": (2.5, CONTACT), "g": (0.5, RATE)},
+        {"S": 1, "E": 0, "I": 0.01},
         18,
         lambda t, S, E, I, b, g: (-b * S * I, b * S * I - E, E - g * I),
         ("I", "SI"),
@@ -91,29 +95,29 @@ ODES = {
     ),
     "spring": Family(
         "u_tt = -k*u - c*u_t",
-        dict(k=(1, STIFFNESS), c=(0.1, RATE)),
-        dict(u=1, u_t=0.3),
+        {"k": (1, STIFFNESS), "c": (0.1, RATE)},
+        {"u": 1, "u_t": 0.3},
         20,
         lambda t, u, v, k, c: (v, -k * u - c * v),
     ),
     "pendulum": Family(
         "u_tt = -k*U*sin(u/U) - c*u_t",
-        dict(k=(1, STIFFNESS), c=(0.1, RATE)),
-        dict(u=1.5, u_t=0.2),
+        {"k": (1, STIFFNESS), "c": (0.1, RATE)},
+        {"u": 1.5, "u_t": 0.2},
         20,
         lambda t, u, v, k, c: (v, -k * np.sin(u) - c * v),
     ),
     "van der pol": Family(
         "u_tt = m*(1 - (u/U)^2)*u_t - k*u",
-        dict(m=(1, RATE), k=(1, STIFFNESS)),
-        dict(u=1.5, u_t=0.5),
+        {"m": (1, RATE), "k": (1, STIFFNESS)},
+        {"u": 1.5, "u_t": 0.5},
         15,
         lambda t, u, v, m, k: (v, m * (1 - u**2) * v - k * u),
     ),
     "predators": Family(
         "u_t = (a - b*v)*u; v_t = (d*u - c)*v",
-        dict(a=(1, RATE), b=(1, CONTACT), c=(1, RATE), d=(1, CONTACT)),
-        dict(u=2, v=0.5),
+        {"a": (1, RATE), "b": (1, CONTACT), "c": (1, RATE), "d": (1, CONTACT)},
+        {"u": 2, "v": 0.5},
         12,
         lambda t, u, v, a, b, c, d: ((a - b * v) * u, (d * u - c) * v),
         ("uv", "uv", "u"),
@@ -121,31 +125,31 @@ ODES = {
     ),
     "pulses": Family(
         "u_t = a*(heaviside(t - T) - heaviside(t - 2*T) + heaviside(t - 5*T) - heaviside(t - 5.5*T)) - k*u",
-        dict(a=(1, FLOW), k=(0.7, RATE)),
-        dict(u=0.1),
+        {"a": (1, FLOW), "k": (0.7, RATE)},
+        {"u": 0.1},
         9,
         lambda t, u, a, k: a * (pulse(t, 1, 2) + pulse(t, 5, 5.5)) - k * u,
         breaks=(1, 2, 5, 5.5),
     ),
     "bump": Family(
         "u_t = a*exp(-(t/T - 3)^2) - k*u^2",
-        dict(a=(1, FLOW), k=(0.5, CONTACT)),
-        dict(u=0.3),
+        {"a": (1, FLOW), "k": (0.5, CONTACT)},
+        {"u": 0.3},
         10,
         lambda t, u, a, k: a * np.exp(-((t - 3) ** 2)) - k * u**2,
     ),
     "power at zero": Family(
         "u_t = a - k*(u/U)^m",
-        dict(a=(1, FLOW), k=(1, FLOW), m=(1.7, PLAIN)),
-        dict(u=0),
+        {"a": (1, FLOW), "k": (1, FLOW), "m": (1.7, PLAIN)},
+        {"u": 0},
         3,
         lambda t, u, a, k, m: a - k * abs(u) ** m,
         given=("u",),
     ),
     "weibull": Family(
         "u_t = k*(t/T)^m*(c - u)",
-        dict(k=(1, RATE), m=(1.3, PLAIN), c=(1, AMOUNT)),
-        dict(u=0),
+        {"k": (1, RATE), "m": (1.3, PLAIN), "c": (1, AMOUNT)},
+        {"u": 0},
         3,
         lambda t, u, k, m, c: k * t**m * (c - u),
         given=("u",),
@@ -154,12 +158,12 @@ ODES = {
 #: On 0 <= x <= 1, with u = 0 on both sides. The initial value is a factor on sin(pi x) + sin(3 pi x) / 2.
 PDES = {
     "cooling": Family(
-        "u_t = D*u_xx - k*u", dict(D=(0.02, RATE), k=(0.5, RATE)), dict(u=1), 2, lambda u, uxx, D, k: D * uxx - k * u
+        "u_t = D*u_xx - k*u", {"D": (0.02, RATE), "k": (0.5, RATE)}, {"u": 1}, 2, lambda u, uxx, D, k: D * uxx - k * u
     ),
     "fisher": Family(
         "u_t = D*u_xx + r*u*(1 - u/U)",
-        dict(D=(0.02, RATE), r=(2, RATE)),
-        dict(u=0.1),
+        {"D": (0.02, RATE), "r": (2, RATE)},
+        {"u": 0.1},
         3,
         lambda u, uxx, D, r: D * uxx + r * u * (1 - u),
     ),

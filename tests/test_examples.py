@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pilr import AccuracyWarning
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -19,7 +21,8 @@ def test_soil(data):
 
 
 def test_pendulum(data):
-    found = example("pendulum")["fit"](data / "pendulum.csv").params_
+    with pytest.warns(AccuracyWarning, match="contradict"):  # a real bearing has dry friction too
+        found = example("pendulum")["fit"](data / "pendulum.csv").params_
     assert found == {"a": pytest.approx(64.072, rel=0.002), "b": pytest.approx(0.0572, rel=0.1)}
 
 

@@ -90,6 +90,7 @@ def inverse_problem(name, tolerance, options):
 
     def run():
         with warnings.catch_warnings(action="error"):
+            warnings.filterwarnings("ignore", "the grid is too coarse")
             found = PILR(variety, **options).fit(X, y).params_
         np.testing.assert_allclose([found[key] for key in truth], list(truth.values()), tolerance)
         return 0

@@ -119,12 +119,17 @@ def test_a_missing_source_relaxes_nu():
     totals = np.zeros(3)
     for seed in range(3):
         X, y, w = observed_rod(left_out, seed)
-        models = [PILR(rod(0), nu=nu).fit(X, y) for nu in ("auto", np.inf, 0)]
+        with pytest.warns(AccuracyWarning, match="nu was relaxed"):
+            models = [PILR(rod(0)).fit(X, y)]
+        with pytest.warns(AccuracyWarning, match="contradict the equation.*finite nu"):
+            models.append(PILR(rod(0), nu=np.inf).fit(X, y))
+        models.append(PILR(rod(0), nu=0).fit(X, y))
         assert 0 < models[0].nu_ < np.inf
         totals += [np.mean((model.coef_ - w) ** 2) for model in models]
     assert totals[0] < min(totals[1:])
 
 
+@pytest.mark.filterwarnings("ignore:.*nu was relaxed")
 @pytest.mark.parametrize("source", [0, left_out], ids=["true", "relaxed"])
 @pytest.mark.parametrize(
     ("seconds", "metres", "scale", "shift"),
@@ -223,7 +228,8 @@ def test_constraints_that_leave_nothing_or_cannot_hold():
     locked = Variety(Equation("u_tt + u"), Chebyshev("t", (0, 6), 10), Collocation(t))
     with pytest.warns(AccuracyWarning, match="dimension 0"):
         PILR(locked, xi=1e-6, nu=np.inf).fit(t, np.cos(t))
-    assert error(PILR(locked).fit(t, np.cos(t)).predict(t), np.cos(t)) < 1e-3
+    with pytest.warns(AccuracyWarning, match="nu was relaxed"):
+        assert error(PILR(locked).fit(t, np.cos(t)).predict(t), np.cos(t)) < 1e-3
     for basis in (Grid(t=Axis(0, 6, 12, periodic=True)), Fourier("t", (0, 6), 3)):
         with pytest.raises(InconsistentError):
             PILR(Variety(Equation("u_tt = 1"), basis), xi=1e-6, nu=np.inf).fit(t, t)

@@ -114,9 +114,9 @@ def test_parameters_and_their_covariance_match_curve_fit(basis):
 
 def test_bounds_hold():
     X, y, _ = gallery.heat(100, 10).draw(100, 0.01, 0)
-    assert PILR(gallery.heat(100, 10, c=Unknown(0.2, (0, 0.9))).variety, nu=np.inf).fit(X, y).params_ == {
-        "c": pytest.approx(0.9)
-    }
+    with pytest.warns(AccuracyWarning, match="contradict"):
+        model = PILR(gallery.heat(100, 10, c=Unknown(0.2, (0, 0.9))).variety, nu=np.inf).fit(X, y)
+    assert model.params_ == {"c": pytest.approx(0.9)} and "'c' is at its bound" in model.report_.notes[-1]
 
 
 def test_an_eigenvalue_is_bound_by_the_constraints():
@@ -129,6 +129,7 @@ def test_an_eigenvalue_is_bound_by_the_constraints():
     assert model.params_["k"] == pytest.approx(np.pi**2, rel=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:the grid is too coarse")  # the data come from this very grid
 def test_intervals_hold_the_truth():
     grid, hits = Grid(t=Axis(0, 1, 20, scheme="midpoint"), x=Axis(-1, 1, 8, periodic=True)), 0
     variety = Variety(Equation("u_t = c*u_xx", {"c": Unknown(0.05)}), grid)
@@ -147,6 +148,7 @@ def test_intervals_hold_the_truth():
     ],
     ids=["source", "diffusivity"],
 )
+@pytest.mark.filterwarnings("ignore:the grid is too coarse")  # the data come from this very grid
 def test_unknown_fields_lie_inside_their_bands(text, start, truth):
     grid = Grid(t=Axis(0, 2, 60, scheme="midpoint"), x=Axis(0, 1, 24))
     walls = [Condition("u = sin(6*t)", x=0), Condition("u = -t", x=1)]
@@ -165,6 +167,7 @@ def test_unknown_fields_lie_inside_their_bands(text, start, truth):
 
 
 @pytest.mark.parametrize("case", ["product", "no effect", "first level only"])
+@pytest.mark.filterwarnings("ignore:the grid is too coarse")  # the data come from this very grid
 def test_undetermined_parameters_are_reported(case):
     grid = Grid(t=Axis(0, 1, 20, scheme="midpoint"), x=Axis(-1, 1, 10, periodic=True))
     w = Variety(Equation("u_t = 0.1*u_xx - u"), grid).simulate(
@@ -193,6 +196,7 @@ def test_a_field_that_is_never_observed():
     assert model.params_ == pytest.approx({"a": 1, "c": 1.5}, rel=0.05) and error(model.predict(t)[:, 1], v) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:the grid is too coarse")  # the data come from this very grid
 def test_units_do_not_matter():
     X, y, _ = gallery.nonlinear_diffusion(30, 8).draw(80, 0.02, 0)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from sklearn.exceptions import ConvergenceWarning
 
-from pilr import PILR, Axis, Equation, Grid, Unknown, Variety, gallery
+from pilr import PILR, AccuracyWarning, Axis, Equation, Grid, Unknown, Variety, gallery
 
 
 def test_a_linear_fit_names_its_route_and_stages():
@@ -31,7 +31,9 @@ def test_a_linear_fit_names_its_route_and_stages():
 
 def test_a_route_that_was_tried_gives_its_reason():
     t = np.linspace(0, 1, 20)
-    report = PILR(Variety(Equation("u_tt = 900*u"), Grid(t=Axis(0, 1, 90))), nu=np.inf).fit(t, np.exp(-30 * t)).report_
+    variety = Variety(Equation("u_tt = 900*u"), Grid(t=Axis(0, 1, 90)))
+    with pytest.warns(AccuracyWarning, match="too coarse"):
+        report = PILR(variety, nu=np.inf).fit(t, np.exp(-30 * t)).report_
     assert report.route == "frontal-qr" and report.passed_over["stepping"] == "solutions grow too much along the levels"
 
 

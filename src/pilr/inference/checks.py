@@ -142,8 +142,8 @@ def check_unknowns(posterior: Posterior, doubts: Doubts) -> None:
         )
     if doubts.unexplained:
         messages.append(
-            f"the starts led to different optima, and the best leaves {doubts.unexplained:.0%} of the data's variance, so "
-            "a better one may exist. Start the unknowns nearer, or check the equation"
+            f"the starts led to different optima, and the best leaves {doubts.unexplained:.0%} of the data's variance, "
+            "so a better one may exist. Start the unknowns nearer, or check the equation"
         )
     for message in messages:
         report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)

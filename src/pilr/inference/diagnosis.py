@@ -25,7 +25,7 @@ from pilr.linalg.matrices import row_norms, span
 #: How often each of the two tests on the residuals may fire on a true equation with independent noise.
 FALSE_ALARMS = 0.003
 #: The test on the equation's terms is made once neighbours correlate by this many standard errors, if it leaves that
-#: many degrees of freedom. In a linear fit it would cost more than all the rest, so it waits for more, on a small basis.
+#: many degrees of freedom. In a linear fit it would cost more than all the rest, so it needs more, and a small basis.
 SUGGESTIVE = 1.0
 LEAST_FREEDOM = 4
 SUGGESTIVE_IF_LINEAR = 1.5

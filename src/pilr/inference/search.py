@@ -25,8 +25,8 @@ CLOSE = 1e-4
 #: Its residuals are white if their neighbours correlate by under this many standard errors, among at least this many.
 WHITE = 1.5
 ENOUGH = 20
-#: With that many readings, one start is enough if the fit is plausible, and close or white. Two must agree if it is only
-#: plausible, and three if only white. With fewer readings two must agree, among at least this many.
+#: With that many readings, one start is enough if the fit is plausible, and close or white. Two must agree if it is
+#: only plausible, and three if only white. With fewer readings two must agree, among at least this many.
 FEW_READINGS_STARTS = 10
 #: Random starts differ from the user's by up to these many decades, in turn. Every other one is the best of a few.
 DECADES = (1.0, 1.0, 0.3, 1.0, 2.0)
@@ -35,9 +35,6 @@ SCREENED = 8
 RANDOM_STARTS = 24
 BEFORE_CURVE = 6
 WORK = 2e7
-#: If a change by a factor of e would move the residuals by this many times the data's size, the equation is chaotic or
-#: unstable over this span, and no other start will do better.
-SENSITIVE = 1e4
 #: Optima tie if twice their log-likelihoods differ by under the first, and are equally good under the second. They are
 #: the same one if they are also within that many variances of each other, or no ridge of that height lies between.
 TIE = 0.01
@@ -104,16 +101,22 @@ class Search:
         return np.where(x == inside, x, self.origin + rng.random(len(x)) * (inside - self.origin))
 
     def _screened(self, rng: np.random.Generator, decades: float) -> Array:
-        tried = filter(None, (self.shooting.at(self._random(rng, decades)) for _ in range(SCREENED)))
-        return min(tried, key=lambda one: one.misfit).x if (tried := list(tried)) else self._random(rng, decades)
+        tried = [one for _ in range(SCREENED) if (one := self.shooting.at(self._random(rng, decades)))]
+        return min(tried, key=lambda one: one.misfit).x if tried else self._random(rng, decades)
 
     def _starts(self) -> Iterator[tuple[str, Array]]:
         shooting = self.shooting
-        yield "the given starts, over a growing horizon", shooting.grown(self.origin, self.steps)
+        x = shooting.grown(self.origin, self.steps)
+        if shooting.is_chaotic and self.is_ample:
+            report.current().starts.append(
+                "the trajectory of the given starts: too sensitive to reach the last readings"
+            )
+            return
+        yield "the given starts, over a growing horizon", x
         yield "the given starts", self.origin
         rng = np.random.default_rng(0)
         for k, decades in zip(range(RANDOM_STARTS), itertools.cycle(DECADES)):
-            if shooting.work > WORK or self._is_sensitive():
+            if shooting.work > WORK:
                 return
             if k == BEFORE_CURVE and self.is_ample and (estimate := self.curve()) is not None:
                 parameters = np.append(estimate.theta, self.trajectories.free_values(estimate.w))
@@ -122,10 +125,6 @@ class Search:
                 yield "random starts, over a growing horizon", shooting.grown(self._random(rng, decades), self.steps)
             else:
                 yield "random starts", self._screened(rng, decades)
-
-    def _is_sensitive(self) -> bool:
-        slopes = [np.linalg.norm(self.shooting.slopes(one)) for one in self.found]
-        return self.is_ample and len(slopes) > 1 and min(slopes[:2]) > SENSITIVE
 
     def _deviance(self, one: Optimum, best: Optimum) -> float:
         """How much less likely one is, as twice the logarithm."""

@@ -40,12 +40,18 @@ AIMED = 0.1
 FIRST_HORIZON = 1 / 16
 READINGS_EACH = 2
 SHORT_OF_BLOW_UP = 0.8
-HORIZONS = 10
+HORIZONS = 14
+#: A first horizon that cannot be fitted may hold several cycles already, and is cut by this factor.
+SHORTENED = 4
 #: Each horizon takes a few steps, to a loose tolerance. A move by a factor of e costs as much as missing one reading by
 #: this share of the data's size, which holds what the early readings do not determine.
 HORIZON_STEPS = 8
 HORIZON_TOLERANCE = 0.03
 HELD = 0.1
+#: An equation is chaotic if a horizon's trajectory stays about as large as the data, but misses this share of their
+#: variance though a change by a factor of e would move it by that many times their size.
+MISSED = 0.25
+SENSITIVE = 1e3
 
 
 class Optimum(NamedTuple):
@@ -129,7 +135,7 @@ class _TrustStep(Step[Optimum]):
 
 @dataclass
 class _Descent:
-    """One search over some `levels`. It is tied to its `origin` with the weight `hold`, and ends at a `known` optimum."""
+    """One search over some `levels`. The weight `hold` ties it to its `origin`. It ends at a `known` optimum."""
 
     shooting: "Shooting"
     origin: Array
@@ -167,6 +173,8 @@ class Shooting:
         self.bounds = np.arcsinh(self.limits / self.scales)
         #: The values that were stepped so far.
         self.work = 0
+        #: Whether a growing horizon was lost to chaos, so that no initial value could carry a fit further.
+        self.is_chaotic = False
         with np.errstate(all="ignore"):
             design = csr(self.objective.data_rows(Estimate.of(guess, system)).design)
         #: For each row of the data, the number of levels that it needs.
@@ -249,6 +257,7 @@ class Shooting:
         """x after fitting ever more of the readings, earliest first. An oscillation then never slips by a cycle."""
         needs = np.sort(self.needs)
         count = self.first_horizon
+        is_shortened = False
         hold = HELD / math.sqrt(len(needs))
         for _ in range(HORIZONS):
             if count >= len(needs) and self.stepper.run(self._parameters(x), self.guess, 0).levels >= needs[-1]:
@@ -256,6 +265,18 @@ class Shooting:
             levels = int(needs[min(count, len(needs)) - 1])
             found = self.descend(x, min(steps, HORIZON_STEPS), HORIZON_TOLERANCE, levels, hold)
             if found is not None:
+                share = found.misfit * len(needs) / len(found.residuals)
+                self.is_chaotic = bool(MISSED < share < 1 / MISSED and np.linalg.norm(self.slopes(found)) > SENSITIVE)
+                if self.is_chaotic:
+                    break
+                if (
+                    share > MISSED
+                    and not is_shortened
+                    and count == self.first_horizon >= SHORTENED * READINGS_EACH * self.count
+                ):
+                    count //= SHORTENED
+                    is_shortened = True
+                    continue
                 x = found.x
                 count *= 2
                 continue

@@ -59,7 +59,7 @@ def _early(t: Array, y: Array, size: float) -> tuple[float, float, float]:
     lags = t[:count] - t[:count].mean()
     slope = float(lags @ y[:count] / (lags @ lags)) if lags.any() else 0.0
     crossings = np.count_nonzero(np.diff(y > y.mean()))
-    return value, slope, max(crossings, 1) / (np.ptp(t) or 1.0)
+    return value, slope, max(int(crossings), 1) / (float(np.ptp(t)) or 1.0)
 
 
 def initial_guess(objective: Objective, free: Sequence[tuple[str, int]], sizes: Array) -> tuple[Array, Array, Array]:

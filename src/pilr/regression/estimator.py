@@ -88,7 +88,7 @@ class PILR(RegressorMixin, BaseEstimator):
     xi, nu : "auto", number or list
         Numbers rescale nothing; `nu=np.inf` holds the equation exactly. Lists are candidates, and form a product.
         "auto" does not depend on units. It takes xi by marginal likelihood, and nu infinite unless the data clearly
-        contradict the equation.
+        contradict the equation. With unknowns and few free values, as in an ODE, it is plain least squares: xi is 0.
     smoothness : "auto", int or list
         The order of S, which is the identity at 0. "auto" is 0 if xi is given, else the likeliest of 2, 3 and 4.
     radius : float, optional

@@ -1,0 +1,110 @@
+"""The compiled stepper, against the rows themselves and against differences."""
+
+import numpy as np
+import pytest
+
+from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, Unknown, UnknownField, Variety, _native
+from pilr.variety import stepper
+from pilr.variety.trajectories import trajectories_of
+
+UNKNOWNS = {"a": Unknown(0.3), "b": Unknown(1.2)}
+WALLS = [Condition("u = b*sin(pi*x)", t=0), Condition("u = 0", x=0), Condition("u_x = a*t", x=1)]
+
+
+def line(scheme, **options):
+    return Axis(0, 1, 60, scheme=scheme, **options)
+
+
+def stated(text, fields=None, conditions=(), **axes):
+    return Variety(Equation(text, UNKNOWNS, fields), Grid(**axes), conditions=conditions)
+
+
+CASES = {
+    **{
+        f"logistic, {scheme}": stated("u_t = b*u*(1 - u^a)", t=line(scheme))
+        for scheme in ("forward", "backward", "midpoint")
+    },
+    "second order": stated("u_tt = -b*sin(u) - a*u_t + cos(t)", t=line("central")),
+    "bdf2, uneven": stated(
+        "u_t = heaviside(t - a) - b*u^2", t=Axis.from_nodes(np.linspace(0, 1, 50) ** 2, scheme="backward", accuracy=2)
+    ),
+    "algebraic": stated(["u_t = -a*v", "v^3 + v = b*u"], ["u", "v"], t=line("midpoint")),
+    "linear system": stated(["u_t = a*v", "v_t = -b*u"], ["u", "v"], [Condition("u = b", t=0)], t=line("midpoint")),
+    "walls": stated("u_t = a*diff((1 + u^2)*u_x, x)", None, WALLS, t=line("backward"), x=Axis(0, 1, 20)),
+    "time last": stated("u_t = a*u_xx", None, WALLS, x=Axis(0, 1, 20, accuracy=4), t=line("midpoint")),
+    "ring": stated(
+        "u_t + b*u*u_x = a*u_xx",
+        None,
+        [Condition("u = sin(2*pi*x)", t=0)],
+        t=line("midpoint"),
+        x=Axis(0, 1, 25, periodic=True, accuracy=4),
+    ),
+    "disc": stated(
+        "u_t = a*(u_xx + u_yy) - b*u^3",
+        None,
+        [Condition("u = 1 + x", t=0), Condition("u = 1", on="boundary")],
+        t=Axis(0, 1, 8, scheme="backward"),
+        x=Axis(-1, 1, 10),
+        y=Axis(-1, 1, 8),
+        mask=lambda x, y: x**2 + y**2 < 1.1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_runs_solve_the_rows_and_tangents_match_differences(name):
+    variety = CASES[name]
+    twin = trajectories_of(variety.system)
+    theta = np.append([0.305, 1.1], [0.4, -0.2][: len(twin.free)])
+    guess = np.full(variety.n_coefficients, 0.5)
+    w, tangents, levels = twin.stepper.run(theta, guess, len(theta))
+    assert twin.is_exact and levels == twin.stepper.levels
+    assert twin.system.at(theta).violation(w) < 1e-13
+    assert name == "disc" or name == "ring" or variety.system.at(theta[:2]).violation(w) < 1e-13
+    assert twin.free_values(w) == pytest.approx(theta[2:], abs=0.01)
+    for column, step in zip(tangents.T, 1e-6 * np.eye(len(theta))):
+        ahead, behind = (twin.stepper.run(theta + sign * step, guess, 0).w for sign in (1, -1))
+        assert column == pytest.approx((ahead - behind) / 2e-6, rel=1e-5, abs=1e-6)
+    assert twin.stepper.run(theta, guess, 1).tangents[:, 0] == pytest.approx(tangents[:, -1], rel=1e-10)
+
+
+def test_a_blow_up_ends_the_run_there():
+    twin = trajectories_of(stated("u_t = a*b*u^2", t=Axis(0, 2, 200, scheme="midpoint")).system)
+    w, _, levels = twin.stepper.run(np.ones(3), np.ones(201), 3)
+    assert 95 < levels <= 100 and w[50] == pytest.approx(2, rel=1e-3)
+
+
+def test_a_stiff_step_keeps_its_branch():
+    twin = trajectories_of(stated("u_t = -a*u/(b + u)", t=Axis(0, 3, 6, scheme="backward")).system)
+    w, _, levels = twin.stepper.run(np.array([1, 1e-3, 1]), np.ones(7), 0)
+    assert levels == 7 and (w > 0).all() and (np.diff(w) < 0).all()
+
+
+def test_a_smooth_basis_has_a_nearby_twin():
+    twin = trajectories_of(Variety(Equation("u_t = -a*b*u", UNKNOWNS), basis := Chebyshev("t", (0, 1), 12)).system)
+    w = twin.on_stated_basis(twin.stepper.run(np.array([1.0, 2, 3]), np.ones(twin.grid.size), 0).w)
+    assert not twin.is_exact and basis([0.5]) @ w == pytest.approx(3 / np.e, rel=1e-6)
+
+
+def test_what_cannot_be_stepped_has_no_twin():
+    field = Equation("u_t = f", {"f": UnknownField(BSpline("t", (0, 1), 5))})
+    for variety in (
+        Variety(field, Grid(t=line("midpoint"))),
+        stated("u_t = b - a*u", t=Axis(0, 1, 20, periodic=True)),
+        stated("u_t = a*b*u_xx", None, WALLS[:2], t=line("backward"), x=Axis(0, 1, 9)),
+    ):
+        assert trajectories_of(variety.system) is None
+
+
+def test_a_malformed_plan_is_refused():
+    forward = stepper.Forward(CASES["walls"].system, 0)
+    terms, columns = [stepper._stepped(forward, term) for term in forward.system.terms], stepper._columns(forward)
+    far = terms[0]._replace(stencil=terms[0].stencil._replace(term_offset=terms[0].stencil.term_offset + 10**6))
+    for arguments in (
+        ([far], columns, 2),
+        (terms, columns, 1),
+        (terms, columns[:, :3].copy(), 2),
+        (terms, -columns, 2),
+    ):
+        with pytest.raises(ValueError):
+            _native.Stepper(*arguments, False)
