@@ -24,7 +24,7 @@ public:
     const double* row(int i) const { return values_.data() + Index(i) * step_ + below_; }
 
     bool operator==(const Band& other) const {
-        return below_ == other.below_ && reach_ == other.reach_ && values_ == other.values_;
+        return size_ == other.size_ && below_ == other.below_ && reach_ == other.reach_ && values_ == other.values_;
     }
 
     // False if the matrix is singular or not finite. Rows compete for a pivot as if each had the largest entry 1.
@@ -64,6 +64,20 @@ public:
             double* here = x + k * count;
             for (int j = std::min(k + reach_, size_ - 1); j > k; --j) axpy(-row(k)[j], x + j * count, here, count);
             for (Index c = 0; c < count; ++c) here[c] *= inverses_[k];
+        }
+    }
+
+    // The same with the transpose.
+    PILR_INLINE void solve_transposed(double* x, Index count) const {
+        for (int k = 0; k < size_; ++k) {
+            double* here = x + k * count;
+            for (Index c = 0; c < count; ++c) here[c] *= inverses_[k];
+            for (int j = k + 1; j <= std::min(k + reach_, size_ - 1); ++j) axpy(-row(k)[j], here, x + j * count, count);
+        }
+        for (int k = size_ - 1; k >= 0; --k) {
+            double* here = x + k * count;
+            for (int i = k + 1; i <= std::min(k + below_, size_ - 1); ++i) axpy(-row(i)[k], x + i * count, here, count);
+            if (pivots_[k] != k) std::swap_ranges(here, here + count, x + pivots_[k] * count);
         }
     }
 

@@ -11,6 +11,7 @@
 #include "blas.hpp"
 #include "echelon.hpp"
 #include "frontal.hpp"
+#include "levels.hpp"
 #include "lu.hpp"
 #include "modes.hpp"
 #include "products.hpp"
@@ -369,6 +370,56 @@ Term term_of(const py::handle& term) {
             term.attr("is_inertial").cast<std::vector<bool>>()};
 }
 
+void bind_levels(py::module_& m) {
+    py::class_<Levels>(m, "Levels")
+        .def(py::init([](const Sparse& sparse, const Array<Index>& level, const Array<Index>& rank) {
+            const Csr d = checked(sparse);
+            require(level.size() == d.cols && rank.size() == d.cols, "one level and one rank for each column");
+            return released(1, [&](Team&) { return std::make_unique<Levels>(d, level.data(), rank.data()); });
+        }))
+        .def_readonly("head", &Levels::head)
+        .def_property_readonly("row_level",
+                               [](const Levels& levels) { return Array<Index>(levels.rows, levels.row_level.data()); })
+        .def("factor",
+             [](Levels& levels, const Sparse& sparse, double most) {
+                 const Csr d = checked(sparse);
+                 require(d.rows == levels.rows && d.cols == levels.columns, "wrong shape");
+                 return released(1, [&](Team& team) { return levels.factor(d, most, team); });
+             })
+        .def(
+            "sweep",
+            [](const Levels& levels, Array<double> x, const std::optional<Array<double>>& sides, int threads) {
+                require(levels.is_factored(), "the levels are not factored");
+                require(x.ndim() == 2 && x.shape(0) == levels.columns &&
+                            (!sides || sides->size() == levels.rows * x.shape(1)),
+                        "wrong sizes");
+                double* values = x.mutable_data();
+                const double* given = sides ? sides->data() : nullptr;
+                const Index count = x.shape(1);
+                released(threads, [&](Team& team) { levels.sweep(values, given, count, team); });
+            },
+            py::arg().noconvert(), py::arg(), py::arg())
+        .def(
+            "sweep_back",
+            [](const Levels& levels, Array<double> x) {
+                require(levels.is_factored(), "the levels are not factored");
+                require(x.ndim() == 2 && x.shape(0) == levels.columns && x.shape(1), "wrong sizes");
+                double* values = x.mutable_data();
+                const Index count = x.shape(1);
+                released(1, [&](Team&) { levels.sweep_back(values, count); });
+            },
+            py::arg().noconvert());
+    m.def("product", [](const Sparse& sparse, const Array<double>& x) {
+        const Csr a = checked(sparse);
+        require(x.ndim() == 2 && x.shape(0) == a.cols, "wrong shape");
+        const Index count = x.shape(1);
+        Array<double> out({a.rows, count});
+        double* sums = out.mutable_data();
+        released(1, [&](Team&) { product(a, x.data(), count, sums); });
+        return out;
+    });
+}
+
 void bind_stepper(py::module_& m) {
     py::class_<Stepper>(m, "Stepper")
         .def(py::init([](const py::list& listed, const Array<Index>& table, Index parameters, bool is_linear) {
@@ -411,4 +462,5 @@ PYBIND11_MODULE(_native, m) {
     bind_lu(m);
     bind_modes(m);
     bind_stepper(m);
+    bind_levels(m);
 }

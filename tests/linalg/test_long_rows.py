@@ -87,6 +87,6 @@ def test_reduced_routes_take_integrals_across_a_level_and_refuse_those_along_the
             assert itinerary.route.name == reduced
         else:
             assert (
-                itinerary.route.family == "frontal"
+                itinerary.route.name == ("sweep" if nu == np.inf else "frontal-cholesky")
                 and itinerary.passed_over[reduced] == "a measurement spans 100 levels"
             )

@@ -129,8 +129,8 @@ def test_conditions_far_lighter_than_the_equation():
     assert (solved(heavy, y, b)[1], solved(exact, y, b)[1]) == ("frontal-qr", "stepping")
 
 
-@pytest.mark.parametrize(("shrinks", "route"), [(0.0, "reduced"), (0.3, "frontal")])
-def test_a_mask_steps_if_it_does_not_move(shrinks, route):
+@pytest.mark.parametrize(("shrinks", "route"), [(0.0, "stepping"), (0.3, "sweep")])
+def test_a_mask_is_swept_if_it_moves(shrinks, route):
     line = Axis(-1, 1, 12)
     grid = Grid(
         t=Axis(0, 1, 9, scheme="backward"), x=line, y=line, mask=lambda t, x, y: x**2 + y**2 < 0.9 + shrinks * t
@@ -139,7 +139,7 @@ def test_a_mask_steps_if_it_does_not_move(shrinks, route):
     X = grid.nodes[::7]
     y = np.cos(X).sum(axis=1)
     ours, frontal = (PILR(variety, xi=1e-5, nu=np.inf, smoothness=2, solver=s).fit(X, y) for s in ("auto", "frontal"))
-    assert ours.solver_ == route and error(ours.coef_, frontal.coef_) < 1e-8
+    assert ours.report_.route == route and error(ours.coef_, frontal.coef_) < 1e-8
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 9), (9, 3), (64, 64), (2001, 57), (700, 450)])

@@ -43,6 +43,10 @@ VARIETIES = {
     "walls": lambda: Variety(
         Equation("u_t = (1 + x)*u_xx"), Grid(t=Axis(0, 1, 15, scheme="backward"), x=Axis(0, 1, 6)), conditions=WALLS
     ),
+    "varying": lambda: Variety(
+        Equation("u_t = (1 + t)*u_xx + sin(t + x)*u_x + 1"),
+        Grid(t=Axis.from_nodes(np.linspace(0, 1, 12) ** 2, scheme="backward", accuracy=2), x=RING),
+    ),
     "open": lambda: Variety(Equation("u_t = u_xx"), Grid(t=Axis(0, 1, 15, scheme="backward"), x=Axis(0, 1, 6))),
     "torus": lambda: Variety(
         Equation("u_t = 0.1*(u_xx + u_yy) + u_y"),
@@ -114,6 +118,10 @@ ALONE = {
     "stepping": [(name, np.inf) for name in ("explicit", "wave", "walls", "system", "box")] + [("explicit", np.inf, 0)],
     "modal-basis": [(name, np.inf) for name in ("explicit", "advection, time last", "torus", "wide")],
     "modal-kernel": [("explicit", np.inf), ("torus", 1e-3), ("wave", 1e8), ("acoustics", 1e-3), ("wide", 0)],
+    "sweep": [
+        (name, np.inf) for name in ("explicit", "wave", "walls", "system", "box", "torus", "acoustics", "varying")
+    ]
+    + [("explicit", np.inf, 0), ("advection, time last", np.inf)],
     "cyclic": [("explicit", 1e8), ("walls", 1e-3), ("system", 1e-3), ("open", 0)],
     "dense-cholesky": [("spline", 1e-3), ("open", 0)],
     "dense-svd": [("chebyshev", 1e8), ("chebyshev product", np.inf), ("walls", 1e-3), ("chebyshev", np.inf, 0)],

@@ -41,7 +41,7 @@ def test_a_nonlinear_fit_tells_of_its_start_and_steps():
     X, y, _ = (problem := gallery.nonlinear_diffusion(20, 6)).draw(30, random_state=1)
     model = PILR(problem.variety).fit(X, y)
     assert model.report_.steps == model.n_iter_ > 1 and "converged in" in model.report_.outcome
-    assert "smooth curve" in model.report_.starts[0] and "start" in model.report_.stages
+    assert "smooth modes" in model.report_.starts[0] and "start" in model.report_.stages
     with pytest.warns(ConvergenceWarning, match="did not converge in 5 steps"):
         report = PILR(problem.variety, xi=1e-4, nu=1e-2, solver="adam", max_iter=5).fit(X, y).report_
     assert (report.route, report.steps, report.starts) == ("adam", 5, ["w = 0"])

@@ -120,6 +120,7 @@ def test_a_mismatch_is_refused_at_every_accuracy(accuracy):
     ("text", "params", "flux"),
     [("k*u_xx = 2*exp(x)", {"k": Unknown(1)}, "k*u_x/2"), ("diff(u_x^3, x) = 3*exp(3*x)", {}, "u_x")],
 )
+@pytest.mark.filterwarnings("ignore:the grid is too coarse")
 def test_a_neumann_problem_that_takes_newton_steps(text, params, flux):
     def fit(last):
         ends = [Condition(f"{flux} = 1", x=0), Condition(f"{flux} = {last}", x=1)]

@@ -57,10 +57,10 @@ def test_runs_solve_the_rows_and_tangents_match_differences(name):
     twin = trajectories_of(variety.system)
     theta = np.append([0.305, 1.1], [0.4, -0.2][: len(twin.free)])
     guess = np.full(variety.n_coefficients, 0.5)
-    w, tangents, levels = twin.stepper.run(theta, guess, len(theta))
+    w, tangents, levels, _ = twin.stepper.run(theta, guess, len(theta))
     assert twin.is_exact and levels == twin.stepper.levels
-    assert twin.system.at(theta).violation(w) < 1e-13
-    assert name == "disc" or name == "ring" or variety.system.at(theta[:2]).violation(w) < 1e-13
+    assert twin.system.at(theta[:2]).violation(w) < 1e-13
+    assert variety.system.at(theta[:2]).violation(w) < 1e-13
     assert twin.free_values(w) == pytest.approx(theta[2:], abs=0.01)
     for column, step in zip(tangents.T, 1e-6 * np.eye(len(theta))):
         ahead, behind = (twin.stepper.run(theta + sign * step, guess, 0).w for sign in (1, -1))
@@ -70,13 +70,13 @@ def test_runs_solve_the_rows_and_tangents_match_differences(name):
 
 def test_a_blow_up_ends_the_run_there():
     twin = trajectories_of(stated("u_t = a*b*u^2", t=Axis(0, 2, 200, scheme="midpoint")).system)
-    w, _, levels = twin.stepper.run(np.ones(3), np.ones(201), 3)
+    w, _, levels, _ = twin.stepper.run(np.ones(3), np.ones(201), 3)
     assert 95 < levels <= 100 and w[50] == pytest.approx(2, rel=1e-3)
 
 
 def test_a_stiff_step_keeps_its_branch():
     twin = trajectories_of(stated("u_t = -a*u/(b + u)", t=Axis(0, 3, 6, scheme="backward")).system)
-    w, _, levels = twin.stepper.run(np.array([1, 1e-3, 1]), np.ones(7), 0)
+    w, _, levels, _ = twin.stepper.run(np.array([1, 1e-3, 1]), np.ones(7), 0)
     assert levels == 7 and (w > 0).all() and (np.diff(w) < 0).all()
 
 

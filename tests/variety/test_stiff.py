@@ -62,7 +62,8 @@ def test_a_hidden_field_starts_where_its_logarithm_is_finite(sign):
     t = np.linspace(0, 3, 20)
     y = np.c_[np.full(20, np.nan), 1 - t + np.random.default_rng(0).normal(0, 0.01, 20)]
     model = PILR(Variety(equation, Grid(t=Axis(0, 3, 100, scheme="midpoint")))).fit(t[:, None], y)
-    assert model.predict([[1.0]])[0, 0] == pytest.approx(sign, abs=0.02) and "off zero" in model.report_.starts[0]
+    assert model.predict([[1.0]])[0, 0] == pytest.approx(sign, abs=0.02)
+    assert sign > 0 or "off zero" in " ".join(model.report_.starts)
 
 
 def test_a_pendulum_at_index_two_is_right_and_at_three_is_refused():

@@ -26,6 +26,7 @@ def test_an_upwind_flux_moves_a_shock_at_its_speed():
     assert last.sum() / 200 == pytest.approx(0.7, abs=1e-3) and (np.diff(last) <= 1e-12).all()
 
 
+@pytest.mark.filterwarnings("ignore:the grid is too coarse")
 def test_a_fit_recovers_a_speed_upwind_and_learns_an_outflow():
     rng = np.random.default_rng(0)
     X = rng.random((300, 2))

@@ -18,6 +18,19 @@ from pilr.linalg.recurrence import Recurrence, Template, level_and_place
 MOST_PATTERNS = 64
 
 
+def ranks(grid: Grid, time: int, fields: int) -> Array:
+    """An order of the values of a level in which neighbours are near: long axes outermost, rings folded in two, and
+    fields innermost."""
+    indices = np.ix_(*map(np.arange, grid.shape))
+    axes = list(grid.axis.values())
+    rank = np.zeros((), np.int64)
+    for k in sorted(set(range(len(axes))) - {time}, key=lambda k: -axes[k].size):
+        index = indices[k]
+        size = axes[k].size
+        rank = rank * size + (np.minimum(2 * index, 2 * (size - index) - 1) if axes[k].periodic else index)
+    return (grid.flatten(rank) * fields + np.arange(fields)[:, None]).ravel()
+
+
 def _lines(rows: GridRows, axis: int) -> tuple[Array, Array, int] | None:
     """Lines are the rows at one position along the axis. Gives the lines at which the pattern may change, their
     rows, and the number of lines; None unless all have as many rows."""

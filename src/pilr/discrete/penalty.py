@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from pilr._types import Array, Matrix
-from pilr.discrete.levels import recurrence_of
+from pilr.bases import Grid
+from pilr.discrete.levels import ranks, recurrence_of
+from pilr.discrete.modes import level_modes
 from pilr.discrete.system import System
 from pilr.linalg.matrices import csr, scaled
 from pilr.linalg.penalty import Penalty
@@ -24,12 +26,14 @@ class SystemPenalty(Penalty):
         w: Array | None = None,
         weights: Array | None = None,
         scales: Array | None = None,
+        modes: int | None = None,
     ) -> None:
         self.system = system
         self.order = order
         self.w = w
         self.weights = weights
         self.scales = scales
+        self.modes = modes
         self.size = system.width
         self.is_sparse = system.basis.is_local
         if system.is_linear and weights is None and scales is None:
@@ -57,7 +61,7 @@ class SystemPenalty(Penalty):
         """The same constraints, and the work done on them, under another norm."""
         if order == self.order:
             return self
-        other = SystemPenalty(self.system, order, self.w, self.weights, self.scales)
+        other = SystemPenalty(self.system, order, self.w, self.weights, self.scales, self.modes)
         other.shared = self.shared
         return other
 
@@ -96,6 +100,31 @@ class SystemPenalty(Penalty):
     @property
     def ordering(self) -> dict[str, Any]:
         return self.system.ordering if self.is_reused else {}
+
+    @functools.cached_property
+    def _time(self) -> int:
+        return self.system.layout.time or 0
+
+    @property
+    def level_count(self) -> int:  # type: ignore[override]
+        grid = self.system.basis
+        if not (isinstance(grid, Grid) and self.system.is_on_nodes) or grid.wraps(grid.axes[self._time]):
+            return 0
+        return grid.shape[self._time] if len(grid.axes) == 1 or self.system.layout.time is not None else 0
+
+    def levels(self) -> tuple[Array, Array]:
+        grid = self.system.basis
+        assert isinstance(grid, Grid)
+        level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[self._time])
+        return np.tile(level, self.system.fields), ranks(grid, self._time, self.system.fields)
+
+    def level_modes(self, count: int | None) -> Array:
+        grid = self.system.basis
+        fields = self.system.fields
+        assert isinstance(grid, Grid) and grid.mask is None
+        modes = level_modes(grid, self._time, count and -(-count // fields))[0]
+        order = ranks(grid, self._time, 1).reshape(grid.shape).take(0, self._time).argsort(axis=None)
+        return np.kron(modes[order], np.eye(fields))
 
     def places(self) -> Array | None:
         return self.system.places()

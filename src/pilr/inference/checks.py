@@ -13,6 +13,7 @@ from pilr.discrete.pitfalls import high_index
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.inference.posterior import Posterior
 from pilr.linalg.matrices import dense, row_norms
+from pilr.linalg.route import Route
 from pilr.variety.consistency import is_scheme_error, require_solvable
 from pilr.variety.ringing import ringing
 
@@ -49,8 +50,7 @@ def _check_steepness(posterior: Posterior) -> None:
             )
 
 
-def _require_met(posterior: Posterior, family: str) -> None:
-    """The reduced routes take only constraints that can be met, and never assemble them."""
+def _require_met(posterior: Posterior, route: Route | None) -> None:
     system = posterior.objective.system
     w, theta, _ = posterior.estimate
     if not posterior.objective.is_linear:
@@ -61,7 +61,7 @@ def _require_met(posterior: Posterior, family: str) -> None:
                 f"the fit misses the constraints by {violation:.1e} of their size, and no step helps. "
                 "Use fewer trials or conditions, a larger basis, or a finite nu"
             )
-    elif posterior.problem.b is not None and family != "reduced" and (b := system.rhs()) is not None:
+    elif posterior.problem.b is not None and not (route and route.meets_rows) and (b := system.rhs()) is not None:
         magnitude = None if system.basis.is_local else system.magnitude(None)
         require_solvable(system, system.matrix(None), w, b, magnitude)
 
@@ -82,14 +82,14 @@ def _check_freedom(posterior: Posterior) -> None:
         )
 
 
-def check_constraints(posterior: Posterior, family: str, is_demanded: bool) -> None:
+def check_constraints(posterior: Posterior, route: Route | None, is_demanded: bool) -> None:
     """Reports an exact constraint that the norm cannot bear, that nothing meets, or that leaves nothing to fit.
 
     One that nothing meets is an error if the user demanded it, and a warning if "auto" chose it.
     """
     _check_steepness(posterior)
     try:
-        _require_met(posterior, family)
+        _require_met(posterior, route)
     except InconsistentError as error:
         if is_demanded:
             raise

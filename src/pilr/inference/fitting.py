@@ -11,6 +11,7 @@ import scipy.optimize
 
 from pilr import report
 from pilr.bases import Grid
+from pilr.discrete.modes import mode_counts
 from pilr.discrete.system import System
 from pilr.errors import InconsistentError
 from pilr.inference import adam, classical
@@ -167,7 +168,7 @@ class Fitter:
             return None
         limits = (self.settings.max_iter or STEPS, self.settings.tol or TOLERANCE)
         search = Search(trajectories, objective, self._in_natural_units, self._curve_if_finite, limits, self.tick)
-        return search.run(reweights=self.natural)
+        return search.rough() if trajectories.has_free_fields else search.run(reweights=self.natural)
 
     def _start(self, nu: float) -> Estimate:
         """Where Gauss-Newton begins: at the best trajectory if that is trusted, and else at a smooth curve."""
@@ -208,10 +209,11 @@ class Fitter:
         return Fit(posterior, step.itinerary, outcome)
 
     @report.stage("tuning")
-    def _likeliest(self, objective: Objective, candidates: Candidates, estimate: Estimate | None) -> Hyperparameters:
+    def _likeliest(self, problem: Linearization, candidates: Candidates, estimate: Estimate | None) -> Hyperparameters:
         """On the curved variety of a nonlinear ODE, the norm's tangent says far more about the few free values than
         the norm itself does. So there it is kept from outweighing the data."""
-        hyper = Tuner(self._linearize(objective, estimate), self.tick).tune(candidates).hyper
+        hyper = Tuner(problem, self.tick).tune(candidates).hyper
+        objective = problem.objective
         system = objective.system
         is_curved = not system.is_linear and len(system.basis.axes) == 1 and hyper.nu == math.inf
         return _lowered(hyper, objective, estimate) if is_curved and estimate and candidates.xi is None else hyper
@@ -225,20 +227,23 @@ class Fitter:
             if math.isclose(fit.posterior.misfit, before, rel_tol=SAME_MISFIT) or not fit.converged:
                 break
             previous = hyper
-            hyper = self._likeliest(objective, candidates, start)
+            hyper = self._likeliest(self._linearize(objective, start), candidates, start)
             if _is_same(hyper, previous):
                 break
         return fit
 
-    def _tuned(self, objective: Objective, candidates: Candidates, start: Estimate | None) -> Fit:
-        """An "auto" nu is infinite here. A nonlinear fit is tuned on its linearisation until the choice stands."""
+    def _tuned(
+        self, objective: Objective, candidates: Candidates, start: Estimate | None, first: Hyperparameters | None = None
+    ) -> Fit:
+        """An "auto" nu is infinite here. A nonlinear fit is tuned on its linearisation until the choice stands.
+        The `first` choice may be known."""
         if candidates._replace(nu=candidates.nu or [math.inf]).is_fixed:
             return self.given(candidates.product()[0], objective, start)
         if objective.is_linear:
-            return self.given(self._likeliest(objective, candidates, None), objective)
+            return self.given(self._likeliest(self._linearize(objective, None), candidates, None), objective)
         units = objective.units
         estimate = start or self._start(max(candidates.nu or [math.inf]))
-        hyper = self._likeliest(objective, candidates, estimate)
+        hyper = first or self._likeliest(self._linearize(objective, estimate), candidates, estimate)
         is_marginal = candidates.xi is None and objective.system.unknowns.size > 0
         for _ in range(RETUNINGS):
             before = estimate
@@ -249,7 +254,7 @@ class Fitter:
             ):
                 candidates = candidates._replace(orders=[hyper.order])
             previous = hyper
-            hyper = self._likeliest(objective, candidates, estimate)
+            hyper = self._likeliest(self._linearize(objective, estimate), candidates, estimate)
             if _is_same(hyper, previous):
                 break
         if is_marginal:
@@ -310,11 +315,35 @@ class Fitter:
         fit = self._with_prior(candidates)
         return fit if fit.converged or not plain else plain
 
+    def _resolved(self, candidates: Candidates) -> Fit:
+        """A tuned norm hides the rough part of the first levels from the data, so a few modes of those are often
+        enough. They are doubled until the route vouches for them."""
+        is_smooth = candidates.xi is None and min(candidates.orders) >= 2 and candidates.nu in (None, [math.inf])
+        counts = mode_counts(self.objective.system) if is_smooth else []
+        start = None if self.objective.is_linear or not counts else self._start(math.inf)
+        for modes in counts:
+            objective = self.objective.changed(modes=modes)
+            hyper = None
+            if start is not None:  # the first linearisation is a cheap guide to whether a search is worth making
+                problem = objective.linearize(start)
+                hyper = self._likeliest(problem, candidates, start)
+                v, factor, _ = problem.solve(hyper)
+                if not factor.is_resolved(v, problem.data.y - problem.data.design @ v):
+                    continue
+                del problem, factor
+            fit = self._tuned(objective, candidates, start, hyper)
+            if fit.itinerary is None or not fit.itinerary.route.may_cut:
+                return fit
+            if fit.converged and fit.posterior.is_resolved:
+                report.note(f"the smoothest {modes} modes of the first levels are enough for these data")
+                return fit
+        return self._tuned(self.objective, candidates, start)
+
     def _with_prior(self, candidates: Candidates) -> Fit:
-        fit = self._tuned(self.objective, candidates, None)
+        fit = self._resolved(candidates)
         estimate = fit.posterior.estimate
         if candidates.nu is None:
-            problem = self._linearize(self.objective, estimate)
+            problem = self._linearize(fit.posterior.objective, estimate)
             if hyper := relax(problem, candidates, fit.posterior, self.tick):
                 hyper = hyper._replace(is_marginal=fit.posterior.hyper.is_marginal)
                 return self.given(hyper, self.objective, estimate)._replace(is_relaxed=True)

@@ -68,7 +68,8 @@ class DataRows(NamedTuple):
 class Objective:
     """|r(w, theta)|^2 + xi |Lv|^2 + nu |p(w, theta)|^2, for the measurements' residuals r in these units.
 
-    `family` and `uses` go to the solver. `ridge` adds that many times |w|^2.
+    `family` and `uses` go to the solver. `ridge` adds that many times |w|^2. A route may keep the first levels to so many
+    smooth `modes`.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Objective:
         self.units = units
         self.family = family
         self.ridge = 0.0
+        self.modes: int | None = None
         #: The number of readings.
         self.n = sum(measurement.summary.n for measurement in measurements)
         self.has_linear_data = all(measurement.is_linear for measurement in measurements)
@@ -89,7 +91,7 @@ class Objective:
         return {name: value for name, value in self.__dict__.items() if name != "_fixed_rows"}
 
     def changed(self, **changes: Any) -> "Objective":
-        """The same, but for other `units` or a `ridge`."""
+        """The same, but for other `units`, `modes` or `ridge`."""
         other = copy.copy(self)
         other.__dict__.update(changes)
         return other
@@ -216,7 +218,7 @@ class Linearization:
         self.w = w
         self.data = data
         self.term_weights = term_weights
-        self.penalty = SystemPenalty(system, 0, w, term_weights, objective.units.field_scales)
+        self.penalty = SystemPenalty(system, 0, w, term_weights, objective.units.field_scales, objective.modes)
         self._solver: tuple[int, Solver] | None = None
 
     def weighted(self, term_weights: Array | None) -> "Linearization":

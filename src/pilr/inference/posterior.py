@@ -131,6 +131,11 @@ class Posterior:
         return correlations(self.objective, self.estimate)
 
     @property
+    def is_resolved(self) -> bool:
+        design, y, _ = self.objective.data_rows(self.estimate)
+        return self.factor.is_resolved(self.v, y - design @ self.v)
+
+    @property
     def roughness(self) -> float:
         return self.objective.roughness(self.v, self.hyper.order)
 

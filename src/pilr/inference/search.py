@@ -13,7 +13,7 @@ from pilr.inference.checks import Doubts
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.residuals import highest_score
 from pilr.inference.shooting import Optimum, Shooting
-from pilr.inference.starts import initial_guess
+from pilr.inference.starts import initial_guess, modal_guess
 from pilr.inference.units import field_sizes
 from pilr.linalg.matrices import row_norms, span
 from pilr.linalg.newton import Outcome
@@ -28,6 +28,8 @@ ENOUGH = 20
 #: With that many readings, one start is enough if the fit is plausible, and close or white. Two must agree if it is
 #: only plausible, and three if only white. With fewer readings two must agree, among at least this many.
 FEW_READINGS_STARTS = 10
+#: The effect of an unknown is probed with the free values moved by this share of their sizes.
+STIR = 0.05
 #: Random starts differ from the user's by up to these many decades, in turn. Every other one is the best of a few.
 DECADES = (1.0, 1.0, 0.3, 1.0, 2.0)
 SCREENED = 8
@@ -35,9 +37,16 @@ SCREENED = 8
 RANDOM_STARTS = 24
 BEFORE_CURVE = 6
 WORK = 2e7
+#: With free fields one search takes up to so many steps, to a loose tolerance. It has found the basin if its residuals
+#: are white, or leave under this share of the variance.
+ROUGH_STEPS = 20
+ROUGH_TOLERANCE = 0.02
+CLOSE_ENOUGH = 0.05
 #: Optima tie if twice their log-likelihoods differ by under the first, and are equally good under the second. They are
 #: the same one if they are also within that many variances of each other, or no ridge of that height lies between.
 TIE = 0.01
+#: Under this difference the data cannot choose, as between the aliases of a frequency, so the starts do.
+INDISTINCT = 1.0
 EQUALLY_GOOD = 4.0
 #: Measurements are reweighted up to this many times, until the weights change by under this share.
 REWEIGHTINGS = 20
@@ -74,12 +83,15 @@ class Search:
         self.theta = objective.system.unknowns.start
         sizes = field_sizes(natural.units, natural.size, objective.system.fields)
         level, free, self.is_hidden = initial_guess(objective, trajectories.free, sizes)
+        if trajectories.has_free_fields:
+            free = modal_guess(objective, trajectories.free, trajectories.waves, sizes)
         self.start = np.append(self.theta, free[0])
         self.sizes = np.append(np.where(self.theta, np.abs(self.theta), 1), free[1])
         guess = np.repeat(level, trajectories.grid.size)
         self.shooting = Shooting(trajectories, objective, guess, self.sizes)
-        if not self.theta.all() and (first := self.shooting.at(self.shooting.coordinates(self.start))):
-            # A start of zero tells no size, so that is taken from its effect.
+        # A start of zero tells no size, so that is taken from its effect. The fields must not be level for that.
+        stir = STIR * self.sizes * (np.arange(len(self.start)) >= len(self.theta))
+        if not self.theta.all() and (first := self.shooting.at(self.shooting.coordinates(self.start + stir))):
             effects = row_norms(first.jacobian.T)[: len(self.theta)] / self.shooting.scales[: len(self.theta)]
             sized = np.flatnonzero((self.theta == 0) & (effects > 0))
             self.sizes[sized] = 1 / effects[sized]
@@ -133,7 +145,9 @@ class Search:
     def _best(self) -> Optimum:
         """Among those that tie, the one that converged nearest the starts, and then the larger."""
         least = min(self.found, key=lambda one: one.misfit)
-        tied = [one for one in self.found if self._deviance(one, least) <= TIE]
+        tied = [
+            one for one in self.found if self._deviance(one, least) <= (INDISTINCT if one.outcome.converged else TIE)
+        ]
         count = len(self.theta)
 
         def rank(one: Optimum) -> tuple[bool, float, float]:
@@ -152,7 +166,7 @@ class Search:
             return is_plausible and hits >= 2 and self.tried >= FEW_READINGS_STARTS
         if best.misfit < CLOSE or (is_plausible and hits >= 2):
             return True
-        is_white = highest_score(self.shooting.objective, Estimate(best.w, best.parameters, np.empty(0))) < WHITE
+        is_white = highest_score(self.shooting.objective, self.shooting.estimate(best.w, best.parameters)) < WHITE
         return is_white and (is_plausible or hits >= 3)
 
     def _add(self, name: str, x: Array) -> None:
@@ -205,7 +219,7 @@ class Search:
             objective = shooting.objective
             ends = np.cumsum([len(measurement.values) for measurement in objective.measurements])
             leverages = np.split(row_norms(span(best.jacobian)) ** 2, ends[:-1])
-            estimate = Estimate(best.w, best.parameters, np.empty(0))
+            estimate = shooting.estimate(best.w, best.parameters)
             noise = objective.noise(estimate, np.array([part.sum() for part in leverages]))
             if (units := objective.trusting(noise, SAME_WEIGHT)) is None:
                 break
@@ -215,6 +229,20 @@ class Search:
                 break
             best = found
         return best if best is first else shooting.descend(best.x, self.steps, self.tol) or best
+
+    def rough(self) -> Shot | None:
+        """From the given starts alone, with a few modes of the free fields. It only has to find the basin."""
+        shooting = self.shooting
+        x = shooting.grown(self.origin, self.steps)
+        best = shooting.descend(x, ROUGH_STEPS, ROUGH_TOLERANCE, hold=shooting.hold)
+        self.tick()
+        ending = "blew up" if best is None else f"left {best.misfit:.3g} of the variance"
+        report.current().starts.append(f"the trajectory of the given starts and a few smooth modes: {ending}")
+        if best is None:
+            return None
+        estimate = shooting.estimate(best.w, best.parameters)
+        is_trusted = best.misfit < CLOSE_ENOUGH or highest_score(shooting.objective, estimate) < WHITE
+        return Shot(estimate, best.outcome, is_trusted, False, None, Doubts())
 
     def run(self, reweights: bool) -> Shot | None:
         """None if every trajectory blew up."""

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pilr import report
+from pilr import _native, report
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.quantities import PointValues
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.units import Units
-from pilr.linalg.matrices import DEPENDENT, csr, reciprocal, row_norms, span, svd
+from pilr.linalg.matrices import DEPENDENT, csr, native, reciprocal, row_norms, span, svd
 from pilr.linalg.newton import Outcome, Status, Step, damped_newton
 from pilr.variety.trajectories import Trajectories
 
@@ -165,11 +165,15 @@ class Shooting:
         units = Units(reading_scales=stated.units.reading_scales, trust=stated.units.trust)
         self.objective = Objective(system, measurements, units)
         self.guess = guess
-        self.count = system.unknowns.size
-        self.projected = len(trajectories.free) * (system.is_linear and self.objective.has_linear_data)
+        self.count = self.stepper.count
+        self.unknowns = system.unknowns.size
+        self.projected = len(trajectories.free) * (
+            system.is_linear and self.objective.has_linear_data and not trajectories.has_free_fields
+        )
         self.moving = self.count - self.projected
         self.scales = LINEAR_SHARE * sizes[: self.moving]
-        self.limits = system.unknowns.bounds[:, : self.moving]
+        self.limits = np.pad(system.unknowns.bounds, ((0, 0), (0, self.moving - self.unknowns)), constant_values=np.inf)
+        self.limits[0, self.unknowns :] *= -1
         self.bounds = np.arcsinh(self.limits / self.scales)
         #: The values that were stepped so far.
         self.work = 0
@@ -182,24 +186,31 @@ class Shooting:
         rows = np.repeat(np.arange(len(self.needs)), np.diff(design.indptr))
         np.maximum.at(self.needs, rows, self.stepper.level[design.indices] + 1)
         self.first_horizon = max(math.ceil(FIRST_HORIZON * len(self.needs)), READINGS_EACH * self.count)
+        self.hold = HELD / math.sqrt(len(self.needs))
         self._latest: tuple[Objective, int | None, Optimum] | None = None
 
     def coordinates(self, parameters: Array) -> Array:
         return np.clip(np.arcsinh(parameters[: self.moving] / self.scales), *self.bounds)
+
+    def estimate(self, w: Array, parameters: Array) -> Estimate:
+        """On the twin's grid."""
+        return Estimate(w, parameters[: self.unknowns], np.empty((0, self.unknowns)))
 
     def _parameters(self, x: Array) -> Array:
         return np.append(np.clip(self.scales * np.sinh(x), *self.limits), np.zeros(self.projected))
 
     def _stepped(self, parameters: Array, tangents: int, levels: int) -> tuple[Array, Array, Array] | None:
         """w, and the residuals within these levels with their derivatives in the last few parameters."""
-        w, slopes, reached = self.stepper.run(parameters, self.guess, tangents, levels)
+        w, slopes, reached, _ = self.stepper.run(parameters, self.guess, tangents, levels)
         self.work += len(w) * reached // self.stepper.levels
         if reached < levels:
             return None
-        design, y, sensitivity = self.objective.data_rows(Estimate(w, parameters, np.empty(0)))
+        design, y, sensitivity = self.objective.data_rows(self.estimate(w, parameters))
         kept = self.needs <= levels
         residuals = (design @ w - y)[kept] / self.objective.size
-        jacobian = design @ slopes + (0 if sensitivity is None else sensitivity[self.count - tangents :].T)
+        jacobian = _native.product(native(csr(design)), slopes)
+        if sensitivity is not None and tangents == self.count:
+            jacobian[:, : self.unknowns] += sensitivity.T
         return w, residuals, jacobian[kept] / self.objective.size
 
     @np.errstate(all="ignore")
@@ -258,12 +269,11 @@ class Shooting:
         needs = np.sort(self.needs)
         count = self.first_horizon
         is_shortened = False
-        hold = HELD / math.sqrt(len(needs))
         for _ in range(HORIZONS):
             if count >= len(needs) and self.stepper.run(self._parameters(x), self.guess, 0).levels >= needs[-1]:
                 break
             levels = int(needs[min(count, len(needs)) - 1])
-            found = self.descend(x, min(steps, HORIZON_STEPS), HORIZON_TOLERANCE, levels, hold)
+            found = self.descend(x, min(steps, HORIZON_STEPS), HORIZON_TOLERANCE, levels, self.hold)
             if found is not None:
                 share = found.misfit * len(needs) / len(found.residuals)
                 self.is_chaotic = bool(MISSED < share < 1 / MISSED and np.linalg.norm(self.slopes(found)) > SENSITIVE)

@@ -100,6 +100,10 @@ class Factor(ABC):
         """How the minimiser moves with b, to a few digits."""
         return self.solve(np.zeros((len(b), self.design.shape[0])), b)
 
+    def is_resolved(self, w: Array, residuals: Array) -> bool:
+        """False if the route keeps to a few modes, and more of them would change this fit or its errors."""
+        return True
+
     def trace(self) -> float:
         """The trace of the hat matrix A H^-1 A'."""
         try:

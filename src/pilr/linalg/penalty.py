@@ -29,6 +29,10 @@ class Penalty:
     is_reused = True
     #: The most entries that the value at one point can have. A longer row of the design is an integral, or like one.
     point_size = 64
+    #: The number of levels, if the rows may step along them.
+    level_count = 0
+    #: A route may then keep the first levels to this many of their smoothest functions. None asks for all.
+    modes: int | None = None
 
     def __init__(self, constraints: Matrix) -> None:
         self.constraints = constraints
@@ -63,6 +67,14 @@ class Penalty:
     @functools.cached_property
     def recurrence(self) -> Recurrence | None:
         return None
+
+    def levels(self) -> tuple[Array, Array]:
+        """For each coefficient its level, and a rank that is the same at each level and near those of its neighbours."""
+        raise NotImplementedError
+
+    def level_modes(self, count: int | None) -> Array:
+        """The smoothest functions on a level, as orthonormal columns with a row for each rank. It needs `modes`."""
+        raise NotImplementedError
 
     def without_norm(self) -> "Penalty":
         """The same constraints, with L = I."""

@@ -53,6 +53,13 @@ class Route(ABC):
     #: Routes of one form lose accuracy in the same way, so some refusals hold for them all.
     form: str
     tasks = frozenset(Task)
+    #: Whether it heeds the penalty's `modes`.
+    may_cut = False
+
+    @property
+    def meets_rows(self) -> bool:
+        """Whether it takes only constraints that can be met, so that nobody need assemble them to check."""
+        return self.family == "reduced"
 
     @abstractmethod
     def suits(self, problem: LeastSquares, need: Need) -> float | str:

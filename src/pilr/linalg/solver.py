@@ -59,6 +59,9 @@ class RoutedFactor(Factor):
     def shift(self, b: Array) -> Array:
         return self._walk.ask(Task.FIT, lambda factor: factor.shift(b))[0]
 
+    def is_resolved(self, w: Array, residuals: Array) -> bool:
+        return self._walk.ask(Task.FIT, lambda factor: factor.is_resolved(w, residuals))[0]
+
     def trace(self) -> float:
         return self._walk.ask(Task.FIT, lambda factor: factor.trace())[0]
 

@@ -258,7 +258,8 @@ class PILR(RegressorMixin, BaseEstimator):
                 fit = fitter.within_radius(fit)
             with report.stage("checks"):
                 if fit.posterior.hyper.nu == math.inf and fit.converged:
-                    checks.check_constraints(fit.posterior, fit.family, is_demanded=request.nu is not None)
+                    route = fit.itinerary and fit.itinerary.route
+                    checks.check_constraints(fit.posterior, route, is_demanded=request.nu is not None)
                 self._adopt(
                     self.variety, fit.posterior, xi, fit.family, fit.converged, _completed(account, fit), results
                 )

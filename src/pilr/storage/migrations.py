@@ -70,6 +70,7 @@ def migrated(model: Any, version: int) -> dict[str, Any]:
         | {
             "xi": old["xi"],
             "marginal": False,
+            "modes": None,
             "estimate": _named(estimate, old["point"]),
             "linearised_at": old["anchor"] and _named(estimate, old["anchor"]),
             "solver_asked": old["route"],

@@ -12,6 +12,7 @@ import scipy.sparse as sp
 from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Grid
+from pilr.discrete.modes import mode_counts
 from pilr.discrete.quantities import FieldRows
 from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement
@@ -123,6 +124,7 @@ def describe(model: PILR) -> Fields:
             "nu": hyper.nu,
             "smoothness": hyper.order,
             "term_weights": hyper.term_weights,
+            "modes": objective.modes,
             "marginal": hyper.is_marginal,
             "estimate": _estimate(posterior.estimate),
             "linearised_at": None if posterior.anchor is posterior.estimate else _estimate(posterior.anchor),
@@ -215,8 +217,11 @@ def rebuild(fields: Fields) -> PILR:
         _optional(fit["term_weights"], "its weights", len(variety.system.terms)),
         bool(fit["marginal"]),
     )
+    objective = Objective(variety.system, measurements, units, _checks.choice(fit["solver_asked"], "solver", FAMILIES))
+    if fit["modes"] is not None and not mode_counts(variety.system):
+        raise ValueError("its modes do not match its variety")
     posterior = Posterior(
-        Objective(variety.system, measurements, units, _checks.choice(fit["solver_asked"], "solver", FAMILIES)),
+        objective.changed(modes=fit["modes"] and _checks.count(fit["modes"], "its modes")),
         hyper,
         _read_estimate(fit["estimate"], variety),
         fit["linearised_at"] and _read_estimate(fit["linearised_at"], variety),

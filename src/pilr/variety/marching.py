@@ -1,7 +1,7 @@
 """Solving the rows of a grid level by level."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,6 +12,7 @@ from pilr.discrete.forward import Forward
 from pilr.discrete.terms import FormTerm
 from pilr.linalg.matrices import row_norms
 from pilr.variety import steps
+from pilr.variety.stepper import Swept
 from pilr.variety.steps import Singular, Solve
 
 #: Repeated rows may disagree by this share of the values, which is half the digits.
@@ -141,7 +142,7 @@ class March:
         self.ends = np.flatnonzero(spare >= np.maximum.accumulate(np.maximum(spare, 0)))
         if not self.ends.size or self.ends[-1] != levels - 1:
             raise Undetermined(self.where(self.ends[-1] + 1 if self.ends.size else 0))
-        self.cuts = np.pad(totals[:, self.ends], ((0, 0), (1, 0))).T.tolist()
+        self.cuts = np.pad(totals[:, self.ends], ((0, 0), (1, 0))).T
 
     def where(self, level: int) -> str:
         name = self.grid.axes[self.axis]
@@ -234,14 +235,17 @@ class March:
                 raise ValueError(f"the conditions contradict the initial values, or each other, at {self.where(end)}")
         return found
 
-    def run(self, is_strict: bool) -> Array:
-        """w. If `is_strict`, a level that is singular but for rounding is undetermined too."""
+    def run(self, is_strict: bool, rest: Callable[[], Swept | None]) -> Array:
+        """w. If `is_strict`, a level that is singular but for rounding is undetermined too.
+
+        Once the first levels have been examined here, all come from `rest`, if that gets to the end.
+        """
         solve = None
         before = None
         is_checked = False
-        low = self.cuts[0]
-        for k, end in enumerate(self.ends.tolist()):
-            stage = _Stage(self, low, self.cuts[k + 1])
+        low = self.cuts[0].tolist()
+        for k, end in enumerate(map(int, self.ends)):
+            stage = _Stage(self, low, self.cuts[k + 1].tolist())
             is_regular = k > REGULAR_STAGE and before is not None and before.shape == stage.shape
             try:
                 values, solve = self._solved(stage, end, before, solve if is_regular else None)
@@ -255,6 +259,9 @@ class March:
             if is_alike and not is_checked and k >= min(REGULAR_STAGE, len(self.ends) - 1):
                 self._check_stability(stage, end, values, solve)
                 is_checked = True
+                if (swept := rest()) is not None and swept.levels > self.ends[-1]:
+                    self.jump = None if swept.jump < 0 else self.where(swept.jump)
+                    return swept.w
             before = stage
-            low = self.cuts[k + 1]
+            low = self.cuts[k + 1].tolist()
         return self.w

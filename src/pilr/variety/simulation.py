@@ -9,18 +9,22 @@ import scipy.sparse as sp
 from pilr import _checks, report
 from pilr._types import Array, Matrix
 from pilr.bases import Grid
-from pilr.bases.grid import stencils
-from pilr.bases.points import Local
 from pilr.bases.sampling import call
 from pilr.discrete.forward import Forward
+from pilr.discrete.initial import initial_rows
 from pilr.discrete.pitfalls import high_index
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, StabilityWarning
 from pilr.variety.marching import March
 from pilr.variety.ringing import ringing
+from pilr.variety.stepper import Stepper, Swept
 
 #: A field that has no initial value is first sought from this one, where roots, logarithms and quotients are finite.
 GUESS = 1.0
+#: Levels of up to this many values are stepped in compiled code. On wider ones the vectorised kernels and a reused sparse
+#: factor are faster. Its plan takes some twenty times the memory of w, so it serves up to that many values in all.
+WIDEST = 400
+MOST_VALUES = 5e6
 #: Warnings name the line that called `simulate` or `solve`, which is this many frames up.
 CALLER = 4
 
@@ -76,20 +80,14 @@ def _start(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]])
     rows = [sp.csr_array((0, width))]
     values = [np.empty(0)]
     guess = np.full((len(forward.fields), grid.size), GUESS)
-    stepped = forward.stepped_nodes()
     for (field, order), (key, value) in initial.items():
         what = f"initial[{key!r}]"
         level = _face_values(value, grid, forward.time, what)
         if not order:
             guess[forward.fields.index(field)] = grid.flatten(np.nan_to_num(level, nan=GUESS))
         if forward.orders[field]:
-            nodes = stepped & ~forward.held_nodes(field, order)
-            rules = [
-                axis.point_rule(order * (k == forward.time), max(axis.accuracy, 2))
-                for k, axis in enumerate(grid.axis.values())
-            ]
-            columns, weights, _ = stencils(grid.lattice, rules, np.argwhere(nodes).astype(float))
-            rows.append(Local(columns + forward.fields.index(field) * grid.size, weights, width).csr())
+            held, nodes = initial_rows(forward, field, order)
+            rows.append(held)
             values.append(_checks.real_array(level[nodes], what))
     return sp.vstack(rows, format="csr"), np.concatenate(values), guess.ravel()
 
@@ -106,9 +104,18 @@ def _require_outflow(forward: Forward, w: Array) -> None:
 
 def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], is_strict: bool) -> Array:
     """w, with a warning if it is in doubt."""
-    steps = March(forward, *_start(forward, initial))
+    rows, values, guess = _start(forward, initial)
+    steps = March(forward, rows, values, guess)
+
+    def compiled() -> Swept | None:
+        system = forward.system
+        if system.width > MOST_VALUES or system.width > WIDEST * forward.grid.shape[steps.axis]:
+            return None
+        stepper = Stepper(forward, rows, values[:, None]) if system.unknowns.is_number.all() else None
+        return stepper.run(np.append(system.theta, 1), guess, 0, may_jump=True) if stepper and stepper.serves else None
+
     try:
-        w = steps.run(is_strict)
+        w = steps.run(is_strict, compiled)
     finally:  # an unstable scheme may be why it failed
         if steps.instability:
             report.warn(steps.instability, StabilityWarning, stacklevel=CALLER)

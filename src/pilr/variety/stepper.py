@@ -6,9 +6,10 @@ import numpy as np
 
 from pilr import _checks, _native
 from pilr._kernels.stencil import Packed, Stencil
-from pilr._kernels.tape import Tape
-from pilr._types import Array
+from pilr._kernels.tape import CODES, Tape
+from pilr._types import Array, Matrix
 from pilr.discrete.forward import Forward
+from pilr.discrete.levels import ranks
 from pilr.discrete.rows import SparseRows
 from pilr.discrete.terms import FormTerm
 
@@ -35,6 +36,7 @@ class Swept(NamedTuple):
     w: Array
     tangents: Array  # shape (values, unknowns)
     levels: int
+    jump: int  # the first level that left its branch, or -1
 
 
 def _stepped(forward: Forward, term: FormTerm) -> SteppedTerm:
@@ -47,17 +49,22 @@ def _stepped(forward: Forward, term: FormTerm) -> SteppedTerm:
     return SteppedTerm(term.rows.stencil, term.bound, form.gradient, form.sensitivities, unknown, is_inertial)
 
 
-def _ranks(forward: Forward) -> Array:
-    """An order of the nodes of a level in which neighbours are near: long axes outermost, and rings folded in two."""
-    grid = forward.grid
-    indices = np.ix_(*map(np.arange, grid.shape))
-    axes = list(grid.axis.values())
-    rank = np.zeros((), np.int64)
-    for k in sorted(set(range(len(axes))) - {forward.time}, key=lambda k: -axes[k].size):
-        index = indices[k]
-        size = axes[k].size
-        rank = rank * size + (np.minimum(2 * index, 2 * (size - index) - 1) if axes[k].periodic else index)
-    return grid.flatten(rank)
+def _given(rows: Matrix, shapes: Array, first: int) -> SteppedTerm:
+    """rows @ w - shapes @ z, where z are the parameters from the `first` on."""
+    size, count = shapes.shape
+    zero = np.zeros(1, np.int64)
+    offsets = rows.indices - np.repeat(np.arange(size), np.diff(rows.indptr))
+    entries = (np.arange(rows.nnz) - np.repeat(rows.indptr[:-1], np.diff(rows.indptr)), rows.indptr, offsets)
+    stencil = Stencil(zero, zero, np.arange(size + 1), rows.indptr, 0 * offsets, offsets, rows.data, *entries)
+    # The registers are the row, -shapes, z, the constant 1, and then each product and each partial sum.
+    layout = np.array([(k * size, 0, 1) for k in range(count)] + [(0, 0, 0)] * count)
+    known = Packed(-shapes.T.ravel(), layout)
+    one = 1 + 2 * count
+    products = [(CODES["multiply"], 1 + k, 1 + count + k) for k in range(count)]
+    sums = [(CODES["add"], k and one + count + k, one + 1 + k) for k in range(count)]
+    gradient = Tape(np.array(products + sums), np.ones(1), np.array([one + 2 * count, one]))
+    slopes = Tape(np.empty((0, 3), np.int64), np.empty(0), 1 + np.arange(count))
+    return SteppedTerm(stencil, known, gradient, slopes, np.arange(count)[:, None] + [count, first], [True])
 
 
 def _columns(forward: Forward) -> Array:
@@ -73,33 +80,39 @@ def _columns(forward: Forward) -> Array:
     parts = (
         forward.levels().reshape(len(field), -1),
         field,
-        _ranks(forward) * len(field) + field,
+        ranks(grid, forward.time, len(field)).reshape(len(field), -1),
         np.where(earlier < 0, -1, earlier + field * grid.size),
     )
     return np.stack(np.broadcast_arrays(*parts), axis=-1).reshape(-1, len(parts)).astype(np.int64, copy=False)
 
 
 class Stepper:
-    """Every unknown must be a number. It `serves` if the rows determine narrow levels one after another."""
+    """Its parameters are the unknowns, which must be numbers, and then the z of the initial values rows @ w = shapes @ z.
 
-    def __init__(self, forward: Forward) -> None:
+    It `serves` if all the rows determine narrow levels one after another.
+    """
+
+    def __init__(self, forward: Forward, rows: Matrix, shapes: Array) -> None:
         assert forward.time is not None
         system = forward.system
         self.width = system.width
-        needed = (PLAN_BYTES + 2 * 8.0 * system.unknowns.size) * system.width
+        self.count = system.unknowns.size + shapes.shape[1]
+        needed = (PLAN_BYTES + 2 * 8.0 * self.count) * system.width
         _checks.require_memory(needed, "Stepping with derivatives", "use a coarser grid")
         columns = _columns(forward)
         #: The level of each value, and their number.
         self.level = columns[:, 0].copy()
         self.levels = forward.grid.shape[forward.time]
         terms = [_stepped(forward, term) for term in system.terms]
-        self._plan = _native.Stepper(terms, columns, system.unknowns.size, system.is_linear)
+        terms += [_given(rows, shapes, system.unknowns.size)] if shapes.size else []
+        self._plan = _native.Stepper(terms, columns, self.count, system.is_linear)
         self.serves = self._plan.is_square and self._plan.band_entries <= NARROW
 
-    def run(self, theta: Array, guess: Array, tangents: int, levels: int | None = None) -> Swept:
+    def run(
+        self, theta: Array, guess: Array, tangents: int, levels: int | None = None, may_jump: bool = False
+    ) -> Swept:
         """Steps from a `guess` of the first level, with the derivatives in the last few unknowns. It stops early where
-        the solution blows up or its branch ends."""
+        the solution blows up or its branch ends and it may not jump."""
         w = guess.copy()
         slopes = np.zeros((self.width, tangents))
-        reached, _ = self._plan.run(theta, self.levels if levels is None else levels, False, w, slopes)
-        return Swept(w, slopes, reached)
+        return Swept(w, slopes, *self._plan.run(theta, levels or self.levels, may_jump, w, slopes))

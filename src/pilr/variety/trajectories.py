@@ -1,10 +1,10 @@
 """A variety's solutions as a function of its unknowns and of the initial values that it leaves free."""
 
 import functools
-import itertools
-from collections.abc import Sequence
 
 import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
 
 from pilr._types import Array
 from pilr.bases import Axis, Grid
@@ -12,11 +12,13 @@ from pilr.bases.points import as_dense, as_matrix
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
 from pilr.discrete.gridrows import highest_orders
+from pilr.discrete.initial import initial_rows
 from pilr.discrete.layout import end_of
+from pilr.discrete.modes import level_modes
 from pilr.discrete.pitfalls import high_index
 from pilr.discrete.structure import time_orders
-from pilr.discrete.system import Statement, System
-from pilr.equation import Condition, Equation, Unknown, UnknownField
+from pilr.discrete.system import System
+from pilr.equation import Condition
 from pilr.variety.stepper import Stepper
 
 #: An ODE on a smooth basis is stepped this many times, or this many for each function if that is more.
@@ -24,6 +26,9 @@ STEPS = 1000
 STEPS_PER_FUNCTION = 4
 #: Solutions are carried back to that basis by a dense least-squares fit, so it may have no more functions than this.
 MOST_FUNCTIONS = 1000
+#: A free initial field is taken from this many smooth modes, with one space axis or more. More would let a search
+#: explain by them what the equation should.
+MODES = (25, 49)
 
 Key = tuple[str, int]  # a field, and an order of its derivative in time
 
@@ -48,26 +53,31 @@ def _grid(system: System, time: int) -> Grid:
 
 
 def initial_keys(system: System) -> list[Key]:
-    """The initial values that the equations of an ODE need."""
-    orders = time_orders([term.form for term in system.terms[: system.equations]], system.names, 0).max(axis=0)
+    """The initial values that the equations need."""
+    orders = time_orders(
+        [term.form for term in system.terms[: system.equations]], system.names, system.layout.time or 0
+    ).max(axis=0)
     return [(field, k) for field, order in zip(system.names, orders) for k in range(order)]
 
 
-def _split(system: System) -> tuple[list[Condition], list[Key]]:
-    """The conditions of an ODE that set initial values, and the values that are left."""
-    (axis,) = system.basis.axes
+def _split(system: System, time: int) -> tuple[list[Condition], list[Key]]:
+    """The conditions that stepping can meet, and the initial values that those leave free."""
+    axis = system.basis.axes[time]
     free = initial_keys(system)
     kept = []
     for condition, term in zip(system.statement.conditions, system.terms[system.equations :]):
-        keys = [key for jet in term.form.jets if (key := (jet.name, jet.orders[0])) in free]
-        if keys and condition.on is None and end_of(system.basis, axis, condition.where[axis]) == 0:
+        keys = [key for jet in term.form.jets if (key := (jet.name, jet.orders[time])) in free]
+        is_initial = axis in condition.where and end_of(system.basis, axis, condition.where[axis]) == 0
+        if is_initial and keys:
             free.remove(max(keys, key=lambda key: key[1]))
+        if (is_initial and keys) or (len(system.basis.axes) > 1 and (is_initial or axis not in condition.where)):
             kept.append(condition)
     return kept, free
 
 
 class Trajectories:
-    """A twin of the `stated` system that can be stepped. Its unknowns are the stated ones, and then the `free` values.
+    """A twin of the `stated` system that can be stepped. Its parameters are the unknowns, and then for each of the
+    `free` initial values its amplitude in each of a few modes. These have so many `waves`; an ODE has the constant alone.
 
     It `is_exact` if it has just the stated solutions. Otherwise it has nearby ones, from which a fit can start.
     """
@@ -76,33 +86,24 @@ class Trajectories:
         self.stated = stated
         self.time = time
         self.grid = _grid(stated, time)
-        is_ode = len(stated.basis.axes) == 1
-        conditions, self.free = _split(stated) if is_ode else (list(stated.statement.conditions), [])
+        conditions, self.free = _split(stated, time)
         keeps_rows = self.grid is stated.basis and stated.is_on_nodes
         keeps_rows &= len(conditions) == len(stated.statement.conditions)
-        twin = stated if keeps_rows and not self.free else self._twin(conditions)
+        statement = stated.statement._replace(basis=self.grid, trials=None, conditions=tuple(conditions))
+        twin = stated if keeps_rows else Discretiser(statement, stated.layout.rules).system()
         forward = Forward(twin, time)
         self.system = forward.system
-        #: Whether the stated conditions were enough, with no outflow or regularity added.
-        self.is_closed = len(self.system.terms) == len(twin.terms)
+        modes, self.waves = np.ones((1, 1)), np.zeros(1)
+        self.has_free_fields = len(self.grid.axes) > 1 and bool(self.free)
+        if self.has_free_fields:
+            modes, self.waves = level_modes(self.grid, time, MODES[len(self.grid.axes) > 2])
+        #: Whether the stated conditions were enough, with no outflow or regularity added, and no field left free.
+        self.is_closed = len(self.system.terms) == len(twin.terms) and not self.has_free_fields
         self.is_exact = keeps_rows and self.is_closed
-        self.stepper = Stepper(forward)
-
-    def _twin(self, conditions: Sequence[Condition]) -> System:
-        stated = self.stated
-        equation = stated.statement.equation
-        axis = self.grid.axes[self.time]
-        taken = {*equation.params, *stated.names, axis}
-        names = (name for k in itertools.count() if (name := f"initial{k}") not in taken)
-        free = dict(zip(names, self.free))
-        at_start = {axis: self.grid.domain[axis][0]}
-        added = [
-            Condition(f"diff({field}, {axis}, {order}) = {name}" if order else f"{field} = {name}", **at_start)
-            for name, (field, order) in free.items()
-        ]
-        equation = Equation(equation.texts, equation.params | {name: Unknown(1) for name in free}, stated.names)
-        statement = Statement(equation, self.grid, None, (*conditions, *added))
-        return Discretiser(statement, stated.layout.rules).system()
+        given = [initial_rows(forward, *key) for key in self.free]
+        rows = sp.vstack([sp.csr_array((0, twin.width)), *(rows for rows, _ in given)], format="csr")
+        blocks = [modes[nodes.ravel()] * len(modes) ** 0.5 for _, nodes in given]
+        self.stepper = Stepper(forward, rows, scipy.linalg.block_diag(np.empty((0, 0)), *blocks))
 
     @functools.cached_property
     def _projection(self) -> Array:
@@ -115,7 +116,7 @@ class Trajectories:
         return (w.reshape(self.stated.fields, -1) @ self._projection.T).ravel()
 
     def free_values(self, w: Array) -> Array:
-        """Those of a w of the stated system."""
+        """Those of a w of a stated ODE."""
         basis = self.stated.basis
         axis = basis.axes[self.time]
         start = {axis: np.array([basis.domain[axis][0]])}
@@ -133,9 +134,8 @@ def _made(system: System) -> Trajectories | None:
         or basis.wraps(basis.axes[time])
         or system.equations != system.fields
         or system.kept is not None
-        or any(isinstance(spec, UnknownField) for spec in system.unknowns.specs.values())
+        or not system.unknowns.is_number.all()
         or not (system.is_on_nodes or (is_ode and basis.size <= MOST_FUNCTIONS))
-        or not (is_ode or any(basis.axes[time] in condition.where for condition in system.statement.conditions))
         or high_index(system, time)
     ):
         return None
@@ -147,7 +147,7 @@ def _made(system: System) -> Trajectories | None:
 
 
 def trajectories_of(system: System) -> Trajectories | None:
-    """None unless the system is an ODE, or a PDE on a grid with its initial and boundary values."""
+    """None unless the system is an ODE, or a PDE on a grid with its boundary values."""
     if "trajectories" not in system.shared:
         system.shared["trajectories"] = _made(system)
     return system.shared["trajectories"]

@@ -44,6 +44,10 @@ class BasisPrior(Prior):
     def expand(self, z: Array) -> Array:
         """B times each vector."""
 
+    def is_resolved(self, xi: float, w: Array, residuals: Array) -> bool:
+        """As for a Factor."""
+        return True
+
     def freedom(self) -> int:
         return self.dimension
 
@@ -129,6 +133,9 @@ class Ridge(Factor):
                 else:
                     out[a : a + step][unseen > UNSEEN * row_norms(whitened)] = np.inf
         return self._vouch(out)
+
+    def is_resolved(self, w: Array, residuals: Array) -> bool:
+        return self.prior.is_resolved(self.xi, w, residuals)
 
     def logdet(self) -> float:
         values = np.pad(self.prior.spectrum[1], (0, self.prior.dimension - len(self.prior.spectrum[1])))

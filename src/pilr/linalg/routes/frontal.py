@@ -77,7 +77,8 @@ class FrontalKernel(Route):
             return _DENSE
         if problem.rows > KERNEL_ROWS:
             return f"a kernel matrix of {problem.rows} observations does not pay"
-        return tree_seconds(problem, 1)  # for all the scores, which ties with one score of the next route
+        # This is for all the scores, and ties with one score of the next route that suits.
+        return tree_seconds(problem, QR_OVER_CHOLESKY if need.ratio == math.inf else 1)
 
     def curve(self, problem: LeastSquares, ratio: float, misfit: Array) -> Curve:
         if problem.rows**3 >= DENSE_SPEEDUP * _fronts(problem).for_prior.tree.flops + FIXED_FLOPS:
