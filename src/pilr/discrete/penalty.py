@@ -35,6 +35,7 @@ class SystemPenalty(Penalty):
         self.scales = scales
         self.modes = modes
         self.size = system.width
+        self.axes = len(system.basis.axes)
         self.is_sparse = system.basis.is_local
         if system.is_linear and weights is None and scales is None:
             self.shared = system.shared

@@ -155,7 +155,11 @@ def _is_clearly_fine(posterior: Posterior) -> bool:
     weighted = (
         errors[m.field] * objective.units.weight(k) for k, m in enumerate(objective.measurements) if m.summary.n
     )
-    return bool(max(weighted) < VALUE_SHIFT * math.sqrt(posterior.misfit / objective.n))
+    share = max(weighted) / math.sqrt(posterior.misfit / objective.n) / VALUE_SHIFT
+    if share < 1:
+        return True
+    is_cheap = posterior.problem.solver(posterior.hyper.order).has_cheap_scores(posterior.hyper.ratio)
+    return bool(is_cheap and share**2 < posterior.freedoms.sum())
 
 
 def _coarseness(posterior: Posterior) -> str | None:

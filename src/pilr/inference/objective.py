@@ -68,8 +68,8 @@ class DataRows(NamedTuple):
 class Objective:
     """|r(w, theta)|^2 + xi |Lv|^2 + nu |p(w, theta)|^2, for the measurements' residuals r in these units.
 
-    `family` and `uses` go to the solver. `ridge` adds that many times |w|^2. A route may keep the first levels to so many
-    smooth `modes`.
+    `family` and `uses` go to the solver. `ridge` adds that many times |w|^2. A route may keep the first levels to so
+    many smooth `modes`.
     """
 
     def __init__(

@@ -29,6 +29,8 @@ class Penalty:
     is_reused = True
     #: The most entries that the value at one point can have. A longer row of the design is an integral, or like one.
     point_size = 64
+    #: The number of axes along which the coefficients lie, as far as it is known.
+    axes = 2
     #: The number of levels, if the rows may step along them.
     level_count = 0
     #: A route may then keep the first levels to this many of their smoothest functions. None asks for all.
@@ -69,7 +71,7 @@ class Penalty:
         return None
 
     def levels(self) -> tuple[Array, Array]:
-        """For each coefficient its level, and a rank that is the same at each level and near those of its neighbours."""
+        """For each coefficient its level, and a rank that is the same at each level, and near its neighbours'."""
         raise NotImplementedError
 
     def level_modes(self, count: int | None) -> Array:

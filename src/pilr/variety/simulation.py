@@ -21,8 +21,8 @@ from pilr.variety.stepper import Stepper, Swept
 
 #: A field that has no initial value is first sought from this one, where roots, logarithms and quotients are finite.
 GUESS = 1.0
-#: Levels of up to this many values are stepped in compiled code. On wider ones the vectorised kernels and a reused sparse
-#: factor are faster. Its plan takes some twenty times the memory of w, so it serves up to that many values in all.
+#: Levels of up to this many values are stepped in compiled code. On wider ones the vectorised kernels and a reused
+#: sparse factor are faster. Its plan takes some twenty times the memory of w, which limits the values in all.
 WIDEST = 400
 MOST_VALUES = 5e6
 #: Warnings name the line that called `simulate` or `solve`, which is this many frames up.

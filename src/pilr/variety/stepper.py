@@ -87,7 +87,7 @@ def _columns(forward: Forward) -> Array:
 
 
 class Stepper:
-    """Its parameters are the unknowns, which must be numbers, and then the z of the initial values rows @ w = shapes @ z.
+    """Its parameters are the unknowns, which must be numbers, and then z in the initial values rows @ w = shapes @ z.
 
     It `serves` if all the rows determine narrow levels one after another.
     """

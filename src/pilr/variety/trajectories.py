@@ -77,7 +77,7 @@ def _split(system: System, time: int) -> tuple[list[Condition], list[Key]]:
 
 class Trajectories:
     """A twin of the `stated` system that can be stepped. Its parameters are the unknowns, and then for each of the
-    `free` initial values its amplitude in each of a few modes. These have so many `waves`; an ODE has the constant alone.
+    `free` initial values its amplitude in each of a few modes. These have so many `waves`; an ODE has just one.
 
     It `is_exact` if it has just the stated solutions. Otherwise it has nearby ones, from which a fit can start.
     """

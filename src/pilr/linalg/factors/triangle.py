@@ -43,10 +43,12 @@ Sides = tuple[list[Array | None], Array]
 def tree_seconds(problem: LeastSquares, arithmetic: float) -> float:
     """The cost of a factor with this many times the arithmetic of Cholesky.
 
-    A separator is taken to be that of a square grid, or a level if the problem is known to have those.
+    A separator is taken to be that of a square grid, or a level if the problem is known to have those. In a cube the
+    work for each node grows like their number.
     """
     recurrence = None if problem.family == "frontal" else problem.penalty.recurrence
-    separator = math.sqrt(problem.size) if recurrence is None else recurrence.state
+    separator = math.sqrt(problem.size) if problem.penalty.axes < 3 else problem.size / 4
+    separator = separator if recurrence is None else recurrence.state
     return SETUP_SECONDS + problem.size * (NODE_SECONDS + SEPARATOR_SECONDS * separator) * arithmetic
 
 
