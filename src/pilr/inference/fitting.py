@@ -23,6 +23,7 @@ from pilr.inference.posterior import Posterior
 from pilr.inference.relaxation import relax
 from pilr.inference.search import Search, Shot
 from pilr.inference.starts import approach
+from pilr.inference.truncation import promising
 from pilr.inference.tuning import Candidates, Tuner
 from pilr.inference.units import Units, natural_units
 from pilr.linalg.newton import Outcome
@@ -317,25 +318,16 @@ class Fitter:
 
     def _resolved(self, candidates: Candidates) -> Fit:
         """A tuned norm hides the rough part of the first levels from the data, so a few modes of those are often
-        enough. They are doubled until the route vouches for them."""
+        enough."""
         is_smooth = candidates.xi is None and min(candidates.orders) >= 2 and candidates.nu in (None, [math.inf])
         counts = mode_counts(self.objective.system) if is_smooth else []
         start = None if self.objective.is_linear or not counts else self._start(math.inf)
-        for modes in counts:
-            objective = self.objective.changed(modes=modes)
-            hyper = None
-            if start is not None:  # the first linearisation is a cheap guide to whether a search is worth making
-                problem = objective.linearize(start)
-                hyper = self._likeliest(problem, candidates, start)
-                v, factor, _ = problem.solve(hyper)
-                if not factor.is_resolved(v, problem.data.y - problem.data.design @ v):
-                    continue
-                del problem, factor
-            fit = self._tuned(objective, candidates, start, hyper)
+        for rung in promising(self.objective, counts, candidates, start, self.tick):
+            fit = self._tuned(rung.objective, candidates, start, rung.hyper)
             if fit.itinerary is None or not fit.itinerary.route.may_cut:
                 return fit
-            if fit.converged and fit.posterior.is_resolved:
-                report.note(f"the smoothest {modes} modes of the first levels are enough for these data")
+            if fit.converged and rung.stands(fit.posterior.resolution):
+                report.note(rung.sentence)
                 return fit
         return self._tuned(self.objective, candidates, start)
 

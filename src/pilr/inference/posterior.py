@@ -13,7 +13,7 @@ from pilr.equation import Unknown
 from pilr.inference import unknowns
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.residuals import Correlation, correlations
-from pilr.linalg.contract import Factor
+from pilr.linalg.contract import Factor, Resolution
 from pilr.linalg.matrices import reciprocal, row_norms
 
 #: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
@@ -131,9 +131,9 @@ class Posterior:
         return correlations(self.objective, self.estimate)
 
     @property
-    def is_resolved(self) -> bool:
+    def resolution(self) -> Resolution:
         design, y, _ = self.objective.data_rows(self.estimate)
-        return self.factor.is_resolved(self.v, y - design @ self.v)
+        return self.factor.resolution(self.v, y - design @ self.v)
 
     @property
     def roughness(self) -> float:

@@ -51,6 +51,11 @@ class Score(NamedTuple):
     log_ratio: float  # log det H - log det(xi M)
 
 
+class Resolution(NamedTuple):
+    misses_nothing: bool = True  # the residuals show no mode that was left out
+    is_settled: bool = True  # more modes would change neither the fit nor its errors
+
+
 class Curve(ABC):
     """The likelihood of one vector of data as a function of xi, at one ratio nu / xi."""
 
@@ -100,9 +105,9 @@ class Factor(ABC):
         """How the minimiser moves with b, to a few digits."""
         return self.solve(np.zeros((len(b), self.design.shape[0])), b)
 
-    def is_resolved(self, w: Array, residuals: Array) -> bool:
-        """False if the route keeps to a few modes, and more of them would change this fit or its errors."""
-        return True
+    def resolution(self, w: Array, residuals: Array) -> Resolution:
+        """Whether the modes that the route keeps are enough for this fit."""
+        return Resolution()
 
     def trace(self) -> float:
         """The trace of the hat matrix A H^-1 A'."""

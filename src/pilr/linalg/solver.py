@@ -6,7 +6,7 @@ import numpy as np
 
 from pilr._types import TINY, Array, Matrix
 from pilr.errors import InconsistentError
-from pilr.linalg.contract import Curve, Factor, Prior, Score
+from pilr.linalg.contract import Curve, Factor, Prior, Resolution, Score
 from pilr.linalg.matrices import apply, row_norms
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
@@ -59,8 +59,8 @@ class RoutedFactor(Factor):
     def shift(self, b: Array) -> Array:
         return self._walk.ask(Task.FIT, lambda factor: factor.shift(b))[0]
 
-    def is_resolved(self, w: Array, residuals: Array) -> bool:
-        return self._walk.ask(Task.FIT, lambda factor: factor.is_resolved(w, residuals))[0]
+    def resolution(self, w: Array, residuals: Array) -> Resolution:
+        return self._walk.ask(Task.FIT, lambda factor: factor.resolution(w, residuals))[0]
 
     def trace(self) -> float:
         return self._walk.ask(Task.FIT, lambda factor: factor.trace())[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from pilr._threads import blas_threads
 from pilr._types import EPS, Array, Matrix
-from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Score
+from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Resolution, Score
 from pilr.linalg.matrices import apply, row_norms, svd
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.route import Need, Route
@@ -44,9 +44,9 @@ class BasisPrior(Prior):
     def expand(self, z: Array) -> Array:
         """B times each vector."""
 
-    def is_resolved(self, xi: float, w: Array, residuals: Array) -> bool:
+    def resolution(self, xi: float, w: Array, residuals: Array) -> Resolution:
         """As for a Factor."""
-        return True
+        return Resolution()
 
     def freedom(self) -> int:
         return self.dimension
@@ -134,8 +134,8 @@ class Ridge(Factor):
                     out[a : a + step][unseen > UNSEEN * row_norms(whitened)] = np.inf
         return self._vouch(out)
 
-    def is_resolved(self, w: Array, residuals: Array) -> bool:
-        return self.prior.is_resolved(self.xi, w, residuals)
+    def resolution(self, w: Array, residuals: Array) -> Resolution:
+        return self.prior.resolution(self.xi, w, residuals)
 
     def logdet(self) -> float:
         values = np.pad(self.prior.spectrum[1], (0, self.prior.dimension - len(self.prior.spectrum[1])))

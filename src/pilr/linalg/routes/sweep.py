@@ -13,7 +13,7 @@ import scipy.linalg
 from pilr import _checks, _native
 from pilr._threads import get_threads
 from pilr._types import EPS, Array, Matrix
-from pilr.linalg.contract import Prior, Unsuitable, remembered
+from pilr.linalg.contract import Prior, Resolution, Unsuitable, remembered
 from pilr.linalg.factors.basis import BasisPrior, BasisRoute
 from pilr.linalg.limits import LEAST_ROUNDINGS, SECONDS_PER_FLOP
 from pilr.linalg.matrices import csr, dense, native, reciprocal, rooted, row_norms, scaled, svd, times, triangle
@@ -83,7 +83,7 @@ class _Sweep:
             self.inverse = (self.fixed / values[:count]) @ left[:, :count].T * factors
         free = len(self.head) - self.fixed.shape[1]
         self.is_cut = (penalty.modes or free) < free and len(self.rows) <= FEW_ROWS * self.levels.head
-        if (penalty.modes if self.is_cut else free) * self.size > MOST_ENTRIES:
+        if (penalty.modes or 0 if self.is_cut else free) * self.size > MOST_ENTRIES:
             raise Unsuitable(f"a basis of {free} solutions would be too large")
         self.starts = self.smoothest(penalty, penalty.modes) if self.is_cut else self._all_starts()
         _checks.require_memory(8.0 * self.size * self.starts.shape[1], "The basis of solutions", "use a coarser grid")
@@ -162,10 +162,13 @@ class SweptPrior(BasisPrior):
         in_norm = np.linalg.norm(rooted(self.root, drift[None]))
         return not (np.abs(drift).max() <= DRIFT * np.abs(w).max() and in_norm <= ROUGH_DRIFT)
 
-    def is_resolved(self, xi: float, w: Array, residuals: Array) -> bool:
+    def resolution(self, xi: float, w: Array, residuals: Array) -> Resolution:
+        if not self.sweep.is_cut:
+            return Resolution()
+        return Resolution(self._misses_nothing(residuals), self._is_settled(xi, w, residuals))
+
+    def _is_settled(self, xi: float, w: Array, residuals: Array) -> bool:
         sweep = self.sweep
-        if not sweep.is_cut:
-            return True
         first = int((1 - TAIL) * self.dimension)
         seen = self.whiten(self.design)
         R = triangle(np.vstack([seen, math.sqrt(xi) * np.eye(self.dimension)]))
@@ -173,8 +176,10 @@ class SweptPrior(BasisPrior):
         tail = scipy.linalg.solve_triangular(self.whitening[first:, first:], w[sweep.head] @ sweep.starts[:, first:])
         change = scipy.linalg.solve_triangular(R, np.pad(R[first:, first:] @ tail, (first, 0)))
         freedom = np.sum(1 - xi / R.diagonal()[first:] ** 2)
-        if freedom > TAIL_FREEDOM or np.sum((seen @ change) ** 2) > TAIL_SHIFT * np.mean(residuals**2):
-            return False
+        return bool(freedom <= TAIL_FREEDOM and np.sum((seen @ change) ** 2) <= TAIL_SHIFT * np.mean(residuals**2))
+
+    def _misses_nothing(self, residuals: Array) -> bool:
+        sweep = self.sweep
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(residuals), 1 + SIGN_CHANGES))
         signs[:, 0] = 1
         pulls = np.ascontiguousarray(self.design.T @ (residuals[:, None] * signs))
