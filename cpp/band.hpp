@@ -15,6 +15,7 @@ public:
 
     void zero(int size, int below, int above) {
         size_ = size, below_ = below, reach_ = std::min(above + below, size - 1), step_ = below + reach_;
+        above_ = above;
         values_.assign(Index(size) * (step_ + 1), 0.0);
         scales_.resize(size), inverses_.resize(size), pivots_.resize(size);
     }
@@ -34,12 +35,14 @@ public:
             for (int j = i - below_; j <= i + reach_; ++j) largest = std::max(largest, std::abs(row(i)[j]));
             scales_[i] = 1 / largest;
         }
-        for (int k = 0; k < size_; ++k) {
-            const int last = std::min(k + below_, size_ - 1), end = std::min(k + reach_ + 1, size_);
+        filled_ = 0;
+        for (int k = 0, end = 0; k < size_; ++k) {
+            const int last = std::min(k + below_, size_ - 1);
             int best = k;
             for (int i = k + 1; i <= last; ++i)
                 if (std::abs(row(i)[k]) * scales_[i] > std::abs(row(best)[k]) * scales_[best]) best = i;
             pivots_[k] = best;
+            end = std::max(end, std::min(best + above_ + 1, size_)), filled_ = std::max(filled_, end - k - 1);
             if (best != k) {
                 std::swap_ranges(row(k) + k, row(k) + end, row(best) + k);
                 std::swap(scales_[k], scales_[best]);
@@ -58,11 +61,19 @@ public:
         for (int k = 0; k < size_; ++k) {
             double* here = x + k * count;
             if (pivots_[k] != k) std::swap_ranges(here, here + count, x + pivots_[k] * count);
-            for (int i = k + 1; i <= std::min(k + below_, size_ - 1); ++i) axpy(-row(i)[k], here, x + i * count, count);
+            const int last = std::min(k + below_, size_ - 1);
+            if (count == 1)
+                for (int i = k + 1; i <= last; ++i) x[i] -= row(i)[k] * *here;
+            else
+                for (int i = k + 1; i <= last; ++i) axpy(-row(i)[k], here, x + i * count, count);
         }
         for (int k = size_ - 1; k >= 0; --k) {
             double* here = x + k * count;
-            for (int j = std::min(k + reach_, size_ - 1); j > k; --j) axpy(-row(k)[j], x + j * count, here, count);
+            const int last = std::min(k + filled_, size_ - 1);
+            if (count == 1 && filled_ >= long_row)
+                *here -= dot(row(k) + k + 1, here + 1, last - k);
+            else
+                for (int j = last; j > k; --j) axpy(-row(k)[j], x + j * count, here, count);
             for (Index c = 0; c < count; ++c) here[c] *= inverses_[k];
         }
     }
@@ -72,7 +83,8 @@ public:
         for (int k = 0; k < size_; ++k) {
             double* here = x + k * count;
             for (Index c = 0; c < count; ++c) here[c] *= inverses_[k];
-            for (int j = k + 1; j <= std::min(k + reach_, size_ - 1); ++j) axpy(-row(k)[j], here, x + j * count, count);
+            for (int j = k + 1; j <= std::min(k + filled_, size_ - 1); ++j)
+                axpy(-row(k)[j], here, x + j * count, count);
         }
         for (int k = size_ - 1; k >= 0; --k) {
             double* here = x + k * count;
@@ -82,7 +94,9 @@ public:
     }
 
 private:
-    int size_ = 0, below_ = 0, reach_ = 0, step_ = 0;
+    static constexpr int long_row = 8;  // from here on a vectorised sum pays
+    int size_ = 0, below_ = 0, above_ = 0, reach_ = 0, step_ = 0;
+    int filled_ = 0;  // how far U reaches past its diagonal
     std::vector<double> values_, scales_, inverses_;
     std::vector<int> pivots_;
 };

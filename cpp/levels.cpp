@@ -13,6 +13,8 @@ constexpr Index part_width = 64;
 // Ctrl-C is looked for once in so many levels.
 constexpr Index levels_between_polls = 64;
 
+PILR_CLONES bool factored(Band& band) { return band.factor(); }
+
 }  // namespace
 
 Levels::Levels(const Csr& d, const Index* level, const Index* rank)
@@ -82,7 +84,7 @@ bool Levels::factor(const Csr& d, double most, Team& team) {
         if (bands_.empty() || !(matrix == previous)) {
             previous = matrix;
             bands_.push_back(matrix), entries += needed;
-            if (!bands_.back().factor()) return false;
+            if (!factored(bands_.back())) return false;
         }
         band_of_[l] = int(bands_.size()) - 1;
     }
