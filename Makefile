@@ -38,7 +38,7 @@ sanitize: $(VENV)/built $(VENV)/with-test $(VENV)/with-lint
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=build/sanitize NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/sanitize/cache \
 		$(BIN)/python -m pytest --capture=sys tests/kernels tests/linalg tests/bases tests/variety \
-		tests/regression/test_nonlinear.py::test_adam_matches_a_numpy_twin
+		tests/regression/test_sweep.py tests/regression/test_nonlinear.py::test_adam_matches_a_numpy_twin
 
 fuzz: $(VENV)/built $(VENV)/with-test
 	PILR_FUZZ_SECONDS=60 PILR_RANK_MATRICES=2000 $(BIN)/python -m pytest -k 'fuzzed or agrees_with_the_svd'

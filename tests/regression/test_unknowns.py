@@ -134,6 +134,13 @@ def test_unknowns_that_act_together_are_named_together(basis):
     assert model.converged_ and model.params_["a"] * model.params_["b"] == pytest.approx(1, rel=0.1)
 
 
+def test_an_initial_value_that_nothing_shows_takes_the_prior():
+    variety = ode(["u_tt = -w^2*u", "v_t = u"], {"w": 1}, ["u", "v"])
+    with pytest.warns(AccuracyWarning, match="second optimum"):
+        model = PILR(variety).fit(T, {"u": np.cos(2 * T) + noise()})
+    assert model.xi_ > 0 and abs(model.params_["w"] - 2) < 3 * model.params_std_["w"] < 0.01
+
+
 def test_an_unknown_that_a_hidden_value_absorbs():
     def curve(t, k, b, size):
         return size * (np.exp(-b * t) - np.exp(-k * t))

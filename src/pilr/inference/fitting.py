@@ -1,7 +1,6 @@
 """One fit from start to finish: units, tuning, and the linear solve or Gauss-Newton."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ import numpy as np
 import scipy.optimize
 
 from pilr import report
-from pilr.bases import Grid
 from pilr.discrete.modes import mode_counts
 from pilr.discrete.system import System
 from pilr.errors import InconsistentError
@@ -21,14 +19,13 @@ from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.relaxation import relax
-from pilr.inference.search import Search, Shot
-from pilr.inference.starts import approach
+from pilr.inference.search import Shot
+from pilr.inference.starter import Starter
 from pilr.inference.truncation import promising
 from pilr.inference.tuning import Candidates, Tuner
 from pilr.inference.units import Units, natural_units
 from pilr.linalg.newton import Outcome
 from pilr.linalg.route import Itinerary
-from pilr.variety.trajectories import trajectories_of
 
 #: The defaults of `max_iter` and `tol`. Gains fall fast at the end, so the tolerance costs about one step.
 STEPS = 100
@@ -126,7 +123,8 @@ class Fitter:
         family = "auto" if settings.solver == "adam" else settings.solver
         self.objective = Objective(system, measurements, units, family, uses)
         self._linear: Linearization | None = None
-        self._starts: dict[float, Estimate] = {}
+        limits = (settings.max_iter or STEPS, settings.tol or TOLERANCE)
+        self.starter = Starter(self.objective, natural, limits, tick)
 
     def _linearize(self, objective: Objective, estimate: Estimate | None) -> Linearization:
         if not objective.is_linear:
@@ -134,48 +132,6 @@ class Fitter:
         if self._linear is None or self._linear.objective is not objective:
             self._linear = objective.linearize()
         return self._linear
-
-    @functools.cached_property
-    def _in_natural_units(self) -> Objective:
-        objective = self.objective
-        return (
-            objective
-            if self.natural
-            else objective.changed(units=natural_units(objective.system, objective.measurements))
-        )
-
-    @report.stage("start")
-    def _curve(self, nu: float) -> Estimate:
-        """The start from a smooth curve. Values of nu in one decade share it."""
-        key = 10.0 ** math.floor(math.log10(nu)) if 0 < nu < math.inf else nu
-        if key not in self._starts:
-            self._starts[key] = approach(self._in_natural_units, key, self.tick)
-        return self._starts[key]
-
-    def _curve_if_finite(self) -> Estimate | None:
-        try:
-            return self._curve(math.inf)
-        except ValueError:
-            return None
-
-    @functools.cached_property
-    @report.stage("start")
-    def _shot(self) -> Shot | None:
-        """The best stepped trajectory, if the problem has any."""
-        objective = self.objective
-        trajectories = trajectories_of(objective.system)
-        is_read = isinstance(objective.system.basis, Grid) or all(m.field is not None for m in objective.measurements)
-        if trajectories is None or not is_read:
-            return None
-        limits = (self.settings.max_iter or STEPS, self.settings.tol or TOLERANCE)
-        search = Search(trajectories, objective, self._in_natural_units, self._curve_if_finite, limits, self.tick)
-        return search.rough() if trajectories.has_free_fields else search.run(reweights=self.natural)
-
-    def _start(self, nu: float) -> Estimate:
-        """Where Gauss-Newton begins: at the best trajectory if that is trusted, and else at a smooth curve."""
-        if nu < math.inf or (shot := self._shot) is None:
-            return self._curve(nu)
-        return shot.estimate if shot.is_trusted else self._curve_if_finite() or shot.estimate
 
     @report.stage("solving")
     def given(
@@ -200,7 +156,7 @@ class Fitter:
             return Fit(posterior, itinerary)
         tol = tol or settings.tol or max(TOLERANCE, hyper.is_marginal * MARGINAL_GAIN / objective.n)
         search = GaussNewton(objective, hyper, tol, self.tick)
-        estimate, outcome = search.minimize(start or self._start(hyper.nu), settings.max_iter or STEPS)
+        estimate, outcome = search.minimize(start or self.starter.start(hyper.nu), settings.max_iter or STEPS)
         step = search.latest
         assert step is not None
         # The last step of a converged search is too short to change the linearisation.
@@ -243,7 +199,7 @@ class Fitter:
         if objective.is_linear:
             return self.given(self._likeliest(self._linearize(objective, None), candidates, None), objective)
         units = objective.units
-        estimate = start or self._start(max(candidates.nu or [math.inf]))
+        estimate = start or self.starter.start(max(candidates.nu or [math.inf]))
         hyper = first or self._likeliest(self._linearize(objective, estimate), candidates, estimate)
         is_marginal = candidates.xi is None and objective.system.unknowns.size > 0
         for _ in range(RETUNINGS):
@@ -274,21 +230,21 @@ class Fitter:
         objective = self.objective
         if candidates.xi is not None or candidates.nu not in (None, [math.inf]):
             return None
-        if (freedom := classical.few_free_values(objective, lambda: self._start(math.inf))) is None:
+        if (freedom := classical.few_free_values(objective, self.starter.start)) is None:
             return None
 
         def polished(objective: Objective, start: Estimate) -> Fit:
             return self.given(classical.weights(objective, freedom, start, candidates.orders), objective, start)
 
-        if (shot := self._shot) is None:
-            fit = polished(objective, self._curve(math.inf))
+        if (shot := self.starter.shot()) is None:
+            fit = polished(objective, self.starter.curve(math.inf))
         else:
             objective = objective.changed(units=objective.units._replace(trust=shot.trust))
             hyper = classical.weights(objective, freedom, shot.estimate, candidates.orders)
             is_optimum = shot.is_exact and hyper[:2] == (0, math.inf)
             fit = self._at_optimum(hyper, objective, shot) if is_optimum else polished(objective, shot.estimate)
             fit = fit._replace(doubts=shot.doubts)
-            if not (shot.is_trusted and fit.converged) and (start := self._curve_if_finite()):
+            if not (shot.is_trusted and fit.converged) and (start := self.starter.curve_if_finite()):
                 with contextlib.suppress(ValueError):
                     fit = _better(fit, polished(objective, start))
         if freedom.values and fit.posterior.factor.trace() < freedom.values - 0.5:
@@ -311,17 +267,20 @@ class Fitter:
     def tuned(self, candidates: Candidates) -> Fit:
         """The fit at the likeliest of the candidates."""
         plain = self._classical(candidates)
-        if plain and (plain.converged or (self._shot and self._shot.is_exact)):
+        if plain and (plain.converged or ((shot := self.starter.shot()) and shot.is_exact)):
             return plain
         fit = self._with_prior(candidates)
-        return fit if fit.converged or not plain else plain
+        if plain and not fit.converged:
+            return plain
+        shot = self.starter.trusted
+        return fit._replace(doubts=shot.doubts) if shot and not fit.is_relaxed else fit
 
     def _resolved(self, candidates: Candidates) -> Fit:
         """A tuned norm hides the rough part of the first levels from the data, so a few modes of those are often
         enough."""
         is_smooth = candidates.xi is None and min(candidates.orders) >= 2 and candidates.nu in (None, [math.inf])
         counts = mode_counts(self.objective.system) if is_smooth else []
-        start = None if self.objective.is_linear or not counts else self._start(math.inf)
+        start = None if self.objective.is_linear or not counts else self.starter.start()
         for rung in promising(self.objective, counts, candidates, start, self.tick):
             fit = self._tuned(rung.objective, candidates, start, rung.hyper)
             if fit.itinerary is None or not fit.itinerary.route.may_cut:
