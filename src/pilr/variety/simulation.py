@@ -21,9 +21,10 @@ from pilr.variety.stepper import Stepper, Swept
 
 #: A field that has no initial value is first sought from this one, where roots, logarithms and quotients are finite.
 GUESS = 1.0
-#: Levels of up to this many values are stepped in compiled code. On wider ones the vectorised kernels and a reused
-#: sparse factor are faster. Its plan takes some twenty times the memory of w, which limits the values in all.
-WIDEST = 400
+#: Levels of up to this many values, with one space axis or more, are stepped in compiled code. On wider ones the
+#: vectorised kernels and a reused sparse factor are faster. Its plan takes some twenty times the memory of w, which
+#: limits the values in all.
+WIDEST = (400, 100)
 MOST_VALUES = 5e6
 #: Warnings name the line that called `simulate` or `solve`, which is this many frames up.
 CALLER = 4
@@ -109,7 +110,8 @@ def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], 
 
     def compiled() -> Swept | None:
         system = forward.system
-        if system.width > MOST_VALUES or system.width > WIDEST * forward.grid.shape[steps.axis]:
+        shape = forward.grid.shape
+        if system.width > min(MOST_VALUES, WIDEST[len(shape) > 2] * shape[steps.axis]):
             return None
         stepper = Stepper(forward, rows, values[:, None]) if system.unknowns.is_number.all() else None
         return stepper.run(np.append(system.theta, 1), guess, 0, may_jump=True) if stepper and stepper.serves else None
