@@ -433,7 +433,6 @@ void bind_stepper(py::module_& m) {
         }))
         .def_property_readonly("is_square", [](const Stepper& stepper) { return !stepper.stages.empty(); })
         .def_readonly("band_entries", &Stepper::band_entries)
-        .def_readonly("flops", &Stepper::flops)
         .def(
             "run",
             [](const Stepper& stepper, const Array<double>& parameters, Index levels, bool may_jump, Array<double> w,

@@ -131,7 +131,6 @@ void Stepper::band(Stage& stage) {
     }
     const double reach = double(stage.below) + stage.above + 1;
     band_entries = std::max(band_entries, stage.size * (reach + stage.below));
-    flops += 2.0 * stage.size * stage.below * reach;
 }
 
 }  // namespace pilr

@@ -67,7 +67,6 @@ public:
     std::vector<Index> order, position;  // the sorted columns, and the place of each among them
     std::vector<Stage> stages;
     double band_entries = 0;  // of the largest stage
-    double flops = 0;         // of factoring every stage once
 
     // Calls use(jet, column, weight) for each weight of the row's stencils.
     template <class Use>

@@ -23,7 +23,7 @@ class Problem(NamedTuple):
     t: Any
     y: Any
     rate: Callable[..., list[Any]]
-    substeps: int  # the fewest Runge-Kutta steps between readings that leave the peer within a tenth of an error
+    substeps: int  # the peer's Runge-Kutta steps between readings
 
 
 def unknowns(**starts):

@@ -27,25 +27,22 @@ def on_basis(system: System, basis: Basis) -> System:
     return discretiser.system(system.has_trimmed_corners).at(system.theta)
 
 
-def at_accuracy(system: System, accuracy: Callable[[int], int]) -> System:
-    """The same rows of a grid, with each axis's accuracy changed so. A grid that is too small raises ValueError."""
+def at_accuracy(system: System, accuracy: Callable[[int], int], along: Collection[str] | None = None) -> System:
+    """The same rows of a grid, with the accuracy of these axes, or of all, changed so. A grid that is too small raises
+    ValueError."""
     grid = system.basis
     assert isinstance(grid, Grid)
-    axes = {name: axis.with_scheme(axis.scheme, accuracy(axis.accuracy)) for name, axis in grid.axis.items()}
+    axes = dict(grid.axis)
+    for name in along or grid.axes:
+        axes[name] = axes[name].with_scheme(axes[name].scheme, accuracy(axes[name].accuracy))
     return on_basis(system, Grid(interpolation=grid.interpolation, mask=grid.mask, **axes))
 
 
 def more_accurate(system: System, axes: Collection[str]) -> System | None:
     """The same rows of a grid at the next accuracy along these axes; None if it has too few nodes for that."""
-    grid = system.basis
-    assert isinstance(grid, Grid)
     if (key := ("more accurate", *axes)) not in system.shared:
-        raised = {
-            name: axis.with_scheme(axis.scheme, min(axis.accuracy + (name in axes), MAX_ACCURACY))
-            for name, axis in grid.axis.items()
-        }
         try:
-            other = on_basis(system, Grid(interpolation=grid.interpolation, mask=grid.mask, **raised))
+            other = at_accuracy(system, lambda accuracy: min(accuracy + 1, MAX_ACCURACY), axes)
             system.shared[key] = other if other.size == system.size else None
         except ValueError:
             system.shared[key] = None

@@ -18,6 +18,7 @@ from pilr.discrete.structure import multipliers, paired_fields, time_orders
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm
 from pilr.equation import Condition
+from pilr.equation.form import Form
 
 
 def _nodes_of(rows: GridRows, time: int | None) -> list[Array]:
@@ -99,6 +100,12 @@ class Forward:
         level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[self.time])
         late = np.minimum(level + 1, clock.size - 1) if clock.scheme == "forward" and self.multipliers else level
         return np.concatenate([late if field in self.multipliers else level for field in self.fields])
+
+    def inertial_jets(self, form: Form) -> list[bool]:
+        """Which are left as a step shrinks to nothing: in a row with time derivatives, only the highest."""
+        assert self.time is not None
+        is_highest = [jet.orders[self.time] == self.orders[jet.name] > 0 for jet in form.jets]
+        return is_highest if any(is_highest) else [True] * len(is_highest)
 
     def _no_nodes(self) -> Array:
         return np.zeros([1 if k == self.time else size for k, size in enumerate(self.grid.shape)], bool)

@@ -102,7 +102,7 @@ class SystemPenalty(Penalty):
     def ordering(self) -> dict[str, Any]:
         return self.system.ordering if self.is_reused else {}
 
-    @functools.cached_property
+    @property
     def _time(self) -> int:
         return self.system.layout.time or 0
 

@@ -97,10 +97,20 @@ class Objective:
         return other
 
     @property
+    def _leading(self) -> int:
+        """The first measurement that has enough readings to show its size, or else the one with most."""
+        counts = [min(measurement.summary.n, LEAST_READINGS) for measurement in self.measurements]
+        return counts.index(max(counts))
+
+    def by_measurement(self, values: Array) -> Array:
+        """The sums of one value for each row of the data."""
+        ends = np.cumsum([len(measurement.values) for measurement in self.measurements])
+        return np.array([part.sum() for part in np.split(values, ends[:-1])])
+
+    @property
     def size(self) -> float:
         """The typical variation of a weighted reading."""
-        counts = [min(measurement.summary.n, LEAST_READINGS) for measurement in self.measurements]
-        first = counts.index(max(counts))
+        first = self._leading
         return self.measurements[first].summary.size / self.units.reading_scale(first)
 
     def errors(self, estimate: Estimate) -> Array:
@@ -146,9 +156,7 @@ class Objective:
         weighted = noise if units.trust is None else noise * units.trust
         if seen.sum() < 2 or np.ptp(np.log(weighted[seen])) < tolerance:
             return None
-        counts = np.array([measurement.summary.n for measurement in self.measurements])
-        first = np.argmax(np.minimum(counts, LEAST_READINGS))
-        return units._replace(trust=np.where(seen, noise[first] / noise, 1.0))
+        return units._replace(trust=np.where(seen, noise[self._leading] / noise, 1.0))
 
     def misfit(self, v: Array, theta: Array) -> float:
         """|r|^2, with the ridge."""

@@ -119,12 +119,10 @@ class Posterior:
     @functools.cached_property
     def freedoms(self) -> Array:
         """Each measurement's part of the hat matrix's trace."""
-        measurements = self.objective.measurements
-        if len(measurements) == 1 and not len(self.estimate.theta):
+        if len(self.objective.measurements) == 1 and not len(self.estimate.theta):
             return np.array([self.factor.trace()])
         design, _, sensitivity = self.problem.data
-        ends = np.cumsum([len(measurement.values) for measurement in measurements])
-        return np.array([part.sum() for part in np.split(self._variances(design, sensitivity), ends[:-1])])
+        return self.objective.by_measurement(self._variances(design, sensitivity))
 
     @functools.cached_property
     def correlations(self) -> list[Correlation]:

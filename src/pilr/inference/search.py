@@ -42,11 +42,12 @@ WORK = 2e7
 ROUGH_STEPS = 20
 ROUGH_TOLERANCE = 0.02
 CLOSE_ENOUGH = 0.05
-#: Optima tie if twice their log-likelihoods differ by under the first, and are equally good under the second. They are
-#: the same one if they are also within that many variances of each other, or no ridge of that height lies between.
+#: Optima tie if twice their log-likelihoods differ by under this.
 TIE = 0.01
 #: Under this difference the data cannot choose, as between the aliases of a frequency, so the starts do.
 INDISTINCT = 1.0
+#: Under this they are equally good. They are the same one if they are also within that many variances of each other, or
+#: no ridge of that height lies between.
 EQUALLY_GOOD = 4.0
 #: Measurements are reweighted up to this many times, until the weights change by under this share.
 REWEIGHTINGS = 20
@@ -217,10 +218,8 @@ class Search:
         first = best
         for _ in range(REWEIGHTINGS):
             objective = shooting.objective
-            ends = np.cumsum([len(measurement.values) for measurement in objective.measurements])
-            leverages = np.split(row_norms(span(best.jacobian)) ** 2, ends[:-1])
-            estimate = shooting.estimate(best.w, best.parameters)
-            noise = objective.noise(estimate, np.array([part.sum() for part in leverages]))
+            freedoms = objective.by_measurement(row_norms(span(best.jacobian)) ** 2)
+            noise = objective.noise(shooting.estimate(best.w, best.parameters), freedoms)
             if (units := objective.trusting(noise, SAME_WEIGHT)) is None:
                 break
             shooting.objective = Objective(objective.system, objective.measurements, units)

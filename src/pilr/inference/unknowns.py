@@ -16,7 +16,7 @@ from pilr.equation import UnknownField
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.inference.scans import minimize
 from pilr.linalg.contract import Factor
-from pilr.linalg.matrices import apply, dense, rooted, row_norms, svd, triangle
+from pilr.linalg.matrices import DEPENDENT, apply, dense, rooted, row_norms, svd, triangle
 
 #: If doubling an unknown moves the rows by under this share of their terms, that is rounding, and it has no effect.
 NO_EFFECT = 1e-13
@@ -35,8 +35,7 @@ REACH = 3
 #: that many standard errors, past which Laplace's approximation is no guide.
 FLAT_TILT = 1e-4
 LARGEST_TILT = 5
-#: A direction under this singular value is undetermined, and so is an unknown with more than that share in one.
-FLAT = 1e-7
+#: An unknown is undetermined if it has more than this share in a direction along which the columns are dependent.
 INVOLVED = 1e-3
 #: The orders of smoothness that are tried for an UnknownField. Its basis is small, so a higher one would gain nothing.
 FIELD_ORDERS = (2, 3)
@@ -138,7 +137,7 @@ def _normalized(R: Array) -> tuple[Array, Array]:
 def solution(A: Array, b: Array) -> Array:
     """The x of least |Ax - b|, which leaves undetermined directions alone."""
     matrix, sizes = _normalized(A)
-    return np.linalg.lstsq(matrix, b, rcond=FLAT)[0] / sizes
+    return np.linalg.lstsq(matrix, b, rcond=DEPENDENT)[0] / sizes
 
 
 def best_move(R: Array, at: Estimate, unknowns: Unknowns, n: int, tilt: Array) -> tuple[Array, Array]:
@@ -170,7 +169,7 @@ def covariance_root(R: Array, prior: Array) -> tuple[Array, Array]:
     outside that, each such unknown being paired with itself too."""
     matrix, sizes = _normalized(np.vstack([prior, R[:, :-1]]))
     _, values, right = svd(matrix, full=True)
-    rank = np.count_nonzero(values > FLAT)
+    rank = np.count_nonzero(values > DEPENDENT)
     is_lost = np.linalg.norm(right[rank:], axis=0) > INVOLVED
     is_paired = (np.abs(right[rank:].T @ right[rank:]) > INVOLVED**2) & np.outer(is_lost, is_lost)
     return right[:rank].T / values[:rank] / sizes[:, None], is_paired

@@ -18,3 +18,11 @@ WORTH_A_THREAD = 10**5
 LARGE_SQUARE = 500
 #: An SVD's rounding is taken as eps times the matrix's larger side, but never as less than eps times this.
 LEAST_ROUNDINGS = 16
+#: Stepping multiplies rounding errors by the growth of the solutions. Past this, beside what a stable recurrence on
+#: several levels gains from their number, a route that steps hands over.
+GROWTH = 1e3
+#: So it does if two ways to reach the later levels differ by more than this in value, or in the norm |Lw|.
+DRIFT = 1e-9
+ROUGH_DRIFT = 0.03
+#: Projections that find the mean under a smoothness norm, each of which leaves some rounding for the next.
+PROJECTIONS = 3

@@ -89,10 +89,7 @@ class _Stage:
     def inertia(self, values: Array) -> Matrix:
         parts = []
         for term in self._terms(values):
-            orders = [jet.orders[self.march.axis] for jet in term.form.jets]
-            highest = {jet.name: self.march.orders[jet.name] for jet in term.form.jets}
-            is_kept = [order == highest[jet.name] > 0 for jet, order in zip(term.form.jets, orders)]
-            is_kept = is_kept if any(is_kept) else [True] * len(orders)
+            is_kept = self.march.forward.inertial_jets(term.form)
             parts.append(term.rows.assemble([slope * kept for slope, kept in zip(term.factors(self.w), is_kept)]))
         return _restricted(self._stacked(parts), self.columns)
 
@@ -108,7 +105,7 @@ class March:
         system = forward.system
         grid = self.grid = forward.grid
         self.axis = forward.time
-        self.orders = forward.orders
+        self.forward = forward
         self.is_linear = system.is_linear
         self.upwind = system.layout.upwind
         self.w = w

@@ -40,12 +40,11 @@ class Swept(NamedTuple):
 
 
 def _stepped(forward: Forward, term: FormTerm) -> SteppedTerm:
-    assert isinstance(term.rows, SparseRows) and forward.time is not None
+    assert isinstance(term.rows, SparseRows)
     form = term.form
     slices = forward.system.unknowns.slices
     unknown = np.array([(j, slices[form.known[j].name].start) for j in form.unknown], np.int64).reshape(-1, 2)
-    is_highest = [jet.orders[forward.time] == forward.orders[jet.name] > 0 for jet in form.jets]
-    is_inertial = [kept or not any(is_highest) for kept in is_highest]
+    is_inertial = forward.inertial_jets(form)
     return SteppedTerm(term.rows.stencil, term.bound, form.gradient, form.sensitivities, unknown, is_inertial)
 
 

@@ -14,18 +14,13 @@ import scipy.linalg
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Prior, Unsuitable, remembered
 from pilr.linalg.factors.basis import BasisPrior, BasisRoute
-from pilr.linalg.limits import LEAST_ROUNDINGS
+from pilr.linalg.limits import DRIFT, GROWTH, LEAST_ROUNDINGS, PROJECTIONS, ROUGH_DRIFT
 from pilr.linalg.matrices import csr, reciprocal, row_norms, smoothed, svd, triangle
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.recurrence import NOT_A_RECURRENCE, Recurrence, Template, first_levels
 from pilr.linalg.route import Need
 
-#: Stepping multiplies rounding errors by the growth of the solutions; beyond this it hands over.
-GROWTH = 1e3
-#: So it does if two ways to reach the last levels differ by more than this in value, or in the norm |Lw|.
-DRIFT = 1e-9
-ROUGH_DRIFT = 0.03
 #: The powers of T are dense: past this state they outgrow memory, and past this many times the levels their products
 #: cost more than a sparse factor.
 LARGEST_STATE = 2500
@@ -42,8 +37,6 @@ NEGLIGIBLE = 1e-100
 MILD_GRAM = 1e5
 #: The least reciprocal condition number of a step, which leaves nine digits.
 LEAST_RCOND = 1e-7
-#: Projections that find the mean under a smoothness norm, each of which leaves some rounding for the next.
-PROJECTIONS = 3
 
 _UNEVEN = "the rows do not fix each level from those before it"
 

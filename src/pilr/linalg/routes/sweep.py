@@ -15,7 +15,7 @@ from pilr._threads import get_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Prior, Resolution, Unsuitable, remembered
 from pilr.linalg.factors.basis import BasisPrior, BasisRoute
-from pilr.linalg.limits import LEAST_ROUNDINGS, SECONDS_PER_FLOP
+from pilr.linalg.limits import DRIFT, GROWTH, LEAST_ROUNDINGS, PROJECTIONS, ROUGH_DRIFT, SECONDS_PER_FLOP
 from pilr.linalg.matrices import csr, dense, native, reciprocal, rooted, row_norms, scaled, svd, times, triangle
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
@@ -27,20 +27,13 @@ HEAD_LEVELS = 4
 LARGEST_HEAD = 2500
 #: The basis, and the factors of the levels, may each have this many entries (400 MB).
 MOST_ENTRIES = 5e7
-#: Rounding grows with the solutions. Beyond this many times the number of levels, the route hands over.
-GROWTH = 1e3
-#: So it does if a rough side of the rows' own size has a solution this large.
+#: A level is nearly singular if a rough side of the rows' own size has a solution this large.
 SINGULAR = 1e11
-#: And if a combination of the columns differs from its own sweep by more than this in value, or in the norm.
-DRIFT = 1e-9
-ROUGH_DRIFT = 0.03
 #: Seconds for the set-up, for each value of w, and for each entry of the basis.
 SETUP_SECONDS = 2e-3
 NODE_SECONDS = 3e-7
 ENTRY_SECONDS = 1e-8
-#: Projections that find the mean under a smoothness norm, each of which leaves some rounding for the next. They end
-#: once no more than this share of its norm lies in the kernel.
-PROJECTIONS = 3
+#: The projections for the mean end once no more than this share of its norm lies in the kernel.
 ORTHOGONAL = 1e-9
 #: Smooth modes can meet this many rows at the head for each level, as walls in one space axis have. More need them all.
 FEW_ROWS = 8
@@ -83,7 +76,7 @@ class _Sweep:
             self.inverse = (self.fixed / values[:count]) @ left[:, :count].T * factors
         free = len(self.head) - self.fixed.shape[1]
         self.is_cut = (penalty.modes or free) < free and len(self.rows) <= FEW_ROWS * self.levels.head
-        if (penalty.modes or 0 if self.is_cut else free) * self.size > MOST_ENTRIES:
+        if (penalty.modes if penalty.modes and self.is_cut else free) * self.size > MOST_ENTRIES:
             raise Unsuitable(f"a basis of {free} solutions would be too large")
         self.starts = self.smoothest(penalty, penalty.modes) if self.is_cut else self._all_starts()
         _checks.require_memory(8.0 * self.size * self.starts.shape[1], "The basis of solutions", "use a coarser grid")
