@@ -120,6 +120,11 @@ def stage(name: str) -> Iterator[None]:
         outer.seconds -= spent
 
 
+def stage_name() -> str:
+    """That of the present stage; empty outside any."""
+    return next((name for name, one in current().stages.items() if one is _stage.get()), "")
+
+
 def used(route: str) -> None:
     """Note that a route gave an answer in the present stage."""
     if (now := _stage.get()) is not None and route not in now.routes:

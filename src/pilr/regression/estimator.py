@@ -21,6 +21,7 @@ from pilr.inference.posterior import Posterior
 from pilr.inference.tuning import Candidates, highest_order
 from pilr.linalg.newton import Status
 from pilr.linalg.solver import FAMILIES
+from pilr.regression.progress import progress
 from pilr.regression.reading import read
 from pilr.regression.validation import Contest, splits_of, validation_errors
 from pilr.variety import Variety
@@ -47,17 +48,6 @@ def _listed(value: Any, name: str, read: Callable[[Any, str], Any]) -> list[Any]
     if not values:
         raise ValueError(f"{name} is an empty list; give at least one candidate, or 'auto'")
     return values
-
-
-@contextmanager
-def _progress(verbose: bool) -> Iterator[Callable[[], object]]:
-    if not verbose:
-        yield lambda: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc="fitting", unit=" factorisations") as bar:
-        yield bar.update
 
 
 @contextmanager
@@ -108,8 +98,9 @@ class PILR(RegressorMixin, BaseEstimator):
         joblib workers for the folds and candidates of `cv`.
     random_state : optional
         Shuffles the folds when `cv` is a number. Fits themselves are deterministic.
-    verbose : bool
-        Show a progress bar.
+    verbose : "auto" or bool
+        Whether to show the stage, the time and the factorisations so far, on stderr. "auto" does so in a terminal or a
+        notebook, once the fit has taken three seconds.
 
     Attributes
     ----------
@@ -146,7 +137,7 @@ class PILR(RegressorMixin, BaseEstimator):
         solver_options: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         random_state: Seed = None,
-        verbose: bool = False,
+        verbose: bool | str = "auto",
     ) -> None:
         self.variety = variety
         self.xi = xi
@@ -247,7 +238,7 @@ class PILR(RegressorMixin, BaseEstimator):
                 request = self._candidates()
                 settings = self._settings(request)
                 data = read(self.variety, X, y, sample_weight)
-            with _progress(self.verbose) as tick:
+            with progress(self.verbose) as tick:
                 with report.stage("reading"):
                     fitter = self._fitter(data, request, settings, tick)
                 fit, results = (
