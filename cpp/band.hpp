@@ -78,18 +78,21 @@ public:
         }
     }
 
-    // The same with the transpose.
-    PILR_INLINE void solve_transposed(double* x, Index count) const {
+    // The same, or with the transpose, for an x of numbers or of vector registers.
+    template <bool transposed, class T>
+    PILR_INLINE void solve_each(T* x) const {
         for (int k = 0; k < size_; ++k) {
-            double* here = x + k * count;
-            for (Index c = 0; c < count; ++c) here[c] *= inverses_[k];
-            for (int j = k + 1; j <= std::min(k + filled_, size_ - 1); ++j)
-                axpy(-row(k)[j], here, x + j * count, count);
+            if (!transposed && pivots_[k] != k) std::swap(x[k], x[pivots_[k]]);
+            const T here = transposed ? x[k] = inverses_[k] * x[k] : x[k];
+            const int last = std::min(k + (transposed ? filled_ : below_), size_ - 1);
+            for (int i = k + 1; i <= last; ++i) x[i] -= (transposed ? row(k)[i] : row(i)[k]) * here;
         }
         for (int k = size_ - 1; k >= 0; --k) {
-            double* here = x + k * count;
-            for (int i = k + 1; i <= std::min(k + below_, size_ - 1); ++i) axpy(-row(i)[k], x + i * count, here, count);
-            if (pivots_[k] != k) std::swap_ranges(here, here + count, x + pivots_[k] * count);
+            T sum = x[k];
+            for (int i = std::min(k + (transposed ? below_ : filled_), size_ - 1); i > k; --i)
+                sum -= (transposed ? row(i)[k] : row(k)[i]) * x[i];
+            x[k] = transposed ? sum : inverses_[k] * sum;
+            if (transposed && pivots_[k] != k) std::swap(x[k], x[pivots_[k]]);
         }
     }
 

@@ -1,60 +1,18 @@
-// The bindings. Every array is checked here, so that no kernel reads outside one.
-#include <pybind11/complex.h>
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <climits>
-#include <optional>
+// The module, and the bindings of its ranks and factors.
 #include <string>
 
+#include "bindings.hpp"
 #include "blas.hpp"
 #include "echelon.hpp"
 #include "frontal.hpp"
-#include "levels.hpp"
 #include "lu.hpp"
 #include "modes.hpp"
 #include "products.hpp"
 #include "rank.hpp"
-#include "stepper.hpp"
 
-namespace py = pybind11;
 using namespace pilr;
 
 namespace {
-
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
-using Sparse = std::tuple<Array<Index>, Array<int>, Array<double>, Index>;  // indptr, indices, data, columns
-
-void require(bool holds, const char* what) {
-    if (!holds) throw std::invalid_argument(what);
-}
-
-Csr checked(const Sparse& sparse) {
-    const auto& [start, column, value, cols] = sparse;
-    const Csr a{start.size() - 1, cols, start.data(), column.data(), value.data()};
-    require(a.rows >= 0 && a.rows < INT_MAX && cols > 0 && cols < INT_MAX,
-            "a sparse matrix must have 1 to 2^31 columns");
-    require(a.start[0] == 0 && std::is_sorted(a.start, a.start + a.rows + 1) && a.start[a.rows] <= column.size() &&
-                a.start[a.rows] <= value.size(),
-            "malformed sparse matrix: indptr does not ascend from 0 to the number of entries");
-    unsigned highest = 0;
-    for (Index e = 0; e < a.start[a.rows]; ++e) highest = std::max(highest, unsigned(a.column[e]));
-    require(highest < cols, "malformed sparse matrix: a column index is out of range");
-    return a;
-}
-
-// Runs work(team) without the GIL, and lets Ctrl-C stop it.
-template <class Work>
-auto released(int threads, Work work) {
-    Team team(std::max(threads, 1), [] {
-        py::gil_scoped_acquire gil;
-        if (PyErr_CheckSignals()) throw py::error_already_set();
-    });
-    py::gil_scoped_release unlocked;
-    return work(team);
-}
 
 void load_blas() {
     for (int k = 0; k < blas::routines; ++k) {
@@ -120,6 +78,23 @@ void bind_sparse(py::module_& m) {
         released(1, [&](Team& team) {
             team.run(count, [&](Index k, int) { times(in + k * a.rows, a, sums + k * a.cols); });
         });
+        return out;
+    });
+    m.def("product", [](const Sparse& sparse, const Array<double>& x) {
+        const Csr a = checked(sparse);
+        require(x.ndim() == 2 && x.shape(0) == a.cols, "wrong shape");
+        const Index count = x.shape(1);
+        Array<double> out({a.rows, count});
+        double* sums = out.mutable_data();
+        released(1, [&](Team&) { product(a, x.data(), count, sums); });
+        return out;
+    });
+    m.def("magnitudes", [](const Sparse& sparse, const Array<double>& x) {
+        const Csr a = checked(sparse);
+        require(x.size() == a.cols, "wrong size");
+        Array<double> out(a.rows);
+        double* sums = out.mutable_data();
+        released(1, [&](Team&) { magnitudes(a, x.data(), sums); });
         return out;
     });
     m.def("peel", [](const Sparse& sparse, double least) {
@@ -336,118 +311,6 @@ void bind_modes(py::module_& m) {
         released(threads, [&](Team& team) { gram_of_modes(bands, h.data(), at, n, span, values, team); });
         return out;
     });
-}
-
-template <class T>
-std::vector<T> copied(const py::handle& owner, const char* name) {
-    using Item = std::conditional_t<std::is_same_v<T, double>, double, Index>;
-    const auto array = owner.attr(name).cast<py::array_t<Item, py::array::c_style | py::array::forcecast>>();
-    require(array.nbytes() % sizeof(T) == 0, "an array has the wrong shape");
-    const T* first = reinterpret_cast<const T*>(array.data());
-    return {first, first + array.nbytes() / sizeof(T)};
-}
-
-Tape tape_of(const py::handle& tape) {
-    return {copied<std::array<Index, 3>>(tape, "operations"), copied<double>(tape, "constants"),
-            copied<Index>(tape, "outputs")};
-}
-
-// From a `SteppedTerm` of variety/stepper.py.
-Term term_of(const py::handle& term) {
-    const py::object stencil = term.attr("stencil"), known = term.attr("known");
-    return {copied<Index>(stencil, "line_anchor"),
-            copied<Index>(stencil, "line_class"),
-            copied<Index>(stencil, "segment_start"),
-            copied<Index>(stencil, "term_start"),
-            copied<Index>(stencil, "term_jet"),
-            copied<Index>(stencil, "term_offset"),
-            copied<double>(stencil, "term_weight"),
-            copied<double>(known, "data"),
-            copied<std::array<Index, 3>>(known, "layout"),
-            tape_of(term.attr("gradient")),
-            tape_of(term.attr("sensitivities")),
-            copied<std::array<Index, 2>>(term, "unknown"),
-            term.attr("is_inertial").cast<std::vector<bool>>()};
-}
-
-void bind_levels(py::module_& m) {
-    py::class_<Levels>(m, "Levels")
-        .def(py::init([](const Sparse& sparse, const Array<Index>& level, const Array<Index>& rank) {
-            const Csr d = checked(sparse);
-            require(level.size() == d.cols && rank.size() == d.cols, "one level and one rank for each column");
-            return released(1, [&](Team&) { return std::make_unique<Levels>(d, level.data(), rank.data()); });
-        }))
-        .def_readonly("head", &Levels::head)
-        .def_property_readonly("row_level",
-                               [](const Levels& levels) { return Array<Index>(levels.rows, levels.row_level.data()); })
-        .def("factor",
-             [](Levels& levels, const Sparse& sparse, double most) {
-                 const Csr d = checked(sparse);
-                 require(d.rows == levels.rows && d.cols == levels.columns, "wrong shape");
-                 return released(1, [&](Team& team) { return levels.factor(d, most, team); });
-             })
-        .def(
-            "sweep",
-            [](const Levels& levels, Array<double> x, const std::optional<Array<double>>& sides, int threads) {
-                require(levels.is_factored(), "the levels are not factored");
-                require(x.ndim() == 2 && x.shape(0) == levels.columns &&
-                            (!sides || sides->size() == levels.rows * x.shape(1)),
-                        "wrong sizes");
-                double* values = x.mutable_data();
-                const double* given = sides ? sides->data() : nullptr;
-                const Index count = x.shape(1);
-                released(threads, [&](Team& team) { levels.sweep(values, given, count, team); });
-            },
-            py::arg().noconvert(), py::arg(), py::arg())
-        .def(
-            "sweep_back",
-            [](const Levels& levels, Array<double> x) {
-                require(levels.is_factored(), "the levels are not factored");
-                require(x.ndim() == 2 && x.shape(0) == levels.columns && x.shape(1), "wrong sizes");
-                double* values = x.mutable_data();
-                const Index count = x.shape(1);
-                released(1, [&](Team&) { levels.sweep_back(values, count); });
-            },
-            py::arg().noconvert());
-    m.def("product", [](const Sparse& sparse, const Array<double>& x) {
-        const Csr a = checked(sparse);
-        require(x.ndim() == 2 && x.shape(0) == a.cols, "wrong shape");
-        const Index count = x.shape(1);
-        Array<double> out({a.rows, count});
-        double* sums = out.mutable_data();
-        released(1, [&](Team&) { product(a, x.data(), count, sums); });
-        return out;
-    });
-}
-
-void bind_stepper(py::module_& m) {
-    py::class_<Stepper>(m, "Stepper")
-        .def(py::init([](const py::list& listed, const Array<Index>& table, Index parameters, bool is_linear) {
-            std::vector<Term> terms;
-            for (const py::handle& term : listed) terms.push_back(term_of(term));
-            require(table.ndim() == 2 && table.shape(1) * sizeof(Index) == sizeof(Column), "wrong shape of columns");
-            const auto* first = reinterpret_cast<const Column*>(table.data());
-            std::vector<Column> columns(first, first + table.shape(0));
-            py::gil_scoped_release unlocked;
-            return std::make_unique<Stepper>(std::move(terms), std::move(columns), parameters, is_linear);
-        }))
-        .def_property_readonly("is_square", [](const Stepper& stepper) { return !stepper.stages.empty(); })
-        .def_readonly("band_entries", &Stepper::band_entries)
-        .def(
-            "run",
-            [](const Stepper& stepper, const Array<double>& parameters, Index levels, bool may_jump, Array<double> w,
-               Array<double> tangents) {
-                const Index size = Index(stepper.columns.size());
-                require(parameters.size() == stepper.parameters && w.size() == size && tangents.ndim() == 2 &&
-                            tangents.shape(0) == size && tangents.shape(1) <= stepper.parameters,
-                        "wrong sizes");
-                const Request request{
-                    parameters.data(),      stepper.parameters - tangents.shape(1), levels, may_jump, w.mutable_data(),
-                    tangents.mutable_data()};
-                const Reached reached = released(1, [&](Team& team) { return stepper.run(request, team); });
-                return std::pair(reached.levels, reached.jump);
-            },
-            py::arg(), py::arg(), py::arg(), py::arg().noconvert(), py::arg().noconvert());
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ def test_a_nonlinear_quantity_with_an_unknown_beside_an_integral(basis):
         measured(variety, "k*u + u^2", {"t": TIMES}, y[0], 40),
         measured(variety, "u", {"t": TIMES}, y[1], 40, {"t": points}, weights),
     ]
-    fit = Fitter(variety.system, measurements, Settings(tol=1e-13), natural=False).given(EXACT)
+    fit = Fitter.of(variety.system, measurements, Settings(tol=1e-13), natural=False).given(EXACT)
     assert fit.converged
     compare(fit.posterior, lambda p: (curves(*p) - y).ravel(), [1.3, 2])
 
@@ -80,7 +80,7 @@ def test_a_noise_model_is_one_class(basis):
     variety = Variety(Equation("u_t = -k*u", {"k": Unknown(0.5)}), basis)
     y = 2 * np.exp(-0.6 * TIMES + np.random.default_rng(0).normal(0, 0.05, 20))
     (plain,) = field_measurements(basis, Readings({"t": TIMES}, [y], None))
-    fitter = Fitter(variety.system, [plain._replace(noise=Logarithmic())], Settings(tol=1e-13), natural=False)
+    fitter = Fitter.of(variety.system, [plain._replace(noise=Logarithmic())], Settings(tol=1e-13), natural=False)
     compare(fitter.given(EXACT).posterior, lambda p: p[1] - p[0] * TIMES - np.log(y), [1, 1])
 
 
@@ -100,7 +100,7 @@ def test_a_slab_seen_through_its_flux_and_its_heat_tunes_itself(unit):
         measured(variety, f"-{unit}*k*u_x", places, unit * (-0.2 * np.pi * level + rng.normal(0, 0.02, 40)), 80),
     ]
     posterior = (
-        Fitter(variety.system, measurements, Settings(), True).tuned(Candidates(None, [np.inf], [2, 3])).posterior
+        Fitter.of(variety.system, measurements, Settings(), True).tuned(Candidates(None, [np.inf], [2, 3])).posterior
     )
     middle = variety.design(np.c_[t, 0.5 + 0 * t])[10:]
     assert error(middle @ posterior.estimate.w, level[10:]) < 0.01

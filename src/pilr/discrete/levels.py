@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,16 +19,20 @@ from pilr.linalg.recurrence import Recurrence, Template, level_and_place
 MOST_PATTERNS = 64
 
 
-def ranks(grid: Grid, time: int, fields: int) -> Array:
-    """An order of the values of a level in which neighbours are near: long axes outermost, rings folded in two, and
-    fields innermost."""
-    indices = np.ix_(*map(np.arange, grid.shape))
+def rank_at(grid: Grid, time: int, indices: Sequence[Array]) -> Array:
+    """An order of the nodes of a level in which neighbours are near: long axes outermost, and rings folded in two."""
     axes = list(grid.axis.values())
     rank = np.zeros((), np.int64)
     for k in sorted(set(range(len(axes))) - {time}, key=lambda k: -axes[k].size):
         index = indices[k]
         size = axes[k].size
         rank = rank * size + (np.minimum(2 * index, 2 * (size - index) - 1) if axes[k].periodic else index)
+    return rank
+
+
+def ranks(grid: Grid, time: int, fields: int) -> Array:
+    """That order for each value of w, with the fields innermost."""
+    rank = rank_at(grid, time, np.ix_(*map(np.arange, grid.shape)))
     return (grid.flatten(rank) * fields + np.arange(fields)[:, None]).ravel()
 
 

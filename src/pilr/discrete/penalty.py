@@ -8,11 +8,12 @@ import numpy as np
 
 from pilr._types import Array, Matrix
 from pilr.bases import Grid
-from pilr.discrete.levels import ranks, recurrence_of
-from pilr.discrete.modes import level_modes
+from pilr.discrete.levels import recurrence_of
+from pilr.discrete.modes import free_levels, free_modes
+from pilr.discrete.slots import coarsenings, labels
 from pilr.discrete.system import System
 from pilr.linalg.matrices import csr, scaled
-from pilr.linalg.penalty import Penalty
+from pilr.linalg.penalty import Labels, Penalty
 from pilr.linalg.recurrence import Recurrence
 
 
@@ -113,19 +114,21 @@ class SystemPenalty(Penalty):
             return 0
         return grid.shape[self._time] if len(grid.axes) == 1 or self.system.layout.time is not None else 0
 
-    def levels(self) -> tuple[Array, Array]:
-        grid = self.system.basis
-        assert isinstance(grid, Grid)
-        level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[self._time])
-        return np.tile(level, self.system.fields), ranks(grid, self._time, self.system.fields)
+    @property
+    def kept_freedom(self) -> int:
+        free = super().kept_freedom
+        return free if self.modes is None else min(free, round(self.modes * free_levels(self.system)))
 
-    def level_modes(self, count: int | None) -> Array:
-        grid = self.system.basis
-        fields = self.system.fields
-        assert isinstance(grid, Grid) and grid.mask is None
-        modes = level_modes(grid, self._time, count and -(-count // fields))[0]
-        order = ranks(grid, self._time, 1).reshape(grid.shape).take(0, self._time).argsort(axis=None)
-        return np.kron(modes[order], np.eye(fields))
+    def levels(self) -> Labels:
+        return labels(self.system, self._time)
+
+    def coarsenings(self) -> list[Matrix]:
+        assert isinstance(grid := self.system.basis, Grid)
+        return coarsenings(grid, self._time, self.system.fields)
+
+    def free_modes(self, columns: Array, count: int, is_basis: bool = True) -> Array:
+        assert isinstance(grid := self.system.basis, Grid)
+        return free_modes(grid, self._time, columns, count, is_basis)
 
     def places(self) -> Array | None:
         return self.system.places()

@@ -47,6 +47,12 @@ def multipliers(forms: Sequence[Form], fields: Sequence[str], time: int) -> list
     ]
 
 
+def gauge_fields(forms: Sequence[Form], fields: Sequence[str], time: int) -> list[str]:
+    """Those that only enter by derivatives in space, as a stream function, so that each level has a free constant."""
+    felt = {jet.name for form in forms for jet in form.jets if sum(jet.orders) == jet.orders[time]}
+    return [field for field in fields if field not in felt]
+
+
 def differential_index(forms: Sequence[Form], fields: Sequence[str], time: int) -> int:
     """The structural index of Pryce (2001): 0 for differential equations, 1 with algebraic ones that can be solved for
     their fields, and one more for each time that those must first be differentiated. It is 0 unless they are square."""

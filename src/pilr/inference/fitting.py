@@ -16,13 +16,14 @@ from pilr.inference import adam, classical
 from pilr.inference.checks import Doubts
 from pilr.inference.gauss_newton import GaussNewton
 from pilr.inference.measurements import Measurement
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.relaxation import relax
 from pilr.inference.search import Shot
 from pilr.inference.starter import Starter
 from pilr.inference.truncation import promising
 from pilr.inference.tuning import Candidates, Tuner
+from pilr.inference.twins import twin_of
 from pilr.inference.units import Units, natural_units
 from pilr.linalg.newton import Outcome
 from pilr.linalg.route import Itinerary
@@ -44,6 +45,8 @@ SAME_MISFIT = 0.1
 #: Measurements are reweighted up to this many times, until their noises agree to this share.
 REWEIGHTINGS = 3
 SAME_NOISE = 0.1
+#: A nonlinear fit in the plane is guided by a coarser one if it has more values than this.
+GUIDED = 150_000
 #: Of two fits, the later is kept if its misfit is lower by this share.
 BETTER = 1e-4
 #: The logarithm of a radius's ridge is bracketed by these scans upwards and downwards, which span all that rounding
@@ -104,34 +107,32 @@ def _better(first: Fit, later: Fit) -> Fit:
 class Fitter:
     """Fits of one system to one set of measurements. Candidates that follow each other share what they can.
 
-    With `natural` the fit is made in units of its own. `uses` is how many candidates there will be.
+    `natural` tells whether the objective is in units of its own.
     """
 
-    def __init__(
-        self,
+    def __init__(self, objective: Objective, settings: Settings, natural: bool, tick: Callable[[], object]) -> None:
+        self.objective = objective
+        self.settings = settings
+        self.natural = natural
+        self.tick = tick
+        self._linearize = Linearizer()
+        limits = (settings.max_iter or STEPS, settings.tol or TOLERANCE)
+        self.starter = Starter(self.objective, natural, limits, tick)
+
+    @classmethod
+    def of(
+        cls,
         system: System,
         measurements: Sequence[Measurement],
         settings: Settings,
         natural: bool,
         uses: float = 1,
         tick: Callable[[], object] = lambda: None,
-    ) -> None:
-        self.settings = settings
-        self.natural = natural
-        self.tick = tick
+    ) -> "Fitter":
+        """`uses` is how many candidates there will be."""
         units = natural_units(system, measurements) if natural else Units()
         family = "auto" if settings.solver == "adam" else settings.solver
-        self.objective = Objective(system, measurements, units, family, uses)
-        self._linear: Linearization | None = None
-        limits = (settings.max_iter or STEPS, settings.tol or TOLERANCE)
-        self.starter = Starter(self.objective, natural, limits, tick)
-
-    def _linearize(self, objective: Objective, estimate: Estimate | None) -> Linearization:
-        if not objective.is_linear:
-            return objective.linearize(estimate)
-        if self._linear is None or self._linear.objective is not objective:
-            self._linear = objective.linearize()
-        return self._linear
+        return cls(Objective(system, measurements, units, family, uses), settings, natural, tick)
 
     @report.stage("solving")
     def given(
@@ -155,7 +156,7 @@ class Fitter:
             posterior.reuse(problem, factor)
             return Fit(posterior, itinerary)
         tol = tol or settings.tol or max(TOLERANCE, hyper.is_marginal * MARGINAL_GAIN / objective.n)
-        search = GaussNewton(objective, hyper, tol, self.tick)
+        search = GaussNewton(objective, hyper, tol, self.tick, self._linearize)
         estimate, outcome = search.minimize(start or self.starter.start(hyper.nu), settings.max_iter or STEPS)
         step = search.latest
         assert step is not None
@@ -275,13 +276,46 @@ class Fitter:
         shot = self.starter.trusted
         return fit._replace(doubts=shot.doubts) if shot and not fit.is_relaxed else fit
 
+    def _guided(self, candidates: Candidates) -> Fit | None:
+        """A large fit in the plane takes its start, its order and its modes from the fit with steps twice as long."""
+        objective = self.objective
+        system = objective.system
+        twin = twin_of(objective, 2) if len(system.basis.axes) > 2 and system.width > GUIDED else None
+        if twin is None:
+            return None
+        with report.stage("start"):
+            fitter = Fitter(twin.objective, self.settings, self.natural, self.tick)
+            guide = fitter._resolved(candidates).posterior
+        report.current().starts.append(f"the fit {twin.words}")
+        hyper, start, cut = guide.hyper, twin.lifted(guide.estimate), objective.changed(modes=guide.objective.modes)
+        del fitter, guide, twin
+        if cut.modes is None:
+            cut = objective.changed(modes=mode_counts(system)[0])
+        candidates = candidates._replace(orders=[hyper.order])
+        fit = self.given(hyper, cut, start)
+        if fit.converged and _is_same(self._likeliest(fit.posterior.problem, candidates, None), hyper):
+            return fit
+        start = fit.posterior.estimate
+        del fit
+        return self._tuned(cut, candidates, start)
+
     def _resolved(self, candidates: Candidates) -> Fit:
         """A tuned norm hides the rough part of the first levels from the data, so a few modes of those are often
         enough."""
         is_smooth = candidates.xi is None and min(candidates.orders) >= 2 and candidates.nu in (None, [math.inf])
         counts = mode_counts(self.objective.system) if is_smooth else []
-        start = None if self.objective.is_linear or not counts else self.starter.start()
-        for rung in promising(self.objective, counts, candidates, start, self.tick):
+        start = None
+        if counts and not self.objective.is_linear:
+            if (fit := self._guided(candidates)) is None:
+                start = self.starter.start()
+            elif fit.converged and fit.posterior.resolution.misses_nothing:
+                return fit
+            else:
+                start = fit.posterior.estimate
+                candidates = candidates._replace(orders=[fit.posterior.hyper.order])
+                counts = [count for count in counts if count > (fit.posterior.objective.modes or 0)]
+                del fit
+        for rung in promising(self.objective, counts, candidates, start, self.tick, self._linearize):
             fit = self._tuned(rung.objective, candidates, start, rung.hyper)
             if fit.itinerary is None or not fit.itinerary.route.may_cut:
                 return fit

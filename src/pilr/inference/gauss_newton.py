@@ -12,7 +12,7 @@ from pilr import report
 from pilr._types import Array
 from pilr.inference import unknowns
 from pilr.inference.marginal import Tilt
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.linalg.newton import Outcome, Status, Step, damped_newton
 
 #: The smoothness of an UnknownField is tuned at the first few steps. After that the objective must stand still.
@@ -183,7 +183,15 @@ class Progress(NamedTuple):
 class GaussNewton:
     """Minimises one objective at given hyperparameters. `latest` is the last step, with its factor."""
 
-    def __init__(self, objective: Objective, hyper: Hyperparameters, tol: float, tick: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        hyper: Hyperparameters,
+        tol: float,
+        tick: Callable[[], object],
+        linearize: Linearizer | None = None,
+    ) -> None:
+        self.linearize = linearize or Linearizer()
         self.objective = objective
         self.hyper = hyper
         self.tol = tol
@@ -195,7 +203,7 @@ class GaussNewton:
 
     def _propose(self, estimate: Estimate) -> FitStep | None:
         self.latest = None  # its factor is large
-        problem = self.objective.linearize(estimate, self.hyper.term_weights)
+        problem = self.linearize(self.objective, estimate).weighted(self.hyper.term_weights)
         matrices = (problem.data.design, problem.penalty.constraints)
         if not all(np.isfinite(A.data if sp.issparse(A) else A).all() for A in matrices):
             return None

@@ -16,7 +16,7 @@ from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.inference.measurements import LEAST_READINGS, Measurement
 from pilr.inference.units import Units
-from pilr.linalg.matrices import csr, roughness, scaled
+from pilr.linalg.matrices import csr, magnitudes, roughness, scaled
 from pilr.linalg.route import Itinerary
 from pilr.linalg.solver import RoutedFactor, Solver
 
@@ -227,7 +227,9 @@ class Linearization:
         self.data = data
         self.term_weights = term_weights
         self.penalty = SystemPenalty(system, 0, w, term_weights, objective.units.field_scales, objective.modes)
-        self._solver: tuple[int, Solver] | None = None
+        self._solvers: dict[int, Solver] = {}
+        #: An order whose solver is worth its room.
+        self.favourite: int | None = None
 
     def weighted(self, term_weights: Array | None) -> "Linearization":
         """The same, with other weights on the equations and conditions."""
@@ -257,21 +259,17 @@ class Linearization:
                 return None
         return self.penalty.side(b)
 
-    @functools.cached_property
-    def _magnitudes(self) -> Matrix:
-        return abs(self.penalty.constraints)
-
     def size_of_terms(self, w: Array) -> float:
         """The norm that the weighted residual would have at w if none of its terms cancelled."""
-        return float(np.linalg.norm(self._magnitudes @ self.objective.units.shrink(np.abs(w))))
+        return float(np.linalg.norm(magnitudes(self.penalty.constraints, self.objective.units.shrink(w))))
 
     def solver(self, order: int) -> Solver:
-        """For this order of smoothness. Solvers hold large factors, so only the latest is kept."""
-        kept = self._solver
-        if kept is None or kept[0] != order:
+        """For this order of smoothness. Solvers hold large factors, so only the latest and the `favourite` are kept."""
+        if (solver := self._solvers.get(order)) is None:
             penalty = self.penalty.with_order(order)
-            kept = self._solver = (order, Solver(self.data.design, penalty, self.objective.family, self.objective.uses))
-        return kept[1]
+            solver = Solver(self.data.design, penalty, self.objective.family, self.objective.uses)
+            self._solvers = {k: one for k, one in self._solvers.items() if k == self.favourite} | {order: solver}
+        return solver
 
     def factor(self, hyper: Hyperparameters) -> RoutedFactor:
         return self.solver(hyper.order).factor(hyper.xi, hyper.nu)
@@ -281,3 +279,24 @@ class Linearization:
         factor = self.factor(hyper)
         (v,), itinerary = factor.traced_solve(self.data.y[None], None if self.b is None else self.b[None])
         return v, factor, itinerary
+
+
+class Linearizer:
+    """Keeps the latest linearisation, with its factors, since one stage of a fit often begins where another ended."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[Linearization, Estimate | None] | None = None
+
+    def __call__(self, objective: Objective, estimate: Estimate | None) -> Linearization:
+        estimate = None if objective.is_linear else estimate
+        shared = None
+        if self._latest and all(a is b for a, b in zip((self._latest[1] or ())[:2], estimate or ())):
+            if self._latest[0].objective is objective:
+                return self._latest[0]
+            if self._latest[0].objective.units is objective.units:
+                shared = self._latest[0].penalty.shared
+        self._latest = None  # it is large
+        problem = objective.linearize(estimate)
+        problem.penalty.shared = problem.penalty.shared if shared is None else shared
+        self._latest = (problem, estimate)
+        return problem

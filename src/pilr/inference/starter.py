@@ -1,15 +1,23 @@
 """Which start a nonlinear fit takes. Each is made once, and shared by the candidates of a fit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pilr import report
 from pilr.bases import Grid
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.search import Search, Shot
 from pilr.inference.starts import approach
+from pilr.inference.twins import Twin, twin_of
 from pilr.inference.units import natural_units
 from pilr.variety.trajectories import trajectories_of
+
+#: Trajectories in the plane are sought on levels of these many nodes in turn, until one is trusted.
+SHOT_NODES = (256, 1100)
+#: The smooth curve is tightened on a grid of at most this many nodes, by the number of its axes; or on one with that
+#: many for each place that was read, if that is more. It takes some thirty sparse factors.
+CURVE_NODES = (4000, 20_000, 2500)
+NODES_PER_READING = 4
 
 
 class Starter:
@@ -32,12 +40,27 @@ class Starter:
             self._natural = objective.changed(units=natural_units(objective.system, objective.measurements))
         return self._natural
 
+    def _curve_factor(self) -> float:
+        basis = self.objective.system.basis
+        axes = len(basis.axes)
+        read = max(measurement.summary.n for measurement in self.objective.measurements) * (axes < len(CURVE_NODES))
+        return (basis.size / max(CURVE_NODES[min(axes, len(CURVE_NODES)) - 1], NODES_PER_READING * read)) ** (1 / axes)
+
+    def _lifted(self, twin: Twin | None, estimate: Estimate) -> Estimate:
+        if twin is None:
+            return estimate
+        report.current().starts[-1] += f", {twin.words}"
+        return twin.lifted(estimate)
+
     @report.stage("start")
     def curve(self, nu: float) -> Estimate:
         """The start from a smooth curve. Values of nu in one decade share it."""
         key = 10.0 ** math.floor(math.log10(nu)) if 0 < nu < math.inf else nu
         if key not in self._curves:
-            self._curves[key] = approach(self._in_natural_units(), key, self.tick)
+            natural = self._in_natural_units()
+            twin = twin_of(natural, self._curve_factor())
+            estimate = approach(twin.objective if twin else natural, key, self.tick)
+            self._curves[key] = self._lifted(twin, estimate)
         return self._curves[key]
 
     def curve_if_finite(self) -> Estimate | None:
@@ -46,15 +69,38 @@ class Starter:
         except ValueError:
             return None
 
-    @report.stage("start")
-    def _searched(self) -> Shot | None:
-        objective = self.objective
+    def _twins(self) -> Iterator[Twin | None]:
+        """The grids on which to seek a trajectory with free fields, in turn. None is the stated one."""
+        system = self.objective.system
+        grid = system.basis
+        if isinstance(grid, Grid) and len(grid.axes) > 2 and system.layout.time is not None:
+            nodes = grid.size / grid.shape[system.layout.time]
+            for most in SHOT_NODES:
+                if (twin := twin_of(self._in_natural_units(), (nodes / most) ** (1 / (len(grid.axes) - 1)))) is None:
+                    break
+                yield twin
+            else:
+                return
+        yield None
+
+    def _shot_on(self, twin: Twin | None) -> Shot | None:
+        objective = twin.objective if twin else self.objective
         trajectories = trajectories_of(objective.system)
         is_read = isinstance(objective.system.basis, Grid) or all(m.field is not None for m in objective.measurements)
         if trajectories is None or not is_read:
             return None
-        search = Search(trajectories, objective, self._in_natural_units(), self.curve_if_finite, self.limits, self.tick)
-        return search.rough() if trajectories.has_free_fields else search.run(reweights=self.is_natural)
+        natural = twin.objective if twin else self._in_natural_units()
+        search = Search(trajectories, objective, natural, self.curve_if_finite, self.limits, self.tick)
+        shot = search.rough() if trajectories.has_free_fields or twin else search.run(reweights=self.is_natural)
+        return shot and shot._replace(estimate=self._lifted(twin, shot.estimate))
+
+    @report.stage("start")
+    def _searched(self) -> Shot | None:
+        best = None
+        for twin in self._twins():
+            if (best := self._shot_on(twin) or best) and best.is_trusted:
+                break
+        return best
 
     def shot(self) -> Shot | None:
         """The best stepped trajectory, if the problem has any."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pilr.inference.objective import Estimate, Hyperparameters, Objective
+from pilr.inference.objective import Estimate, Hyperparameters, Linearizer, Objective
 from pilr.inference.tuning import Candidates, Tuner
 from pilr.linalg.contract import Resolution
 
@@ -26,7 +26,7 @@ class Rung(NamedTuple):
     @property
     def sentence(self) -> str:
         verdict = "likelier than more" if self.is_likeliest else "enough for these data"
-        return f"the smoothest {self.objective.modes} modes of the first levels are {verdict}"
+        return f"the smoothest {self.objective.modes} modes of each free level are {verdict}"
 
 
 def promising(
@@ -35,6 +35,7 @@ def promising(
     candidates: Candidates,
     start: Estimate | None,
     tick: Callable[[], object],
+    linearize: Linearizer,
 ) -> Iterator[Rung]:
     """The counts that are worth a whole fit. In a nonlinear one, the linearisation at its `start` is the guide."""
     system = objective.system
@@ -45,7 +46,7 @@ def promising(
         if start is None:
             yield Rung(cut)
             continue
-        problem = cut.linearize(start)
+        problem = linearize(cut, start)
         deviance, _, hyper = Tuner(problem, tick).tune(candidates)
         v, factor, _ = problem.solve(hyper)
         resolution = factor.resolution(v, problem.data.y - problem.data.design @ v)

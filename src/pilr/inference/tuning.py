@@ -136,6 +136,8 @@ class Tuner:
         found: list[Scored] = []
         for order in sorted(candidates.orders):
             found.append(best_of([self._best_xi(order, nu) for nu in candidates.nu or (math.inf,)]))
+            if found[-1] is best_of(found) and self.problem.solver(order).has_cheap_scores(found[-1].hyper.ratio):
+                self.problem.favourite = order
             if found[-1].deviance > best_of(found).deviance + HOPELESS:
                 break
         return best_of(found)

@@ -122,6 +122,11 @@ def apply(A: Matrix, vectors: Array) -> Array:
     return (A @ vectors[0])[None] if len(vectors) == 1 else np.ascontiguousarray((A @ vectors.T).T)
 
 
+def magnitudes(A: Matrix, x: Array) -> Array:
+    """|A| |x|."""
+    return _native.magnitudes(native(csr(A)), x) if sp.issparse(A) else np.abs(A) @ np.abs(x)
+
+
 def triangle(A: Array, threads: int | None = None) -> Array:
     """The R of A's QR factorisation."""
     if not A.size:

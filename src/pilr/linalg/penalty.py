@@ -1,7 +1,7 @@
 """The plain description of a penalty xi |Lw|^2 + nu |Dw - b|^2, from which a route is chosen."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -16,6 +16,15 @@ def equilibration(magnitude: Array, rows: bool = True) -> tuple[Array, Array]:
     on_rows = reciprocal(row_norms(magnitude)) if rows else np.ones(len(magnitude))
     on_columns = reciprocal(row_norms(scaled(magnitude, on_rows).T))
     return (reciprocal(row_norms(scaled(magnitude, None, on_columns))) if rows else on_rows), on_columns
+
+
+class Labels(NamedTuple):
+    """How rows step. The first three have a value for each column, and the last one for each row."""
+
+    level: Array
+    rank: Array  # the same at each level, and near its neighbours'
+    gauge: Array  # the columns of a level that share a value other than 0 can shift together unnoticed
+    home: Array  # the rank of the column that the row should set
 
 
 class Penalty:
@@ -33,7 +42,7 @@ class Penalty:
     axes = 2
     #: The number of levels, if the rows may step along them.
     level_count = 0
-    #: A route may then keep the first levels to this many of their smoothest functions. None asks for all.
+    #: A route may then keep each free level to this many of its smoothest functions. None asks for all.
     modes: int | None = None
 
     def __init__(self, constraints: Matrix) -> None:
@@ -53,7 +62,7 @@ class Penalty:
 
     @property
     def ordering(self) -> dict[str, Any]:
-        """Where the front tree may be left for the next problem with the same pattern."""
+        """Where a front tree or a plan may be left for the next problem with the same pattern."""
         return {}
 
     @functools.cached_property
@@ -70,12 +79,21 @@ class Penalty:
     def recurrence(self) -> Recurrence | None:
         return None
 
-    def levels(self) -> tuple[Array, Array]:
-        """For each coefficient its level, and a rank that is the same at each level, and near its neighbours'."""
+    @property
+    def kept_freedom(self) -> int:
+        """About how many free values there are, or with `modes`, how many functions on them."""
+        return max(self.size - self.count, 0)
+
+    def levels(self) -> Labels:
+        """It needs a `level_count`."""
         raise NotImplementedError
 
-    def level_modes(self, count: int | None) -> Array:
-        """The smoothest functions on a level, as orthonormal columns with a row for each rank. It needs `modes`."""
+    def coarsenings(self) -> list[Matrix]:
+        """Interpolations to a level from ever coarser ones, with rows and columns in the order of their ranks."""
+        return []
+
+    def free_modes(self, columns: Array, count: int, is_basis: bool = True) -> Array:
+        """The smoothest functions on these columns, as rows, which are orthonormal if they are to be a basis."""
         raise NotImplementedError
 
     def without_norm(self) -> "Penalty":

@@ -198,7 +198,7 @@ class PILR(RegressorMixin, BaseEstimator):
     def _fitter(self, data: Readings, request: Candidates, settings: Settings, tick: Callable[[], object]) -> Fitter:
         measurements = field_measurements(self.variety.basis, data)
         uses = 1 if request.is_fixed else math.inf  # likelihoods need every decomposition, so the fit gets them free
-        return Fitter(self.variety.system, measurements, settings, request.xi is None, uses, tick)
+        return Fitter.of(self.variety.system, measurements, settings, request.xi is None, uses, tick)
 
     @report.stage("validation")
     def _validated(self, fitter: Fitter, data: Readings, request: Candidates) -> tuple[Fit, dict[str, Array]]:

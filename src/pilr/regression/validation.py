@@ -46,7 +46,7 @@ class Contest(NamedTuple):
     def fitter(self, rows: Any) -> Fitter:
         """For some rows of the data."""
         measurements = field_measurements(self.system.basis, self.data.take(rows))
-        return Fitter(self.system, measurements, self.settings, self.natural, len(self.listed))
+        return Fitter.of(self.system, measurements, self.settings, self.natural, len(self.listed))
 
     def errors(self, split: Split, part: slice) -> tuple[list[float], list[str]]:
         """The validation errors of some candidates, and the warnings, which another process would otherwise keep."""

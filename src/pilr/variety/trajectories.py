@@ -9,14 +9,15 @@ import scipy.sparse as sp
 from pilr._types import Array
 from pilr.bases import Axis, Grid
 from pilr.bases.points import as_dense, as_matrix
+from pilr.discrete import corners
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
-from pilr.discrete.gridrows import highest_orders
+from pilr.discrete.gridrows import GridRows, highest_orders
 from pilr.discrete.initial import initial_rows
 from pilr.discrete.layout import end_of
 from pilr.discrete.modes import level_modes
 from pilr.discrete.pitfalls import high_index
-from pilr.discrete.structure import time_orders
+from pilr.discrete.structure import gauge_fields, paired_fields, time_orders
 from pilr.discrete.system import System
 from pilr.equation import Condition
 from pilr.variety.stepper import Stepper
@@ -75,6 +76,26 @@ def _split(system: System, time: int) -> tuple[list[Condition], list[Key]]:
     return kept, free
 
 
+def _pinned(system: System, time: int) -> System:
+    """A field whose level is free, as a stream function, is held at one node, and its equation loses a row for that."""
+    grid = system.basis
+    forms = [term.form for term in system.terms]
+    if not isinstance(grid, Grid) or not (floating := gauge_fields(forms, system.names, time)):
+        return system
+    statement = system.statement
+    corner = {name: axis.start for name, axis in grid.axis.items() if name != grid.axes[time]}
+    pins = tuple(Condition(f"{field} = 0", **corner) for field in floating)
+    pinned = Discretiser(statement._replace(conditions=statement.conditions + pins), system.layout.rules).system()
+    spare = {}
+    for k, field in paired_fields(forms[: system.equations], system.names, time).items():
+        assert isinstance(rows := pinned.terms[k].placement, GridRows)
+        if field in floating:
+            firsts = (x == x.flat[0] for axis, x in enumerate(rows.positions) if axis != time)
+            spare[k] = np.broadcast_to(functools.reduce(np.logical_and, firsts), rows.shape)
+    terms = corners.trimmed(pinned.terms, spare, statement.equation.params)
+    return System(pinned.statement, pinned.layout, system.fields, terms, pinned.has_trimmed_corners)
+
+
 class Trajectories:
     """A twin of the `stated` system that can be stepped. Its parameters are the unknowns, and then for each of the
     `free` initial values its amplitude in each of a few modes. These have so many `waves`; an ODE has just one.
@@ -91,7 +112,7 @@ class Trajectories:
         keeps_rows &= len(conditions) == len(stated.statement.conditions)
         statement = stated.statement._replace(basis=self.grid, trials=None, conditions=tuple(conditions))
         twin = stated if keeps_rows else Discretiser(statement, stated.layout.rules).system()
-        forward = Forward(twin, time)
+        forward = Forward(_pinned(twin, time), time)
         self.system = forward.system
         modes, self.waves = np.ones((1, 1)), np.zeros(1)
         self.has_free_fields = len(self.grid.axes) > 1 and bool(self.free)

@@ -22,8 +22,6 @@ SPREAD_ERROR = 1e-3
 UNSEEN = 1e-8
 #: The SVD gains by threads from this many entries on.
 THREADED_SVD = 300_000
-#: Entries of rows @ B that are held at once (16 MB).
-PIECE = 2**21
 
 
 class BasisPrior(Prior):
@@ -35,6 +33,8 @@ class BasisPrior(Prior):
     logdet = 0.0
     #: Whether B may shrink a direction so much that the SVD loses it, though the data see it well.
     is_graded: bool
+    #: Entries of rows @ B that are held at once (16 MB).
+    piece = 2**21
 
     @abstractmethod
     def whiten(self, rows: Matrix) -> Array:
@@ -121,9 +121,9 @@ class Ridge(Factor):
     def variances(self, rows: Matrix) -> Array:
         _, values, right = self.prior.spectrum
         out = np.empty(rows.shape[0])
-        step = max(PIECE // max(self.prior.dimension, 1), 1)
+        step = max(self.prior.piece // max(self.prior.dimension, 1), 1)
         for a in range(0, len(out), step):
-            whitened = self.prior.whiten(rows[a : a + step])
+            whitened = self.prior.whiten(rows[a : a + step] if step < len(out) else rows)
             along = whitened @ right.T
             out[a : a + step] = along**2 @ (1 / (values**2 + self.xi))
             if len(values) < self.prior.dimension:  # directions that no observation sees

@@ -1,42 +1,43 @@
 """The route for an exact constraint that steps, whatever its coefficients do in time.
 
-One banded factor for each level carries a basis of the first levels through all the others. The variety is then the
-span of d_V columns, and the rest is dense. If the penalty allows, only the smoothest few of those are carried.
+The variety is spanned by the sweeps of its free values, or if the penalty allows, of their smoothest few modes. That
+basis N is never held: one pass over the levels gives AN and the Gram matrix of LN, and the rest is dense.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import scipy.linalg
 
-from pilr import _checks, _native
-from pilr._threads import get_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Prior, Resolution, Unsuitable, remembered
 from pilr.linalg.factors.basis import BasisPrior, BasisRoute
-from pilr.linalg.limits import DRIFT, GROWTH, LEAST_ROUNDINGS, PROJECTIONS, ROUGH_DRIFT, SECONDS_PER_FLOP
-from pilr.linalg.matrices import csr, dense, native, reciprocal, rooted, row_norms, scaled, svd, times, triangle
+from pilr.linalg.levels import HEAD_LEVELS, Steps
+from pilr.linalg.limits import DRIFT, GROWTH, PROJECTIONS, ROUGH_DRIFT, SECONDS_PER_FLOP
+from pilr.linalg.matrices import apply, csr, identity, rooted, row_norms, times, triangle
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.route import Need
-from pilr.linalg.streaming import compress_rows
 
-#: The free values must lie in this many first levels, which hold at most that many values.
-HEAD_LEVELS = 4
-LARGEST_HEAD = 2500
-#: The basis, and the factors of the levels, may each have this many entries (400 MB).
-MOST_ENTRIES = 5e7
+#: The basis may have this many columns.
+MOST_COLUMNS = 2500
 #: A level is nearly singular if a rough side of the rows' own size has a solution this large.
 SINGULAR = 1e11
 #: Seconds for the set-up, for each value of w, and for each entry of the basis.
 SETUP_SECONDS = 2e-3
 NODE_SECONDS = 3e-7
-ENTRY_SECONDS = 1e-8
-#: The projections for the mean end once no more than this share of its norm lies in the kernel.
+ENTRY_SECONDS = 5e-9
+#: The Gram matrix squares the condition number of LN, so the pass is repeated with whitened starts until that is under
+#: the first of these, or under the second if the basis is cut anyway. Each pass gains six digits (Fukaya et al. 2020).
+CONDITION = (1e3, 1e5)
+PASSES = 4
+SHIFT = 100 * EPS
+#: The projections for the mean end once no more than this share of its norm lies in the kernel. With a cut basis they
+#: end with one that leaves more than that share of it.
 ORTHOGONAL = 1e-9
-#: Smooth modes can meet this many rows at the head for each level, as walls in one space axis have. More need them all.
-FEW_ROWS = 8
+LEFT = 1e-3
+#: So many means are remembered, since a step asks for the same ones several times.
+KEPT_MEANS = 6
 #: The modes are enough if the last share of them adds under so many degrees of freedom, and moves the fitted values by
 #: under so many variances of one reading. Those beyond add less still.
 TAIL = 0.25
@@ -46,158 +47,145 @@ TAIL_SHIFT = 0.3
 #: random changes of their signs.
 SIGNIFICANT = 6
 SIGN_CHANGES = 15
+#: The modes that are examined so have about this many entries, but are at least twice those that are kept.
+EXAMINED = 4e6
 
 
-class _Sweep:
-    """What depends on the constraints alone. The columns of `basis` span their kernel."""
-
-    def __init__(self, penalty: Penalty) -> None:
-        D = csr(penalty.constraints)
-        level, rank = penalty.levels()
-        self.size = penalty.size
-        self.whitenings: dict[int, Any] = {}
-        self.levels = _native.Levels(native(D), level, rank)
-        self.head = np.flatnonzero(level < self.levels.head)
-        if self.levels.head > HEAD_LEVELS or len(self.head) > LARGEST_HEAD:
-            raise Unsuitable("the rows do not fix each level from those before it")
-        if not self.levels.factor(native(D), MOST_ENTRIES):
-            raise Unsuitable("a level is singular, or too wide for a banded factor")
-        self.level = level[self.head]
-        self.rank = rank[self.head]
-        self.rows = np.flatnonzero(self.levels.row_level < self.levels.head)
-        self.fixed = np.empty((len(self.head), 0))  # orthonormal columns, which span the head's rows
-        self.inverse = self.fixed
-        if len(self.rows):
-            rows = dense(D[self.rows][:, self.head])
-            factors = reciprocal(row_norms(rows))
-            left, values, right = svd(scaled(rows, factors))
-            count = np.count_nonzero(values > LEAST_ROUNDINGS * len(self.head) * EPS * values[0])
-            self.fixed = right[:count].T
-            self.inverse = (self.fixed / values[:count]) @ left[:, :count].T * factors
-        free = len(self.head) - self.fixed.shape[1]
-        self.is_cut = (penalty.modes or free) < free and len(self.rows) <= FEW_ROWS * self.levels.head
-        if (penalty.modes if penalty.modes and self.is_cut else free) * self.size > MOST_ENTRIES:
-            raise Unsuitable(f"a basis of {free} solutions would be too large")
-        self.starts = self.smoothest(penalty, penalty.modes) if self.is_cut else self._all_starts()
-        _checks.require_memory(8.0 * self.size * self.starts.shape[1], "The basis of solutions", "use a coarser grid")
-        probe = row_norms(D) * np.cos(np.arange(D.shape[0]) ** 2.0)
-        if not np.abs(self.swept(np.zeros((len(self.head), 1)), probe)).max() < SINGULAR:
-            raise Unsuitable("a level is nearly singular")
-        self.basis = self.swept(self.starts)
-        if not max(self.basis.max(initial=0), -self.basis.min(initial=0)) <= GROWTH * penalty.level_count:
-            raise Unsuitable("solutions grow too much along the levels")
-
-    def _all_starts(self) -> Array:
-        """A start is carried through the head's later levels, so that each of those adds only a difference."""
-        carried = ((self.rank[:, None] == self.rank) & (self.level[:, None] >= self.level)).astype(float)
-        if not len(self.rows):
-            return carried
-        return carried @ scipy.linalg.qr(carried.T @ self.fixed)[0][:, self.fixed.shape[1] :]
-
-    def smoothest(self, penalty: Penalty, count: int | None) -> Array:
-        """Orthonormal starts, of which the first few span the smoothest that meet the head's rows."""
-        depth = self.levels.head
-        modes = penalty.level_modes(count and -(-count // depth))[self.rank]
-        starts = (modes[:, :, None] * (self.level[:, None, None] >= np.arange(depth))).reshape(len(modes), -1)
-        if depth == 1 and not len(self.rows):
-            return starts[:, :count]
-        Q = scipy.linalg.qr(np.hstack([self.fixed, starts[:, :count]]), mode="economic")[0]
-        return Q[:, self.fixed.shape[1] :]
-
-    def swept(self, starts: Array, sides: Array | None = None) -> Array:
-        """Columns w with these values at the head, and Dw = sides in the later rows."""
-        w = np.empty((self.size, starts.shape[1]))
-        w[self.head] = starts
-        self.levels.sweep(w, sides, get_threads())
-        return w
-
-    def particular(self, b: Array) -> Array:
-        """Some w with Dw = b, for each row of b."""
-        sides = np.ascontiguousarray(b.T)
-        w = self.swept(self.inverse @ sides[self.rows], sides)
-        if not np.isfinite(w).all():
-            raise Unsuitable("solutions grow too much along the levels")
-        return np.ascontiguousarray(w.T)
+def _starts(steps: Steps, penalty: Penalty) -> Array:
+    """Orthonormal rows, the smoothest first."""
+    if penalty.modes is None:
+        if len(steps.free) > MOST_COLUMNS:
+            raise Unsuitable(f"{len(steps.free)} free values are too many")
+        every = np.eye(len(steps.free))
+        return scipy.linalg.null_space(steps.restricted).T.copy() if len(steps.restricted) else every
+    count = penalty.modes
+    modes = remembered(steps.plan.modes, count, lambda: penalty.free_modes(steps.free, count))
+    if len(modes) > MOST_COLUMNS:
+        raise Unsuitable(f"{len(modes)} modes are too many")
+    return steps.allowed(modes) if len(steps.restricted) else modes
 
 
 class SweptPrior(BasisPrior):
-    """B = N R^-1, for the sweep's basis N and the triangle R of LN."""
+    """B = N W, for the sweeps N of the `starts` and an upper triangle W. B is the sweep of the `whitened` starts."""
+
+    piece = 2**24  # each piece takes a whole pass
 
     def __init__(self, design: Matrix, penalty: Penalty) -> None:
         self.design = design
         self.penalty = penalty
         self.root = penalty.root
-        modes, kept = penalty.shared.get("sweeps", (None, {}))  # a basis is large, so only the latest stays
-        kept = kept if modes == penalty.modes else {}
-        penalty.shared["sweeps"] = (penalty.modes, kept)
-        self.sweep = remembered(kept, "sweep", lambda: _Sweep(penalty))
-        self.basis = self.sweep.basis
-        self.dimension = self.basis.shape[1]
         self.is_graded = self.root is not None
-        # The root is kept beside what was made from it, so that no other takes its identity.
-        self.whitening = remembered(self.sweep.whitenings, id(self.root), lambda: (self._whitening(), self.root))[0]
+        steps = self.steps = remembered(penalty.shared, "steps", lambda: Steps(penalty))
+        self.starts = self.whitened = _starts(steps, penalty)
+        self.dimension = len(self.starts)
+        self.is_cut = self.dimension + len(steps.restricted) < len(steps.free)
+        self.whitening = np.eye(self.dimension)
+        self.seen = self._whiten_starts() if self.dimension else np.empty((design.shape[0], 0))
+        self._probe()
+        self._means: list[tuple[Array, Array]] = []
 
-    def _whitening(self) -> Array:
-        if not self.dimension:
-            return np.empty((0, 0))
-        R = compress_rows(self._rooted, (self.basis if self.root is None else self.root).shape[0], self.dimension)
-        whitening, failed = scipy.linalg.lapack.dtrtri(R)
-        if failed or self._drifts(whitening @ np.cos(np.arange(self.dimension) ** 2)):
-            raise Unsuitable("rounding drifts over the levels")
-        return whitening
+    def _whiten_starts(self) -> Array:
+        """Gives AB."""
+        root = identity(self.penalty.size) if self.root is None else csr(self.root)
+        for _ in range(PASSES):
+            seen, gram = self.steps.streamed(self.whitened, self.design, root)
+            sizes = np.sqrt(gram.diagonal())
+            if not np.isfinite(gram).all():
+                raise Unsuitable("solutions grow too much along the levels")
+            gram = gram / sizes / sizes[:, None]
+            R, failed = scipy.linalg.lapack.dpotrf(gram)
+            if is_rough := failed or scipy.linalg.lapack.dtrcon(R)[0] * CONDITION[self.is_cut] < 1:
+                R, failed = scipy.linalg.lapack.dpotrf(gram + SHIFT * len(gram) * np.eye(len(gram)))
+            if failed:
+                break
+            step = scipy.linalg.lapack.dtrtri(R)[0] / sizes[:, None]
+            self.whitening = self.whitening @ step
+            self.whitened = step.T @ self.whitened
+            if not is_rough:
+                return seen @ step
+        raise Unsuitable("rounding drifts over the levels")
 
-    def _rooted(self, a: int, b: int) -> Array:
-        return self.basis[a:b] if self.root is None else _native.product(native(self.root[a:b]), self.basis)
-
-    def _drifts(self, mixture: Array) -> bool:
-        w = self.sweep.swept((self.sweep.starts @ mixture)[:, None])[:, 0]
-        drift = self.basis @ mixture - w
+    def _probe(self) -> None:
+        """A solution is swept at two scales, which round differently, beside a rough start and a rough side."""
+        steps = self.steps
+        mixture = np.cos(np.arange(self.dimension) ** 2) @ self.whitened
+        starts = np.array([mixture, 3 * mixture, np.cos(np.arange(len(mixture)) ** 2.0), 0 * mixture])
+        sides = np.zeros((len(starts), self.penalty.count))
+        sides[-1] = steps.rough_side
+        w = steps.swept(starts, sides)
+        size, _, growth, response = np.abs(w).max(axis=1)
+        if not response < SINGULAR:
+            raise Unsuitable("a level is nearly singular")
+        if not growth <= GROWTH * self.penalty.level_count:
+            raise Unsuitable("solutions grow too much along the levels")
+        drift = w[1] / 3 - w[0]
+        missed = np.abs(steps.spare_rows @ w[0]).max() if len(steps.plan.spare) else 0.0
         in_norm = np.linalg.norm(rooted(self.root, drift[None]))
-        return not (np.abs(drift).max() <= DRIFT * np.abs(w).max() and in_norm <= ROUGH_DRIFT)
+        if not (max(np.abs(drift).max(), missed) <= DRIFT * size and in_norm <= ROUGH_DRIFT):
+            raise Unsuitable("rounding drifts over the levels")
 
     def resolution(self, xi: float, w: Array, residuals: Array) -> Resolution:
-        if not self.sweep.is_cut:
+        if not self.is_cut:
             return Resolution()
         return Resolution(self._misses_nothing(residuals), self._is_settled(xi, w, residuals))
 
     def _is_settled(self, xi: float, w: Array, residuals: Array) -> bool:
-        sweep = self.sweep
         first = int((1 - TAIL) * self.dimension)
-        seen = self.whiten(self.design)
-        R = triangle(np.vstack([seen, math.sqrt(xi) * np.eye(self.dimension)]))
+        R = triangle(np.vstack([self.seen, math.sqrt(xi) * np.eye(self.dimension)]))
         # The change of the fit if the last modes were left out, and the others made up for them.
-        tail = scipy.linalg.solve_triangular(self.whitening[first:, first:], w[sweep.head] @ sweep.starts[:, first:])
+        tail = scipy.linalg.solve_triangular(self.whitening[first:, first:], self.starts[first:] @ w[self.steps.free])
         change = scipy.linalg.solve_triangular(R, np.pad(R[first:, first:] @ tail, (first, 0)))
         freedom = np.sum(1 - xi / R.diagonal()[first:] ** 2)
-        return bool(freedom <= TAIL_FREEDOM and np.sum((seen @ change) ** 2) <= TAIL_SHIFT * np.mean(residuals**2))
+        return bool(freedom <= TAIL_FREEDOM and np.sum((self.seen @ change) ** 2) <= TAIL_SHIFT * np.mean(residuals**2))
 
     def _misses_nothing(self, residuals: Array) -> bool:
-        sweep = self.sweep
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(residuals), 1 + SIGN_CHANGES))
-        signs[:, 0] = 1
-        pulls = np.ascontiguousarray(self.design.T @ (residuals[:, None] * signs))
-        sweep.levels.sweep_back(pulls)
-        beyond = sweep.smoothest(self.penalty, None)[:, self.dimension :].T @ pulls[sweep.head]
-        return bool((np.abs(beyond[:, 0]) <= SIGNIFICANT * row_norms(beyond[:, 1:]) / math.sqrt(SIGN_CHANGES)).all())
+        steps = self.steps
+        assert self.penalty.modes is not None
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (1 + SIGN_CHANGES, len(residuals)))
+        signs[0] = 1
+        pulls = np.vstack([steps.swept_back(times(part * residuals, self.design)) for part in np.split(signs, 2)])
+        for known in (steps.restricted, self.starts):
+            pulls -= pulls @ known.T @ known
+        count = max(2 * self.penalty.modes, int(EXAMINED / len(steps.free) * self.penalty.modes / self.dimension))
+        modes = remembered(steps.plan.modes, -count, lambda: self.penalty.free_modes(steps.free, count, False))
+        beyond = modes @ pulls.T
+        spread = row_norms(beyond[:, 1:]) / math.sqrt(SIGN_CHANGES)
+        return bool((np.abs(beyond[:, 0]) <= SIGNIFICANT * spread + ORTHOGONAL * spread.max()).all())
 
     def whiten(self, rows: Matrix) -> Array:
-        return _native.product(native(csr(rows)), self.basis) @ self.whitening
+        if rows is self.design:
+            return self.seen
+        return self.steps.streamed(self.whitened, rows)[0] if self.dimension else np.empty((rows.shape[0], 0))
 
     def expand(self, z: Array) -> Array:
-        return z @ self.whitening.T @ self.basis.T
+        return self.steps.swept(z @ self.whitened)
 
     def inverse(self, vectors: Array) -> Array:
-        return self.expand(vectors @ self.basis @ self.whitening)
+        return self.expand(self.steps.swept_back(vectors) @ self.whitened.T)
 
-    def mean(self, b: Array) -> Array:
-        w = self.sweep.particular(b)
+    def _projected(self, b: Array) -> Array:
+        starts, w = self.steps.particular(b)
         for _ in range(bool(self.dimension) * (1 if self.root is None else PROJECTIONS)):
             rough = rooted(self.root, w)
-            z = (rough if self.root is None else times(rough, self.root)) @ self.basis @ self.whitening
-            if (row_norms(z) <= ORTHOGONAL * row_norms(rough)).all():
+            z = self.steps.swept_back(rough if self.root is None else times(rough, self.root)) @ self.whitened.T
+            removed, whole = row_norms(z), row_norms(rough)
+            if (removed <= ORTHOGONAL * whole).all():
                 break
-            w -= self.expand(z)
+            starts = starts - z @ self.whitened
+            w = self.steps.swept(starts, b)
+            if self.is_cut and (removed**2 <= (1 - LEFT**2) * whole**2).all():
+                break
         return w
+
+    def mean(self, b: Array) -> Array:
+        known = self._means
+        found = [next((w for side, w in known if side[-1] == row[-1] and (side == row).all()), None) for row in b]
+        if new := [k for k, w in enumerate(found) if w is None]:
+            pairs = list(zip(sides := b[new], self._projected(sides)))
+            self._means = (known + pairs)[-KEPT_MEANS:]
+            for k, (_, w) in zip(new, pairs):
+                found[k] = w
+        return np.array(found).reshape(len(b), self.penalty.size)
 
 
 class Sweep(BasisRoute):
@@ -212,15 +200,11 @@ class Sweep(BasisRoute):
             return "the problem is dense"
         if need.ratio < math.inf or not need.has_prior:
             return "nu is finite"
-        if penalty.level_count <= HEAD_LEVELS:
+        if penalty.level_count <= HEAD_LEVELS or not penalty.count:
             return "the rows do not step along an axis of a grid"
-        free = max(problem.size - penalty.count, 0)
-        if free > min(LARGEST_HEAD, HEAD_LEVELS * problem.size / penalty.level_count):
-            return f"{free} free values are more than the first levels hold, or too many"
-        free = min(free, penalty.modes or free)
-        if free * problem.size > MOST_ENTRIES:
-            return f"a basis of {free} solutions would be too large"
-        flops = 2.0 * free**2 * (3 if penalty.is_smoothed else 1)
+        if (free := penalty.kept_freedom) > MOST_COLUMNS:
+            return f"{free} free values are too many"
+        flops = 2.0 * free**2 * (2 if penalty.is_smoothed else 1)
         return SETUP_SECONDS + problem.size * (NODE_SECONDS + ENTRY_SECONDS * free + SECONDS_PER_FLOP * flops)
 
     def prior(self, problem: LeastSquares, ratio: float) -> Prior:

@@ -1,0 +1,146 @@
+// The bindings of all that steps from level to level.
+#include "bindings.hpp"
+#include "level_factors.hpp"
+#include "stepper.hpp"
+
+namespace pilr {
+namespace {
+
+template <class T>
+std::vector<T> copied(const py::handle& owner, const char* name) {
+    using Item = std::conditional_t<std::is_same_v<T, double>, double, Index>;
+    const auto array = owner.attr(name).cast<py::array_t<Item, py::array::c_style | py::array::forcecast>>();
+    require(array.nbytes() % sizeof(T) == 0, "an array has the wrong shape");
+    const T* first = reinterpret_cast<const T*>(array.data());
+    return {first, first + array.nbytes() / sizeof(T)};
+}
+
+Tape tape_of(const py::handle& tape) {
+    return {copied<std::array<Index, 3>>(tape, "operations"), copied<double>(tape, "constants"),
+            copied<Index>(tape, "outputs")};
+}
+
+// From a `SteppedTerm` of variety/stepper.py.
+Term term_of(const py::handle& term) {
+    const py::object stencil = term.attr("stencil"), known = term.attr("known");
+    return {copied<Index>(stencil, "line_anchor"),
+            copied<Index>(stencil, "line_class"),
+            copied<Index>(stencil, "segment_start"),
+            copied<Index>(stencil, "term_start"),
+            copied<Index>(stencil, "term_jet"),
+            copied<Index>(stencil, "term_offset"),
+            copied<double>(stencil, "term_weight"),
+            copied<double>(known, "data"),
+            copied<std::array<Index, 3>>(known, "layout"),
+            tape_of(term.attr("gradient")),
+            tape_of(term.attr("sensitivities")),
+            copied<std::array<Index, 2>>(term, "unknown"),
+            term.attr("is_inertial").cast<std::vector<bool>>()};
+}
+
+Index vectors_of(const LevelFactors& factors, const Array<double>& x, Index size) {
+    require(factors.is_factored, "the levels are not factored");
+    require(x.ndim() == 2 && x.shape(1) == size, "vectors must be the rows of a matrix");
+    return x.shape(0);
+}
+
+Index starts_of(const LevelFactors& factors, const Array<double>& starts) {
+    return vectors_of(factors, starts, Index(factors.levels->free.size()));
+}
+
+}  // namespace
+
+void bind_stepper(py::module_& m) {
+    py::class_<Stepper>(m, "Stepper")
+        .def(py::init([](const py::list& listed, const Array<Index>& table, Index parameters, bool is_linear) {
+            std::vector<Term> terms;
+            for (const py::handle& term : listed) terms.push_back(term_of(term));
+            require(table.ndim() == 2 && table.shape(1) * sizeof(Index) == sizeof(Column), "wrong shape of columns");
+            const auto* first = reinterpret_cast<const Column*>(table.data());
+            std::vector<Column> columns(first, first + table.shape(0));
+            py::gil_scoped_release unlocked;
+            return std::make_unique<Stepper>(std::move(terms), std::move(columns), parameters, is_linear);
+        }))
+        .def_property_readonly("is_square", [](const Stepper& stepper) { return !stepper.stages.empty(); })
+        .def_readonly("band_entries", &Stepper::band_entries)
+        .def(
+            "run",
+            [](const Stepper& stepper, const Array<double>& parameters, Index levels, bool may_jump, Array<double> w,
+               Array<double> tangents) {
+                const Index size = Index(stepper.columns.size());
+                require(parameters.size() == stepper.parameters && w.size() == size && tangents.ndim() == 2 &&
+                            tangents.shape(0) == size && tangents.shape(1) <= stepper.parameters,
+                        "wrong sizes");
+                const Request request{
+                    parameters.data(),      stepper.parameters - tangents.shape(1), levels, may_jump, w.mutable_data(),
+                    tangents.mutable_data()};
+                const Reached reached = released(1, [&](Team& team) { return stepper.run(request, team); });
+                return std::pair(reached.levels, reached.jump);
+            },
+            py::arg(), py::arg(), py::arg(), py::arg().noconvert(), py::arg().noconvert());
+}
+
+void bind_levels(py::module_& m) {
+    py::class_<Levels, std::shared_ptr<Levels>>(m, "Levels")
+        .def(py::init([](const Sparse& sparse, const Array<Index>& level, const Array<Index>& rank,
+                         const Array<Index>& gauge, const Array<Index>& home) {
+            const Csr d = checked(sparse);
+            require(level.size() == d.cols && rank.size() == d.cols && gauge.size() == d.cols && home.size() == d.rows,
+                    "one label for each column, and one home for each row");
+            const Labels labels{level.data(), rank.data(), gauge.data(), home.data()};
+            return released(1, [&](Team&) { return std::make_shared<Levels>(d, labels); });
+        }))
+        .def_property_readonly("free",
+                               [](const Levels& levels) {
+                                   Array<Index> columns(Index(levels.free.size()));
+                                   std::transform(levels.free.begin(), levels.free.end(), columns.mutable_data(),
+                                                  [&](int slot) { return levels.column[slot]; });
+                                   return columns;
+                               })
+        .def_property_readonly(
+            "spare", [](const Levels& levels) { return Array<Index>(Index(levels.spare.size()), levels.spare.data()); })
+        .def("factor", [](std::shared_ptr<Levels> levels, const Sparse& sparse, const std::vector<Sparse>& listed,
+                          double most, int threads) {
+            const Csr d = checked(sparse);
+            require(d.rows == levels->rows && d.cols == levels->columns, "wrong shape");
+            std::vector<Csr> coarser;
+            for (const Sparse& p : listed) coarser.push_back(checked(p));
+            return released(threads,
+                            [&](Team& team) { return std::make_unique<LevelFactors>(levels, d, coarser, most, team); });
+        });
+    py::class_<LevelFactors>(m, "LevelFactors")
+        .def_readonly("is_factored", &LevelFactors::is_factored)
+        .def_readonly("iterates", &LevelFactors::iterates)
+        .def("sweep",
+             [](const LevelFactors& factors, const Array<double>& starts, const std::optional<Array<double>>& sides,
+                double share, int threads) {
+                 const Index count = starts_of(factors, starts);
+                 require(!sides || vectors_of(factors, *sides, factors.levels->rows) == count, "wrong sizes");
+                 Array<double> w({count, factors.levels->columns});
+                 double* values = w.mutable_data();
+                 const double* given = sides ? sides->data() : nullptr;
+                 released(threads, [&](Team& team) { factors.sweep(starts.data(), given, count, share, values, team); });
+                 return w;
+             })
+        .def("sweep_back",
+             [](const LevelFactors& factors, const Array<double>& pulls, int threads) {
+                 const Index count = vectors_of(factors, pulls, factors.levels->columns);
+                 Array<double> starts({count, Index(factors.levels->free.size())});
+                 double* values = starts.mutable_data();
+                 released(threads, [&](Team& team) { factors.sweep_back(pulls.data(), count, values, team); });
+                 return starts;
+             })
+        .def("stream", [](const LevelFactors& factors, const Array<double>& starts, const Sparse& design,
+                          const std::optional<Sparse>& root, int threads) {
+            const Index count = starts_of(factors, starts), squared = root ? count : 0;
+            const Csr a = checked(design), l = root ? checked(*root) : a;
+            require(count && a.cols == factors.levels->columns && l.cols == a.cols, "wrong shapes");
+            Array<double> seen({a.rows, count}), gram({squared, squared});
+            double *first = seen.mutable_data(), *second = gram.mutable_data();
+            released(threads,
+                     [&](Team& team) { factors.stream(starts.data(), count, a, root ? &l : nullptr, first, second, team); });
+            return std::pair(seen, gram);
+        });
+}
+
+}  // namespace pilr

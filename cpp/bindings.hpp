@@ -1,0 +1,54 @@
+// What the bindings share. They check every array, so that no kernel reads outside one.
+#pragma once
+#include <pybind11/complex.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <climits>
+#include <optional>
+
+#include "matrix.hpp"
+#include "parallel.hpp"
+
+namespace py = pybind11;
+
+namespace pilr {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+using Sparse = std::tuple<Array<Index>, Array<int>, Array<double>, Index>;  // indptr, indices, data, columns
+
+inline void require(bool holds, const char* what) {
+    if (!holds) throw std::invalid_argument(what);
+}
+
+inline Csr checked(const Sparse& sparse) {
+    const auto& [start, column, value, cols] = sparse;
+    const Csr a{start.size() - 1, cols, start.data(), column.data(), value.data()};
+    require(a.rows >= 0 && a.rows < INT_MAX && cols > 0 && cols < INT_MAX,
+            "a sparse matrix must have 1 to 2^31 columns");
+    require(a.start[0] == 0 && std::is_sorted(a.start, a.start + a.rows + 1) && a.start[a.rows] <= column.size() &&
+                a.start[a.rows] <= value.size(),
+            "malformed sparse matrix: indptr does not ascend from 0 to the number of entries");
+    unsigned highest = 0;
+    for (Index e = 0; e < a.start[a.rows]; ++e) highest = std::max(highest, unsigned(a.column[e]));
+    require(highest < cols, "malformed sparse matrix: a column index is out of range");
+    return a;
+}
+
+// Runs work(team) without the GIL, and lets Ctrl-C stop it.
+template <class Work>
+auto released(int threads, Work work) {
+    Team team(std::max(threads, 1), [] {
+        py::gil_scoped_acquire gil;
+        if (PyErr_CheckSignals()) throw py::error_already_set();
+    });
+    py::gil_scoped_release unlocked;
+    return work(team);
+}
+
+void bind_stepper(py::module_& m);
+void bind_levels(py::module_& m);
+
+}  // namespace pilr

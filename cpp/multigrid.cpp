@@ -1,0 +1,150 @@
+#include "multigrid.hpp"
+
+#include <cmath>
+
+namespace pilr {
+namespace {
+
+// What the cycles leave of an error. It is this small because a smoothness norm takes high differences of solutions.
+constexpr double tolerance = 1e-12;
+// From this cycle on, the error must fall at a rate that reaches the tolerance in time.
+constexpr int first_judged = 3;
+
+// The interpolation, without the values that a row of their own gives: those need no correction.
+Rows interpolation(const Rows& a, const Csr& p) {
+    auto is_given = [&](int i) { return a.start[i + 1] - a.start[i] == 1; };
+    std::vector<bool> is_dropped(p.cols);
+    for (int i = 0; i < a.size(); ++i)
+        if (is_given(i) && p.start[i + 1] - p.start[i] == 1) is_dropped[p.column[p.start[i]]] = true;
+    Rows kept;
+    for (int i = 0; i < a.size(); kept.end_row(), ++i)
+        for (Index e = p.start[i]; e < p.start[i + 1] && !is_given(i); ++e)
+            if (!is_dropped[p.column[e]]) kept.add(p.column[e], p.value[e]);
+    return kept;
+}
+
+// A row of sums over many columns, which lists those that it has touched.
+class Accumulator {
+public:
+    explicit Accumulator(int size) : sum_(size), is_touched_(size) {}
+
+    void add_row(double weight, const Rows& a, int i) {
+        for (int e = a.start[i]; e < a.start[i + 1]; ++e) add(a.column[e], weight * a.value[e]);
+    }
+    void add(int j, double x) {
+        if (!is_touched_[j]) is_touched_[j] = true, touched_.push_back(j);
+        sum_[j] += x;
+    }
+    void sort() { std::sort(touched_.begin(), touched_.end()); }
+    void move_into(Rows& out) {
+        for (const int j : touched_) out.add(j, sum_[j]), sum_[j] = 0, is_touched_[j] = false;
+        out.end_row(), touched_.clear();
+    }
+
+private:
+    std::vector<double> sum_;
+    std::vector<char> is_touched_;
+    std::vector<int> touched_;
+};
+
+// P'AP, with the identity for the values that P leaves out.
+Rows galerkin(const Rows& a, const Rows& p, int size) {
+    Accumulator row(size);
+    Rows ap, coarse;
+    std::vector<int> start(size + 2), fine(p.column.size());
+    std::vector<double> weight(fine.size());
+    for (const int j : p.column) ++start[j + 2];
+    for (int j = 0; j < size; ++j) start[j + 2] += start[j + 1];
+    for (int i = 0; i < a.size(); row.move_into(ap), ++i) {
+        for (int e = a.start[i]; e < a.start[i + 1]; ++e) row.add_row(a.value[e], p, a.column[e]);
+        for (int e = p.start[i]; e < p.start[i + 1]; ++e) {
+            const int at = start[p.column[e] + 1]++;
+            fine[at] = i, weight[at] = p.value[e];
+        }
+    }
+    for (int j = 0; j < size; row.sort(), row.move_into(coarse), ++j) {
+        row.add(j, start[j] == start[j + 1]);
+        for (int e = start[j]; e < start[j + 1]; ++e) row.add_row(weight[e], ap, fine[e]);
+    }
+    return coarse;
+}
+
+}  // namespace
+
+std::pair<int, int> Rows::widths() const {
+    int below = 0, above = 0;
+    for (int i = 0; i < size(); ++i)
+        below = std::max(below, i - column[start[i]]), above = std::max(above, column[start[i + 1] - 1] - i);
+    return {below, above};
+}
+
+PILR_CLONES static bool factored(Band& band) { return band.factor(); }
+
+bool Rows::factor_into(Band& band) const {
+    const auto [below, above] = widths();
+    band.zero(size(), below, above);
+    for (int i = 0; i < size(); ++i)
+        for (int e = start[i]; e < start[i + 1]; ++e) band.row(i)[column[e]] = value[e];
+    return factored(band);
+}
+
+bool Multigrid::factor_incompletely(Grid& grid) {
+    const Rows& a = grid.a;
+    std::vector<double>& lu = grid.lu = a.value;
+    std::vector<double> row(a.size());  // only the entries on the pattern are kept, so the others need no clearing
+    grid.diagonal.resize(a.size());
+    for (int i = 0; i < a.size(); ++i) {
+        for (int e = a.start[i]; e < a.start[i + 1]; ++e) row[a.column[e]] = lu[e];
+        int e = a.start[i];
+        for (int k; (k = a.column[e]) < i; ++e) {
+            const double share = row[k] *= lu[grid.diagonal[k]];
+            for (int g = grid.diagonal[k] + 1; g < a.start[k + 1]; ++g) row[a.column[g]] -= share * lu[g];
+        }
+        grid.diagonal[i] = e;
+        if (!std::isfinite(row[i] = 1 / row[i])) return false;
+        for (e = a.start[i]; e < a.start[i + 1]; ++e) lu[e] = row[a.column[e]];
+    }
+    return true;
+}
+
+bool Multigrid::factor(const Rows& a, const std::vector<Csr>& coarser, int most) {
+    grids_.assign(1, Grid{a, {}, {}, {}});
+    offset_ = {0, a.size()};
+    coarsest_ = Band();
+    for (const Csr& p : coarser) {
+        Grid& grid = grids_.back();
+        if (p.rows != grid.a.size()) return false;
+        grid.p = interpolation(grid.a, p);
+        Rows coarse = galerkin(grid.a, grid.p, int(p.cols));
+        offset_.push_back(offset_.back() + p.cols);
+        if (&p != &coarser.back())
+            grids_.push_back({std::move(coarse), {}, {}, {}});
+        else if (!coarse.factor_into(coarsest_))
+            return false;
+    }
+    return std::all_of(grids_.begin(), grids_.end(), factor_incompletely) && count_cycles(most);
+}
+
+// The cycles run on Ax = 0, from an x with both smooth and rough parts.
+bool Multigrid::count_cycles(int most) {
+    std::vector<double> work(room());
+    double* x = &work[offset_.back()];
+    for (Index i = 0; i < offset_[1]; ++i) x[i] = double(std::uint32_t(i * i * 2654435761u) >> 8) / (1 << 24);
+    double before = 1;
+    for (cycles_ = 1; cycles_ <= most; ++cycles_) {
+        cycle<false>(work.data());
+        const double error = std::sqrt(dot(x, x, offset_[1]) / offset_[1]);
+        if (error <= tolerance) return true;
+        if (cycles_ >= first_judged && !(error * std::pow(error / before, most - cycles_) <= tolerance)) break;
+        before = error;
+    }
+    return false;
+}
+
+double Multigrid::entries() const {
+    double total = 0;
+    for (const Grid& grid : grids_) total += 2.5 * grid.a.value.size() + 1.5 * grid.p.value.size();
+    return total;
+}
+
+}  // namespace pilr

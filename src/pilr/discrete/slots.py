@@ -1,0 +1,74 @@
+"""What a sweep must know of a grid's rows and values, beside their matrix."""
+
+import functools
+import math
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr._types import Array, Matrix
+from pilr.bases import Grid
+from pilr.discrete.gridrows import GridRows
+from pilr.discrete.levels import rank_at, ranks
+from pilr.discrete.structure import gauge_fields, paired_fields
+from pilr.discrete.system import System
+from pilr.linalg.matrices import csr, reciprocal, scaled
+from pilr.linalg.penalty import Labels
+
+#: Levels are coarsened until they have no more nodes than this, which a band solves at little cost.
+COARSEST = 40
+#: An axis is not halved if it has under this many nodes.
+LEAST_NODES = 5
+
+
+def labels(system: System, time: int) -> Labels:
+    """A row's home is its nearest node, in the field that it sets."""
+    grid = system.basis
+    assert isinstance(grid, Grid)
+    names = system.names
+    forms = [term.form for term in system.terms]
+    paired = paired_fields(forms[: system.equations], names, time)
+    homes = []
+    for k, term in enumerate(system.terms):
+        assert isinstance(rows := term.placement, GridRows)
+        field = paired.get(k) or paired_fields([term.form], names, time)[0]
+        nodes = [np.floor(x + 0.5).astype(np.int64) % size for x, size in zip(rows.positions, grid.shape)]
+        homes.append(np.broadcast_to(rank_at(grid, time, nodes) * len(names) + names.index(field), rows.shape).ravel())
+    level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[time])
+    floating = gauge_fields(forms, names, time)
+    gauge = np.repeat([(k + 1) * (name in floating) for k, name in enumerate(names)], grid.size)
+    return Labels(np.tile(level, len(names)), ranks(grid, time, len(names)), gauge, np.concatenate(homes))
+
+
+def _halving(size: int, is_periodic: bool) -> tuple[Matrix, Array]:
+    """Linear interpolation from every other node, and which those are."""
+    kept = np.arange(0, size, 1 + (size >= LEAST_NODES))
+    if len(kept) == size:
+        return sp.eye_array(size), kept
+    nodes = np.arange(size)
+    after = (nodes + 1) // 2 % len(kept) if is_periodic else np.minimum((nodes + 1) // 2, len(kept) - 1)
+    return sp.coo_array((np.full(2 * size, 0.5), (np.tile(nodes, 2), np.append(nodes // 2, after)))), kept
+
+
+def coarsenings(grid: Grid, time: int, fields: int) -> list[Matrix]:
+    """Interpolations to a level from ever coarser ones, each with its values in the order of their ranks."""
+    axes = [axis for k, axis in enumerate(grid.axis.values()) if k != time]
+    if len(axes) < 2:
+        return []
+    rank = np.broadcast_to(rank_at(grid, time, np.ix_(*map(np.arange, grid.shape))), grid.shape).take(0, time)
+    is_kept = np.ones(rank.shape, bool) if grid.mask is None else grid.mask.take(0, time)
+
+    def ordered() -> Array:
+        return np.flatnonzero(is_kept)[rank[is_kept].argsort()]
+
+    found = []
+    while math.prod(rank.shape) > COARSEST:
+        parts, kept = zip(*(_halving(size, axis.periodic) for size, axis in zip(rank.shape, axes)))
+        fine = ordered()
+        rank, is_kept = rank[np.ix_(*kept)], is_kept[np.ix_(*kept)]
+        if not 0 < is_kept.sum() < len(fine):
+            break
+        P = csr(functools.reduce(sp.kron, parts))[fine][:, ordered()]
+        P.eliminate_zeros()
+        found.append(csr(sp.kron(scaled(csr(P), reciprocal(P.sum(axis=1))), sp.eye_array(fields), format="csr")))
+    return found

@@ -1,0 +1,113 @@
+"""Rows that step: each level of w follows from those before it and from a few free values."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from pilr import _native
+from pilr._threads import get_threads
+from pilr._types import Array, Matrix
+from pilr.linalg.contract import Unsuitable, remembered
+from pilr.linalg.matrices import apply, csr, native, reciprocal, row_norms, scaled, svd, times
+from pilr.linalg.penalty import Penalty
+
+#: Conditions and one-sided stencils may tie up to this many first levels together.
+HEAD_LEVELS = 4
+#: The factors of the levels may have this many entries (400 MB), or that many for each value of w if that is more.
+MOST_ENTRIES = 5e7
+ENTRIES_EACH = 100
+#: The spare rows are examined through this many random mixtures, so they may restrict fewer free values than that.
+MIXTURES = 16
+#: A unit mixture restricts the free values if it feels them by more than the first. Under the second it is rounding.
+FELT = 1e-7
+UNFELT = 1e-9
+
+
+class Plan(NamedTuple):
+    """What depends on the pattern alone. The `spare` rows set no value, so a sweep does not see to them."""
+
+    levels: Any
+    free: Array
+    spare: Array
+    coarser: list[Any]
+    modes: dict[int, Array]
+
+
+def _plan(penalty: Penalty, D: Matrix) -> Plan:
+    level, *labels = penalty.levels()
+    levels = _native.Levels(native(D), level, *labels)
+    if len(levels.spare) and (rows := D[levels.spare]).nnz:
+        last = np.maximum.reduceat(level[rows.indices], np.unique(rows.indptr)[:-1])
+        counts = np.bincount(last, minlength=penalty.level_count)
+        if (crowded := np.flatnonzero(counts[: HEAD_LEVELS + 1] > counts[len(counts) // 2])).any():
+            levels = _native.Levels(native(D), np.maximum(level - crowded[-1], 0), *labels)
+    return Plan(levels, levels.free, levels.spare, [native(P) for P in penalty.coarsenings()], {})
+
+
+class Steps:
+    """D with its levels factored. A start is a row of values for the `free` columns. It leads to a solution of Dw = 0
+    if it is orthogonal to the rows of `restricted`."""
+
+    def __init__(self, penalty: Penalty) -> None:
+        D = self.constraints = csr(penalty.constraints)
+        self.plan = remembered(penalty.ordering, ("levels", *D.shape), lambda: _plan(penalty, D))
+        self.free = self.plan.free
+        most = max(MOST_ENTRIES, ENTRIES_EACH * penalty.size)
+        self.factors = self.plan.levels.factor(native(D), self.plan.coarser, most, get_threads())
+        if not self.factors.is_factored:
+            raise Unsuitable("a level is singular, or too wide for a band and too hard for multigrid")
+        self.restricted = np.empty((0, len(self.free)))
+        if len(self.plan.spare):
+            self._restrict(D[self.plan.spare])
+
+    def _restrict(self, rows: Matrix) -> None:
+        count = rows.shape[0]
+        factors = reciprocal(row_norms(rows))
+        self.spare_rows = scaled(rows, factors)
+        mixing = np.eye(count) if count <= MIXTURES else np.random.default_rng(0).standard_normal((MIXTURES, count))
+        felt = self.swept_back(times(mixing, self.spare_rows))
+        if not np.isfinite(felt).all():
+            raise Unsuitable("solutions grow too much along the levels")
+        left, values, right = svd(felt)
+        rank = np.count_nonzero(values > FELT)
+        if rank == MIXTURES < count or np.count_nonzero(values > UNFELT) > rank:
+            raise Unsuitable("the rows do not fix each level from those before it")
+        self.restricted = right[:rank]
+        self._sides = factors
+        self._remedy = (mixing.T @ left[:, :rank] / values[:rank]) @ self.restricted
+
+    @functools.cached_property
+    def rough_side(self) -> Array:
+        """One with no pattern, and of the rows' own sizes."""
+        sizes = row_norms(self.constraints)
+        return sizes * (np.random.default_rng(0).random(len(sizes)) - 0.5)
+
+    def allowed(self, starts: Array) -> Array:
+        """Orthonormal rows, of which the first few span the first of these starts as far as they are allowed."""
+        stacked = np.vstack([self.restricted, starts])[: len(self.free)]
+        return np.ascontiguousarray(scipy.linalg.qr(stacked.T, mode="economic")[0].T[len(self.restricted) :])
+
+    def swept(self, starts: Array, sides: Array | None = None, share: float = 1.0) -> Array:
+        """The w from each start, with Dw = sides but for the spare rows. Wide levels get this share of the digits."""
+        return self.factors.sweep(starts, sides, share, get_threads())
+
+    def swept_back(self, pulls: Array) -> Array:
+        """The transpose of `swept`."""
+        return self.factors.sweep_back(pulls, get_threads())
+
+    def streamed(self, starts: Array, rows: Matrix, root: Matrix | None = None) -> tuple[Array, Array]:
+        """For the matrix N with a column swept from each start, rows @ N and the Gram matrix of root @ N."""
+        return self.factors.stream(starts, native(csr(rows)), None if root is None else native(root), get_threads())
+
+    def particular(self, sides: Array, share: float = 1.0) -> tuple[Array, Array]:
+        """For each side, the least start that meets the spare rows too, and its w."""
+        starts = np.zeros((len(sides), len(self.free)))
+        w = self.swept(starts, sides, share)
+        if len(self.restricted):
+            starts = (sides[:, self.plan.spare] * self._sides - apply(self.spare_rows, w)) @ self._remedy
+            w = self.swept(starts, sides, share)
+        if not np.isfinite(w).all():
+            raise Unsuitable("solutions grow too much along the levels")
+        return starts, w
