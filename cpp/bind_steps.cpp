@@ -123,11 +123,11 @@ void bind_levels(py::module_& m) {
                  return w;
              })
         .def("sweep_back",
-             [](const LevelFactors& factors, const Array<double>& pulls, int threads) {
+             [](const LevelFactors& factors, const Array<double>& pulls, double share, int threads) {
                  const Index count = vectors_of(factors, pulls, factors.levels->columns);
                  Array<double> starts({count, Index(factors.levels->free.size())});
                  double* values = starts.mutable_data();
-                 released(threads, [&](Team& team) { factors.sweep_back(pulls.data(), count, values, team); });
+                 released(threads, [&](Team& team) { factors.sweep_back(pulls.data(), count, share, values, team); });
                  return starts;
              })
         .def("stream", [](const LevelFactors& factors, const Array<double>& starts, const Sparse& design,

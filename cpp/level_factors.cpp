@@ -127,7 +127,7 @@ PILR_INLINE void LevelFactors::forward(const double* starts, const double* sides
 }
 
 template <class T>
-PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double* starts, Team& team) const {
+PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double share, double* starts, Team& team) const {
     const Levels& plan = *levels;
     const Index mask = ring_size(reach_) - 1, free = Index(plan.free.size());
     const Buffer buffer((mask + 1 + room_) * (sizeof(T) / 8));
@@ -139,7 +139,7 @@ PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double* 
         for (Index k = 0; k < size; ++k) work[k] = x[(begin + k) & mask], x[(begin + k) & mask] = T{};
         for (int c = 0; c < count; ++c)
             for (Index k = 0; k < size; ++k) lanes_of(work[k])[c] += pulls[c * plan.columns + plan.column[begin + k]];
-        solve<true>(l, work, 1);
+        solve<true>(l, work, share);
         for (int c = 0; c < count; ++c)
             for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
                 starts[c * free + j] = gain_[j] * lanes_of(work[plan.free[j] - begin])[c];
@@ -156,8 +156,8 @@ PILR_CLONES void LevelFactors::forward_group(const double* starts, const double*
                : forward<Group>(starts, sides, count, share, w, team);
 }
 
-PILR_CLONES void LevelFactors::backward_group(const double* pulls, int count, double* starts, Team& team) const {
-    count == 1 ? backward<double>(pulls, 1, starts, team) : backward<Group>(pulls, count, starts, team);
+PILR_CLONES void LevelFactors::backward_group(const double* pulls, int count, double share, double* starts, Team& team) const {
+    count == 1 ? backward<double>(pulls, 1, share, starts, team) : backward<Group>(pulls, count, share, starts, team);
 }
 
 void LevelFactors::sweep(const double* starts, const double* sides, Index count, double share, double* w,
@@ -169,10 +169,10 @@ void LevelFactors::sweep(const double* starts, const double* sides, Index count,
     });
 }
 
-void LevelFactors::sweep_back(const double* pulls, Index count, double* starts, Team& team) const {
+void LevelFactors::sweep_back(const double* pulls, Index count, double share, double* starts, Team& team) const {
     team.run((count + group - 1) / group, [&](Index part, int) {
         const Index c = part * group;
-        backward_group(pulls + c * levels->columns, int(std::min<Index>(group, count - c)),
+        backward_group(pulls + c * levels->columns, int(std::min<Index>(group, count - c)), share,
                        starts + c * levels->free.size(), team);
     });
 }

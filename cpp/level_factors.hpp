@@ -27,7 +27,7 @@ public:
     void sweep(const double* starts, const double* sides, Index count, double share, double* w, Team& team) const;
 
     // The transpose of a sweep without sides.
-    void sweep_back(const double* pulls, Index count, double* starts, Team& team) const;
+    void sweep_back(const double* pulls, Index count, double share, double* starts, Team& team) const;
 
     // seen = AN and, if L is given, gram = (LN)'(LN). Only a few levels of N are held at a time.
     void stream(const double* starts, Index count, const Csr& a, const Csr* l, double* seen, double* gram,
@@ -84,9 +84,9 @@ private:
     template <class T>
     void forward(const double* starts, const double* sides, int count, double share, double* w, Team& team) const;
     template <class T>
-    void backward(const double* pulls, int count, double* starts, Team& team) const;
+    void backward(const double* pulls, int count, double share, double* starts, Team& team) const;
     void forward_group(const double* starts, const double* sides, int count, double share, double* w, Team& team) const;
-    void backward_group(const double* pulls, int count, double* starts, Team& team) const;
+    void backward_group(const double* pulls, int count, double share, double* starts, Team& team) const;
 
     std::vector<Run> runs_;
     Index run_length_ = 1;

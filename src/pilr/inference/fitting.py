@@ -15,6 +15,7 @@ from pilr.errors import InconsistentError
 from pilr.inference import adam, classical
 from pilr.inference.checks import Doubts
 from pilr.inference.gauss_newton import GaussNewton
+from pilr.inference.marginal import Tilt
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.inference.posterior import Posterior
@@ -76,6 +77,7 @@ class Fit(NamedTuple):
     is_classical: bool = False  # least squares over exact solutions
     doubts: Doubts = Doubts()
     is_relaxed: bool = False
+    tilt: Tilt | None = None
 
     @property
     def family(self) -> str:
@@ -142,6 +144,7 @@ class Fitter:
         start: Estimate | None = None,
         held_out: Sequence[Measurement] | None = None,
         tol: float | None = None,
+        tilt: Tilt | None = None,
     ) -> Fit:
         """The fit at these hyperparameters. Adam stops early on the error of what is `held_out`."""
         settings = self.settings
@@ -156,7 +159,7 @@ class Fitter:
             posterior.reuse(problem, factor)
             return Fit(posterior, itinerary)
         tol = tol or settings.tol or max(TOLERANCE, hyper.is_marginal * MARGINAL_GAIN / objective.n)
-        search = GaussNewton(objective, hyper, tol, self.tick, self._linearize)
+        search = GaussNewton(objective, hyper, tol, self.tick, self._linearize, tilt)
         estimate, outcome = search.minimize(start or self.starter.start(hyper.nu), settings.max_iter or STEPS)
         step = search.latest
         assert step is not None
@@ -164,7 +167,7 @@ class Fitter:
         posterior = Posterior(objective, hyper, estimate, step.start if outcome.converged else estimate)
         if outcome.converged:
             posterior.reuse(step.problem, step.factor, step.reduced)
-        return Fit(posterior, step.itinerary, outcome)
+        return Fit(posterior, step.itinerary, outcome, tilt=search.tilt)
 
     @report.stage("tuning")
     def _likeliest(self, problem: Linearization, candidates: Candidates, estimate: Estimate | None) -> Hyperparameters:
@@ -284,15 +287,13 @@ class Fitter:
         if twin is None:
             return None
         with report.stage("start"):
-            fitter = Fitter(twin.objective, self.settings, self.natural, self.tick)
-            guide = fitter._resolved(candidates).posterior
+            fit = Fitter(twin.objective, self.settings, self.natural, self.tick)._resolved(candidates)
         report.current().starts.append(f"the fit {twin.words}")
-        hyper, start, cut = guide.hyper, twin.lifted(guide.estimate), objective.changed(modes=guide.objective.modes)
-        del fitter, guide, twin
-        if cut.modes is None:
-            cut = objective.changed(modes=mode_counts(system)[0])
+        hyper, start, tilt = fit.posterior.hyper, twin.lifted(fit.posterior.estimate), fit.tilt and fit.tilt.carried()
+        cut = objective.changed(modes=fit.posterior.objective.modes or mode_counts(system)[0])
+        del fit, twin
         candidates = candidates._replace(orders=[hyper.order])
-        fit = self.given(hyper, cut, start)
+        fit = self.given(hyper, cut, start, tilt=tilt)
         if fit.converged and _is_same(self._likeliest(fit.posterior.problem, candidates, None), hyper):
             return fit
         start = fit.posterior.estimate

@@ -190,6 +190,7 @@ class GaussNewton:
         tol: float,
         tick: Callable[[], object],
         linearize: Linearizer | None = None,
+        tilt: Tilt | None = None,
     ) -> None:
         self.linearize = linearize or Linearizer()
         self.objective = objective
@@ -198,7 +199,7 @@ class GaussNewton:
         self.tick = tick
         self.has_fields = not objective.system.unknowns.is_number.all()
         self.progress = Progress()
-        self.tilt = Tilt(objective.system.unknowns.size)
+        self.tilt = tilt or Tilt(objective.system.unknowns.size)
         self.latest: FitStep | None = None
 
     def _propose(self, estimate: Estimate) -> FitStep | None:

@@ -93,9 +93,9 @@ class Steps:
         """The w from each start, with Dw = sides but for the spare rows. Wide levels get this share of the digits."""
         return self.factors.sweep(starts, sides, share, get_threads())
 
-    def swept_back(self, pulls: Array) -> Array:
+    def swept_back(self, pulls: Array, share: float = 1.0) -> Array:
         """The transpose of `swept`."""
-        return self.factors.sweep_back(pulls, get_threads())
+        return self.factors.sweep_back(pulls, share, get_threads())
 
     def streamed(self, starts: Array, rows: Matrix, root: Matrix | None = None) -> tuple[Array, Array]:
         """For the matrix N with a column swept from each start, rows @ N and the Gram matrix of root @ N."""

@@ -9,6 +9,7 @@ import numpy as np
 from pilr._threads import blas_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Resolution, Score
+from pilr.linalg.limits import LARGE_SQUARE
 from pilr.linalg.matrices import apply, row_norms, svd
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.route import Need, Route
@@ -20,8 +21,6 @@ FIT_ERROR = 1e-6
 SPREAD_ERROR = 1e-3
 #: A row with no more than this share outside what the data see, which is half the digits, lies inside it.
 UNSEEN = 1e-8
-#: The SVD gains by threads from this many entries on.
-THREADED_SVD = 300_000
 
 
 class BasisPrior(Prior):
@@ -54,7 +53,7 @@ class BasisPrior(Prior):
     @functools.cached_property
     def spectrum(self) -> tuple[Array, Array, Array]:
         """The SVD of AB, without the values that are rounding."""
-        with blas_threads(self.design.shape[0] * self.dimension > THREADED_SVD):
+        with blas_threads(min(self.design.shape[0], self.dimension) > LARGE_SQUARE):
             left, values, right = svd(self.whiten(self.design))
         kept = values > 4 * EPS * math.sqrt(max(len(left), self.dimension)) * values.max(initial=0)
         return left[:, kept], values[kept], right[kept]
@@ -111,11 +110,15 @@ class Ridge(Factor):
                 raise Doubtful(answer, BasisRoute.form)
         return answer
 
-    def solve(self, y: Array, b: Array | None) -> Array:
+    def coordinates(self, misfit: Array) -> Array:
+        """The z that explains each row."""
         left, values, right = self.prior.spectrum
+        return (misfit @ left * (values / (values**2 + self.xi))) @ right
+
+    def solve(self, y: Array, b: Array | None) -> Array:
         mean = None if b is None else self.prior.mean(b)
         misfit = y if mean is None else y - apply(self.design, mean)
-        w = self.prior.expand((misfit @ left * (values / (values**2 + self.xi))) @ right)
+        w = self.prior.expand(self.coordinates(misfit))
         return self._vouch(w if mean is None else w + mean, misfit)
 
     def variances(self, rows: Matrix) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 import scipy.linalg
 
 from pilr._types import EPS, Array, Matrix
-from pilr.linalg.contract import Prior, Resolution, Unsuitable, remembered
-from pilr.linalg.factors.basis import BasisPrior, BasisRoute
+from pilr.linalg.contract import Factor, Prior, Resolution, Unsuitable, remembered
+from pilr.linalg.factors.basis import BasisPrior, BasisRoute, Ridge
 from pilr.linalg.levels import HEAD_LEVELS, Steps
 from pilr.linalg.limits import DRIFT, GROWTH, PROJECTIONS, ROUGH_DRIFT, SECONDS_PER_FLOP
 from pilr.linalg.matrices import apply, csr, identity, rooted, row_norms, times, triangle
@@ -36,6 +36,8 @@ SHIFT = 100 * EPS
 #: end with one that leaves more than that share of it.
 ORTHOGONAL = 1e-9
 LEFT = 1e-3
+#: A correction, or a test of significance, solves wide levels to this share of the digits.
+FEW_DIGITS = 1 / 3
 #: So many means are remembered, since a step asks for the same ones several times.
 KEPT_MEANS = 6
 #: The modes are enough if the last share of them adds under so many degrees of freedom, and moves the fitted values by
@@ -143,7 +145,8 @@ class SweptPrior(BasisPrior):
         assert self.penalty.modes is not None
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (1 + SIGN_CHANGES, len(residuals)))
         signs[0] = 1
-        pulls = np.vstack([steps.swept_back(times(part * residuals, self.design)) for part in np.split(signs, 2)])
+        halves = np.split(signs * residuals, 2)  # each row becomes as large as w
+        pulls = np.vstack([steps.swept_back(times(half, self.design), FEW_DIGITS) for half in halves])
         for known in (steps.restricted, self.starts):
             pulls -= pulls @ known.T @ known
         count = max(2 * self.penalty.modes, int(EXAMINED / len(steps.free) * self.penalty.modes / self.dimension))
@@ -188,6 +191,19 @@ class SweptPrior(BasisPrior):
         return np.array(found).reshape(len(b), self.penalty.size)
 
 
+class SweptRidge(Ridge):
+    prior: SweptPrior
+
+    def shift(self, b: Array) -> Array:
+        """The prior's mean takes several exact sweeps, so it is only sought where the norm would notice its lack."""
+        prior = self.prior
+        starts, w = prior.steps.particular(b, FEW_DIGITS)
+        seen = apply(self.design, w)
+        if (math.sqrt(self.xi) * row_norms(rooted(prior.root, w)) > row_norms(seen)).any():
+            return super().shift(b)
+        return prior.steps.swept(starts - self.coordinates(seen) @ prior.whitened, b, FEW_DIGITS)
+
+
 class Sweep(BasisRoute):
     name = "sweep"
     family = "reduced"
@@ -209,3 +225,6 @@ class Sweep(BasisRoute):
 
     def prior(self, problem: LeastSquares, ratio: float) -> Prior:
         return SweptPrior(problem.design, problem.penalty)
+
+    def factor(self, problem: LeastSquares, need: Need) -> Factor:
+        return SweptRidge(self.kept_prior(problem, need.ratio), need.xi)
