@@ -1,6 +1,6 @@
 """The work that is timed. Each case sets up its input, and returns what pilr and each peer then do with it."""
 
-from . import assembly, calibration, limits, nonlinear, rank, solves
+from . import assembly, calibration, limits, nonlinear, rank, solves, stepped
 from .registry import CASES
 
-__all__ = ["CASES", "assembly", "calibration", "limits", "nonlinear", "rank", "solves"]
+__all__ = ["CASES", "assembly", "calibration", "limits", "nonlinear", "rank", "solves", "stepped"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pilr import PILR, Axis, Equation, Grid, Unknown, Variety, gallery
+from pilr import PILR, Axis, Equation, Grid, Variety, gallery
 
 from .registry import Work, add, data_file, equal_to
 
@@ -98,19 +98,6 @@ def inverse_problem(name, tolerance, options):
     return Work({"pilr": run}, equal_to(0))
 
 
-def near_heat(text, c, uneven):
-    """Heat on 641 x 200 nodes, with one thing changed. The figure is the RMS error, at noise 0.05."""
-    t = Axis.from_nodes(np.linspace(0, 1, 641) ** (1.5 if uneven else 1), scheme="midpoint")
-    grid = Grid(t=t, x=Axis(0, 1, 200, periodic=True))
-    known = Variety(Equation(text, {"c": 0.02 if isinstance(c, Unknown) else c}), grid)
-    rng = np.random.default_rng(0)
-    X = rng.random((300, 2))
-    clean = known.design(X) @ known.simulate(lambda x: np.sin(2 * np.pi * x) + 0.5 * np.cos(4 * np.pi * x))
-    y = clean + rng.normal(0, 0.05, 300)
-    runs = {"pilr": lambda: PILR(Variety(Equation(text, {"c": c}), grid)).fit(X, y).predict(X)}
-    return Work(runs, lambda found: float(np.std(found["pilr"] - clean)))
-
-
 def many_levels():
     """A pendulum over 100,000 implicit steps. The figure is the drift of its energy."""
     grid = Grid(t=Axis(0, 100, 100_000, scheme="midpoint"))
@@ -135,14 +122,6 @@ def start_up(cold):
 add("nonlinear", "nonlinear diffusion fit", 4020, against_adam, peers=["PyTorch"], target=30, bound=1)
 for n_t in (500, 5000, 50000):
     add("nonlinear", "one Gauss-Newton step", 20 * n_t, one_step, n_t, bound=0.1)
-for change, arguments in {
-    "as it is": ("u_t = c*u_xx", 0.02, False),
-    "c(t)": ("u_t = c*u_xx", lambda t: 0.02 * (1 + t), False),
-    "uneven steps": ("u_t = c*u_xx", 0.02, True),
-    "a cubic term": ("u_t = c*u_xx - u^3", 0.02, False),
-    "unknown c": ("u_t = c*u_xx", Unknown(0.05), False),
-}.items():
-    add("nonlinear", f"self-tuned midpoint heat, {change}", 128200, near_heat, *arguments, bound=0.02)
 add("nonlinear", "simulate a pendulum", 200002, many_levels, bound=1e-6)
 add("inverse", "KdV, self-tuned", 25728, inverse_problem, "kdv", 0.003, {})
 add(

@@ -40,7 +40,7 @@ class Case(NamedTuple):
     def is_quick(self, who):
         """Whether a run is short enough for its first-time costs to show."""
         if who == "pilr":
-            return self.area != "inverse" and self.flops < 1e11
+            return self.area not in ("inverse", "large") and self.flops < 1e11
         return self.size < 2e5 and self.flops < 5e9
 
 
