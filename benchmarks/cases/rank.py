@@ -69,6 +69,21 @@ def implicit_dimension(n_t, n_x):
     )
 
 
+def stepped_burgers(n):
+    grid = Grid(t=Axis(0, 1, n, scheme="midpoint"), x=Axis(-1, 1, n, periodic=True))
+    return Variety(Equation("u_t + u*u_x = 0.02*u_xx"), grid)
+
+
+def burgers_dimension(n):
+    return Work({"pilr": lambda: stepped_burgers(n).dimension().value}, equal_to(n))
+
+
+def burgers_sample(n):
+    """The figure is the largest residual."""
+    runs = {"pilr": lambda: stepped_burgers(n).sample(1, random_state=0)}
+    return Work(runs, lambda found: float(np.abs(stepped_burgers(n).residual(found["pilr"])).max()))
+
+
 def repeated_rows(n_t, n_x):
     D = heat(n_t, n_x).variety.matrix()
     A = sp.vstack([D, D[::7]], format="csr")
@@ -136,3 +151,5 @@ add("rank", "implicit heat dimension", 101694, implicit_dimension, 101, 997, pee
 add(
     "rank", "rank of heat with repeated rows", 1e5, repeated_rows, *HEAT_SIZES[1e5], peers=["SuiteSparseQR"], target=1.5
 )
+add("rank", "implicit Burgers dimension", 40200, burgers_dimension, 200)
+add("rank", "implicit Burgers sample", 40200, burgers_sample, 200)

@@ -269,7 +269,11 @@ class Variety:
         return solution.solve(self.system, start)
 
     def sample(self, n: int, random_state: Seed = None, n_jobs: int | None = None) -> Array:
-        """n random points of the variety, shape (n, d). A linear variety's are standard normal within it."""
+        """n random points of the variety, shape (n, d). A linear variety's are standard normal within it.
+
+        A nonlinear one's are stepped from smooth random initial values, or where that fails, found by Newton's method
+        from smooth random fields.
+        """
         return sampling.sample(self.system, _checks.count(n, "n"), _checks.generator(random_state), n_jobs)
 
     def project(self, w: Any) -> Array:

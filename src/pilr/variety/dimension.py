@@ -22,6 +22,8 @@ from pilr.linalg.ranks.decision import Rank, Rule, default_rule
 from pilr.linalg.ranks.dense import dense_null_space
 from pilr.linalg.ranks.sparse import echelon, has_independent_rows, sparse_null_space
 from pilr.variety import projection, sampling
+from pilr.variety.free_values import axis_of_levels
+from pilr.variety.level_ranks import rank_by_levels
 
 #: Random points at which a nonlinear variety is examined. Almost every one is regular, so a few are enough.
 SAMPLES = 5
@@ -92,7 +94,8 @@ def _finite_jacobian(system: System, w: Array | None) -> Matrix:
 
 def _ranks(system: System, points: list[Array | None], tol: float | None, rng: np.random.Generator) -> list[Rank]:
     proof = Rank(system.size, False, math.inf, 0.0, "echelon")
-    proved = list[bool]()
+    settled = list[Rank | None]()
+    time = axis_of_levels(system) if tol is None else None
 
     def by_levels() -> bool:
         return bool((recurrence := recurrence_of(system)) and has_independent_rows(recurrence))
@@ -107,13 +110,17 @@ def _ranks(system: System, points: list[Array | None], tol: float | None, rng: n
             is_proved = (
                 tol is None and sp.issparse(J) and (echelon(csr(J)) is not None or (not is_large and by_levels()))
             )
-            proved.append(not system.size or is_proved)
-            if not proved[-1]:
-                yield balanced(system, csr(J) if sp.issparse(J) else J, w, tol)[:2]
+            if not system.size or is_proved:
+                settled.append(proof)
+                continue
+            J, rule, _ = balanced(system, csr(J) if sp.issparse(J) else J, w, tol)
+            settled.append(None if time is None or w is None else rank_by_levels(system, time, J, rng))
+            if settled[-1] is None:
+                yield J, rule
 
     places = (lambda: None) if system.unknowns.size else system.places
     computed = iter(ranks_of(unproved(), "auto", rng, places))
-    return [proof if sure else next(computed) for sure in proved]
+    return [next(computed) if found is None else found for found in settled]
 
 
 def kernel_basis(system: System, w: Array | None) -> Array:

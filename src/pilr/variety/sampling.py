@@ -12,6 +12,7 @@ from pilr.discrete.system import System, smoothness_root
 from pilr.linalg.matrices import row_norms, times
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.solver import Solver
+from pilr.variety.free_values import FreeValues, free_values
 from pilr.variety.projection import project, restore
 
 #: The sizes of the waves of 0, 1 and 2 periods along each axis of a grid, which any grid resolves.
@@ -47,9 +48,12 @@ def smooth_fields(system: System, count: int, rng: np.random.Generator) -> Array
     return (fields / np.linalg.norm(values @ fields.T, axis=0)[:, None]).reshape(count, -1)
 
 
-def _point_near(system: System, field: Array) -> Array:
+def _point_near(system: System, field: Array, free: FreeValues | None) -> Array:
+    """By stepping from the field's free values if that serves, and otherwise by Newton's method on all the rows."""
     constant = system.basis.constant()
     level = np.zeros(system.width) if constant is None else np.tile(constant, system.fields)
+    if free is not None and (w := free.point(np.array([field, level]), np.array(STARTS))) is not None:
+        return w
     for size, shift in STARTS:
         if (w := restore(system, size * field + shift * level)) is not None:
             return w
@@ -62,5 +66,6 @@ def _point_near(system: System, field: Array) -> Array:
 def sample(system: System, count: int, rng: np.random.Generator, n_jobs: int | None) -> Array:
     if system.is_linear:
         return project(system, rng.standard_normal((count, system.width)))[0]
-    tasks = [joblib.delayed(_point_near)(system, field) for field in smooth_fields(system, count, rng)]
+    free = free_values(system)
+    tasks = [joblib.delayed(_point_near)(system, field, free) for field in smooth_fields(system, count, rng)]
     return np.array(joblib.Parallel(n_jobs)(tasks))
