@@ -14,6 +14,7 @@ NEEDS = {
     "CHOLMOD": "sksparse",
     "SuiteSparseQR": "sparseqr",
     "findiff": "findiff",
+    "JAX": "jax",
     "PyTorch": "torch",
     "pikernel": "pikernel",
 }
@@ -41,7 +42,7 @@ class Case(NamedTuple):
         """Whether a run is short enough for its first-time costs to show."""
         if who == "pilr":
             return self.area not in ("inverse", "large") and self.flops < 1e11
-        return self.size < 2e5 and self.flops < 5e9
+        return who == "JAX" or (self.size < 2e5 and self.flops < 5e9)  # JAX compiles at its first run
 
 
 CASES: dict[str, Case] = {}

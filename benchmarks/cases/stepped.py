@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from . import problems
 from .registry import Work, add
 
@@ -11,13 +13,30 @@ def fitted(make):
     return Work({"pilr": problem.fit}, lambda found: problem.error(found["pilr"]))
 
 
-add("stepped", "KdV from a cosine", 25728, fitted, problems.kdv, bound=0.003)
+def against_jax(name):
+    """The figure is the worse of the two."""
+    problem = getattr(problems, name)()
+
+    @functools.cache
+    def peer():
+        from . import jax_peer
+
+        return getattr(jax_peer, name)(problem)
+
+    def check(found):
+        errors = [problem.error(result) if who == "pilr" else problem.miss(result) for who, result in found.items()]
+        return float(np.max(errors))
+
+    return Work({"pilr": problem.fit, "JAX": lambda: peer()()}, check)
+
+
+add("stepped", "KdV from a cosine", 25728, against_jax, "kdv", peers=["JAX"], bound=0.003)
 add("stepped", "Burgers with a shock", 102000, fitted, problems.burgers, bound=0.015)
 for change, options in problems.HEAT_CHANGES.items():
     heat = functools.partial(problems.heat, **options)
     add("stepped", f"self-tuned midpoint heat, {change}", 128200, fitted, heat, bound=0.02)
 add("stepped", "Lorenz over 27 Lyapunov times", 90003, fitted, problems.chaos, bound=0.01)
-add("stepped", "fronts in the plane", 33792, fitted, problems.fronts, bound=0.02)
+add("stepped", "fronts in the plane", 33792, against_jax, "fronts", peers=["JAX"], target=3, bound=0.02)
 for steps in (100, 1000):
     wave = functools.partial(problems.viscous_wave, steps=steps)
     add("stepped", "viscous wave, 1000 readings", 128 * (steps + 1), fitted, wave, bound=0.01)
@@ -26,4 +45,4 @@ add("stepped", "viscous wave, 10000 readings", 12928, fitted, wave, bound=0.01)
 add("stepped", "viscous wave, 1000 readings, wrong equation", 12928, fitted, problems.contradicted, bound=0.02)
 add("large", "Kuramoto-Sivashinsky", 64256, fitted, problems.kuramoto_sivashinsky, bound=0.03)
 add("large", "fronts in the plane", 1064960, fitted, problems.fronts_at_a_million, bound=0.02)
-add("large", "Navier-Stokes", 532480, fitted, problems.navier_stokes, bound=0.02)
+add("large", "Navier-Stokes", 532480, against_jax, "navier_stokes", peers=["JAX"], bound=0.02)
