@@ -99,6 +99,13 @@ void bind_levels(py::module_& m) {
                                })
         .def_property_readonly(
             "spare", [](const Levels& levels) { return Array<Index>(Index(levels.spare.size()), levels.spare.data()); })
+        .def("start_of",
+             [](const Levels& levels, const Array<double>& w) {
+                 require(w.size() == levels.columns, "wrong size");
+                 Array<double> start(Index(levels.free.size()));
+                 levels.start_of(w.data(), start.mutable_data());
+                 return start;
+             })
         .def("factor", [](std::shared_ptr<Levels> levels, const Sparse& sparse, const std::vector<Sparse>& listed,
                           double most, int threads) {
             const Csr d = checked(sparse);

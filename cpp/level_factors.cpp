@@ -17,16 +17,11 @@ constexpr int most_cycles = 60;
 constexpr int group = 4;
 using Group = Lanes<group>::Vector;
 
-template <class T>
-PILR_INLINE double* lanes_of(T& x) {
-    return reinterpret_cast<double*>(&x);
-}
-
 }  // namespace
 
 LevelFactors::LevelFactors(std::shared_ptr<const Levels> plan, const Csr& d, const std::vector<Csr>& coarser,
                            double most, Team& team)
-    : levels(plan), solver_of_(plan->count()), scale_(plan->columns), gain_(plan->free.size()) {
+    : levels(plan), solver_of_(plan->count()), scale_(plan->columns) {
     const Index count = levels->count(), parts = std::clamp<Index>(levels->columns / least_run, 1, most_runs);
     for (const Index first : levels->first)
         first_free_.push_back(std::lower_bound(plan->free.begin(), plan->free.end(), first) - plan->free.begin());
@@ -44,7 +39,7 @@ LevelFactors::LevelFactors(std::shared_ptr<const Levels> plan, const Csr& d, con
     }
 }
 
-// The rows are scaled to a unit diagonal. A gauge is tied weakly to its free value, which spoils no coarse grid.
+// The rows are scaled to a unit diagonal. A gauge is tied weakly at one slot, which spoils no coarse grid.
 void LevelFactors::split_level(Run& run, Index l, const Csr& d, Rows& own) {
     const int begin = int(levels->first[l]), end = int(levels->first[l + 1]);
     Index next_free = first_free_[l];
@@ -69,7 +64,7 @@ void LevelFactors::split_level(Run& run, Index l, const Csr& d, Rows& own) {
         for (std::size_t e = first_earlier; e < run.earlier.value.size(); ++e) run.earlier.value[e] *= scale;
         own.add(k - begin, diagonal * scale);
         if (next_free < first_free_[l + 1] && levels->free[next_free] == k)
-            own.value.back() += gain_[next_free++] = i < 0 ? 1.0 : 1.0 / (end - begin);
+            own.value.back() += i < 0 ? 1.0 : 1.0 / (end - begin), ++next_free;
         for (std::size_t e = first_own + 1; e < own.value.size(); ++e)
             for (std::size_t g = e; g > first_own && own.column[g] < own.column[g - 1]; --g)
                 std::swap(own.column[g], own.column[g - 1]), std::swap(own.value[g], own.value[g - 1]);
@@ -106,21 +101,18 @@ template <class T>
 PILR_INLINE void LevelFactors::forward(const double* starts, const double* sides, int count, double share, double* w,
                                        Team& team) const {
     const Levels& plan = *levels;
-    const Index mask = ring_size(reach_) - 1, free = Index(plan.free.size());
+    const Index mask = ring_size(reach_) - 1;
     const Buffer buffer((mask + 1 + room_) * (sizeof(T) / 8));
     T *x = reinterpret_cast<T*>(buffer.data()), *work = x + mask + 1;
     for (Index l = 0, polled = 0; l < plan.count(); ++l) {
         const Index begin = plan.first[l], size = plan.first[l + 1] - begin;
         if (begin >= polled + least_run) team.poll(), polled = begin;
         std::fill_n(work, size, T{});
-        for (int c = 0; c < count; ++c) {
-            for (Index k = 0; sides && k < size; ++k)
+        for (int c = 0; sides && c < count; ++c)
+            for (Index k = 0; k < size; ++k)
                 if (const int i = plan.row[begin + k]; i >= 0)
                     lanes_of(work[k])[c] = scale_[begin + k] * sides[c * plan.rows + i];
-            for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
-                lanes_of(work[plan.free[j] - begin])[c] += gain_[j] * starts[c * free + j];
-        }
-        advance(l, x, mask, work, share);
+        advance(l, starts, count, x, mask, work, share);
         for (int c = 0; c < count; ++c)
             for (Index k = 0; k < size; ++k) w[c * plan.columns + plan.column[begin + k]] = lanes_of(work[k])[c];
     }
@@ -129,7 +121,7 @@ PILR_INLINE void LevelFactors::forward(const double* starts, const double* sides
 template <class T>
 PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double share, double* starts, Team& team) const {
     const Levels& plan = *levels;
-    const Index mask = ring_size(reach_) - 1, free = Index(plan.free.size());
+    const Index mask = ring_size(reach_) - 1;
     const Buffer buffer((mask + 1 + room_) * (sizeof(T) / 8));
     T *x = reinterpret_cast<T*>(buffer.data()), *work = x + mask + 1;
     std::fill(x, work, T{});
@@ -139,10 +131,19 @@ PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double s
         for (Index k = 0; k < size; ++k) work[k] = x[(begin + k) & mask], x[(begin + k) & mask] = T{};
         for (int c = 0; c < count; ++c)
             for (Index k = 0; k < size; ++k) lanes_of(work[k])[c] += pulls[c * plan.columns + plan.column[begin + k]];
+        auto give = [&](Index j, T value) {
+            for (int c = 0; c < count; ++c) starts[c * plan.free.size() + j] = lanes_of(value)[c];
+        };
+        for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
+            if (plan.row[plan.free[j]] >= 0) {
+                T sum{};
+                const int members = plan.for_gauge(l, plan.free[j], [&](Index k) { sum += work[k - begin]; });
+                plan.for_gauge(l, plan.free[j], [&](Index k) { work[k - begin] -= 1.0 / members * sum; });
+                give(j, sum);
+            }
         solve<true>(l, work, share);
-        for (int c = 0; c < count; ++c)
-            for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
-                starts[c * free + j] = gain_[j] * lanes_of(work[plan.free[j] - begin])[c];
+        for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
+            if (plan.row[plan.free[j]] < 0) give(j, work[plan.free[j] - begin]);
         const Run& run = runs_[l / run_length_];
         const int *start = &run.earlier.start[begin - run.first_slot], *slot = run.earlier.column.data();
         for (Index k = 0; k < size; ++k)

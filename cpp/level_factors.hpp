@@ -17,6 +17,11 @@ inline Index ring_size(Index slots) {
     return size;
 }
 
+template <class T>
+PILR_INLINE double* lanes_of(T& x) {
+    return reinterpret_cast<double*>(&x);
+}
+
 class LevelFactors {
 public:
     // `coarser` is as for a Multigrid, on the slots of a level. The factors may have the `most` entries.
@@ -65,9 +70,10 @@ private:
             solver.band.solve_each<transposed>(work);
     }
 
-    // Finds level l of x, which is a ring indexed by slot & mask. `work` has the sides.
+    // Finds level l of x, which is a ring indexed by slot & mask. `work` has the sides, and `starts` a row for
+    // each of the first `count` lanes.
     template <class T>
-    PILR_INLINE void advance(Index l, T* x, Index mask, T* work, double share) const {
+    PILR_INLINE void advance(Index l, const double* starts, int count, T* x, Index mask, T* work, double share) const {
         const Run& run = runs_[l / run_length_];
         const Index begin = levels->first[l], size = levels->first[l + 1] - begin;
         const int *start = &run.earlier.start[begin - run.first_slot], *slot = run.earlier.column.data();
@@ -77,7 +83,21 @@ private:
             for (int e = start[k]; e < start[k + 1]; ++e) sum -= weight[e] * x[slot[e] & mask];
             work[k] = sum;
         }
+        auto given = [&](Index j) {
+            T value{};
+            for (int c = 0; c < count; ++c) lanes_of(value)[c] = starts[c * levels->free.size() + j];
+            return value;
+        };
+        for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
+            if (levels->row[levels->free[j]] < 0) work[levels->free[j] - begin] = given(j);
         solve<false>(l, work, share);
+        for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
+            if (levels->row[levels->free[j]] >= 0) {
+                T sum{};
+                const int members = levels->for_gauge(l, levels->free[j], [&](Index k) { sum += work[k - begin]; });
+                const T shift = given(j) - 1.0 / members * sum;
+                levels->for_gauge(l, levels->free[j], [&](Index k) { work[k - begin] += shift; });
+            }
         for (Index k = 0; k < size; ++k) x[(begin + k) & mask] = work[k];
     }
 
@@ -92,7 +112,6 @@ private:
     Index run_length_ = 1;
     std::vector<int> solver_of_;     // within its run, where equal levels share one
     std::vector<double> scale_;      // of the row at each slot
-    std::vector<double> gain_;       // from each free value to the side of its slot
     std::vector<Index> first_free_;  // of each level
     Index room_ = 0;                 // that a solve needs
     Index reach_ = 0;                // the most slots from a row's first entry to the end of its level

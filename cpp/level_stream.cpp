@@ -123,15 +123,11 @@ private:
     template <class T>
     PILR_INLINE void advance(Index block, Index panel, T* work) {
         T* x = reinterpret_cast<T*>(rings_.data() + panel * stride_);
-        const Index free = Index(plan_.free.size()), first = panel * panel_width;
+        const double* starts = starts_ + panel * panel_width * plan_.free.size();
+        const int count = int(std::min<Index>(panel_width, count_ - panel * panel_width));
         for (Index l = blocks_[block]; l < blocks_[block + 1]; ++l) {
             std::fill_n(work, plan_.first[l + 1] - plan_.first[l], T{});
-            for (Index j = factors_.first_free_[l]; j < factors_.first_free_[l + 1]; ++j) {
-                double* side = reinterpret_cast<double*>(work + plan_.free[j] - plan_.first[l]);
-                for (Index c = first; c < std::min(first + panel_width, count_); ++c)
-                    side[c - first] = factors_.gain_[j] * starts_[c * free + j];
-            }
-            factors_.advance(l, x, mask_, work, 1);
+            factors_.advance(l, starts, count, x, mask_, work, 1);
         }
         T* seen = reinterpret_cast<T*>(seen_.data()) + panel * seen_rows_;
         for (Index e = entries_.start[block]; e < entries_.start[block + 1]; ++e) {

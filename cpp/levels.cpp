@@ -63,12 +63,13 @@ void Levels::match(const Csr& d, const Labels& labels) {
 }
 
 void Levels::find_free(const Index* gauge) {
-    std::vector<Index> held;
+    for (const int j : column) gauge_.push_back(std::uint8_t(gauge[j]));
+    std::vector<std::uint8_t> held;
     for (Index l = 0; l < count(); ++l) {
         held.assign(1, 0);
         auto is_new = [&](Index k) {
-            if (std::find(held.begin(), held.end(), gauge[column[k]]) != held.end()) return false;
-            return held.push_back(gauge[column[k]]), true;
+            if (std::find(held.begin(), held.end(), gauge_[k]) != held.end()) return false;
+            return held.push_back(gauge_[k]), true;
         };
         for (Index k = first[l]; k < first[l + 1]; ++k)
             if (row[k] < 0) is_new(k);
@@ -77,6 +78,15 @@ void Levels::find_free(const Index* gauge) {
             if (floats) spare.push_back(row[k]);
             if (floats || row[k] < 0) free.push_back(int(k));
         }
+    }
+}
+
+void Levels::start_of(const double* w, double* start) const {
+    for (const int k : free) {
+        const Index l = std::upper_bound(first.begin(), first.end(), k) - first.begin() - 1;
+        double sum = 0;
+        const int members = row[k] < 0 ? 0 : for_gauge(l, k, [&](Index member) { sum += w[column[member]]; });
+        *start++ = members ? sum / members : w[column[k]];
     }
 }
 

@@ -22,6 +22,18 @@ public:
 
     Index count() const { return Index(first.size()) - 1; }
 
+    // The free values of w. That of a gauge is the mean of its columns.
+    void start_of(const double* w, double* start) const;
+
+    // Calls each(k) for the slots of the gauge whose first slot, in level l, is given. Returns their number.
+    template <class Each>
+    PILR_INLINE int for_gauge(Index l, Index slot, Each each) const {
+        int members = 0;
+        for (Index k = slot; k < first[l + 1]; ++k)
+            if (gauge_[k] == gauge_[slot]) each(k), ++members;
+        return members;
+    }
+
     Index rows, columns;
     std::vector<Index> first;       // the first slot of each level
     std::vector<int> column, slot;  // of each slot, and of each column
@@ -32,6 +44,8 @@ public:
 private:
     void match(const Csr& d, const Labels& labels);
     void find_free(const Index* gauge);
+
+    std::vector<std::uint8_t> gauge_;  // of each slot
 };
 
 }  // namespace pilr

@@ -48,6 +48,7 @@ def promising(
             continue
         problem = linearize(cut, start)
         deviance, _, hyper = Tuner(problem, tick).tune(candidates)
+        candidates = candidates._replace(orders=[hyper.order]) if is_large else candidates
         v, factor, _ = problem.solve(hyper)
         resolution = factor.resolution(v, problem.data.y - problem.data.design @ v)
         del problem, factor  # they are large

@@ -18,8 +18,8 @@ HEAD_LEVELS = 4
 #: The factors of the levels may have this many entries (400 MB), or that many for each value of w if that is more.
 MOST_ENTRIES = 5e7
 ENTRIES_EACH = 100
-#: The spare rows are examined through this many random mixtures, so they may restrict fewer free values than that.
-MIXTURES = 16
+#: The spare rows are examined through these numbers of random mixtures in turn, until they restrict fewer values.
+MIXTURES = (4, 16)
 #: A unit mixture restricts the free values if it feels them by more than the first. Under the second it is rounding.
 FELT = 1e-7
 UNFELT = 1e-9
@@ -47,8 +47,8 @@ def _plan(penalty: Penalty, D: Matrix) -> Plan:
 
 
 class Steps:
-    """D with its levels factored. A start is a row of values for the `free` columns. It leads to a solution of Dw = 0
-    if it is orthogonal to the rows of `restricted`."""
+    """D with its levels factored. A start is a row of values for the `free` columns, where the column of a gauge stands
+    for its mean. It leads to a solution of Dw = 0 if it is orthogonal to the rows of `restricted`."""
 
     def __init__(self, penalty: Penalty) -> None:
         D = self.constraints = csr(penalty.constraints)
@@ -66,13 +66,16 @@ class Steps:
         count = rows.shape[0]
         factors = reciprocal(row_norms(rows))
         self.spare_rows = scaled(rows, factors)
-        mixing = np.eye(count) if count <= MIXTURES else np.random.default_rng(0).standard_normal((MIXTURES, count))
-        felt = self.swept_back(times(mixing, self.spare_rows))
-        if not np.isfinite(felt).all():
-            raise Unsuitable("solutions grow too much along the levels")
-        left, values, right = svd(felt)
-        rank = np.count_nonzero(values > FELT)
-        if rank == MIXTURES < count or np.count_nonzero(values > UNFELT) > rank:
+        for size in MIXTURES:
+            mixing = np.eye(count) if count <= size else np.random.default_rng(0).standard_normal((size, count))
+            felt = self.swept_back(times(mixing, self.spare_rows))
+            if not np.isfinite(felt).all():
+                raise Unsuitable("solutions grow too much along the levels")
+            left, values, right = svd(felt)
+            rank = np.count_nonzero(values > FELT)
+            if is_whole := rank < size or count <= size:
+                break
+        if not is_whole or np.count_nonzero(values > UNFELT) > rank:
             raise Unsuitable("the rows do not fix each level from those before it")
         self.restricted = right[:rank]
         self._sides = factors

@@ -25,6 +25,9 @@ SLOPPY = 1e-10
 ROUNDING = 1e-15
 #: Unit columns are dependent along a direction under this singular value, which is about half the digits.
 DEPENDENT = 1e-7
+#: A matrix is tall from this ratio of its sides on. Its QR takes blocks of that many columns.
+TALL = 8
+REFLECTORS = 24
 
 
 def checked(A: Any, name: str) -> Matrix:
@@ -151,9 +154,20 @@ def roughness(L: Matrix | None, v: Array) -> float:
     return float(row_norms(rooted(L, v[None]))[0] ** 2)
 
 
+def _tall_svd(A: Array) -> tuple[Array, Array, Array]:
+    """LAPACK's own SVD begins with a QR too, but not with the recursive one, which is twice as fast."""
+    width = A.shape[1]
+    reflectors, blocks, _ = scipy.linalg.lapack.dgeqrt(REFLECTORS, A)
+    left = np.zeros(A.shape, order="F")
+    left[:width], values, right = svd(np.triu(reflectors[:width]))
+    return scipy.linalg.lapack.dgemqrt(reflectors, blocks, left, overwrite_c=True)[0], values, right
+
+
 def svd(A: Array, full: bool = False) -> tuple[Array, Array, Array]:
     if not A.size:
         return np.eye(len(A), len(A) * full), np.empty(0), np.eye(A.shape[1] * full, A.shape[1])
+    if not full and len(A) >= TALL * A.shape[1] and A.shape[1] >= REFLECTORS:
+        return _tall_svd(A)
     try:
         return scipy.linalg.svd(A, full_matrices=full, check_finite=False)
     except np.linalg.LinAlgError:  # divide and conquer now and then fails to converge

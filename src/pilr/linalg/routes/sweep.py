@@ -95,9 +95,9 @@ class SweptPrior(BasisPrior):
             if not np.isfinite(gram).all():
                 raise Unsuitable("solutions grow too much along the levels")
             gram = gram / sizes / sizes[:, None]
-            R, failed = scipy.linalg.lapack.dpotrf(gram)
-            if is_rough := failed or scipy.linalg.lapack.dtrcon(R)[0] * CONDITION[self.is_cut] < 1:
-                R, failed = scipy.linalg.lapack.dpotrf(gram + SHIFT * len(gram) * np.eye(len(gram)))
+            least, most = scipy.linalg.eigvalsh(gram)[[0, -1]]
+            is_rough = least * CONDITION[self.is_cut] ** 2 < most
+            R, failed = scipy.linalg.lapack.dpotrf(gram + is_rough * SHIFT * len(gram) * np.eye(len(gram)))
             if failed:
                 break
             step = scipy.linalg.lapack.dtrtri(R)[0] / sizes[:, None]
@@ -135,7 +135,8 @@ class SweptPrior(BasisPrior):
         first = int((1 - TAIL) * self.dimension)
         R = triangle(np.vstack([self.seen, math.sqrt(xi) * np.eye(self.dimension)]))
         # The change of the fit if the last modes were left out, and the others made up for them.
-        tail = scipy.linalg.solve_triangular(self.whitening[first:, first:], self.starts[first:] @ w[self.steps.free])
+        amplitudes = self.starts[first:] @ self.steps.plan.levels.start_of(w)
+        tail = scipy.linalg.solve_triangular(self.whitening[first:, first:], amplitudes)
         change = scipy.linalg.solve_triangular(R, np.pad(R[first:, first:] @ tail, (first, 0)))
         freedom = np.sum(1 - xi / R.diagonal()[first:] ** 2)
         return bool(freedom <= TAIL_FREEDOM and np.sum((self.seen @ change) ** 2) <= TAIL_SHIFT * np.mean(residuals**2))
