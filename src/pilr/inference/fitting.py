@@ -84,6 +84,10 @@ class Fit(NamedTuple):
         return "adam" if self.itinerary is None else self.itinerary.route.family
 
     @property
+    def is_swept(self) -> bool:
+        return self.itinerary is not None and self.itinerary.route.may_cut
+
+    @property
     def converged(self) -> bool:
         return self.outcome is None or self.outcome.converged
 
@@ -318,7 +322,7 @@ class Fitter:
                 del fit
         for rung in promising(self.objective, counts, candidates, start, self.tick, self._linearize):
             fit = self._tuned(rung.objective, candidates, start, rung.hyper)
-            if fit.itinerary is None or not fit.itinerary.route.may_cut:
+            if not fit.is_swept:
                 return fit
             if fit.converged and rung.stands(fit.posterior.resolution):
                 report.note(rung.sentence)
@@ -330,7 +334,7 @@ class Fitter:
         estimate = fit.posterior.estimate
         if candidates.nu is None:
             problem = self._linearize(fit.posterior.objective, estimate)
-            if hyper := relax(problem, candidates, fit.posterior, self.tick):
+            if hyper := relax(problem, candidates, fit.posterior, fit.is_swept, self.tick):
                 hyper = hyper._replace(is_marginal=fit.posterior.hyper.is_marginal)
                 return self.given(hyper, self.objective, estimate)._replace(is_relaxed=True)
         if fit.posterior.hyper.nu < math.inf:

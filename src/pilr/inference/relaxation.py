@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
+from pilr import report
 from pilr.inference.objective import Hyperparameters, Linearization
 from pilr.inference.posterior import Posterior
-from pilr.inference.tuning import Candidates, Scored, Tuner, best_of
+from pilr.inference.tuning import MANY, Candidates, Scored, Tuner, best_of
 from pilr.inference.units import term_weights
 
 #: It is considered if neighbouring residuals correlate by this much, and by this many standard errors.
@@ -24,10 +25,20 @@ POWERS = range(-3, 8, 2)
 REFINEMENT = 0.7
 #: Beside a given xi, those powers stand for nu itself, lowered by this many.
 GIVEN_XI = 4
+#: A finite nu cannot be swept. Its search takes some thirty sparse factors, so after a sweep it is made only up to
+#: these numbers of values, with one space axis or more. Many readings take that many times the factors.
+MOST_VALUES = (200_000, 6000)
+MORE_FACTORS = 6
+
+
+def _is_affordable(problem: Linearization) -> bool:
+    axes = len(problem.system.basis.axes)
+    most = MOST_VALUES[axes > 2] / (MORE_FACTORS if len(problem.data.y) > MANY else 1)
+    return axes == 1 or problem.system.width <= most
 
 
 def relax(
-    problem: Linearization, candidates: Candidates, fit: Posterior, tick: Callable[[], object]
+    problem: Linearization, candidates: Candidates, fit: Posterior, is_swept: bool, tick: Callable[[], object]
 ) -> Hyperparameters | None:
     """A finite nu, if the residuals of the exact fit clearly contradict the equation.
 
@@ -41,6 +52,9 @@ def relax(
         or math.sqrt(fit.misfit) < ROUNDING * objective.size
         or not any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in fit.correlations)
     ):
+        return None
+    if is_swept and not _is_affordable(problem):
+        report.note("a finite nu was not tried, since that is slow on so large a grid")
         return None
     before = Tuner(problem, tick).likelihood(exact.order, math.inf).at(exact.xi)
     weights, unit = term_weights(problem.system, objective.units, problem.w)
