@@ -126,7 +126,8 @@ void bind_levels(py::module_& m) {
                  Array<double> w({count, factors.levels->columns});
                  double* values = w.mutable_data();
                  const double* given = sides ? sides->data() : nullptr;
-                 released(threads, [&](Team& team) { factors.sweep(starts.data(), given, count, share, values, team); });
+                 released(threads,
+                          [&](Team& team) { factors.sweep(starts.data(), given, count, share, values, team); });
                  return w;
              })
         .def("sweep_back",
@@ -144,8 +145,9 @@ void bind_levels(py::module_& m) {
             require(count && a.cols == factors.levels->columns && l.cols == a.cols, "wrong shapes");
             Array<double> seen({a.rows, count}), gram({squared, squared});
             double *first = seen.mutable_data(), *second = gram.mutable_data();
-            released(threads,
-                     [&](Team& team) { factors.stream(starts.data(), count, a, root ? &l : nullptr, first, second, team); });
+            released(threads, [&](Team& team) {
+                factors.stream(starts.data(), count, a, root ? &l : nullptr, first, second, team);
+            });
             return std::pair(seen, gram);
         });
 }

@@ -11,7 +11,7 @@ constexpr Index least_run = 1 << 13;
 // Cycles are tried once a band has this many diagonals for each entry of a row.
 constexpr int wide = 8;
 // Coarser grids are brought in if the cycles on one grid would be more than the first. Past the second, a band is used.
-constexpr int plain_cycles = 16;
+constexpr int plain_cycles = 20;
 constexpr int most_cycles = 60;
 // Vectors are swept in groups of this many.
 constexpr int group = 4;
@@ -119,7 +119,8 @@ PILR_INLINE void LevelFactors::forward(const double* starts, const double* sides
 }
 
 template <class T>
-PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double share, double* starts, Team& team) const {
+PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double share, double* starts,
+                                        Team& team) const {
     const Levels& plan = *levels;
     const Index mask = ring_size(reach_) - 1;
     const Buffer buffer((mask + 1 + room_) * (sizeof(T) / 8));
@@ -157,7 +158,8 @@ PILR_CLONES void LevelFactors::forward_group(const double* starts, const double*
                : forward<Group>(starts, sides, count, share, w, team);
 }
 
-PILR_CLONES void LevelFactors::backward_group(const double* pulls, int count, double share, double* starts, Team& team) const {
+PILR_CLONES void LevelFactors::backward_group(const double* pulls, int count, double share, double* starts,
+                                              Team& team) const {
     count == 1 ? backward<double>(pulls, 1, share, starts, team) : backward<Group>(pulls, count, share, starts, team);
 }
 

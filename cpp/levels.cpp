@@ -25,7 +25,8 @@ Levels::Levels(const Csr& d, const Labels& labels)
 // A row sets a column of the last level that it reaches. Where its home is taken, the shortest chain of rows moves
 // aside (an augmenting path).
 void Levels::match(const Csr& d, const Labels& labels) {
-    std::vector<int> lowest(rows, int(columns)), own(rows, -1), homeless;
+    std::vector<int> lowest(rows, int(columns)), own(rows, -1);
+    std::vector<Index> homeless;
     for (Index i = 0; i < rows; ++i) {
         Index last = -1;
         for (Index e = d.start[i]; e < d.start[i + 1]; ++e) last = std::max(last, labels.level[d.column[e]]);
@@ -38,10 +39,10 @@ void Levels::match(const Csr& d, const Labels& labels) {
         if (own[i] >= 0)
             row[own[i]] = int(i);
         else
-            homeless.push_back(int(i));
+            (labels.home[i] < 0 ? spare : homeless).push_back(i);
     }
     std::vector<int> reached_by(columns, -1), queue;  // slots that a search reached in vain stay marked
-    for (const int start : homeless) {
+    for (const Index start : homeless) {
         int found = -1;
         auto visit = [&](int i) {
             for (Index e = d.start[i]; e < d.start[i + 1]; ++e)
@@ -51,7 +52,7 @@ void Levels::match(const Csr& d, const Labels& labels) {
                 }
         };
         queue.clear();
-        visit(start);
+        visit(int(start));
         for (std::size_t k = 0; k < queue.size() && found < 0; ++k) visit(row[queue[k]]);
         if (found < 0) {
             spare.push_back(start);

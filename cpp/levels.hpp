@@ -11,7 +11,7 @@ struct Labels {
     const Index* level;
     const Index* rank;   // an order within the level in which neighbours are near
     const Index* gauge;  // the columns of a level with the same value may all shift together; 0 for none
-    const Index* home;   // for each row, the rank of the column that it should set
+    const Index* home;   // for each row, the rank of the column that it should set, or -1 if it is spare
 };
 
 // A slot is a column's place in the order of levels and ranks.

@@ -9,6 +9,9 @@ namespace {
 constexpr double tolerance = 1e-12;
 // From this cycle on, the error must fall at a rate that reaches the tolerance in time.
 constexpr int first_judged = 3;
+// With no coarser grid to take the smooth errors, this share of the dropped fill goes to the diagonal (Axelsson and
+// Lindskog, 1986).
+constexpr double returned_fill = 0.4;
 
 // The interpolation, without the values that a row of their own gives: those need no correction.
 Rows interpolation(const Rows& a, const Csr& p) {
@@ -88,21 +91,25 @@ bool Rows::factor_into(Band& band) const {
     return factored(band);
 }
 
-bool Multigrid::factor_incompletely(Grid& grid) {
+bool Multigrid::factor_incompletely(Grid& grid, double returned) {
     const Rows& a = grid.a;
     std::vector<double>& lu = grid.lu = a.value;
-    std::vector<double> row(a.size());  // only the entries on the pattern are kept, so the others need no clearing
+    std::vector<int> entry(a.size(), -1);  // of each column, in the latest row that has it
     grid.diagonal.resize(a.size());
     for (int i = 0; i < a.size(); ++i) {
-        for (int e = a.start[i]; e < a.start[i + 1]; ++e) row[a.column[e]] = lu[e];
         int e = a.start[i];
+        for (int g = e; g < a.start[i + 1]; ++g) entry[a.column[g]] = g;
+        double dropped = 0;
         for (int k; (k = a.column[e]) < i; ++e) {
-            const double share = row[k] *= lu[grid.diagonal[k]];
-            for (int g = grid.diagonal[k] + 1; g < a.start[k + 1]; ++g) row[a.column[g]] -= share * lu[g];
+            const double share = lu[e] *= lu[grid.diagonal[k]];
+            for (int g = grid.diagonal[k] + 1; g < a.start[k + 1]; ++g)
+                if (const int at = entry[a.column[g]]; at >= a.start[i])
+                    lu[at] -= share * lu[g];
+                else
+                    dropped += share * lu[g];
         }
         grid.diagonal[i] = e;
-        if (!std::isfinite(row[i] = 1 / row[i])) return false;
-        for (e = a.start[i]; e < a.start[i + 1]; ++e) lu[e] = row[a.column[e]];
+        if (!std::isfinite(lu[e] = 1 / (lu[e] - returned * dropped))) return false;
     }
     return true;
 }
@@ -122,7 +129,9 @@ bool Multigrid::factor(const Rows& a, const std::vector<Csr>& coarser, int most)
         else if (!coarse.factor_into(coarsest_))
             return false;
     }
-    return std::all_of(grids_.begin(), grids_.end(), factor_incompletely) && count_cycles(most);
+    for (Grid& grid : grids_)
+        if (!factor_incompletely(grid, coarser.empty() ? returned_fill : 0)) return false;
+    return count_cycles(most);
 }
 
 // The cycles run on Ax = 0, from an x with both smooth and rough parts.

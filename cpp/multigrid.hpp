@@ -129,7 +129,7 @@ private:
         }
     }
 
-    static bool factor_incompletely(Grid& grid);
+    static bool factor_incompletely(Grid& grid, double returned);
     bool count_cycles(int most);
 
     std::vector<Grid> grids_;

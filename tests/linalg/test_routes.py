@@ -280,7 +280,7 @@ def test_the_last_resort_does_not_take_rounding_for_constraints():
         ("box", np.inf, "reduced"),
         ("walls", 1.0, "reduced"),
         ("box", 1.0, "frontal"),
-        ("open", np.inf, "frontal"),
+        ("open", np.inf, "reduced"),
         ("growing", np.inf, "frontal"),
         ("chebyshev", 1.0, "dense"),
     ],

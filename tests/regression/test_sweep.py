@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-import scipy.sparse as sp
-from reference import dense
 
 import pilr
-from pilr import PILR, Axis, Condition, Equation, Grid, Unknown, Variety, _native
+from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety
 from pilr.discrete.modes import level_modes
-from pilr.linalg.matrices import native
+from pilr.inference import fitting, relaxation
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:the grid is too coarse", "ignore:.*zigzags"
@@ -78,19 +76,96 @@ def test_modes_are_orthonormal_and_complete():
     assert np.abs(modes.T @ modes - np.eye(6 * 41)).max() < 1e-12 and (np.diff(waves) >= 0).all()
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_sweeps_match_dense_solves(seed):
-    rng = np.random.default_rng(seed)
-    level = rng.permutation(np.repeat(np.arange(6), rng.integers(1, 9, 6)))
-    later = np.flatnonzero(level > 0)
-    D = rng.standard_normal((len(later), len(level))) * (rng.random((len(later), len(level))) < 0.4)
-    D[np.arange(len(later)), later] = rng.uniform(0.2, 1, len(later))
-    D = sp.csr_array(rng.permutation(D * (level <= level[later, None])))
-    levels = _native.Levels(native(D), level, rng.permutation(len(level)))
-    assert levels.head == 1 and levels.factor(native(D), 1e6)
-    w, sides, pulls = (rng.standard_normal((size, 70)) for size in (len(level), len(later), len(level)))
-    levels.sweep(w, sides, 2)
-    assert np.abs(D @ w - sides).max() < 1e-12 * np.abs(w).max()
-    expected = pulls[level == 0] - dense(D)[:, level == 0].T @ np.linalg.solve(dense(D)[:, later].T, pulls[later])
-    levels.sweep_back(pulls)
-    assert np.abs(pulls[level == 0] - expected).max() < 1e-10 * np.abs(expected).max()
+def agree(ours, frontal, X):
+    (mean, std), (expected, width) = (model.predict(X, return_std=True) for model in (ours, frontal))
+    numbers = [name for name, value in ours.params_.items() if not callable(value)]
+    assert ours.report_.route == "sweep"
+    assert (np.abs(mean - expected) <= 0.1 * width + 1e-9).all() and std == pytest.approx(width, rel=0.1, abs=1e-9)
+    assert all(abs(ours.params_[k] - frontal.params_[k]) < 0.1 * frontal.params_std_[k] for k in numbers)
+
+
+def square(nodes, steps=6, **options):
+    side = Axis(0, 1, nodes, **options)
+    return {"t": Axis(0, 1, steps, scheme="midpoint"), "x": side, "y": side}
+
+
+def decaying(t, x, y=0):
+    """It solves u_t = 0.02 (1 + t) (u_xx + u_yy), and has no flux through the sides of the unit square."""
+    return np.cos(np.pi * x) * np.exp(-0.02 * np.pi**2 * (t + t**2 / 2))
+
+
+NO_FLUX = [Condition(f"u_{axis} = 0", **{axis: end}) for axis in "xy" for end in (0, 1)]
+UNEVEN = Axis.from_nodes(np.cumsum(np.append(0, np.random.default_rng(0).uniform(0.7, 1.3, 72))) / 70)
+SHAPES = {
+    "open ends": (Grid(t=TIME, x=LINE), []),
+    "a given start and open ends": (Grid(t=Axis(0, 1, 80, scheme="backward"), x=LINE), [Condition("u = 1", t=0)]),
+    "uneven nodes": (Grid(t=TIME, x=UNEVEN), [Condition("u_x = 0", x=0)]),
+    "no flux": (Grid(**square(13)), NO_FLUX),
+    "a mask": (
+        Grid(**square(15), mask=lambda x, y: (x < 0.7) | (y < 0.7)),
+        [Condition("u = cos(pi*x)*exp(-0.02*pi^2*(t + t^2/2))", on="boundary")],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_boundaries_of_every_kind_are_swept_in_a_few_modes(name):
+    grid, conditions = SHAPES[name]
+    text = "u_t = 0.02*(1 + t)*" + ("u_xx" if len(grid.axes) == 2 else "(u_xx + u_yy)")
+    variety = Variety(Equation(text), grid, conditions=conditions)
+    rng = np.random.default_rng(0)
+    X = rng.random((150, len(grid.axes))) * [1, 1, 0.6][: len(grid.axes)]
+    clean = 1 + X[:, 0] * X[:, 1] ** 8 if "start" in name else decaying(*X.T)
+    y = clean + 0.05 * rng.standard_normal(len(X))
+    ours, frontal = (PILR(variety, nu=np.inf, solver=solver).fit(X, y) for solver in ("auto", "frontal"))
+    assert any("modes" in note for note in ours.report_.notes)
+    agree(ours, frontal, X)
+
+
+@pytest.mark.parametrize("observed_field", [0, 1])
+def test_a_stream_function_keeps_its_free_level(observed_field):
+    text = ["w_t + 0.02*(psi_y*w_x - psi_x*w_y) = nu*(w_xx + w_yy)", "psi_xx + psi_yy + 40*w = 0"]
+    variety = Variety(Equation(text, {"nu": Unknown(0.02)}, ["w", "psi"]), Grid(**square(7, 5, periodic=True)))
+    rng = np.random.default_rng(0)
+    X = rng.random((200, 3))
+    y = np.full((200, 2), np.nan)
+    y[:, observed_field] = wave(X[:, 1]) * np.exp(-0.4 * X[:, 0]) + 0.1 * rng.standard_normal(200)
+    ours, frontal = (PILR(variety, nu=np.inf, smoothness=2, solver=name).fit(X, y) for name in ("auto", "frontal"))
+    agree(ours, frontal, X)
+
+
+def test_an_unknown_field_is_swept():
+    variety, X, y = observed("heat")
+    equation = Equation("u_t = c*u_xx", {"c": UnknownField(BSpline("t", (0, 1), 4), 0.03)})
+    fits = [PILR(Variety(equation, variety.basis), nu=np.inf, solver=name).fit(X, y) for name in ("auto", "frontal")]
+    agree(*fits, X)
+    t = np.linspace(0, 1, 5)
+    assert (np.abs(fits[0].params_["c"](t) - fits[1].params_["c"](t)) < 0.1 * fits[1].params_std_["c"](t)).all()
+
+
+def reacting(nodes, steps, text="u_t = c*(u_xx + u_yy) + u*(1 - u)"):
+    grid = Grid(**square(nodes, steps, periodic=True, accuracy=4))
+    known = Variety(Equation("u_t = 0.01*(u_xx + u_yy) + u*(1 - u)"), grid)
+    rng = np.random.default_rng(0)
+    X = rng.random((300, 3))
+    y = known.design(X) @ known.simulate(lambda x, y: 0.4 + 0.3 * wave(x) * wave(y)) + 0.02 * rng.standard_normal(300)
+    return Variety(Equation(text, {"c": Unknown(0.02)}), grid), X, y
+
+
+def test_a_coarser_fit_guides_a_large_one_to_the_same_answer(monkeypatch):
+    variety, X, y = reacting(24, 12)
+    plain = PILR(variety).fit(X, y)
+    monkeypatch.setattr(fitting, "GUIDED", 5000)
+    guided = PILR(variety).fit(X, y)
+    assert plain.report_.starts[0].endswith("on a grid of 13 x 16 x 16 nodes")
+    assert guided.report_.starts[-1] == "the fit on a grid of 13 x 12 x 12 nodes"
+    assert any("modes" in note for note in guided.report_.notes)
+    agree(guided, plain, X)
+
+
+def test_a_contradicted_equation_that_is_too_large_to_relax_says_so(monkeypatch):
+    variety, X, y = reacting(12, 6, "u_t = c*(u_xx + u_yy) - u^2")
+    monkeypatch.setattr(relaxation, "MOST_VALUES", (100, 100))
+    with pytest.warns(pilr.AccuracyWarning, match="contradict the equation.*finite nu"):
+        model = PILR(variety).fit(X, y)
+    assert model.nu_ == np.inf and any("finite nu was not tried" in note for note in model.report_.notes)

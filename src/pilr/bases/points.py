@@ -23,8 +23,14 @@ class Local(NamedTuple):
 
     def csr(self) -> Matrix:
         used = self.values != 0
-        starts = np.concatenate([[0], np.cumsum(used.sum(axis=1))])
-        matrix = sp.csr_array((self.values[used], self.columns[used], starts), shape=(len(used), self.size))
+        index = np.int32 if max(used.size, self.size) <= np.iinfo(np.int32).max else np.int64
+        if used.all():
+            values, columns = self.values.flatten(), self.columns.astype(index).ravel()
+            starts = np.arange(len(used) + 1, dtype=index) * used.shape[1]
+        else:
+            values, columns = self.values[used], self.columns[used].astype(index)
+            starts = np.append(0, np.cumsum(used.sum(axis=1))).astype(index)
+        matrix = sp.csr_array((values, columns, starts), shape=(len(used), self.size))
         matrix.sum_duplicates()
         return matrix
 

@@ -100,17 +100,18 @@ class _Family:
         def zero_before(first: int) -> Array:
             return np.prod((t - self.clock[:first, None]) / (np.ptp(t) or 1.0), axis=0)
 
-        for face in faces:
+        for face in faces.tolist():
             kept = self._shapes_on(place[level == face], self.is_sifted)
             yield zero_before(face)[:, None] * self.shapes[:, kept][place], self.waves[kept]
         depth = faces.max(initial=-1) + 1
         if (is_later := level >= depth).any():
             levels, which = np.unique(np.where(is_later, level, level.max()), return_inverse=True)
-            kept = np.array(self._shapes_on(place[is_later], True))
+            kept = self._shapes_on(place[is_later], True)
+            shapes = self.shapes[:, kept][place]
             for degree, values in enumerate(_polynomials(self.clock[levels], int(np.pi * self.top) + 1), depth):
                 waves = np.hypot(self.waves[kept], degree / np.pi)
                 amplitude = zero_before(depth) * values[which]
-                yield amplitude[:, None] * self.shapes[:, kept[waves <= self.top]][place], waves[waves <= self.top]
+                yield amplitude[:, None] * shapes[:, waves <= self.top], waves[waves <= self.top]
 
 
 def free_modes(grid: Grid, time: int, columns: Array, count: int, is_basis: bool = True) -> Array:
@@ -136,7 +137,8 @@ def free_modes(grid: Grid, time: int, columns: Array, count: int, is_basis: bool
 
 def free_levels(system: System) -> float:
     """About how many levels' worth of modes the free values of a stepped PDE take."""
-    assert isinstance(grid := system.basis, Grid)
+    grid = system.basis
+    assert isinstance(grid, Grid)
     levels = (system.width - system.size) * grid.shape[system.layout.time or 0] / grid.size
     return min(max(levels, 1), system.fields + BOUNDARY_LEVELS)
 

@@ -123,11 +123,13 @@ class SystemPenalty(Penalty):
         return labels(self.system, self._time)
 
     def coarsenings(self) -> list[Matrix]:
-        assert isinstance(grid := self.system.basis, Grid)
+        grid = self.system.basis
+        assert isinstance(grid, Grid)
         return coarsenings(grid, self._time, self.system.fields)
 
     def free_modes(self, columns: Array, count: int, is_basis: bool = True) -> Array:
-        assert isinstance(grid := self.system.basis, Grid)
+        grid = self.system.basis
+        assert isinstance(grid, Grid)
         return free_modes(grid, self._time, columns, count, is_basis)
 
     def places(self) -> Array | None:

@@ -6,15 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.optimize
 
 from pilr import report
 from pilr.discrete.modes import mode_counts
 from pilr.discrete.system import System
-from pilr.errors import InconsistentError
 from pilr.inference import adam, classical
 from pilr.inference.checks import Doubts
-from pilr.inference.gauss_newton import GaussNewton
+from pilr.inference.gauss_newton import GaussNewton, Guidance
 from pilr.inference.marginal import Tilt
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
@@ -22,7 +20,7 @@ from pilr.inference.posterior import Posterior
 from pilr.inference.relaxation import relax
 from pilr.inference.search import Shot
 from pilr.inference.starter import Starter
-from pilr.inference.truncation import promising
+from pilr.inference.truncation import Rung, promising
 from pilr.inference.tuning import Candidates, Tuner
 from pilr.inference.twins import twin_of
 from pilr.inference.units import Units, natural_units
@@ -50,12 +48,6 @@ SAME_NOISE = 0.1
 GUIDED = 150_000
 #: Of two fits, the later is kept if its misfit is lower by this share.
 BETTER = 1e-4
-#: The logarithm of a radius's ridge is bracketed by these scans upwards and downwards, which span all that rounding
-#: can tell apart, and is then found to this tolerance.
-RIDGES_UP = range(0, 61, 10)
-RIDGE_STRIDE = 8
-LEAST_RIDGE = -80
-RIDGE_TOLERANCE = 1e-11
 
 
 class Settings(NamedTuple):
@@ -78,6 +70,7 @@ class Fit(NamedTuple):
     doubts: Doubts = Doubts()
     is_relaxed: bool = False
     tilt: Tilt | None = None
+    rung: Rung | None = None  # if it keeps only some modes
 
     @property
     def family(self) -> str:
@@ -86,6 +79,13 @@ class Fit(NamedTuple):
     @property
     def is_swept(self) -> bool:
         return self.itinerary is not None and self.itinerary.route.may_cut
+
+    @property
+    def stands(self) -> bool:
+        """Whether it needs no more modes."""
+        if self.rung is None or not self.is_swept:
+            return True
+        return self.converged and self.rung.stands(self.posterior.resolution)
 
     @property
     def converged(self) -> bool:
@@ -148,7 +148,7 @@ class Fitter:
         start: Estimate | None = None,
         held_out: Sequence[Measurement] | None = None,
         tol: float | None = None,
-        tilt: Tilt | None = None,
+        guidance: Guidance | None = None,
     ) -> Fit:
         """The fit at these hyperparameters. Adam stops early on the error of what is `held_out`."""
         settings = self.settings
@@ -163,12 +163,12 @@ class Fitter:
             posterior.reuse(problem, factor)
             return Fit(posterior, itinerary)
         tol = tol or settings.tol or max(TOLERANCE, hyper.is_marginal * MARGINAL_GAIN / objective.n)
-        search = GaussNewton(objective, hyper, tol, self.tick, self._linearize, tilt)
+        search = GaussNewton(objective, hyper, tol, self.tick, self._linearize, guidance)
         estimate, outcome = search.minimize(start or self.starter.start(hyper.nu), settings.max_iter or STEPS)
         step = search.latest
         assert step is not None
         # The last step of a converged search is too short to change the linearisation.
-        posterior = Posterior(objective, hyper, estimate, step.start if outcome.converged else estimate)
+        posterior = Posterior(objective, search.hyper, estimate, step.start if outcome.converged else estimate)
         if outcome.converged:
             posterior.reuse(step.problem, step.factor, step.reduced)
         return Fit(posterior, step.itinerary, outcome, tilt=search.tilt)
@@ -283,26 +283,23 @@ class Fitter:
         shot = self.starter.trusted
         return fit._replace(doubts=shot.doubts) if shot and not fit.is_relaxed else fit
 
-    def _guided(self, candidates: Candidates) -> Fit | None:
+    def _guided(self, candidates: Candidates, counts: Sequence[int]) -> Fit | None:
         """A large fit in the plane takes its start, its order and its modes from the fit with steps twice as long."""
-        objective = self.objective
-        system = objective.system
-        twin = twin_of(objective, 2) if len(system.basis.axes) > 2 and system.width > GUIDED else None
+        system = self.objective.system
+        twin = twin_of(self.objective, 2) if len(system.basis.axes) > 2 and system.width > GUIDED else None
         if twin is None:
             return None
         with report.stage("start"):
             fit = Fitter(twin.objective, self.settings, self.natural, self.tick)._resolved(candidates)
         report.current().starts.append(f"the fit {twin.words}")
-        hyper, start, tilt = fit.posterior.hyper, twin.lifted(fit.posterior.estimate), fit.tilt and fit.tilt.carried()
-        cut = objective.changed(modes=fit.posterior.objective.modes or mode_counts(system)[0])
-        del fit, twin
+        assert fit.tilt is not None
+        hyper, start = fit.posterior.hyper, twin.lifted(fit.posterior.estimate)
         candidates = candidates._replace(orders=[hyper.order])
-        fit = self.given(hyper, cut, start, tilt=tilt)
-        if fit.converged and _is_same(self._likeliest(fit.posterior.problem, candidates, None), hyper):
-            return fit
-        start = fit.posterior.estimate
-        del fit
-        return self._tuned(cut, candidates, start)
+        guidance = Guidance(fit.tilt.carried(), lambda problem: self._likeliest(problem, candidates, None).xi)
+        modes = fit.posterior.objective.modes or counts[min(len(mode_counts(twin.objective.system)), len(counts) - 1)]
+        rung = Rung(self.objective.changed(modes=modes), is_likeliest=bool(fit.rung and fit.rung.is_likeliest))
+        del fit, twin  # they are large
+        return self.given(hyper, rung.objective, start, guidance=guidance)._replace(rung=rung)
 
     def _resolved(self, candidates: Candidates) -> Fit:
         """A tuned norm hides the rough part of the first levels from the data, so a few modes of those are often
@@ -310,27 +307,24 @@ class Fitter:
         is_smooth = candidates.xi is None and min(candidates.orders) >= 2 and candidates.nu in (None, [math.inf])
         counts = mode_counts(self.objective.system) if is_smooth else []
         start = None
-        if counts and not self.objective.is_linear:
-            if (fit := self._guided(candidates)) is None:
-                start = self.starter.start()
-            elif fit.converged and fit.posterior.resolution.misses_nothing:
+        if counts and not self.objective.is_linear and (fit := self._guided(candidates, counts)):
+            if fit.stands:
                 return fit
-            else:
-                start = fit.posterior.estimate
-                candidates = candidates._replace(orders=[fit.posterior.hyper.order])
-                counts = [count for count in counts if count > (fit.posterior.objective.modes or 0)]
-                del fit
+            start = fit.posterior.estimate
+            candidates = candidates._replace(orders=[fit.posterior.hyper.order])
+            counts = counts[counts.index(fit.posterior.objective.modes or counts[0]) :]
+            del fit
+        elif counts and not self.objective.is_linear:
+            start = self.starter.start()
         for rung in promising(self.objective, counts, candidates, start, self.tick, self._linearize):
-            fit = self._tuned(rung.objective, candidates, start, rung.hyper)
-            if not fit.is_swept:
-                return fit
-            if fit.converged and rung.stands(fit.posterior.resolution):
-                report.note(rung.sentence)
+            if (fit := self._tuned(rung.objective, candidates, start, rung.hyper)._replace(rung=rung)).stands:
                 return fit
         return self._tuned(self.objective, candidates, start)
 
     def _with_prior(self, candidates: Candidates) -> Fit:
         fit = self._resolved(candidates)
+        if fit.rung and fit.is_swept:
+            report.note(fit.rung.sentence)
         estimate = fit.posterior.estimate
         if candidates.nu is None:
             problem = self._linearize(fit.posterior.objective, estimate)
@@ -340,32 +334,3 @@ class Fitter:
         if fit.posterior.hyper.nu < math.inf:
             return fit
         return self._reweighted(fit, lambda objective, start: self._tuned(objective, candidates, start))
-
-    def within_radius(self, fit: Fit) -> Fit:
-        """The fit with |w| <= radius, which is that of an added ridge term whose weight is found by bisection."""
-        radius = self.settings.radius
-        objective = fit.posterior.objective
-        hyper = fit.posterior.hyper
-        estimate = fit.posterior.estimate
-        if radius is None or np.linalg.norm(estimate.w) <= radius:
-            return fit
-        report.note(f"the fit was shrunk from the norm {np.linalg.norm(estimate.w):.3g} to the radius")
-        unit = float(np.sum(objective.data_rows(estimate).y ** 2)) / radius**2 + hyper.xi or 1.0
-
-        def shrunk(log: float) -> Fit:
-            ridge = unit * math.exp(log)
-            if hyper.order == 0 and objective.units.offset is None and objective.units.field_scales is None:
-                return self.given(hyper._replace(xi=hyper.xi + ridge), objective, estimate)
-            found = self.given(hyper, objective.changed(ridge=ridge), estimate)
-            return found._replace(posterior=Posterior(objective, hyper, found.posterior.estimate))
-
-        def excess(log: float) -> float:
-            return float(np.linalg.norm(shrunk(log).posterior.estimate.w)) / radius - 1
-
-        high = next((log for log in RIDGES_UP if excess(log) <= 0), None)
-        if high is None:
-            raise InconsistentError(
-                f"no solution of the equation has |w| <= radius = {radius:g}; raise the radius, or give a finite nu"
-            )
-        low = next((log for log in range(high - RIDGE_STRIDE, LEAST_RIDGE - 1, -RIDGE_STRIDE) if excess(log) > 0), None)
-        return shrunk(LEAST_RIDGE if low is None else scipy.optimize.brentq(excess, low, high, xtol=RIDGE_TOLERANCE))

@@ -36,6 +36,8 @@ NEAR = 1e-6
 CORRECTIONS = 8
 CONTRACTION = 0.7
 ENOUGH = 0.8
+#: A correction may give up this share of the promise, if that makes it cheaper.
+SLACK = 0.01
 #: A step of this share of v is too short to matter, and a gain of this share of the merit is too small to measure.
 TINY_STEP = 1e-10
 TINY_GAIN = 1e-12
@@ -148,7 +150,7 @@ class FitStep(Step[Estimate]):
             best = (merit, v, size) if is_exact or merit < best[0] else best
             if size <= CORRECTED * self.rounding or size > CONTRACTION * previous or (merit < enough and not is_exact):
                 break
-            (correction,) = self.factor.shift(-excess[None])
+            (correction,) = self.factor.shift(-excess[None], SLACK * length * abs(self.promise))
             v = v + correction
             wanted = residual + penalty.constraints @ correction
             previous = size
@@ -180,6 +182,13 @@ class Progress(NamedTuple):
     violation: float = math.inf
 
 
+class Guidance(NamedTuple):
+    """For a search from the optimum of a similar problem: its tilt, and how to tune again after the first step."""
+
+    tilt: Tilt
+    retune: Callable[[Linearization], float]  # gives xi
+
+
 class GaussNewton:
     """Minimises one objective at given hyperparameters. `latest` is the last step, with its factor."""
 
@@ -190,16 +199,17 @@ class GaussNewton:
         tol: float,
         tick: Callable[[], object],
         linearize: Linearizer | None = None,
-        tilt: Tilt | None = None,
+        guidance: Guidance | None = None,
     ) -> None:
         self.linearize = linearize or Linearizer()
+        self.guidance = guidance
         self.objective = objective
         self.hyper = hyper
         self.tol = tol
         self.tick = tick
         self.has_fields = not objective.system.unknowns.is_number.all()
         self.progress = Progress()
-        self.tilt = tilt or Tilt(objective.system.unknowns.size)
+        self.tilt = guidance.tilt if guidance else Tilt(objective.system.unknowns.size)
         self.latest: FitStep | None = None
 
     def _propose(self, estimate: Estimate) -> FitStep | None:
@@ -209,8 +219,12 @@ class GaussNewton:
         if not all(np.isfinite(A.data if sp.issparse(A) else A).all() for A in matrices):
             return None
         done = self.progress.steps
+        if self.guidance and done == 1:
+            self.hyper = self.hyper._replace(xi=self.guidance.retune(problem))
         step = self.latest = FitStep(problem, self.hyper, estimate, self.has_fields and done < RETUNED_STEPS, self.tilt)
-        self.progress = step.judge(self.progress, self.tol, may_be_last=done > 0 or not self.has_fields)
+        self.progress = step.judge(
+            self.progress, self.tol, may_be_last=done > 0 or not (self.has_fields or self.guidance)
+        )
         report.current().steps += 1
         self.tick()
         return step

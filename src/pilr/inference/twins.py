@@ -80,7 +80,8 @@ class Twin(NamedTuple):
 
     @property
     def words(self) -> str:
-        assert isinstance(grid := self.objective.system.basis, Grid)
+        grid = self.objective.system.basis
+        assert isinstance(grid, Grid)
         return f"on a grid of {' x '.join(map(str, grid.shape))} nodes"
 
 

@@ -101,8 +101,8 @@ class Factor(ABC):
         """log det H, for L = I."""
         raise Unsuitable("it gives no determinant")
 
-    def shift(self, b: Array) -> Array:
-        """How the minimiser moves with b, to a few digits."""
+    def shift(self, b: Array, slack: float = 0.0) -> Array:
+        """How the minimiser moves with b, to a few digits. It may miss the least objective by the `slack`."""
         return self.solve(np.zeros((len(b), self.design.shape[0])), b)
 
     def resolution(self, w: Array, residuals: Array) -> Resolution:

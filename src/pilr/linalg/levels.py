@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from pilr import _native
+from pilr import _checks, _native
 from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Unsuitable, remembered
@@ -15,9 +15,10 @@ from pilr.linalg.penalty import Penalty
 
 #: Conditions and one-sided stencils may tie up to this many first levels together.
 HEAD_LEVELS = 4
-#: The factors of the levels may have this many entries (400 MB), or that many for each value of w if that is more.
-MOST_ENTRIES = 5e7
-ENTRIES_EACH = 100
+#: The factors of the levels may take this share of the free memory, which is only looked up if they might have more
+#: than that many entries.
+MEMORY_SHARE = 0.4
+FEW_ENTRIES = 1e7
 #: The spare rows are examined through these numbers of random mixtures in turn, until they restrict fewer values.
 MIXTURES = (4, 16)
 #: A unit mixture restricts the free values if it feels them by more than the first. Under the second it is rounding.
@@ -28,7 +29,7 @@ UNFELT = 1e-9
 class Plan(NamedTuple):
     """What depends on the pattern alone. The `spare` rows set no value, so a sweep does not see to them."""
 
-    levels: Any
+    levels: _native.Levels
     free: Array
     spare: Array
     coarser: list[Any]
@@ -40,6 +41,8 @@ def _plan(penalty: Penalty, D: Matrix) -> Plan:
     levels = _native.Levels(native(D), level, *labels)
     if len(levels.spare) and (rows := D[levels.spare]).nnz:
         last = np.maximum.reduceat(level[rows.indices], np.unique(rows.indptr)[:-1])
+        if penalty.axes == 1 and last.max() > HEAD_LEVELS:
+            raise Unsuitable("a condition at a later level makes it a boundary value problem")
         counts = np.bincount(last, minlength=penalty.level_count)
         if (crowded := np.flatnonzero(counts[: HEAD_LEVELS + 1] > counts[len(counts) // 2])).any():
             levels = _native.Levels(native(D), np.maximum(level - crowded[-1], 0), *labels)
@@ -54,7 +57,8 @@ class Steps:
         D = self.constraints = csr(penalty.constraints)
         self.plan = remembered(penalty.ordering, ("levels", *D.shape), lambda: _plan(penalty, D))
         self.free = self.plan.free
-        most = max(MOST_ENTRIES, ENTRIES_EACH * penalty.size)
+        is_small = 3 * penalty.size**2 / penalty.level_count <= FEW_ENTRIES
+        most = HEAD_LEVELS * FEW_ENTRIES if is_small else MEMORY_SHARE * _checks.free_memory() / 8
         self.factors = self.plan.levels.factor(native(D), self.plan.coarser, most, get_threads())
         if not self.factors.is_factored:
             raise Unsuitable("a level is singular, or too wide for a band and too hard for multigrid")

@@ -24,7 +24,7 @@ class Labels(NamedTuple):
     level: Array
     rank: Array  # the same at each level, and near its neighbours'
     gauge: Array  # the columns of a level that share a value other than 0 can shift together unnoticed
-    home: Array  # the rank of the column that the row should set
+    home: Array  # the rank of the column that the row should set, or -1 if other rows probably imply it
 
 
 class Penalty:

@@ -56,8 +56,8 @@ class RoutedFactor(Factor):
     def solve(self, y: Array, b: Array | None) -> Array:
         return self.traced_solve(y, b)[0]
 
-    def shift(self, b: Array) -> Array:
-        return self._walk.ask(Task.FIT, lambda factor: factor.shift(b))[0]
+    def shift(self, b: Array, slack: float = 0.0) -> Array:
+        return self._walk.ask(Task.FIT, lambda factor: factor.shift(b, slack))[0]
 
     def resolution(self, w: Array, residuals: Array) -> Resolution:
         return self._walk.ask(Task.FIT, lambda factor: factor.resolution(w, residuals))[0]

@@ -18,6 +18,7 @@ from pilr.inference import checks, diagnosis
 from pilr.inference.fitting import Fit, Fitter, Settings
 from pilr.inference.measurements import Readings, field_measurements
 from pilr.inference.posterior import Posterior
+from pilr.inference.radius import within_radius
 from pilr.inference.tuning import Candidates, highest_order
 from pilr.linalg.newton import Status
 from pilr.linalg.solver import FAMILIES
@@ -246,7 +247,7 @@ class PILR(RegressorMixin, BaseEstimator):
                 )
                 xi = 0.0 if fit.is_classical else fit.posterior.hyper.xi  # a radius may add to it
                 free = fit
-                fit = fitter.within_radius(fit)
+                fit = within_radius(fitter, fit)
             with report.stage("checks"):
                 if fit.posterior.hyper.nu == math.inf and fit.converged:
                     route = fit.itinerary and fit.itinerary.route

@@ -14,6 +14,7 @@ from pilr.discrete.system import System
 from pilr.inference.fitting import Fitter, Settings
 from pilr.inference.measurements import Readings, field_measurements
 from pilr.inference.objective import Hyperparameters, Objective
+from pilr.inference.radius import within_radius
 
 #: scikit-learn takes seeds below this.
 SEEDS = 2**31
@@ -55,7 +56,7 @@ class Contest(NamedTuple):
         test = Objective(self.system, field_measurements(self.system.basis, self.data.take(split[1])), units)
         with report.recording() as account:
             fits = (
-                fitter.within_radius(fitter.given(hyper, held_out=test.measurements)) for hyper in self.listed[part]
+                within_radius(fitter, fitter.given(hyper, held_out=test.measurements)) for hyper in self.listed[part]
             )
             estimates = (fit.posterior.estimate for fit in fits)
             return [test.misfit(units.to_v(w), theta) for w, theta, _ in estimates], account.warnings

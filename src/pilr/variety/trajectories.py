@@ -88,7 +88,8 @@ def _pinned(system: System, time: int) -> System:
     pinned = Discretiser(statement._replace(conditions=statement.conditions + pins), system.layout.rules).system()
     spare = {}
     for k, field in paired_fields(forms[: system.equations], system.names, time).items():
-        assert isinstance(rows := pinned.terms[k].placement, GridRows)
+        rows = pinned.terms[k].placement
+        assert isinstance(rows, GridRows)
         if field in floating:
             firsts = (x == x.flat[0] for axis, x in enumerate(rows.positions) if axis != time)
             spare[k] = np.broadcast_to(functools.reduce(np.logical_and, firsts), rows.shape)

@@ -60,7 +60,7 @@ class CholeskyFactor(Factor):
     def solve(self, y: Array, b: Array | None) -> Array:
         return self.triangle.solve(y, b)
 
-    def shift(self, b: Array) -> Array:
+    def shift(self, b: Array, slack: float = 0.0) -> Array:
         return self.triangle.rough_solve(np.zeros((len(b), self.design.shape[0])), b)
 
     def _precise(self) -> Triangle:

@@ -25,7 +25,8 @@ from pilr.linalg.route import Need
 #: cost more than a sparse factor.
 LARGEST_STATE = 2500
 STATE_PER_LEVEL = 30
-#: Seconds for the set-up, for each value of w, and for the products, by the cube of the state.
+#: Seconds for the set-up, for each value of w, and for the products, by the cube of the state. A search solves many
+#: times, and then each value costs by the state, which matters where a few modes would do.
 SETUP_SECONDS = 5e-4
 NODE_SECONDS = 1e-8
 CUBE_SECONDS = 2e-9
@@ -272,7 +273,8 @@ class Stepping(BasisRoute):
             return f"a state of {recurrence.state} values over {levels} levels does not pay"
         if problem.span > LONGEST_ROW:
             return f"a measurement spans {problem.span} levels"
-        return SETUP_SECONDS + NODE_SECONDS * problem.size + CUBE_SECONDS * recurrence.state**3
+        each = NODE_SECONDS * (recurrence.state if problem.penalty.is_reused and problem.penalty.modes else 1)
+        return SETUP_SECONDS + each * problem.size + CUBE_SECONDS * recurrence.state**3
 
     def prior(self, problem: LeastSquares, ratio: float) -> Prior:
         return SteppedPrior(problem.design, problem.penalty)

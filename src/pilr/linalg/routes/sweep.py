@@ -195,12 +195,12 @@ class SweptPrior(BasisPrior):
 class SweptRidge(Ridge):
     prior: SweptPrior
 
-    def shift(self, b: Array) -> Array:
+    def shift(self, b: Array, slack: float = 0.0) -> Array:
         """The prior's mean takes several exact sweeps, so it is only sought where the norm would notice its lack."""
         prior = self.prior
         starts, w = prior.steps.particular(b, FEW_DIGITS)
         seen = apply(self.design, w)
-        if (math.sqrt(self.xi) * row_norms(rooted(prior.root, w)) > row_norms(seen)).any():
+        if (self.xi * row_norms(rooted(prior.root, w)) ** 2 > row_norms(seen) ** 2 + slack).any():
             return super().shift(b)
         return prior.steps.swept(starts - self.coordinates(seen) @ prior.whitened, b, FEW_DIGITS)
 
