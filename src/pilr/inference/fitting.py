@@ -20,7 +20,7 @@ from pilr.inference.posterior import Posterior
 from pilr.inference.relaxation import relax
 from pilr.inference.search import Shot
 from pilr.inference.starter import Starter
-from pilr.inference.truncation import Rung, promising
+from pilr.inference.truncation import Rung, Verdict, promising
 from pilr.inference.tuning import Candidates, Tuner
 from pilr.inference.twins import twin_of
 from pilr.inference.units import Units, natural_units
@@ -205,7 +205,7 @@ class Fitter:
         if candidates._replace(nu=candidates.nu or [math.inf]).is_fixed:
             return self.given(candidates.product()[0], objective, start)
         if objective.is_linear:
-            return self.given(self._likeliest(self._linearize(objective, None), candidates, None), objective)
+            return self.given(first or self._likeliest(self._linearize(objective, None), candidates, None), objective)
         units = objective.units
         estimate = start or self.starter.start(max(candidates.nu or [math.inf]))
         hyper = first or self._likeliest(self._linearize(objective, estimate), candidates, estimate)
@@ -297,7 +297,7 @@ class Fitter:
         candidates = candidates._replace(orders=[hyper.order])
         guidance = Guidance(fit.tilt.carried(), lambda problem: self._likeliest(problem, candidates, None).xi)
         modes = fit.posterior.objective.modes or counts[min(len(mode_counts(twin.objective.system)), len(counts) - 1)]
-        rung = Rung(self.objective.changed(modes=modes), is_likeliest=bool(fit.rung and fit.rung.is_likeliest))
+        rung = Rung(self.objective.changed(modes=modes), verdict=fit.rung.verdict if fit.rung else Verdict.SETTLED)
         del fit, twin  # they are large
         return self.given(hyper, rung.objective, start, guidance=guidance)._replace(rung=rung)
 

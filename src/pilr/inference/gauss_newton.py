@@ -221,6 +221,7 @@ class GaussNewton:
         done = self.progress.steps
         if self.guidance and done == 1:
             self.hyper = self.hyper._replace(xi=self.guidance.retune(problem))
+            self.tilt = self.tilt.carried()  # the first move, from another grid, shows nothing of the curvature
         step = self.latest = FitStep(problem, self.hyper, estimate, self.has_fields and done < RETUNED_STEPS, self.tilt)
         self.progress = step.judge(
             self.progress, self.tol, may_be_last=done > 0 or not (self.has_fields or self.guidance)

@@ -1,6 +1,5 @@
 """The same fit on a coarser grid, where its early stages cost little."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -9,15 +8,16 @@ import scipy.sparse as sp
 
 from pilr._types import Array, Matrix
 from pilr.bases import Axis, Grid
-from pilr.bases.points import as_matrix
-from pilr.discrete.accuracy import on_basis
+from pilr.bases.points import Local, Points, as_matrix
+from pilr.discrete.equations import Discretiser
 from pilr.discrete.quantities import FieldRows
+from pilr.discrete.system import System
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
 from pilr.linalg.matrices import csr
 
-#: An axis keeps at least this many steps, which carry about three waves.
-LEAST_STEPS = 12
+#: An axis keeps at least this many steps, which carry about two waves.
+LEAST_STEPS = 8
 #: A twin is worth making if it has under this share of the nodes.
 WORTHWHILE = 0.6
 
@@ -28,79 +28,113 @@ def _thinned(axis: Axis, factor: float) -> Axis:
     return Axis.from_nodes(ends, axis.periodic, axis.scheme, axis.accuracy)
 
 
-def coarser(grid: Grid, time: int | None, factor: float) -> Grid:
-    """With steps this many times longer. Time follows the least of the other axes, which keeps a scheme stable."""
-    axes = {name: _thinned(axis, factor) for name, axis in grid.axis.items()}
-    if time is not None and len(axes) > 1:
-        name = grid.axes[time]
-        least = min(axis.steps / axes[other].steps for other, axis in grid.axis.items() if other != name)
-        axes[name] = _thinned(grid.axis[name], least)
-    return Grid(interpolation="cubic", mask=None, **axes)
+class Coarsening:
+    """A `coarse` grid with steps `factor` times longer. Time follows the least of the other axes, which keeps a scheme
+    stable. Outside a mask, a coarse field has its nearest value."""
 
+    def __init__(self, grid: Grid, time: int | None, factor: float) -> None:
+        self.grid = grid
+        axes = {name: _thinned(axis, factor) for name, axis in grid.axis.items()}
+        if time is not None and len(axes) > 1:
+            name = grid.axes[time]
+            least = min(axis.steps / axes[other].steps for other, axis in grid.axis.items() if other != name)
+            axes[name] = _thinned(grid.axis[name], least)
+        self.whole = self.coarse = Grid(interpolation="cubic", mask=None, **axes)
+        self.nearest = np.arange(self.whole.size)
+        if grid.mask is not None:
+            from scipy.ndimage import distance_transform_edt, maximum_filter  # slow to import
 
-def _rows_on(coarse: Grid, grid: Grid, rows: Matrix) -> Matrix:
-    """Rows that read a field at the grid's nodes, as rows that read its interpolant."""
-    rows = csr(rows)
-    used, columns = np.unique(rows.indices, return_inverse=True)
-    index = np.unravel_index(used, grid.shape)
-    table = coarse.table({name: axis.nodes[at] for (name, axis), at in zip(grid.axis.items(), index)}, {})
-    return csr(sp.csr_array((rows.data, columns, rows.indptr), shape=(rows.shape[0], len(used))) @ as_matrix(table))
+            # The edge is made of kept nodes, so the mask grows by half a coarse step to leave it in its place.
+            widths = [1 + 2 * round((a.steps / axes[name].steps - 1) / 2) for name, a in grid.axis.items()]
+            mask = self.sampled(maximum_filter(grid.mask, widths))
+            self.coarse = Grid(interpolation="cubic", mask=mask, **axes)
+            nodes = distance_transform_edt(~mask, return_distances=False, return_indices=True)
+            self.nearest = (np.cumsum(mask) - 1)[np.ravel_multi_index(nodes, mask.shape)].ravel()
 
+    def sampled(self, values: Array) -> Array:
+        """An array that broadcasts to the grid, at the nodes nearest to the coarse ones."""
+        for k, (name, axis) in enumerate(self.grid.axis.items()):
+            if values.shape[k] > 1:
+                values = values.take(np.rint(axis.position(self.whole.axis[name].nodes)).astype(int), k)
+        return values
 
-def _measured_on(coarse: Grid, grid: Grid, measurement: Measurement) -> Measurement:
-    term = measurement.term
-    assert isinstance(term, FieldRows)
-    rows = _rows_on(coarse, grid, term.matrix) if term.size else sp.csr_array((0, coarse.size))
-    moved = measurement._replace(term=FieldRows(rows, term.field, term.fields))
-    if measurement.witness is None:
-        return moved
-    points, sample = measurement.witness
-    table = as_matrix(coarse.table(points, {}))
-    return moved._replace(witness=(points, sample._replace(term=FieldRows(table, term.field, term.fields))))
+    def table(self, points: Points) -> Matrix:
+        """From a coarse field to its values at the points."""
+        table = self.whole.table(points, {})
+        return as_matrix(Local(self.nearest[table.columns], table.values, self.coarse.size))
+
+    def lifted(self, w: Array) -> Array:
+        """A coarse field at the nodes of the grid."""
+        values = w[self.nearest]
+        for name, axis in self.grid.axis.items():
+            line = Grid(interpolation="cubic", mask=None, **{name: self.whole.axis[name]})
+            values = (as_matrix(line.table({name: axis.nodes}, {})) @ values.reshape(line.size, -1)).T
+        return self.grid.flatten(values.reshape(self.grid.shape))
+
+    def rows(self, rows: Matrix) -> Matrix:
+        """Rows that read a field on the grid, as rows that read a coarse one."""
+        grid = self.grid
+        if not (rows := csr(rows)).nnz:
+            return sp.csr_array((rows.shape[0], self.coarse.size))
+        used, columns = np.unique(rows.indices, return_inverse=True)
+        index = np.unravel_index(used if grid.mask is None else np.flatnonzero(grid.mask)[used], grid.shape)
+        table = self.table({name: axis.nodes[at] for (name, axis), at in zip(grid.axis.items(), index)})
+        return csr(sp.csr_array((rows.data, columns, rows.indptr), shape=(rows.shape[0], len(used))) @ table)
+
+    def measurement(self, measurement: Measurement) -> Measurement:
+        term = measurement.term
+        assert isinstance(term, FieldRows)
+        moved = measurement._replace(term=FieldRows(self.rows(term.matrix), term.field, term.fields))
+        if measurement.witness is None:
+            return moved
+        points, sample = measurement.witness
+        sample = sample._replace(term=FieldRows(self.table(points), term.field, term.fields))
+        return moved._replace(witness=(points, sample))
+
+    def system(self, system: System) -> System:
+        statement = system.statement
+        arrays = {
+            name: self.sampled(value)
+            for name, value in statement.equation.params.items()
+            if isinstance(value, np.ndarray) and value.ndim == len(self.grid.axes)
+        }
+        statement = statement._replace(equation=statement.equation.with_params(**arrays), basis=self.coarse)
+        return Discretiser(statement, system.layout.rules).system(system.has_trimmed_corners)
 
 
 class Twin(NamedTuple):
-    """An `objective` on a coarse grid, which stands for the `stated` one. Its xi has the same meaning."""
+    """An `objective` on a coarse grid, which stands for the stated one. Its xi has the same meaning."""
 
     objective: Objective
-    stated: Objective
+    coarsening: Coarsening
 
     def lifted(self, estimate: Estimate) -> Estimate:
         """Interpolated to the stated grid."""
-        coarse, grid = self.objective.system.basis, self.stated.system.basis
-        assert isinstance(coarse, Grid) and isinstance(grid, Grid)
-
-        def along(values: Array, name: str) -> Array:
-            line = Grid(interpolation="cubic", mask=None, **{name: coarse.axis[name]})
-            table = as_matrix(line.table({name: grid.axis[name].nodes}, {}))
-            return (table @ values.reshape(table.shape[1], -1)).T
-
-        fields = estimate.w.reshape(self.stated.system.fields, -1)
-        return estimate._replace(w=np.concatenate([functools.reduce(along, grid.axes, w).ravel() for w in fields]))
+        fields = estimate.w.reshape(self.objective.system.fields, -1)
+        return estimate._replace(w=np.concatenate([self.coarsening.lifted(w) for w in fields]))
 
     @property
     def words(self) -> str:
-        grid = self.objective.system.basis
-        assert isinstance(grid, Grid)
-        return f"on a grid of {' x '.join(map(str, grid.shape))} nodes"
+        return f"on a grid of {' x '.join(map(str, self.coarsening.coarse.shape))} nodes"
 
 
 def twin_of(stated: Objective, factor: float) -> Twin | None:
     """With steps about this many times longer. None if that gains little, or if the problem is tied to its own grid, as
-    by a mask or by a parameter that is an array."""
+    by a condition on listed nodes."""
     system = stated.system
     grid = system.basis
-    if factor <= 1 or not (isinstance(grid, Grid) and system.is_on_nodes) or grid.mask is not None:
-        return None
-    coarse = coarser(grid, system.layout.time, factor)
-    if coarse.size > WORTHWHILE * grid.size or not all(isinstance(m.term, FieldRows) for m in stated.measurements):
+    is_read = all(isinstance(measurement.term, FieldRows) for measurement in stated.measurements)
+    if factor <= 1 or not (isinstance(grid, Grid) and system.is_on_nodes and is_read):
         return None
     try:
-        restated = on_basis(system, coarse)
+        coarsening = Coarsening(grid, system.layout.time, factor)
+        if coarsening.coarse.size > WORTHWHILE * grid.size:
+            return None
+        restated = coarsening.system(system)
     except ValueError:
         return None
     units = stated.units
     if units.offset is not None:
-        units = units._replace(offset=np.repeat(units.offset[:: grid.size], coarse.size))
-    measurements = [_measured_on(coarse, grid, measurement) for measurement in stated.measurements]
-    return Twin(Objective(restated, measurements, units, stated.family), stated)
+        units = units._replace(offset=np.repeat(units.offset[:: grid.size], coarsening.coarse.size))
+    measurements = [coarsening.measurement(measurement) for measurement in stated.measurements]
+    return Twin(Objective(restated, measurements, units, stated.family), coarsening)

@@ -1,5 +1,6 @@
 """Priors, likelihoods and fits, each from the cheapest route that can vouch for it."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from pilr.linalg.contract import Curve, Factor, Prior, Resolution, Score
 from pilr.linalg.matrices import apply, row_norms
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
-from pilr.linalg.route import Itinerary, Need, Route, Stranded, Task, Walk, priors
+from pilr.linalg.route import Itinerary, Need, Route, Stranded, Task, Walk, plan, priors
 from pilr.linalg.routes import ROUTES
 
 #: The values of `solver`. "reduced" routes come first wherever they suit, so that value is the same as "auto".
@@ -102,6 +103,11 @@ class Solver:
         problem = self.problem
         need = Need(Task.FIT, xi, nu)
         return RoutedFactor(Walk(self.routes, problem, xi, nu, lambda route: route.factor(problem, need)))
+
+    def may_cut(self) -> bool:
+        """Whether the cheapest route under an exact constraint heeds the penalty's `modes`."""
+        routes, _ = plan(self.routes, self.problem, Need(Task.SCORES, 1.0, math.inf))
+        return bool(routes) and routes[0].may_cut
 
     def has_cheap_scores(self, ratio: float) -> bool:
         """Whether one SVD serves every xi, so that a score takes no factorisation."""
