@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 import pilr
-from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety
+from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety, _checks
 from pilr.discrete.modes import level_modes
 from pilr.inference import fitting, relaxation
+from pilr.inference.measurements import field_measurements
+from pilr.inference.objective import Estimate
+from pilr.inference.twins import twin_of
+from pilr.regression.reading import read
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:the grid is too coarse", "ignore:.*zigzags"
@@ -157,8 +161,8 @@ def test_a_coarser_fit_guides_a_large_one_to_the_same_answer(monkeypatch):
     plain = PILR(variety).fit(X, y)
     monkeypatch.setattr(fitting, "GUIDED", 5000)
     guided = PILR(variety).fit(X, y)
-    assert plain.report_.starts[0].endswith("on a grid of 13 x 16 x 16 nodes")
-    assert guided.report_.starts[-1] == "the fit on a grid of 13 x 12 x 12 nodes"
+    assert plain.report_.starts[0].endswith("on a grid of 9 x 16 x 16 nodes")
+    assert guided.report_.starts[-1] == "the fit on a grid of 9 x 12 x 12 nodes"
     assert any("modes" in note for note in guided.report_.notes)
     agree(guided, plain, X)
 
@@ -169,3 +173,32 @@ def test_a_contradicted_equation_that_is_too_large_to_relax_says_so(monkeypatch)
     with pytest.warns(pilr.AccuracyWarning, match="contradict the equation.*finite nu"):
         model = PILR(variety).fit(X, y)
     assert model.nu_ == np.inf and any("finite nu was not tried" in note for note in model.report_.notes)
+
+
+@pytest.mark.parametrize(("nodes", "options", "what"), [(400, {}, "The fit"), (100, {"nu": 1.0}, "The sparse factor")])
+def test_a_fit_that_has_no_room_is_refused_before_its_start(monkeypatch, nodes, options, what):
+    variety = Variety(Equation("u_t = u_xx + u_yy - u^3"), Grid(**square(nodes, 50, periodic=True)))
+    monkeypatch.setattr(_checks, "free_memory", lambda: 2e9)
+    monkeypatch.setattr(fitting, "Starter", None)
+    with pytest.raises(MemoryError, match=f"{what} needs about .* GB, and 2 GB is free; use a coarser grid"):
+        PILR(variety, **options).fit(np.eye(3), np.ones(3))
+
+
+def test_a_masked_grid_with_an_array_has_a_coarse_twin_that_reads_the_same_data():
+    grid = Grid(**square(40, 20), mask=lambda x, y: (x - 0.5) ** 2 + (y - 0.5) ** 2 < 0.2)
+    equation = Equation("u_t = r*u*(1 - u)", {"r": np.linspace(1, 2, 41)[None, :, None]})
+    variety = Variety(equation, grid)
+    X = np.random.default_rng(0).uniform(0.35, 0.65, (30, 3))
+    stated = fitting.Fitter.of(
+        variety.system, field_measurements(grid, read(variety, X, X[:, 1], None)), fitting.Settings(), True
+    ).objective
+    twin = twin_of(stated, 2)
+    coarse = twin.objective.system
+    t, x, y = coarse.basis.nodes.T
+    estimate = Estimate.of(t + x**3 - y**2, coarse)
+    lifted = twin.lifted(estimate)
+    t, x, y = grid.nodes.T
+    inner = np.hypot(x - 0.5, y - 0.5) < 0.3
+    assert coarse.basis.shape == (11, 21, 21) and lifted.w[inner] == pytest.approx((t + x**3 - y**2)[inner])
+    assert twin.objective.errors(estimate) == pytest.approx(stated.errors(lifted))
+    assert coarse.statement.equation.params["r"].ravel() == pytest.approx(np.linspace(1, 2, 21))

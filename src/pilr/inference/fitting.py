@@ -302,10 +302,8 @@ class Fitter:
         return self.given(hyper, rung.objective, start, guidance=guidance)._replace(rung=rung)
 
     def _resolved(self, candidates: Candidates) -> Fit:
-        """A tuned norm hides the rough part of the first levels from the data, so a few modes of those are often
-        enough."""
-        is_smooth = candidates.xi is None and min(candidates.orders) >= 2 and candidates.nu in (None, [math.inf])
-        counts = mode_counts(self.objective.system) if is_smooth else []
+        """The tuned fit with as few modes as will do."""
+        counts = mode_counts(self.objective.system) if candidates.allows_modes else []
         start = None
         if counts and not self.objective.is_linear and (fit := self._guided(candidates, counts)):
             if fit.stands:

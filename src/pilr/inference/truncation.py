@@ -11,9 +11,9 @@ from pilr.inference.objective import Estimate, Hyperparameters, Linearization, L
 from pilr.inference.tuning import Candidates, Tuner
 from pilr.linalg.contract import Resolution
 
-#: Past this many entries in a basis of all the solutions, it takes seconds to factor. Fewer modes are then kept if twice
-#: as many move the fitted values by under this share of their standard errors, in the root mean square; or else if they
-#: are likelier by that much in twice the log-likelihood.
+#: Past this many entries in a basis of all the solutions, it takes seconds to factor. Fewer modes are then kept if
+#: twice as many move the fitted values by under this share of their standard errors, in the root mean square; or else
+#: if they are likelier by that much in twice the log-likelihood.
 LARGE_BASIS = 2e7
 SAME_FIT = 0.1
 LIKELIER = 6.0

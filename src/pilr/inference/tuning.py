@@ -35,6 +35,11 @@ class Candidates(NamedTuple):
     def is_fixed(self) -> bool:
         return all(values is not None and len(values) == 1 for values in self)
 
+    @property
+    def allows_modes(self) -> bool:
+        """A tuned norm hides the rough part of the free values from the data, so a few modes of those may do."""
+        return self.xi is None and min(self.orders) >= 2 and self.nu in (None, [math.inf])
+
     def product(self) -> list[Hyperparameters]:
         """Sorted so that neighbours share work. An "auto" nu is infinite."""
         nus = self.nu or (math.inf,)

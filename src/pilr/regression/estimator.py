@@ -19,6 +19,7 @@ from pilr.inference.fitting import Fit, Fitter, Settings
 from pilr.inference.measurements import Readings, field_measurements
 from pilr.inference.posterior import Posterior
 from pilr.inference.radius import within_radius
+from pilr.inference.room import require_room
 from pilr.inference.tuning import Candidates, highest_order
 from pilr.linalg.newton import Status
 from pilr.linalg.solver import FAMILIES
@@ -197,6 +198,8 @@ class PILR(RegressorMixin, BaseEstimator):
         )
 
     def _fitter(self, data: Readings, request: Candidates, settings: Settings, tick: Callable[[], object]) -> Fitter:
+        if settings.solver != "adam":
+            require_room(self.variety.system, request)
         measurements = field_measurements(self.variety.basis, data)
         uses = 1 if request.is_fixed else math.inf  # likelihoods need every decomposition, so the fit gets them free
         return Fitter.of(self.variety.system, measurements, settings, request.xi is None, uses, tick)
