@@ -38,6 +38,25 @@ Term term_of(const py::handle& term) {
             term.attr("is_inertial").cast<std::vector<bool>>()};
 }
 
+std::shared_ptr<Sources> sources_of(const std::vector<std::array<Array<double>, 2>>& tables, const Array<int>& of_row) {
+    auto sources = std::make_shared<Sources>();
+    for (const auto& [time, space] : tables) {
+        require(time.ndim() == 2 && space.ndim() == 2 && time.size() && space.size(), "tables must be matrices");
+        sources->add({time.shape(1),
+                      space.shape(1),
+                      {time.data(), time.data() + time.size()},
+                      {space.data(), space.data() + space.size()}});
+    }
+    require(of_row.ndim() == 2 && of_row.shape(1) == 3, "three indices for each row");
+    const auto* first = reinterpret_cast<const std::array<int, 3>*>(of_row.data());
+    sources->of_row.assign(first, first + of_row.shape(0));
+    for (const auto [g, time, place] : sources->of_row)
+        require(g < 0 || (g < Index(tables.size()) && unsigned(time) < tables[g][0].shape(0) &&
+                          unsigned(place) < tables[g][1].shape(0)),
+                "a source is out of range");
+    return sources;
+}
+
 Index vectors_of(const LevelFactors& factors, const Array<double>& x, Index size) {
     require(factors.is_factored, "the levels are not factored");
     require(x.ndim() == 2 && x.shape(1) == size, "vectors must be the rows of a matrix");
@@ -45,7 +64,7 @@ Index vectors_of(const LevelFactors& factors, const Array<double>& x, Index size
 }
 
 Index starts_of(const LevelFactors& factors, const Array<double>& starts) {
-    return vectors_of(factors, starts, Index(factors.levels->free.size()));
+    return vectors_of(factors, starts, factors.width());
 }
 
 }  // namespace
@@ -115,7 +134,15 @@ void bind_levels(py::module_& m) {
             return released(threads,
                             [&](Team& team) { return std::make_unique<LevelFactors>(levels, d, coarser, most, team); });
         });
+    py::class_<Sources, std::shared_ptr<Sources>>(m, "Sources")
+        .def(py::init(&sources_of))
+        .def_readonly("size", &Sources::size);
     py::class_<LevelFactors>(m, "LevelFactors")
+        .def("with_sources",
+             [](const LevelFactors& factors, std::shared_ptr<Sources> sources) {
+                 require(sources && Index(sources->of_row.size()) == factors.levels->rows, "one source for each row");
+                 return factors.with_sources(sources);
+             })
         .def_readonly("is_factored", &LevelFactors::is_factored)
         .def_readonly("iterates", &LevelFactors::iterates)
         .def("sweep",
@@ -133,7 +160,7 @@ void bind_levels(py::module_& m) {
         .def("sweep_back",
              [](const LevelFactors& factors, const Array<double>& pulls, double share, int threads) {
                  const Index count = vectors_of(factors, pulls, factors.levels->columns);
-                 Array<double> starts({count, Index(factors.levels->free.size())});
+                 Array<double> starts({count, factors.width()});
                  double* values = starts.mutable_data();
                  released(threads, [&](Team& team) { factors.sweep_back(pulls.data(), count, share, values, team); });
                  return starts;

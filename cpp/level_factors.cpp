@@ -26,17 +26,23 @@ LevelFactors::LevelFactors(std::shared_ptr<const Levels> plan, const Csr& d, con
     for (const Index first : levels->first)
         first_free_.push_back(std::lower_bound(plan->free.begin(), plan->free.end(), first) - plan->free.begin());
     run_length_ = (count + parts - 1) / parts;
-    runs_.resize((count + run_length_ - 1) / run_length_);
+    runs_ = std::make_shared<std::vector<Run>>((count + run_length_ - 1) / run_length_);
     std::atomic<Index> budget{Index(most)};
-    team.run(Index(runs_.size()), [&](Index k, int) {
-        if (!factor_run(runs_[k], k * run_length_, std::min(count, (k + 1) * run_length_), d, coarser, budget))
+    team.run(Index(runs_->size()), [&](Index k, int) {
+        if (!factor_run((*runs_)[k], k * run_length_, std::min(count, (k + 1) * run_length_), d, coarser, budget))
             budget = -1;
     });
     is_factored = budget >= 0;
-    for (const Run& run : runs_) {
+    for (const Run& run : *runs_) {
         room_ = std::max(room_, run.room), reach_ = std::max(reach_, run.reach);
         for (const Solver& solver : run.solvers) iterates |= bool(solver.cycles);
     }
+}
+
+LevelFactors LevelFactors::with_sources(std::shared_ptr<const Sources> sources) const {
+    LevelFactors other(*this);
+    other.sources_ = sources, other.room_ += sources->shapes;
+    return other;
 }
 
 // The rows are scaled to a unit diagonal. A gauge is tied weakly at one slot, which spoils no coarse grid.
@@ -125,7 +131,7 @@ PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double s
     const Index mask = ring_size(reach_) - 1;
     const Buffer buffer((mask + 1 + room_) * (sizeof(T) / 8));
     T *x = reinterpret_cast<T*>(buffer.data()), *work = x + mask + 1;
-    std::fill(x, work, T{});
+    std::fill(x, work, T{}), std::fill_n(starts, count * width(), 0.0);
     for (Index l = plan.count() - 1, polled = plan.columns; l >= 0; --l) {
         const Index begin = plan.first[l], size = plan.first[l + 1] - begin;
         if (begin <= polled - least_run) team.poll(), polled = begin;
@@ -133,7 +139,7 @@ PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double s
         for (int c = 0; c < count; ++c)
             for (Index k = 0; k < size; ++k) lanes_of(work[k])[c] += pulls[c * plan.columns + plan.column[begin + k]];
         auto give = [&](Index j, T value) {
-            for (int c = 0; c < count; ++c) starts[c * plan.free.size() + j] = lanes_of(value)[c];
+            for (int c = 0; c < count; ++c) starts[c * width() + j] = lanes_of(value)[c];
         };
         for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
             if (plan.row[plan.free[j]] >= 0) {
@@ -145,7 +151,10 @@ PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double s
         solve<true>(l, work, share);
         for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
             if (plan.row[plan.free[j]] < 0) give(j, work[plan.free[j] - begin]);
-        const Run& run = runs_[l / run_length_];
+        if (sources_)
+            sources_->apply<true>(&plan.row[begin], &scale_[begin], size, starts + plan.free.size(), width(), count,
+                                  work, work + size);
+        const Run& run = (*runs_)[l / run_length_];
         const int *start = &run.earlier.start[begin - run.first_slot], *slot = run.earlier.column.data();
         for (Index k = 0; k < size; ++k)
             for (int e = start[k]; e < start[k + 1]; ++e) x[slot[e] & mask] -= run.earlier.value[e] * work[k];
@@ -167,7 +176,7 @@ void LevelFactors::sweep(const double* starts, const double* sides, Index count,
                          Team& team) const {
     team.run((count + group - 1) / group, [&](Index part, int) {
         const Index c = part * group;
-        forward_group(starts + c * levels->free.size(), sides ? sides + c * levels->rows : nullptr,
+        forward_group(starts + c * width(), sides ? sides + c * levels->rows : nullptr,
                       int(std::min<Index>(group, count - c)), share, w + c * levels->columns, team);
     });
 }
@@ -175,8 +184,8 @@ void LevelFactors::sweep(const double* starts, const double* sides, Index count,
 void LevelFactors::sweep_back(const double* pulls, Index count, double share, double* starts, Team& team) const {
     team.run((count + group - 1) / group, [&](Index part, int) {
         const Index c = part * group;
-        backward_group(pulls + c * levels->columns, int(std::min<Index>(group, count - c)), share,
-                       starts + c * levels->free.size(), team);
+        backward_group(pulls + c * levels->columns, int(std::min<Index>(group, count - c)), share, starts + c * width(),
+                       team);
     });
 }
 

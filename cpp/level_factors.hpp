@@ -7,6 +7,7 @@
 #include "levels.hpp"
 #include "multigrid.hpp"
 #include "parallel.hpp"
+#include "sources.hpp"
 
 namespace pilr {
 
@@ -17,16 +18,17 @@ inline Index ring_size(Index slots) {
     return size;
 }
 
-template <class T>
-PILR_INLINE double* lanes_of(T& x) {
-    return reinterpret_cast<double*>(&x);
-}
-
 class LevelFactors {
 public:
     // `coarser` is as for a Multigrid, on the slots of a level. The factors may have the `most` entries.
     LevelFactors(std::shared_ptr<const Levels> levels, const Csr& d, const std::vector<Csr>& coarser, double most,
                  Team& team);
+
+    // The same factors, with starts that end in the amplitudes of these sources.
+    LevelFactors with_sources(std::shared_ptr<const Sources> sources) const;
+
+    // The length of a start.
+    Index width() const { return Index(levels->free.size()) + (sources_ ? sources_->size : 0); }
 
     // Each vector is a row of its array. Null sides are zero. Wide levels are solved to a `share` of the digits.
     void sweep(const double* starts, const double* sides, Index count, double share, double* w, Team& team) const;
@@ -63,7 +65,7 @@ private:
 
     template <bool transposed, class T>
     PILR_INLINE void solve(Index l, T* work, double share) const {
-        const Solver& solver = runs_[l / run_length_].solvers[solver_of_[l]];
+        const Solver& solver = (*runs_)[l / run_length_].solvers[solver_of_[l]];
         if (solver.cycles)
             solver.cycles->solve<transposed>(work, share);
         else
@@ -74,7 +76,7 @@ private:
     // each of the first `count` lanes.
     template <class T>
     PILR_INLINE void advance(Index l, const double* starts, int count, T* x, Index mask, T* work, double share) const {
-        const Run& run = runs_[l / run_length_];
+        const Run& run = (*runs_)[l / run_length_];
         const Index begin = levels->first[l], size = levels->first[l + 1] - begin;
         const int *start = &run.earlier.start[begin - run.first_slot], *slot = run.earlier.column.data();
         const double* weight = run.earlier.value.data();
@@ -83,9 +85,12 @@ private:
             for (int e = start[k]; e < start[k + 1]; ++e) sum -= weight[e] * x[slot[e] & mask];
             work[k] = sum;
         }
+        if (sources_)
+            sources_->apply<false>(&levels->row[begin], &scale_[begin], size, starts + levels->free.size(), width(),
+                                   count, work, work + size);
         auto given = [&](Index j) {
             T value{};
-            for (int c = 0; c < count; ++c) lanes_of(value)[c] = starts[c * levels->free.size() + j];
+            for (int c = 0; c < count; ++c) lanes_of(value)[c] = starts[c * width() + j];
             return value;
         };
         for (Index j = first_free_[l]; j < first_free_[l + 1]; ++j)
@@ -108,7 +113,8 @@ private:
     void forward_group(const double* starts, const double* sides, int count, double share, double* w, Team& team) const;
     void backward_group(const double* pulls, int count, double share, double* starts, Team& team) const;
 
-    std::vector<Run> runs_;
+    std::shared_ptr<std::vector<Run>> runs_;
+    std::shared_ptr<const Sources> sources_;
     Index run_length_ = 1;
     std::vector<int> solver_of_;     // within its run, where equal levels share one
     std::vector<double> scale_;      // of the row at each slot

@@ -123,7 +123,7 @@ private:
     template <class T>
     PILR_INLINE void advance(Index block, Index panel, T* work) {
         T* x = reinterpret_cast<T*>(rings_.data() + panel * stride_);
-        const double* starts = starts_ + panel * panel_width * plan_.free.size();
+        const double* starts = starts_ + panel * panel_width * factors_.width();
         const int count = int(std::min<Index>(panel_width, count_ - panel * panel_width));
         for (Index l = blocks_[block]; l < blocks_[block + 1]; ++l) {
             std::fill_n(work, plan_.first[l + 1] - plan_.first[l], T{});

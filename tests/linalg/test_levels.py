@@ -89,6 +89,21 @@ def test_wide_levels_are_solved_by_cycles_with_an_exact_transpose(name):
     assert seen == pytest.approx(pulls @ N.T, abs=1e-10) and np.abs(gram - rough.T @ rough).max() < 1e-11 * gram.max()
 
 
+@pytest.mark.parametrize("name", ["no flux", "a gauge"])
+def test_sources_are_orthonormal_sides_and_have_a_transpose(name):
+    penalty, steps = steps_of(*WIDE[name][:-1])
+    penalty.modes = 81
+    sources = penalty.sources(steps.plan.spare)
+    steps = steps.with_sources(sources)
+    starts = np.eye(steps.width)[len(steps.free) + sources.kept[:40]]
+    N = steps.swept(starts)
+    defects = np.delete(penalty.constraints @ N.T, steps.plan.spare, axis=0)
+    assert np.abs(defects.T @ defects - np.eye(40)).max() < 1e-7
+    pulls = np.random.default_rng(0).standard_normal((5, penalty.size))
+    for found in (steps.swept_back(pulls) @ starts.T, steps.streamed(starts, sp.csr_array(pulls))[0]):
+        assert np.abs(found - pulls @ N.T).max() < 1e-11 * np.abs(found).max()
+
+
 def test_a_stream_does_not_depend_on_the_threads():
     found = []
     before = pilr.get_threads()

@@ -1,5 +1,7 @@
 """Self-tuned fits on the sweep, which keeps a few modes, against the frontal route, which keeps all."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -175,7 +177,10 @@ def test_a_contradicted_equation_that_is_too_large_to_relax_says_so(monkeypatch)
     assert model.nu_ == np.inf and any("finite nu was not tried" in note for note in model.report_.notes)
 
 
-@pytest.mark.parametrize(("nodes", "options", "what"), [(400, {}, "The fit"), (100, {"nu": 1.0}, "The sparse factor")])
+@pytest.mark.parametrize(
+    ("nodes", "options", "what"),
+    [(400, {}, "The fit"), (100, {"xi": 1.0, "nu": 1.0, "smoothness": 2}, "The sparse factor")],
+)
 def test_a_fit_that_has_no_room_is_refused_before_its_start(monkeypatch, nodes, options, what):
     variety = Variety(Equation("u_t = u_xx + u_yy - u^3"), Grid(**square(nodes, 50, periodic=True)))
     monkeypatch.setattr(_checks, "free_memory", lambda: 2e9)
@@ -202,3 +207,29 @@ def test_a_masked_grid_with_an_array_has_a_coarse_twin_that_reads_the_same_data(
     assert coarse.basis.shape == (11, 21, 21) and lifted.w[inner] == pytest.approx((t + x**3 - y**2)[inner])
     assert twin.objective.errors(estimate) == pytest.approx(stated.errors(lifted))
     assert coarse.statement.equation.params["r"].ravel() == pytest.approx(np.linspace(1, 2, 21))
+
+
+def drifting(text, conditions=(), **options):
+    grid = Grid(t=Axis(0, 1, 64, scheme="midpoint"), x=Axis(0, 1, 64, **options))
+    rng = np.random.default_rng(0)
+    t, x = (X := rng.random((150, 2))).T
+    y = np.exp(-t) * wave(x) + 0.5 * t * np.cos(2 * np.pi * x) + 0.05 * rng.standard_normal(150)
+    params = {"c": Unknown(0.05)} if "c*" in text else {}
+    return Variety(Equation(text, params), grid, conditions=list(conditions)), X, y
+
+
+@pytest.mark.filterwarnings("ignore:the data contradict")
+@pytest.mark.parametrize(
+    ("problem", "nu"),
+    [
+        (lambda: drifting("u_t = 0.02*(1 + t)*u_xx", periodic=True), "auto"),
+        (lambda: drifting("u_t = 0.02*(1 + t)*u_xx", [Condition("u = t/2", x=0)]), 1e-4),
+        (lambda: drifting("u_t = c*u_xx - 0.2*u^3", periodic=True), 1e-5),
+    ],
+)
+def test_a_relaxed_equation_is_swept_with_smooth_defects(problem, nu):
+    variety, X, y = problem()
+    ours, frontal = (PILR(variety, nu=nu, smoothness=3, solver=name).fit(X, y) for name in ("auto", "frontal"))
+    assert ours.nu_ == pytest.approx(frontal.nu_, rel=0.1) and ours.nu_ < np.inf
+    agree(ours, frontal, X)
+    assert pickle.loads(pickle.dumps(ours)).predict(X, True)[1] == pytest.approx(ours.predict(X, True)[1], rel=1e-6)

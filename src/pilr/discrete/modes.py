@@ -15,13 +15,15 @@ from pilr.linalg.levels import HEAD_LEVELS
 FIRST_MODES = (25, 81)
 #: Past this share of the free values, all of them cost little more.
 WORTH_CUTTING = 0.8
+#: Under a finite nu, the sources of any later try would be too many.
+RELAXED_TRIES = 4
 #: The free values that lie along the boundary count as up to this many more free levels.
 BOUNDARY_LEVELS = 3
 #: A mode is left out of some nodes if under this share of it is new there.
 NEW = 1e-6
 
 
-def _polynomials(x: Array, count: int) -> Array:
+def polynomials(x: Array, count: int) -> Array:
     """Orthonormal rows at these points, by the Lanczos process. Each is orthogonalised twice against all before it."""
     x = 2 * (x - x.min()) / (np.ptp(x) or 1.0) - 1
     rows = np.full((min(count, len(x)), len(x)), len(x) ** -0.5)
@@ -41,7 +43,7 @@ def _waves(axis: Axis) -> Array:
 def _along(axis: Axis, count: int) -> Array:
     """Unit columns: waves on a ring, and otherwise polynomials."""
     if not axis.periodic:
-        return _polynomials(axis.nodes, count).T
+        return polynomials(axis.nodes, count).T
     index = np.arange(count)
     angles = 2 * np.pi * np.outer((axis.nodes - axis.start) / (axis.stop - axis.start), _waves(axis)[:count])
     table = np.where((index % 2 == 1) | (index == 0), np.cos(angles), np.sin(angles))
@@ -60,7 +62,12 @@ def level_modes(grid: Grid, time: int, count: int | None = None) -> tuple[Array,
     return modes, np.sqrt(squares.ravel()[order])
 
 
-def _independent(columns: Array) -> list[int]:
+def most_waves(waves: Array, count: int, axes: int) -> float:
+    """Those of the last of `count` modes, if a level had as many."""
+    return float(waves[-1] * (count / len(waves)) ** (1 / axes))
+
+
+def independent(columns: Array) -> list[int]:
     """Those that add something to the ones before them."""
     basis = np.empty((min(columns.shape), len(columns)))
     kept: list[int] = []
@@ -81,7 +88,7 @@ class _Family:
 
     def __init__(self, grid: Grid, time: int, count: int, is_sifted: bool) -> None:
         self.shapes, self.waves = level_modes(grid, time, count)
-        self.top = self.waves[-1] * (count / len(self.waves)) ** (1 / (len(grid.axes) - 1))
+        self.top = most_waves(self.waves, count, len(grid.axes) - 1)
         self.clock = grid.axis[grid.axes[time]].nodes
         self.nodes = grid.size / len(self.clock)
         self.is_sifted = is_sifted
@@ -89,7 +96,7 @@ class _Family:
     def _shapes_on(self, place: Array, is_sifted: bool) -> list[int]:
         distinct = np.unique(place)
         if is_sifted and len(distinct) < len(self.shapes):
-            return _independent(self.shapes[distinct])
+            return independent(self.shapes[distinct])
         return list(range(len(self.waves)))
 
     def modes(self, level: Array, place: Array) -> Iterator[tuple[Array, Array]]:
@@ -108,7 +115,7 @@ class _Family:
             levels, which = np.unique(np.where(is_later, level, level.max()), return_inverse=True)
             kept = self._shapes_on(place[is_later], True)
             shapes = self.shapes[:, kept][place]
-            for degree, values in enumerate(_polynomials(self.clock[levels], int(np.pi * self.top) + 1), depth):
+            for degree, values in enumerate(polynomials(self.clock[levels], int(np.pi * self.top) + 1), depth):
                 waves = np.hypot(self.waves[kept], degree / np.pi)
                 amplitude = zero_before(depth) * values[which]
                 yield amplitude[:, None] * shapes[:, waves <= self.top], waves[waves <= self.top]
@@ -143,11 +150,14 @@ def free_levels(system: System) -> float:
     return min(max(levels, 1), system.fields + BOUNDARY_LEVELS)
 
 
-def mode_counts(system: System) -> list[int]:
-    """The numbers of modes for each free level that are worth trying in turn, in place of all the free values."""
+def mode_counts(system: System, is_relaxed: bool = False) -> list[int]:
+    """The numbers of modes for each free level that are worth trying in turn, in place of all the free values. Under a
+    finite nu every value is free."""
     grid = system.basis
     if not (isinstance(grid, Grid) and system.is_on_nodes) or system.layout.time is None or len(grid.axes) == 1:
         return []
-    most = int(WORTH_CUTTING * max(system.width - system.size, 0) / free_levels(system))
     first = FIRST_MODES[len(grid.axes) > 2]
+    if is_relaxed:
+        return [first << k for k in range(RELAXED_TRIES)]
+    most = int(WORTH_CUTTING * max(system.width - system.size, 0) / free_levels(system))
     return [first << k for k in range(most.bit_length()) if first << k <= most]

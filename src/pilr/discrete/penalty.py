@@ -11,9 +11,11 @@ from pilr.bases import Grid
 from pilr.discrete.levels import recurrence_of
 from pilr.discrete.modes import free_levels, free_modes
 from pilr.discrete.slots import coarsenings, labels
+from pilr.discrete.sources import source_count, sources
 from pilr.discrete.system import System
+from pilr.linalg.contract import remembered
 from pilr.linalg.matrices import csr, scaled
-from pilr.linalg.penalty import Labels, Penalty
+from pilr.linalg.penalty import Labels, Penalty, Sources
 from pilr.linalg.recurrence import Recurrence
 
 
@@ -118,6 +120,16 @@ class SystemPenalty(Penalty):
     def kept_freedom(self) -> int:
         free = super().kept_freedom
         return free if self.modes is None else min(free, round(self.modes * free_levels(self.system)))
+
+    @property
+    def kept_sources(self) -> int:
+        assert self.modes is not None
+        return source_count(self.system, self.modes)
+
+    def sources(self, without: Array) -> Sources | None:
+        count = self.modes
+        assert count is not None
+        return remembered(self.ordering, ("sources", self.count, count), lambda: sources(self.system, without, count))
 
     def levels(self) -> Labels:
         return labels(self.system, self._time)

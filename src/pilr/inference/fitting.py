@@ -17,11 +17,11 @@ from pilr.inference.marginal import Tilt
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.inference.posterior import Posterior
-from pilr.inference.relaxation import relax
+from pilr.inference.relaxation import Relaxation, is_suspect
 from pilr.inference.search import Shot
 from pilr.inference.starter import Starter
-from pilr.inference.truncation import Rung, Verdict, promising
-from pilr.inference.tuning import Candidates, Tuner
+from pilr.inference.truncation import Ladder, Rung, Verdict
+from pilr.inference.tuning import Candidates, Scored, Tuner
 from pilr.inference.twins import twin_of
 from pilr.inference.units import Units, natural_units
 from pilr.linalg.newton import Outcome
@@ -174,10 +174,16 @@ class Fitter:
         return Fit(posterior, step.itinerary, outcome, tilt=search.tilt)
 
     @report.stage("tuning")
-    def _likeliest(self, problem: Linearization, candidates: Candidates, estimate: Estimate | None) -> Hyperparameters:
+    def _likeliest(
+        self,
+        problem: Linearization,
+        candidates: Candidates,
+        estimate: Estimate | None,
+        near: Hyperparameters | None = None,
+    ) -> Hyperparameters:
         """On the curved variety of a nonlinear ODE, the norm's tangent says far more about the few free values than
         the norm itself does. So there it is kept from outweighing the data."""
-        hyper = Tuner(problem, self.tick).tune(candidates).hyper
+        hyper = Tuner(problem, self.tick).tune(candidates, near).hyper
         objective = problem.objective
         system = objective.system
         is_curved = not system.is_linear and len(system.basis.axes) == 1 and hyper.nu == math.inf
@@ -192,7 +198,7 @@ class Fitter:
             if math.isclose(fit.posterior.misfit, before, rel_tol=SAME_MISFIT) or not fit.converged:
                 break
             previous = hyper
-            hyper = self._likeliest(self._linearize(objective, start), candidates, start)
+            hyper = self._likeliest(self._linearize(objective, start), candidates, start, hyper)
             if _is_same(hyper, previous):
                 break
         return fit
@@ -219,7 +225,7 @@ class Fitter:
             ):
                 candidates = candidates._replace(orders=[hyper.order])
             previous = hyper
-            hyper = self._likeliest(self._linearize(objective, estimate), candidates, estimate)
+            hyper = self._likeliest(self._linearize(objective, estimate), candidates, estimate, hyper)
             if _is_same(hyper, previous):
                 break
         if is_marginal:
@@ -236,7 +242,7 @@ class Fitter:
     def _classical(self, candidates: Candidates) -> Fit | None:
         """Least squares over exact solutions, if few values are free and the data determine them."""
         objective = self.objective
-        if candidates.xi is not None or candidates.nu not in (None, [math.inf]):
+        if candidates.xi is not None or not candidates.is_exact:
             return None
         if (freedom := classical.few_free_values(objective, self.starter.start)) is None:
             return None
@@ -303,32 +309,56 @@ class Fitter:
 
     def _resolved(self, candidates: Candidates) -> Fit:
         """The tuned fit with as few modes as will do."""
-        counts = mode_counts(self.objective.system) if candidates.allows_modes else []
+        is_exact = candidates.is_exact
+        counts = mode_counts(self.objective.system, not is_exact) if candidates.allows_modes else []
         start = None
-        if counts and not self.objective.is_linear and (fit := self._guided(candidates, counts)):
-            if fit.stands:
-                return fit
-            start = fit.posterior.estimate
-            candidates = candidates._replace(orders=[fit.posterior.hyper.order])
-            counts = counts[counts.index(fit.posterior.objective.modes or counts[0]) :]
-            del fit
-        elif counts and not self.objective.is_linear:
-            start = self.starter.start()
-        for rung in promising(self.objective, counts, candidates, start, self.tick, self._linearize):
+        if counts and not self.objective.is_linear:
+            if is_exact and (fit := self._guided(candidates, counts)):
+                if fit.stands:
+                    return fit
+                start = fit.posterior.estimate
+                candidates = candidates._replace(orders=[fit.posterior.hyper.order])
+                counts = counts[counts.index(fit.posterior.objective.modes or counts[0]) :]
+                del fit
+            start = start or self.starter.start(max(candidates.nu or [math.inf]))
+
+        def tune(problem: Linearization, last: Hyperparameters | None) -> Scored:
+            return Tuner(problem, self.tick).tune(
+                candidates._replace(orders=[last.order]) if last else candidates, last
+            )
+
+        for rung in Ladder(self.objective, counts, start, self._linearize, is_exact).promising(tune):
             if (fit := self._tuned(rung.objective, candidates, start, rung.hyper)._replace(rung=rung)).stands:
                 return fit
         return self._tuned(self.objective, candidates, start)
 
+    def _relaxed(self, exact: Fit, candidates: Candidates) -> Fit | None:
+        """The fit at a finite nu, if the data call for one. It is sought among the exact fit's modes or more, and with
+        all of them if that fails."""
+        objective, estimate, hyper = exact.posterior.objective, exact.posterior.estimate, exact.posterior.hyper
+        before = Tuner(self._linearize(objective, estimate), self.tick).likelihood(hyper.order, math.inf).at(hyper.xi)
+        counts = mode_counts(objective.system, True) if candidates.allows_modes else []
+        counts = [count for count in counts if count >= (objective.modes or 0)]
+        search = Relaxation(candidates, before, exact.is_swept, self.tick)
+
+        def fitted(objective: Objective, weights: Hyperparameters) -> Fit:
+            fit = self.given(weights._replace(is_marginal=hyper.is_marginal), objective, estimate)
+            return fit._replace(is_relaxed=True)
+
+        for rung in Ladder(self.objective, counts, estimate, self._linearize, False).promising(search.with_modes):
+            if rung.hyper and (fit := fitted(rung.objective, rung.hyper)._replace(rung=rung)).stands:
+                return fit
+        if search.is_vain and objective.modes:
+            return None
+        found = search.with_all(self._linearize(self.objective, estimate))
+        return None if found is None else fitted(self.objective, found.hyper)
+
     def _with_prior(self, candidates: Candidates) -> Fit:
         fit = self._resolved(candidates)
+        if candidates.nu is None and is_suspect(fit.posterior):
+            fit = self._relaxed(fit, candidates) or fit
         if fit.rung and fit.is_swept:
-            report.note(fit.rung.sentence)
-        estimate = fit.posterior.estimate
-        if candidates.nu is None:
-            problem = self._linearize(fit.posterior.objective, estimate)
-            if hyper := relax(problem, candidates, fit.posterior, fit.is_swept, self.tick):
-                hyper = hyper._replace(is_marginal=fit.posterior.hyper.is_marginal)
-                return self.given(hyper, self.objective, estimate)._replace(is_relaxed=True)
+            fit.rung.report()
         if fit.posterior.hyper.nu < math.inf:
             return fit
         return self._reweighted(fit, lambda objective, start: self._tuned(objective, candidates, start))

@@ -59,6 +59,8 @@ class FitStep(Step[Estimate]):
         self.problem = problem
         self.hyper = hyper
         target, self.factor, self.itinerary = problem.solve(hyper)
+        #: Whether the defects that the route leaves out must vanish. Under an exact constraint that is all of them.
+        self.is_held = hyper.nu == math.inf or self.itinerary.route.may_cut
         self.v = objective.units.to_v(start.w)
         self.residual = problem.penalty.side(problem.system.residual(start.w))
         self.move = np.zeros(len(start.theta))
@@ -105,6 +107,8 @@ class FitStep(Step[Estimate]):
             self.pressure = max(self.pressure, price / self.violation)
         self.merit = self._merit(self.now, self.removable, self.start.theta)
         self.promise = self.merit - self._merit(self.aim, self.removable + self.change, self.start.theta + self.move)
+        if self.is_held and self.hyper.nu < math.inf and not before.steps and self.promise < 0:
+            self.merit, self.promise = self.merit - 2 * self.promise, -self.promise  # the start had such defects
         self.gain = abs(self.promise) / (self.merit or 1)
         self.tries = self.tries if self.gain > TINY_GAIN else 1
         self.previous_gain = before.gain
@@ -147,8 +151,12 @@ class FitStep(Step[Estimate]):
                 break
             unmet = excess + (1 - length) * self.removable if is_exact else residual
             merit = self._merit(self._value(v, theta), unmet, theta)
-            best = (merit, v, size) if is_exact or merit < best[0] else best
-            if size <= CORRECTED * self.rounding or size > CONTRACTION * previous or (merit < enough and not is_exact):
+            best = (merit, v, size) if self.is_held or merit < best[0] else best
+            if (
+                size <= CORRECTED * self.rounding
+                or size > CONTRACTION * previous
+                or (merit < enough and not self.is_held)
+            ):
                 break
             (correction,) = self.factor.shift(-excess[None], SLACK * length * abs(self.promise))
             v = v + correction

@@ -228,6 +228,7 @@ class Linearization:
         self.term_weights = term_weights
         self.penalty = SystemPenalty(system, 0, w, term_weights, objective.units.field_scales, objective.modes)
         self._solvers: dict[int, Solver] = {}
+        self._weighted: Linearization | None = None
         #: An order whose solver is worth its room.
         self.favourite: int | None = None
 
@@ -235,7 +236,9 @@ class Linearization:
         """The same, with other weights on the equations and conditions."""
         if term_weights is self.term_weights:
             return self
-        return Linearization(self.objective, self.system, self.w, self.data, term_weights)
+        if self._weighted is None or self._weighted.term_weights is not term_weights:
+            self._weighted = Linearization(self.objective, self.system, self.w, self.data, term_weights)
+        return self._weighted
 
     def thinned(self, rows: int) -> "Linearization":
         """The same, with a random sample of the data's rows. They keep their weights, so xi keeps its meaning."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from pilr import report
-from pilr.inference.objective import Hyperparameters, Linearization
+from pilr.inference.objective import Linearization
 from pilr.inference.posterior import Posterior
 from pilr.inference.tuning import MANY, Candidates, Scored, Tuner, best_of
 from pilr.inference.units import term_weights
@@ -25,8 +25,8 @@ POWERS = range(-3, 8, 2)
 REFINEMENT = 0.7
 #: Beside a given xi, those powers stand for nu itself, lowered by this many.
 GIVEN_XI = 4
-#: A finite nu cannot be swept. Its search takes some thirty sparse factors, so after a sweep it is made only up to
-#: these numbers of values, with one space axis or more. Many readings take that many times the factors.
+#: Where it cannot be swept, the search takes some thirty sparse factors. After an exact fit that could, it is then made
+#: only up to these numbers of values, with one space axis or more. Many readings take that many times the factors.
 MOST_VALUES = (200_000, 6000)
 MORE_FACTORS = 6
 
@@ -37,27 +37,23 @@ def _is_affordable(problem: Linearization) -> bool:
     return axes == 1 or problem.system.width <= most
 
 
-def relax(
-    problem: Linearization, candidates: Candidates, fit: Posterior, is_swept: bool, tick: Callable[[], object]
-) -> Hyperparameters | None:
-    """A finite nu, if the residuals of the exact fit clearly contradict the equation.
+def is_suspect(fit: Posterior) -> bool:
+    """Whether the residuals of an exact fit call for the search."""
+    objective = fit.objective
+    if fit.hyper.xi == 0 or not objective.system.size or math.sqrt(fit.misfit) < ROUNDING * objective.size:
+        return False
+    return any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in fit.correlations)
+
+
+def _scanned(
+    problem: Linearization, candidates: Candidates, before: Scored, tick: Callable[[], object]
+) -> Scored | None:
+    """A finite nu, if it does clearly better than the exact fit did `before`.
 
     Likelihood alone would drop a true equation that the data do not test, so the noise must fall too.
     """
-    objective = problem.objective
-    exact = fit.hyper
-    if (
-        exact.xi == 0
-        or not problem.system.size
-        or math.sqrt(fit.misfit) < ROUNDING * objective.size
-        or not any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in fit.correlations)
-    ):
-        return None
-    if is_swept and not _is_affordable(problem):
-        report.note("a finite nu was not tried, since that is slow on so large a grid")
-        return None
-    before = Tuner(problem, tick).likelihood(exact.order, math.inf).at(exact.xi)
-    weights, unit = term_weights(problem.system, objective.units, problem.w)
+    exact = before.hyper
+    weights, unit = term_weights(problem.system, problem.objective.units, problem.w)
     tuner = Tuner(problem.weighted(weights), tick)
 
     def at(order: int, power: float) -> Scored:
@@ -81,4 +77,37 @@ def relax(
             return None
     (order, power), best = min(coarse.items(), key=lambda item: item[1].deviance)
     best = best_of([best, at(order, power - REFINEMENT), at(order, power + REFINEMENT)])
-    return best.hyper if wins(best) else None
+    return best if wins(best) else None
+
+
+class Relaxation:
+    """The search for nu, with ever more modes. `before` is the exact fit's score, and `is_swept` its route."""
+
+    def __init__(self, candidates: Candidates, before: Scored, is_swept: bool, tick: Callable[[], object]) -> None:
+        self.scanned = lambda problem: _scanned(problem, candidates, before, tick)
+        self.is_swept = is_swept
+        self.tick = tick
+        self.best: Scored | None = None
+        #: Whether the first modes were searched in vain, and whether more have left the choice as it was.
+        self.is_vain = self.is_steady = False
+
+    def with_modes(self, problem: Linearization, _: object) -> Scored | None:
+        """None gives up, which it also does if the modes are far too few and a sparse factor can take over."""
+        if (last := self.best) is None:
+            self.best = self.scanned(problem)
+            self.is_vain = self.best is None
+            return self.best
+        tuner = Tuner(problem.weighted(last.hyper.term_weights), self.tick)
+        self.best = tuner.best_at_ratio(last.hyper.order, last.hyper.ratio)
+        self.is_steady = self.best.deviance > last.deviance - GAIN
+        if not self.is_steady:
+            self.best = None if _is_affordable(problem) else self.scanned(problem) or self.best
+        return self.best
+
+    def with_all(self, problem: Linearization) -> Scored | None:
+        if self.is_steady or (self.best and not _is_affordable(problem)):
+            return self.best
+        if self.is_swept and not _is_affordable(problem):
+            report.note("a finite nu was not tried with all the modes, since that is slow on so large a grid")
+            return None
+        return self.scanned(problem)

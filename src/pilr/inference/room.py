@@ -1,7 +1,5 @@
 """Whether a fit on a grid can fit in memory at all. Each bound is a low one: what passes is checked again later."""
 
-import math
-
 from pilr import _checks
 from pilr.bases import Grid
 from pilr.discrete.modes import mode_counts
@@ -25,10 +23,11 @@ def require_room(system: System, candidates: Candidates) -> None:
     if not (isinstance(grid, Grid) and system.is_on_nodes) or is_constant:  # that has routes which assemble nothing
         return
     _checks.require_memory(VALUE_BYTES * len(grid.axes) * float(system.width), "The fit", "use a coarser grid")
-    has_few = system.width - system.size <= MOST_COLUMNS or (candidates.allows_modes and mode_counts(system))
-    if has_few and candidates.nu in (None, [math.inf]) and SystemPenalty(system).level_count:
+    has_modes = candidates.allows_modes and mode_counts(system, not candidates.is_exact)
+    has_few = candidates.is_exact and system.width - system.size <= MOST_COLUMNS
+    if (has_modes or has_few) and SystemPenalty(system).level_count:
         return
     if any(xi > 0 for xi in candidates.xi or [1]):
         slab = min(candidates.orders) * system.width / max(grid.shape)
-        remedy = "use a coarser grid, or leave xi, nu and smoothness at 'auto', under which a stepped equation is swept"
+        remedy = "use a coarser grid, or leave xi and smoothness at 'auto', under which a stepped equation is swept"
         _checks.require_memory(CHOLESKY_BYTES * SLAB_ENTRIES[len(grid.axes) > 3] * slab**2, "The sparse factor", remedy)

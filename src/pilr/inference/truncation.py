@@ -1,14 +1,17 @@
-"""How many smooth modes of the first levels a fit should try."""
+"""How many smooth modes of the free values a fit should try."""
 
 import enum
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from pilr import report
 from pilr._types import Array
+from pilr.errors import AccuracyWarning
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
-from pilr.inference.tuning import Candidates, Tuner
+from pilr.inference.tuning import Scored
 from pilr.linalg.contract import Resolution
 
 #: Past this many entries in a basis of all the solutions, it takes seconds to factor. Fewer modes are then kept if
@@ -17,6 +20,11 @@ from pilr.linalg.contract import Resolution
 LARGE_BASIS = 2e7
 SAME_FIT = 0.1
 LIKELIER = 6.0
+#: Under a finite nu a problem is large past this many values. In the plane their sparse factor takes minutes, so the
+#: last modes that can be swept stand.
+MOST_FACTORED = 20_000
+#: Whether a route heeds the modes does not depend on the order, so it is asked at this one.
+ANY_ORDER = 2
 
 
 class Verdict(enum.StrEnum):
@@ -25,6 +33,7 @@ class Verdict(enum.StrEnum):
     SETTLED = "are enough for these data"
     SAME = "give the same fit as twice as many"
     LIKELIER = "are likelier than more"
+    MOST = "are the most that can be swept"
 
 
 class Rung(NamedTuple):
@@ -35,11 +44,18 @@ class Rung(NamedTuple):
     verdict: Verdict = Verdict.SETTLED
 
     def stands(self, resolution: Resolution) -> bool:
-        return resolution.misses_nothing and (resolution.is_settled or self.verdict is not Verdict.SETTLED)
+        is_enough = resolution.is_settled or self.verdict is not Verdict.SETTLED
+        return self.verdict is Verdict.MOST or (resolution.misses_nothing and is_enough)
 
-    @property
-    def sentence(self) -> str:
-        return f"the smoothest {self.objective.modes} modes of each free level {self.verdict}"
+    def report(self) -> None:
+        sentence = f"the smoothest {self.objective.modes} modes of each free level {self.verdict}"
+        report.note(sentence)
+        if self.verdict is Verdict.MOST:
+            report.warn(
+                f"{sentence}, and more would change the fit, so its error bars are too narrow. solver='frontal' keeps "
+                "them all, if it has the room",
+                AccuracyWarning,
+            )
 
 
 class _Trial(NamedTuple):
@@ -52,38 +68,52 @@ class _Trial(NamedTuple):
     resolution: Resolution
 
 
-def _tried(problem: Linearization, candidates: Candidates, tick: Callable[[], object]) -> _Trial:
-    deviance, _, hyper = Tuner(problem, tick).tune(candidates)
-    v, factor, _ = problem.solve(hyper)
+def _tried(problem: Linearization, scored: Scored) -> _Trial:
+    deviance, _, hyper = scored
+    v, factor, _ = problem.weighted(hyper.term_weights).solve(hyper)
     residuals = problem.data.y - problem.data.design @ v
     spread = factor.trace() * float(np.mean(residuals**2))
     return _Trial(Rung(problem.objective, hyper), deviance, residuals, spread, factor.resolution(v, residuals))
 
 
-def promising(
-    objective: Objective,
-    counts: Sequence[int],
-    candidates: Candidates,
-    start: Estimate | None,
-    tick: Callable[[], object],
-    linearize: Linearizer,
-) -> Iterator[Rung]:
-    """The counts that are worth a whole fit. In a nonlinear one, the linearisation at its `start` is the guide."""
-    system = objective.system
-    is_large = system.width * (system.width - system.size) > LARGE_BASIS
-    before: _Trial | None = None
-    for modes in counts:
-        cut = objective.changed(modes=modes)
-        if not linearize(cut, start).solver(min(candidates.orders)).may_cut():
-            yield Rung(cut)
-            continue
-        trial = _tried(linearize(cut, start), candidates, tick)
-        if before and np.sum((trial.residuals - before.residuals) ** 2) <= SAME_FIT**2 * trial.spread:
-            yield before.rung._replace(verdict=Verdict.SAME)
-        elif before and before.deviance + LIKELIER < trial.deviance and not all(trial.resolution):
-            yield before.rung._replace(verdict=Verdict.LIKELIER)
-        if all(trial.resolution):
-            yield trial.rung
-        if is_large and trial.rung.hyper:
-            candidates = candidates._replace(orders=[trial.rung.hyper.order])
-            before = trial if trial.resolution.misses_nothing else None
+class Ladder(NamedTuple):
+    """The `counts` of modes for an objective. In a nonlinear one, the linearisation at its `start` is the guide."""
+
+    objective: Objective
+    counts: Sequence[int]
+    start: Estimate | None
+    linearize: Linearizer
+    is_exact: bool
+
+    def problem(self, cut: Objective) -> Linearization | None:
+        """None if its route would not heed the modes."""
+        problem = self.linearize(cut, self.start)
+        return problem if problem.solver(ANY_ORDER).may_cut(math.inf if self.is_exact else 1.0) else None
+
+    def promising(self, tune: Callable[[Linearization, Hyperparameters | None], Scored | None]) -> Iterator[Rung]:
+        """The rungs that are worth a whole fit. `tune` chooses the weights, or gives up. A large problem tells it those
+        of the rung before."""
+        system = self.objective.system
+        is_large = system.width * (system.width - system.size) > LARGE_BASIS
+        is_large = is_large if self.is_exact else system.width > MOST_FACTORED
+        before: _Trial | None = None
+        for modes in self.counts:
+            if (problem := self.problem(cut := self.objective.changed(modes=modes))) is None:
+                if before is None:
+                    yield Rung(cut)
+                break
+            if (scored := tune(problem, before.rung.hyper if before else None)) is None:
+                return
+            trial = _tried(problem, scored)
+            del problem  # it is large
+            if before and before.resolution.misses_nothing:
+                if np.sum((trial.residuals - before.residuals) ** 2) <= SAME_FIT**2 * trial.spread:
+                    yield before.rung._replace(verdict=Verdict.SAME)
+                elif before.deviance + LIKELIER < trial.deviance and not all(trial.resolution):
+                    yield before.rung._replace(verdict=Verdict.LIKELIER)
+            if all(trial.resolution):
+                yield trial.rung
+            before = trial if is_large else None
+        has_all = self.is_exact and self.problem(self.objective.changed(modes=None))
+        if before and len(system.basis.axes) > 2 and system.width > MOST_FACTORED and not has_all:
+            yield before.rung._replace(verdict=Verdict.MOST)

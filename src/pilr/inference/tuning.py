@@ -38,7 +38,13 @@ class Candidates(NamedTuple):
     @property
     def allows_modes(self) -> bool:
         """A tuned norm hides the rough part of the free values from the data, so a few modes of those may do."""
-        return self.xi is None and min(self.orders) >= 2 and self.nu in (None, [math.inf])
+        is_alike = self.is_exact or all(0 < nu < math.inf for nu in self.nu or ())
+        return self.xi is None and min(self.orders) >= 2 and is_alike
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether nu is infinite, at least at first."""
+        return self.nu in (None, [math.inf])
 
     def product(self) -> list[Hyperparameters]:
         """Sorted so that neighbours share work. An "auto" nu is infinite."""
@@ -111,13 +117,13 @@ class Tuner:
             start = Tuner(self.problem.thinned(SAMPLE), self.tick, SAMPLE).best_at_ratio(order, ratio).hyper.xi
         return self._search(self.likelihood(order, ratio), start)
 
-    def _best_xi(self, order: int, nu: float) -> Scored:
+    def _best_xi(self, order: int, nu: float, near: Hyperparameters | None) -> Scored:
         if nu in (0, math.inf):
             return self.best_at_ratio(order, nu)
         at_this_nu = Likelihood(
             lambda xi: self.likelihood(order, nu / xi).at(xi), lambda: self.likelihood(order, 0).top()
         )
-        best = self._search(at_this_nu)
+        best = self._search(at_this_nu, near.xi if near and (near.order, near.nu) == (order, nu) else None)
         return best._replace(hyper=best.hyper._replace(nu=nu))
 
     def _each(self, listed: Sequence[Hyperparameters]) -> list[Scored]:
@@ -134,13 +140,14 @@ class Tuner:
             scored.append(likelihood.at(hyper.xi)._replace(hyper=hyper))
         return scored
 
-    def tune(self, candidates: Candidates) -> Scored:
-        """The best candidate, with an "auto" nu taken as infinite."""
+    def tune(self, candidates: Candidates, near: Hyperparameters | None = None) -> Scored:
+        """The best candidate, with an "auto" nu taken as infinite. At a finite nu each xi takes a new prior, so the
+        search starts `near` an earlier choice."""
         if candidates.xi is not None:
             return best_of(self._each(candidates.product()))
         found: list[Scored] = []
         for order in sorted(candidates.orders):
-            found.append(best_of([self._best_xi(order, nu) for nu in candidates.nu or (math.inf,)]))
+            found.append(best_of([self._best_xi(order, nu, near) for nu in candidates.nu or (math.inf,)]))
             if found[-1] is best_of(found) and self.problem.solver(order).has_cheap_scores(found[-1].hyper.ratio):
                 self.problem.favourite = order
             if found[-1].deviance > best_of(found).deviance + HOPELESS:

@@ -1,5 +1,6 @@
 """Rows that step: each level of w follows from those before it and from a few free values."""
 
+import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Unsuitable, remembered
 from pilr.linalg.matrices import apply, csr, native, reciprocal, row_norms, scaled, svd, times
-from pilr.linalg.penalty import Penalty
+from pilr.linalg.penalty import Penalty, Sources
 
 #: Conditions and one-sided stencils may tie up to this many first levels together.
 HEAD_LEVELS = 4
@@ -62,9 +63,23 @@ class Steps:
         self.factors = self.plan.levels.factor(native(D), self.plan.coarser, most, get_threads())
         if not self.factors.is_factored:
             raise Unsuitable("a level is singular, or too wide for a band and too hard for multigrid")
-        self.restricted = np.empty((0, len(self.free)))
+        self.width = len(self.free)
+        self.restricted = np.empty((0, self.width))
         if len(self.plan.spare):
             self._restrict(D[self.plan.spare])
+
+    def with_sources(self, sources: Sources) -> "Steps":
+        """With starts that end in the amplitudes of these sides, and that nothing restricts."""
+        other = copy.copy(self)
+        tables = _native.Sources(sources.tables, sources.of_row)
+        other.factors = self.factors.with_sources(tables)
+        other.width += tables.size
+        other.restricted = np.empty((0, other.width))
+        return other
+
+    @property
+    def has_sources(self) -> bool:
+        return self.width > len(self.free)
 
     def _restrict(self, rows: Matrix) -> None:
         count = rows.shape[0]
@@ -110,7 +125,7 @@ class Steps:
 
     def particular(self, sides: Array, share: float = 1.0) -> tuple[Array, Array]:
         """For each side, the least start that meets the spare rows too, and its w."""
-        starts = np.zeros((len(sides), len(self.free)))
+        starts = np.zeros((len(sides), self.width))
         w = self.swept(starts, sides, share)
         if len(self.restricted):
             starts = (sides[:, self.plan.spare] * self._sides - apply(self.spare_rows, w)) @ self._remedy

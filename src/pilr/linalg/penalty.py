@@ -27,6 +27,15 @@ class Labels(NamedTuple):
     home: Array  # the rank of the column that the row should set, or -1 if other rows probably imply it
 
 
+class Sources(NamedTuple):
+    """Orthonormal smooth sides. Each group of rows has a table of functions of time and one of shapes, as columns.
+    Their products are numbered by group, then by function and then by shape."""
+
+    tables: list[tuple[Array, Array]]
+    of_row: Array  # its group, or -1; and its rows in that group's tables
+    kept: Array  # the products that are to be used, the smoothest first
+
+
 class Penalty:
     """D, with L = I. A subclass may build its parts when they are first needed, and say more about them."""
 
@@ -83,6 +92,15 @@ class Penalty:
     def kept_freedom(self) -> int:
         """About how many free values there are, or with `modes`, how many functions on them."""
         return max(self.size - self.count, 0)
+
+    @property
+    def kept_sources(self) -> int:
+        """About how many `sources` there are."""
+        raise NotImplementedError
+
+    def sources(self, without: Array) -> Sources | None:
+        """Those that go with its `modes`, in all rows but these; None unless each level has the same rows."""
+        raise NotImplementedError
 
     def levels(self) -> Labels:
         """It needs a `level_count`."""

@@ -1,6 +1,5 @@
 """Priors, likelihoods and fits, each from the cheapest route that can vouch for it."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -104,9 +103,9 @@ class Solver:
         need = Need(Task.FIT, xi, nu)
         return RoutedFactor(Walk(self.routes, problem, xi, nu, lambda route: route.factor(problem, need)))
 
-    def may_cut(self) -> bool:
-        """Whether the cheapest route under an exact constraint heeds the penalty's `modes`."""
-        routes, _ = plan(self.routes, self.problem, Need(Task.SCORES, 1.0, math.inf))
+    def may_cut(self, ratio: float) -> bool:
+        """Whether the cheapest route at this ratio heeds the penalty's `modes`."""
+        routes, _ = plan(self.routes, self.problem, Need(Task.SCORES, 1.0, ratio))
         return bool(routes) and routes[0].may_cut
 
     def has_cheap_scores(self, ratio: float) -> bool:
