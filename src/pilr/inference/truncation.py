@@ -20,6 +20,8 @@ from pilr.linalg.contract import Resolution
 LARGE_BASIS = 2e7
 SAME_FIT = 0.1
 LIKELIER = 6.0
+#: What later doublings would move is extrapolated. Each moves no less than this share of the last, in squares.
+FASTEST_FALL = 1 / 8
 #: Under a finite nu a problem is large past this many values. In the plane their sparse factor takes minutes, so the
 #: last modes that can be swept stand.
 MOST_FACTORED = 20_000
@@ -33,6 +35,7 @@ class Verdict(enum.StrEnum):
     SETTLED = "are enough for these data"
     SAME = "give the same fit as twice as many"
     LIKELIER = "are likelier than more"
+    NEAR = "give nearly the fit of all"
     MOST = "are the most that can be swept"
 
 
@@ -76,6 +79,22 @@ def _tried(problem: Linearization, scored: Scored) -> _Trial:
     return _Trial(Rung(problem.objective, hyper), deviance, residuals, spread, factor.resolution(v, residuals))
 
 
+def _verdict(before: _Trial | None, trial: _Trial, axes: int) -> Rung | None:
+    """Whether a trial, or the one with half its modes, will do for a large problem with so many space axes."""
+    if before is None or trial.rung.hyper is None:
+        return None
+    moved = np.sum((trial.residuals - before.residuals) ** 2) / SAME_FIT**2
+    if before.resolution.misses_nothing and moved <= trial.spread:
+        return before.rung._replace(verdict=Verdict.SAME)
+    if all(trial.resolution):
+        return None
+    if before.resolution.misses_nothing and before.deviance + LIKELIER < trial.deviance:
+        return before.rung._replace(verdict=Verdict.LIKELIER)
+    fall = max(2 ** (1 - 2 * trial.rung.hyper.order / axes), FASTEST_FALL)  # of the prior's variance beyond the modes
+    is_near = trial.resolution.misses_nothing and moved * fall <= trial.spread * (1 - fall)
+    return trial.rung._replace(verdict=Verdict.NEAR) if is_near else None
+
+
 class Ladder(NamedTuple):
     """The `counts` of modes for an objective. In a nonlinear one, the linearisation at its `start` is the guide."""
 
@@ -106,11 +125,8 @@ class Ladder(NamedTuple):
                 return
             trial = _tried(problem, scored)
             del problem  # it is large
-            if before and before.resolution.misses_nothing:
-                if np.sum((trial.residuals - before.residuals) ** 2) <= SAME_FIT**2 * trial.spread:
-                    yield before.rung._replace(verdict=Verdict.SAME)
-                elif before.deviance + LIKELIER < trial.deviance and not all(trial.resolution):
-                    yield before.rung._replace(verdict=Verdict.LIKELIER)
+            if rung := _verdict(before, trial, len(system.basis.axes) - 1):
+                yield rung
             if all(trial.resolution):
                 yield trial.rung
             before = trial if is_large else None
