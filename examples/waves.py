@@ -3,7 +3,7 @@
     python examples/waves.py kdv kdv.mat --seeds 5
     python examples/waves.py burgers burgers_shock.mat
 
-The files are from maziarraissi/PINNs. A fit takes a minute or two.
+The files are from maziarraissi/PINNs. A fit takes a few seconds.
 """
 
 import argparse

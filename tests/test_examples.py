@@ -32,11 +32,21 @@ def test_lynx_and_hare(data):
 
 
 def test_the_wave_problems_are_set_up(data):
-    """The fits take minutes, and are benchmarks."""
+    """The fits are benchmarks."""
     waves = example("waves")
     for name, size in (("kdv", 201 * 128), ("burgers", 100 * 1021)):
         variety, X, y, _ = waves["problem"](name, data / waves["FILES"][name], 0)
         assert variety.design(X).shape == (len(y), size)
+
+
+@pytest.mark.filterwarnings("ignore:the grid is too coarse", "ignore:.*zigzags")  # it is small, to be quick
+def test_the_flow_gives_its_viscosity(tmp_path):
+    flow = example("flow")
+    truth = flow["true_vorticity"]()
+    model, *readings = flow["fit"](truth, nodes=16, readings=300)
+    assert model.report_.route == "sweep" and abs(model.params_["nu"] - 0.05) < 3 * model.params_std_["nu"] < 0.01
+    flow["draw"](tmp_path / "flow.png", truth, model, *readings)
+    assert (tmp_path / "flow.png").stat().st_size > 10_000
 
 
 def test_demo(capsys):

@@ -123,7 +123,6 @@ add("nonlinear", "nonlinear diffusion fit", 4020, against_adam, peers=["PyTorch"
 for n_t in (500, 5000, 50000):
     add("nonlinear", "one Gauss-Newton step", 20 * n_t, one_step, n_t, bound=0.1)
 add("nonlinear", "simulate a pendulum", 200002, many_levels, bound=1e-6)
-add("inverse", "KdV, self-tuned", 25728, inverse_problem, "kdv", 0.003, {})
 add(
     "inverse",
     "Burgers, given xi and nu",
@@ -133,6 +132,6 @@ add(
     0.02,
     {"xi": 2e-13, "nu": math.inf, "smoothness": 2},
 )
-add("inverse", "Burgers, self-tuned", 102100, inverse_problem, "burgers", 0.02, {})
+add("inverse", "Burgers with open ends, self-tuned", 102100, inverse_problem, "burgers", 0.02, {})
 add("start", "README example, warm cache", 8020, start_up, False)
 add("start", "README example, first run", 8020, start_up, True)

@@ -8,10 +8,11 @@ import pytest
 import pilr
 from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety, _checks
 from pilr.discrete.modes import level_modes
-from pilr.inference import fitting, relaxation
+from pilr.inference import fitting, relaxation, truncation
 from pilr.inference.measurements import field_measurements
 from pilr.inference.objective import Estimate
 from pilr.inference.twins import twin_of
+from pilr.linalg.routes import sweep
 from pilr.regression.reading import read
 
 pytestmark = pytest.mark.filterwarnings(
@@ -233,3 +234,22 @@ def test_a_relaxed_equation_is_swept_with_smooth_defects(problem, nu):
     assert ours.nu_ == pytest.approx(frontal.nu_, rel=0.1) and ours.nu_ < np.inf
     agree(ours, frontal, X)
     assert pickle.loads(pickle.dumps(ours)).predict(X, True)[1] == pytest.approx(ours.predict(X, True)[1], rel=1e-6)
+
+
+def test_the_last_modes_that_can_be_swept_stand_with_a_warning(monkeypatch):
+    variety, X, y = observed("one high mode")
+    monkeypatch.setattr(sweep, "MOST_COLUMNS", 30)
+    monkeypatch.setattr(truncation, "LARGE_BASIS", 0)
+    monkeypatch.setattr(truncation, "MOST_FACTORED", (0, 0))
+    with pytest.warns(pilr.AccuracyWarning) as caught:
+        PILR(variety, nu=np.inf).fit(X, y)
+    assert "25 modes of each free level are the most that can be swept" in str(caught[0].message)
+
+
+def test_a_large_fit_keeps_the_modes_that_twice_as_many_do_not_move(monkeypatch):
+    variety, X, y = reacting(20, 8)
+    settled = PILR(variety).fit(X, y)
+    monkeypatch.setattr(truncation, "LARGE_BASIS", 0)
+    model = PILR(variety).fit(X, y)
+    assert model.report_.notes == ["the smoothest 81 modes of each free level give the same fit as twice as many"]
+    agree(model, settled, X)

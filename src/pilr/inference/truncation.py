@@ -22,9 +22,11 @@ SAME_FIT = 0.1
 LIKELIER = 6.0
 #: What later doublings would move is extrapolated. Each moves no less than this share of the last, in squares.
 FASTEST_FALL = 1 / 8
-#: Under a finite nu a problem is large past this many values. In the plane their sparse factor takes minutes, so the
-#: last modes that can be swept stand.
-MOST_FACTORED = 20_000
+#: Under a finite nu a problem is large past this many values.
+LARGE_RELAXED = 20_000
+#: Past these many values, with one space axis or more, a sparse factor takes minutes and gigabytes. The last modes that
+#: can be swept then stand.
+MOST_FACTORED = (100_000, 20_000)
 #: Whether a route heeds the modes does not depend on the order, so it is asked at this one.
 ANY_ORDER = 2
 
@@ -114,7 +116,7 @@ class Ladder(NamedTuple):
         of the rung before."""
         system = self.objective.system
         is_large = system.width * (system.width - system.size) > LARGE_BASIS
-        is_large = is_large if self.is_exact else system.width > MOST_FACTORED
+        is_large = is_large if self.is_exact else system.width > LARGE_RELAXED
         before: _Trial | None = None
         for modes in self.counts:
             if (problem := self.problem(cut := self.objective.changed(modes=modes))) is None:
@@ -131,5 +133,5 @@ class Ladder(NamedTuple):
                 yield trial.rung
             before = trial if is_large else None
         has_all = self.is_exact and self.problem(self.objective.changed(modes=None))
-        if before and len(system.basis.axes) > 2 and system.width > MOST_FACTORED and not has_all:
+        if before and system.width > MOST_FACTORED[len(system.basis.axes) > 2] and not has_all:
             yield before.rung._replace(verdict=Verdict.MOST)
