@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         Indicator,
         RandomFeatures,
     )
-    from pilr.equation import Condition, Equation, Unknown, UnknownField
+    from pilr.equation import Condition, Equation, Integral, Unknown, UnknownField
     from pilr.errors import AccuracyWarning, AmbiguousRankWarning, InconsistentError, StabilityWarning
     from pilr.kernel import PIKernel
     from pilr.regression import PILR
@@ -46,6 +46,7 @@ __all__ = [
     "Grid",
     "InconsistentError",
     "Indicator",
+    "Integral",
     "PIKernel",
     "RandomFeatures",
     "StabilityWarning",

@@ -114,7 +114,6 @@ def test_statements_are_checked():
         (lambda: Condition("u = 0"), "say where"),
         (lambda: Chebyshev("on", (0, 1), 3), "reserved"),
         (lambda: Variety(Equation("u_t"), GRID, conditions=[Condition("u", x=3)]), "outside x"),
-        (lambda: Variety(Equation("u_t", {"c": Unknown(1)}), GRID), "appears in no"),
         (lambda: Variety("u_t", GRID), "equation must be"),
     ]:
         with pytest.raises(ValueError, match=message):

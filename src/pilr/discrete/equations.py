@@ -51,9 +51,6 @@ class Discretiser:
         """Conditions give way at corners if `trims_corners`, and by default only if they clash there."""
         equations = [self.equation_term(text) for text in self.statement.equation.texts]
         conditions = [self.condition_term(condition, equations) for condition in self.statement.conditions]
-        used = {term.form.known[j].name for term in equations + conditions for j in term.form.unknown}
-        if unused := [name for name in self.scope.unknown if name not in used]:
-            raise ValueError(f"the unknown {unused[0]!r} appears in no equation or condition; remove it from params")
         overlaps = corners.overlaps(conditions, self.statement.conditions, self.layout)
         clash = 0.0
         if trims_corners is None and self.rules.corners_give_way:

@@ -33,6 +33,12 @@ class Unknowns:
         sizes = [part.stop - part.start for part in self.slices.values()]
         return np.repeat(np.array([isinstance(spec, Unknown) for spec in self.specs.values()], bool), sizes)
 
+    @property
+    def precisions(self) -> Array:
+        """For each entry of theta, the reciprocal of its prior's standard deviation, or 0."""
+        sizes = [part.stop - part.start for part in self.slices.values()]
+        return np.repeat([1 / (getattr(spec, "std", None) or np.inf) for spec in self.specs.values()], sizes)
+
     @staticmethod
     def _coefficients(name: str, spec: UnknownField) -> Array:
         if np.isfinite(spec.bounds).any() and not spec.basis.is_local:

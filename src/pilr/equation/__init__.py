@@ -1,5 +1,6 @@
 """How an equation is stated, and its translation to a pointwise function. The only user of SymPy."""
 
+from pilr.equation.integral import Integral
 from pilr.equation.statement import Condition, Equation, Unknown, UnknownField
 
-__all__ = ["Condition", "Equation", "Unknown", "UnknownField"]
+__all__ = ["Condition", "Equation", "Integral", "Unknown", "UnknownField"]

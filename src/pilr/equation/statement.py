@@ -34,14 +34,24 @@ def _bounds(bounds: Any, start: float) -> tuple[float, float]:
 
 
 class Unknown:
-    """A number to be estimated, with a flat prior within `bounds`. The search begins at `start`."""
+    """A number to be estimated, within `bounds`. The search begins at `start`.
 
-    def __init__(self, start: float, bounds: tuple[float | None, float | None] | None = None) -> None:
+    Its prior is flat, or with `std` it is normal and centred on the start.
+    """
+
+    std: float | None = None
+
+    def __init__(
+        self, start: float, bounds: tuple[float | None, float | None] | None = None, std: float | None = None
+    ) -> None:
         self.start = _checks.number(start, "start")
         self.bounds = _bounds(bounds, self.start)
+        self.std = None if std is None else _checks.number(std, "std")
+        if self.std is not None and self.std <= 0:
+            raise ValueError(f"std must be positive, got {std!r}; for a value that is known, give the number itself")
 
     def __repr__(self) -> str:
-        return f"Unknown({self.start:g})"
+        return f"Unknown({self.start:g}{'' if self.std is None else f', std={self.std:g}'})"
 
 
 class UnknownField:

@@ -14,12 +14,13 @@ import scipy.special
 from pilr import report
 from pilr._types import Array
 from pilr.bases import Grid
-from pilr.bases.points import as_matrix
 from pilr.discrete.accuracy import more_accurate, rough_error
+from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning
 from pilr.inference import unknowns
 from pilr.inference.posterior import Posterior
+from pilr.inference.shapes import misshapen
 from pilr.linalg.matrices import row_norms, span
 
 #: How often each of the two tests on the residuals may fire on a true equation with independent noise.
@@ -101,19 +102,21 @@ def _contradiction(posterior: Posterior) -> str | None:
         f"the data contradict the equation, or their noise is correlated: {evidence}, so the error bars are too "
         f"narrow. Check the equation{starts} and its conditions, or give a "
         + ("finite nu" if posterior.hyper.nu == math.inf else "lower nu")
+        + ". If the error of a sensor drifts, give noise='ar1'" * evidence.startswith("neighbouring")
     )
 
 
-def _reading_errors(posterior: Posterior, grid: Grid) -> Array:
-    """How the rows of the data change if the fields are interpolated as on this grid."""
+def _reading_errors(posterior: Posterior, finer: System) -> Array:
+    """How the rows of the data change if the fields are read as in this system."""
     objective = posterior.objective
-    fields = posterior.estimate.w.reshape(objective.system.fields, -1)
+    w, theta, _ = posterior.estimate
     errors = np.zeros(len(posterior.problem.data.y))
     first = 0
     for k, one in enumerate(objective.measurements):
-        if one.field is not None and one.witness and len(one.witness[1].values) == len(one.values):
-            predicted = as_matrix(grid.table(one.witness[0], {})) @ fields[one.field]
-            before = one.residuals(objective.system.unknowns, *posterior.estimate[:2])
+        if one.witness and len(one.witness[1].values) == len(one.values) and (one.field is not None or one.quantity):
+            quantity = one.quantity or finer.names[one.field or 0]
+            predicted = term_of(finer, quantity, one.witness[0]).at(finer.unknowns, theta).value(w)
+            before = one.residuals(objective.system.unknowns, w, theta)
             change = one.noise.residuals(predicted, one.values) - before
             errors[first : first + len(change)] = objective.units.weight(k) * change
         first += len(one.values)
@@ -126,10 +129,9 @@ def _shifts(posterior: Posterior, axes: Collection[str]) -> dict[str, float]:
     system = posterior.objective.system
     if (finer := more_accurate(system, axes)) is None:
         return {}
-    assert isinstance(finer.basis, Grid)
     with np.errstate(all="ignore"):
         defect = np.nan_to_num(finer.at(theta).residual(w) - system.at(theta).residual(w), posinf=0, neginf=0)
-    errors = _reading_errors(posterior, finer.basis)
+    errors = _reading_errors(posterior, finer)
     reduced, R = _response(posterior, defect[None], errors[None])
     move = unknowns.solution(R[:, : len(theta)], -R[:, len(theta)])
     design, _, sensitivity = posterior.problem.data
@@ -149,7 +151,7 @@ def _is_clearly_fine(posterior: Posterior) -> bool:
     objective = posterior.objective
     grid = objective.system.basis
     assert isinstance(grid, Grid)
-    if not objective.is_linear or grid.mask is not None or any(one.field is None for one in objective.measurements):
+    if not objective.is_linear or grid.mask is not None or any(one.field is None or one.noise.name != "gaussian" for one in objective.measurements):
         return False
     errors = rough_error(objective.system, posterior.estimate.w)
     weighted = (
@@ -189,7 +191,7 @@ def check_error_bars(posterior: Posterior) -> None:
             "mean little. Add readings, or fix some unknowns or initial values"
         )
     elif math.sqrt(posterior.misfit) > PRECISE * objective.size:
-        message = _coarseness(posterior) or _contradiction(posterior)
+        message = _coarseness(posterior) or _contradiction(posterior) or misshapen(posterior)
     if message:
         report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
 

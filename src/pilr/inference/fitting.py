@@ -22,9 +22,10 @@ from pilr.inference.search import Shot
 from pilr.inference.starter import Starter
 from pilr.inference.truncation import Ladder, Rung, Verdict
 from pilr.inference.tuning import Candidates, Scored, Tuner
+from pilr.inference.turns import TURNS, Turn, stands_still, takes_turns
 from pilr.inference.twins import twin_of
 from pilr.inference.units import Units, natural_units
-from pilr.linalg.newton import Outcome
+from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
 
 #: The defaults of `max_iter` and `tol`. Gains fall fast at the end, so the tolerance costs about one step.
@@ -277,12 +278,33 @@ class Fitter:
             report.note("each measurement was weighted by its own noise")
         return fit
 
+    def followed(self, fit: Fit, candidates: Candidates | None = None) -> Fit:
+        """The fit once the weights have followed it, for noise that is not Gaussian and for priors. With `candidates`,
+        the first turns choose xi again."""
+        if not (takes_turns(fit.posterior.objective) and fit.converged):
+            return fit
+
+        def refit(turn: Turn) -> Posterior | None:
+            nonlocal fit
+            hyper, start = fit.posterior.hyper, fit.posterior.estimate
+            if candidates and candidates.xi is None and turn.number < RETUNINGS:
+                xi = self._likeliest(self._linearize(turn.objective, start), candidates, start, hyper)
+                hyper = xi._replace(is_marginal=hyper.is_marginal)
+            found = self.given(hyper, turn.objective, start)
+            fit = fit._replace(posterior=found.posterior, itinerary=found.itinerary, outcome=found.outcome)
+            return fit.posterior if fit.converged else None
+
+        if not stands_still(fit.posterior, refit) and fit.converged:
+            fit = fit._replace(outcome=Outcome(Status.UNSTEADY, TURNS))
+        self.objective = fit.posterior.objective.changed(modes=None)
+        return fit
+
     @report.stage("tuning")
     def tuned(self, candidates: Candidates) -> Fit:
         """The fit at the likeliest of the candidates."""
         plain = self._classical(candidates)
         if plain and (plain.converged or ((shot := self.starter.shot()) and shot.is_exact)):
-            return plain
+            return self.followed(plain)
         fit = self._with_prior(candidates)
         if plain and not fit.converged:
             return plain
@@ -354,9 +376,9 @@ class Fitter:
         return None if found is None else fitted(self.objective, found.hyper)
 
     def _with_prior(self, candidates: Candidates) -> Fit:
-        fit = self._resolved(candidates)
-        if candidates.nu is None and is_suspect(fit.posterior):
-            fit = self._relaxed(fit, candidates) or fit
+        fit = self.followed(self._resolved(candidates), candidates)
+        if candidates.nu is None and is_suspect(fit.posterior) and (relaxed := self._relaxed(fit, candidates)):
+            fit = self.followed(relaxed)
         if fit.rung and fit.is_swept:
             fit.rung.report()
         if fit.posterior.hyper.nu < math.inf:

@@ -1,6 +1,7 @@
 """Measurements: a term that predicts some readings, the readings, and their noise."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,12 @@ from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Basis
 from pilr.bases.points import Points, as_matrix, count_of
+from pilr.discrete.observed import Quantity, field_of, term_of
 from pilr.discrete.quantities import FieldRows, PointValues
-from pilr.discrete.terms import Term
+from pilr.discrete.system import System
+from pilr.discrete.terms import FormTerm, Term
 from pilr.discrete.unknowns import Unknowns
-from pilr.inference.noise import Gaussian, Noise
+from pilr.inference.noise import ADAPTIVE, Adaptive, Gaussian, Noise
 from pilr.linalg.streaming import compress_rows
 
 #: About this many readings of each measurement are enough to find structure in its residuals.
@@ -27,6 +30,14 @@ STREAM_COPIES = 20
 LEAST_READINGS = 5
 #: Readings whose spread is under this share of their mean are constant but for rounding.
 CONSTANT = 1e-12
+
+
+class Column(NamedTuple):
+    """What one column of y measures, and the name of its noise."""
+
+    name: str
+    quantity: Quantity
+    noise: str
 
 
 class Readings(NamedTuple):
@@ -93,12 +104,27 @@ class Measurement(NamedTuple):
     summary: Summary
     field: int | None = None  # whose values these are, if they are no other quantity
     witness: "tuple[Points, Measurement] | None" = None
+    quantity: Quantity | None = None  # if it is no field
 
     @classmethod
     def of(cls, term: Term, readings: Readings, total: float, field: int | None = None) -> "Measurement":
         """One reading for each row of the term, with Gaussian noise. `total` is the weight of all measurements."""
         plain = cls(term, readings.columns[0], Gaussian(readings.factors(total)), Summary.of(readings, total), field)
         return plain._replace(witness=(readings.points, plain))
+
+    def _whole(self, **changes: Any) -> "Measurement":
+        """A changed copy of one that is its own witness."""
+        assert self.witness is not None
+        other = self._replace(witness=None, **changes)
+        return other._replace(witness=(self.witness[0], other))
+
+    def with_noise(self, noise: Noise) -> "Measurement":
+        return self._whole(noise=noise)
+
+    def on(self, system: System) -> "Measurement":
+        """The same readings of a quantity that is no field, on another basis."""
+        assert self.witness is not None and self.quantity is not None
+        return self._whole(term=term_of(system, self.quantity, self.witness[0])) if self.summary.n else self
 
     @property
     def is_linear(self) -> bool:
@@ -138,9 +164,47 @@ def _field_values(basis: Basis, readings: Readings, total: float, field: int, fi
     return Measurement(term, R[:, -1].copy(), Gaussian(None), summary, field, witness)
 
 
-def field_measurements(basis: Basis, readings: Readings) -> list[Measurement]:
-    """One measurement for each field, from its values at the points."""
+def places_of(system: System, points: Points) -> Array:
+    """As a noise model takes them."""
+    basis = system.basis
+    axes = sorted(basis.axes, key=lambda axis: axis != basis.axes[system.layout.time or 0])
+    return np.column_stack([(points[axis] - basis.domain[axis][0]) / np.ptp(basis.domain[axis]) for axis in axes])
+
+
+def _measured(system: System, column: Column, readings: Readings, total: float) -> Measurement:
+    field = field_of(system, column.quantity)
+    if not len(y := readings.columns[0].copy()) or (field is not None and column.noise not in ADAPTIVE):
+        return _field_values(system.basis, readings, total, field or 0, system.fields)
+    readings = readings._replace(points={axis: x.copy() for axis, x in readings.points.items()}, columns=[y])
+    term = term_of(system, column.quantity, readings.points)
+    plain = Measurement.of(term, readings, total, field)._whole(quantity=column.quantity if field is None else None)
+    if column.noise not in ADAPTIVE:
+        return plain
+    noise: Adaptive = ADAPTIVE[column.noise](readings.factors(total), y, places_of(system, readings.points))
+    return plain._whole(noise=noise, summary=Summary.of(readings._replace(weights=total * noise.factors**2), total))
+
+
+def _parts(readings: Readings) -> tuple[list[Readings], float]:
     parts = [readings.of_column(k) for k in range(len(readings.columns))]
     if not (total := sum(part.weight for part in parts)):
         raise ValueError("there are no observations: X is empty, or every y is NaN, or every sample_weight is zero")
+    return parts, total
+
+
+def field_measurements(basis: Basis, readings: Readings) -> list[Measurement]:
+    """One measurement for each field, from its values at the points."""
+    parts, total = _parts(readings)
     return [_field_values(basis, part, total, field, len(parts)) for field, part in enumerate(parts)]
+
+
+def measurements_of(system: System, columns: Sequence[Column], readings: Readings) -> list[Measurement]:
+    """One for each column. Every unknown must enter one of them, or the system."""
+    parts, total = _parts(readings)
+    found = [_measured(system, column, part, total) for column, part in zip(columns, parts)]
+    forms = [term.form for term in [*system.terms, *(one.term for one in found)] if isinstance(term, FormTerm)]
+    used = {form.known[j].name for form in forms for j in form.unknown}
+    if unused := [name for name in system.unknowns.specs if name not in used]:
+        raise ValueError(
+            f"the unknown {unused[0]!r} appears in no equation, condition or observed quantity; remove it from params"
+        )
+    return found

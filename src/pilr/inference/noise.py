@@ -1,14 +1,45 @@
-"""Noise models. Each turns the predictions of a measurement into rows whose squares the fit sums."""
+"""Noise models. Each turns the predictions of a measurement into rows whose squares the fit sums.
 
+Those that are not Gaussian are fitted by turns: they stand in as Gaussian noise with working weights and values, which
+follow the fit until it stands still (iteratively reweighted least squares). So every route serves them.
+"""
+
+import copy
+import math
 from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import scipy.sparse as sp
 
 from pilr._types import Array, Matrix
-from pilr.linalg.matrices import scaled
+from pilr.linalg.matrices import csr, scaled
+
+#: A working mean is at least this share of its reading under lognormal noise, and at least that many counts.
+LEAST_SHARE = 0.01
+LEAST_COUNT = 1e-3
+#: Student's t has so many degrees of freedom. It bears one wild reading in five, and loses a tenth on Gaussian noise.
+DEGREES = 4
+#: Its scale takes this many steps of expectation and maximisation, from the median residual.
+SCALE_STEPS = 30
+#: Before any fit, a reading is compared with the median of this many of the nearest, itself included.
+NEAREST = 7
+#: Residuals under this share of the readings' spread are rounding.
+ROUNDING = 1e-10
+#: Correlation starts at this value between typical neighbours: a fit that took the noise for white would follow it.
+FIRST_CORRELATION = 0.7
+#: Its time is sought from this share of the typical spacing, where it is white, up to the span of the readings.
+SHORTEST = 0.1
 
 
 class Noise(ABC):
     #: Whether the residuals are affine in the predictions, so that a linear term needs no iteration.
     is_linear: bool
+    #: Its name as the user gives it.
+    name = "gaussian"
+    #: The noise that is reported, as a multiple of that of a reading with the average working weight.
+    unit = 1.0
 
     @abstractmethod
     def residuals(self, predicted: Array, values: Array) -> Array:
@@ -32,3 +63,177 @@ class Gaussian(Noise):
 
     def rows(self, slopes: Matrix, predicted: Array) -> Matrix:
         return slopes if self.factors is None else scaled(slopes, self.factors)
+
+
+class Adaptive(Noise):
+    """`given` are the factors that the user's weights make. The working ones have the same sum of squares.
+
+    `places` has a row of coordinates for each reading, each from 0 to 1, with time first.
+    """
+
+    is_linear = True
+    #: What it is to be saved by.
+    STATE: tuple[str, ...] = ("factors", "working", "unit")
+
+    def __init__(self, given: Array, values: Array, places: Array) -> None:
+        self.given = given
+        self.factors = given
+        self.working = values
+
+    def _weigh(self, precisions: Array, working: Array) -> None:
+        mean = float(np.average(precisions, weights=self.given**2))
+        self.factors = self.given * np.sqrt(precisions / mean)
+        self.working = working
+        self.unit = math.sqrt(mean)
+
+    def residuals(self, predicted: Array, values: Array) -> Array:
+        return self.rows((predicted - self.working)[:, None], predicted)[:, 0]
+
+    def rows(self, slopes: Matrix, predicted: Array) -> Matrix:
+        return scaled(slopes, self.factors)
+
+    def following(self, predicted: Array, values: Array, freedom: float) -> "Adaptive":
+        """The stand-in at a fit that spent this many degrees of freedom on the readings."""
+        other = copy.copy(self)
+        other._follow(predicted, values, freedom)
+        return other
+
+    @abstractmethod
+    def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
+        """The same, in place."""
+
+    @classmethod
+    def refused(cls, values: Array) -> tuple[Any, str]:
+        """Which readings cannot have this noise, and what to do about them."""
+        return False, ""
+
+
+class Lognormal(Adaptive):
+    """The logarithms have Gaussian errors, and the fit is their median."""
+
+    name = "lognormal"
+
+    def __init__(self, given: Array, values: Array, places: Array) -> None:
+        super().__init__(given, values, places)
+        self._follow(values, values, 0)
+
+    def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
+        mean = np.maximum(predicted, LEAST_SHARE * values)
+        least = mean.min()
+        self._weigh((least / mean) ** 2, mean * (1 + np.log(values / mean)))
+        self.unit /= least
+
+    @classmethod
+    def refused(cls, values: Array) -> tuple[Any, str]:
+        return values <= 0, "lognormal noise needs readings above 0; use NaN for those under the detection limit"
+
+
+class Poisson(Adaptive):
+    """The variance is proportional to the mean. The factor is estimated, and is 1 for plain counts."""
+
+    name = "poisson"
+
+    def __init__(self, given: Array, values: Array, places: Array) -> None:
+        super().__init__(given, values, places)
+        self._weigh(1 / (values + max(values.mean() / 10, 1)), values)
+
+    def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
+        self._weigh(1 / np.maximum(np.abs(predicted), np.maximum(LEAST_SHARE * values, LEAST_COUNT)), values)
+
+    @classmethod
+    def refused(cls, values: Array) -> tuple[Any, str]:
+        return values < 0, "a count cannot be negative; use NaN where nothing was counted"
+
+
+class Robust(Adaptive):
+    """Student's t. The working residuals are stretched so that the errors are those of Huber's sandwich."""
+
+    name = "robust"
+
+    def __init__(self, given: Array, values: Array, places: Array) -> None:
+        from scipy.spatial import KDTree  # slow to import
+
+        super().__init__(given, values, places)
+        near = KDTree(places).query(places, [*range(1, min(NEAREST, len(values)) + 1)])[1]
+        medians = np.median(values[near], axis=1)
+        scale = float(np.median(np.abs(np.diff(np.sort(values[near]))[:, 1:-1].sum(axis=1)))) or np.ptp(medians)
+        squares = ((values - medians) / (scale or np.ptp(values) or 1.0)) ** 2
+        self._weigh(1 / (DEGREES + squares), values)
+        self.unit = 1.0
+
+    def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
+        residuals = (values - predicted) * self.given / math.sqrt(np.mean(self.given**2))
+        least = ROUNDING * (np.ptp(predicted) or np.abs(values).max() or 1.0)
+        squares = (residuals / max(np.median(np.abs(residuals)), least)) ** 2
+        left = max(len(values) - freedom, 1) / len(values)
+        for _ in range(SCALE_STEPS * bool(np.median(np.abs(residuals)) > least)):
+            squares /= np.mean((DEGREES + 1) * squares / (DEGREES + squares)) / left
+        weights = 1 / (DEGREES + squares)
+        slope = np.mean(weights**2 * (DEGREES - squares))
+        spread = np.mean(weights * squares)
+        stretch = math.sqrt(np.mean(weights**2 * squares) * weights.mean() / spread) / slope if spread else 1.0
+        stretch = min(max(stretch, 1.0), 1 + 0.5)
+        self._weigh(weights, predicted + stretch * (values - predicted))
+        self.unit = 1.0
+
+
+class Correlated(Adaptive):
+    """The errors of each sensor correlate by exp(-lag / time). A sensor is a place, or a repeat at that place."""
+
+    name = "ar1"
+    STATE = ("time",)
+
+    def __init__(self, given: Array, values: Array, places: Array) -> None:
+        super().__init__(given, values, places)
+        _, place, counts = np.unique(places, axis=0, return_inverse=True, return_counts=True)
+        repeat = np.empty(len(values))
+        repeat[np.argsort(place.ravel(), kind="stable")] = np.arange(len(values)) - (counts.cumsum() - counts).repeat(counts)
+        sensors = np.column_stack([places[:, 1:], repeat])
+        order = np.lexsort([places[:, 0], *sensors.T])
+        is_linked = (sensors[order[1:]] == sensors[order[:-1]]).all(axis=1)
+        if not is_linked.any():
+            raise ValueError(
+                "noise='ar1' links the readings of a sensor through time, and no two readings share their place; "
+                "round the coordinates of each sensor to the same values, or use noise='gaussian'"
+            )
+        self.later, self.earlier = order[1:][is_linked], order[:-1][is_linked]
+        self.lags = places[self.later, 0] - places[self.earlier, 0]
+        self.span = float(np.ptp(places[:, 0]))
+        self.time = -float(np.median(self.lags)) / math.log(FIRST_CORRELATION)
+
+    @property
+    def correlation(self) -> float:
+        """Between typical neighbours."""
+        return math.exp(-np.median(self.lags) / self.time)
+
+    def _whitening(self, time: float) -> Matrix:
+        count = len(self.given)
+        own = np.ones(count)
+        own[self.later] = (-np.expm1(-2 * self.lags / time)) ** -0.5
+        links = sp.csr_array((np.exp(-self.lags / time), (self.later, self.earlier)), shape=(count, count))
+        return scaled(csr(sp.eye_array(count, format="csr") - links), own, self.given)
+
+    def rows(self, slopes: Matrix, predicted: Array) -> Matrix:
+        rows = self._whitening(self.time) @ slopes
+        return csr(rows) if sp.issparse(rows) else rows
+
+    def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
+        """By restricted likelihood, where what was fitted is taken to be smooth."""
+        errors = self.given * (values - predicted)
+        errors /= np.abs(errors).max() or 1.0
+        unlinked = float(np.sum(np.delete(errors, self.later) ** 2)) + ROUNDING
+        count = len(values)
+
+        def deviance(log: float) -> float:
+            lags = self.lags / math.exp(log)
+            left = -np.expm1(-2 * lags)
+            squares = unlinked + np.sum((errors[self.later] - np.exp(-lags) * errors[self.earlier]) ** 2 / left)
+            seen = count - len(lags) + np.tanh(lags / 2).sum()
+            return max(count - freedom, 1) * math.log(squares) + np.log(left).sum() + freedom * math.log(seen)
+
+        bounds = (math.log(SHORTEST * np.median(self.lags)), math.log(self.span))
+        self.time = math.exp(scipy.optimize.minimize_scalar(deviance, bounds=bounds, method="bounded").x)
+
+
+#: By name. "gaussian" is the default, and needs no turns.
+ADAPTIVE: dict[str, type[Adaptive]] = {kind.name: kind for kind in (Lognormal, Poisson, Robust, Correlated)}

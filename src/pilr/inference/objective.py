@@ -30,6 +30,8 @@ LEAST_SIZE = 0.1
 NONE_LEFT = 1e-3
 #: For weighting, noise is taken as no less than this share of the data's size.
 LEAST_NOISE = 1e-6
+#: Before any fit, it is taken as this share.
+FIRST_NOISE = 0.1
 
 
 class Hyperparameters(NamedTuple):
@@ -83,7 +85,7 @@ class Objective:
         self.modes: int | None = None
         #: The number of readings.
         self.n = sum(measurement.summary.n for measurement in measurements)
-        self.has_linear_data = all(measurement.is_linear for measurement in measurements)
+        self.has_linear_data = all(measurement.is_linear for measurement in measurements) and not self.has_priors
         self.is_linear = self.has_linear_data and system.is_linear and not system.unknowns.size
         self.uses = uses if self.is_linear else 1  # nothing outlives a linearisation
 
@@ -91,10 +93,28 @@ class Objective:
         return {name: value for name, value in self.__dict__.items() if name != "_fixed_rows"}
 
     def changed(self, **changes: Any) -> "Objective":
-        """The same, but for other `units`, `modes` or `ridge`."""
+        """The same, but for other `measurements` of the same kinds, `units`, `modes` or `ridge`."""
         other = copy.copy(self)
         other.__dict__.update(changes)
         return other
+
+    @property
+    def has_priors(self) -> bool:
+        return bool(self.system.unknowns.size and self.system.unknowns.precisions.any())
+
+    def _priors(self) -> Array:
+        """Rows P, which add |P (theta - start)|^2. Until the noise is known, it is guessed."""
+        precisions = self.system.unknowns.precisions
+        noise = self.units.row_noise or FIRST_NOISE * self.size / math.sqrt(self.n)
+        return noise * np.diag(precisions)[precisions > 0]
+
+    def prior_misfit(self, theta: Array) -> float:
+        return float(np.sum((self._priors() @ (theta - self.system.unknowns.start)) ** 2)) if self.has_priors else 0.0
+
+    def residuals(self, estimate: Estimate) -> Array:
+        """Those of the readings, weighted."""
+        parts = (m.residuals(self.system.unknowns, estimate.w, estimate.theta) for m in self.measurements)
+        return np.concatenate([self.units.weight(k) * part for k, part in enumerate(parts)])
 
     @property
     def _leading(self) -> int:
@@ -105,7 +125,7 @@ class Objective:
     def by_measurement(self, values: Array) -> Array:
         """The sums of one value for each row of the data."""
         ends = np.cumsum([len(measurement.values) for measurement in self.measurements])
-        return np.array([part.sum() for part in np.split(values, ends[:-1])])
+        return np.array([part.sum() for part in np.split(values, ends)[:-1]])
 
     @property
     def size(self) -> float:
@@ -159,12 +179,13 @@ class Objective:
         return units._replace(trust=np.where(seen, noise[self._leading] / noise, 1.0))
 
     def misfit(self, v: Array, theta: Array) -> float:
-        """|r|^2, with the ridge."""
+        """|r|^2, with the ridge and the priors."""
         if self.has_linear_data:
             return float(np.sum((self._fixed_rows.design @ v - self._fixed_rows.y) ** 2))
         w = self.units.to_w(v)
         weights = np.array([self.units.weight(k) for k in range(len(self.measurements))])
-        return float(self.errors(Estimate(w, theta, np.empty(0))) @ weights**2 + self.ridge * (w @ w))
+        errors = self.errors(Estimate(w, theta, np.empty(0)))
+        return float(errors @ weights**2 + self.ridge * (w @ w)) + self.prior_misfit(theta)
 
     def roughness(self, v: Array, order: int) -> float:
         """|Lv|^2."""
@@ -174,7 +195,7 @@ class Objective:
         """With the residuals at w, negated, in place of y."""
         unknowns = self.system.unknowns
         scales = self.units.per_coefficient(self.system.width)
-        has_unknowns = any(measurement.term.has_unknowns for measurement in self.measurements)
+        has_unknowns = self.has_priors or any(measurement.term.has_unknowns for measurement in self.measurements)
         designs = []
         sides = []
         slopes = []
@@ -187,6 +208,10 @@ class Objective:
             sides.append(-weight * measurement.noise.residuals(predicted, measurement.values))
             if has_unknowns:
                 slopes.append(weight * measurement.noise.rows(term.sensitivity(unknowns, w), predicted))
+        if self.has_priors:
+            slopes.append(P := self._priors())
+            sides.append(P @ (unknowns.start - theta))
+            designs.append((sp.csr_array if sp.issparse(designs[0]) else np.zeros)((len(P), len(w))))
         if self.ridge:
             designs.append(sp.eye_array(len(w), format="csr") * math.sqrt(self.ridge))
             sides.append(-math.sqrt(self.ridge) * w)

@@ -5,16 +5,18 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from pilr._types import Array, Matrix
 from pilr.discrete.known import Expansion
+from pilr.discrete.terms import Term
 from pilr.equation import Unknown
 from pilr.inference import unknowns
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.residuals import Correlation, correlations
 from pilr.linalg.contract import Factor, Resolution
-from pilr.linalg.matrices import reciprocal, row_norms
+from pilr.linalg.matrices import csr, reciprocal, row_norms, scaled
 
 #: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
 #: data narrow it by less than this factor.
@@ -146,7 +148,7 @@ class Posterior:
         """Of the noise in one row of the data, as the objective weighs it."""
         n = self.objective.n
         if (left := n - self.freedoms.sum()) > NONE_LEFT:
-            return self.misfit / left
+            return max(self.misfit - self.objective.prior_misfit(self.estimate.theta), 0.0) / left
         # Only the fit's norm is left to tell the scale.
         return self.hyper.xi * self.roughness / n if self.hyper.xi else math.nan
 
@@ -167,6 +169,25 @@ class Posterior:
         with np.errstate(invalid="ignore"):
             std = np.nan_to_num(np.sqrt(variances * scale), nan=np.inf, posinf=np.inf)
         return std.reshape(system.fields, -1).T * (1 if scales is None else scales)
+
+    def predicted(self, term: Term, with_std: bool) -> Array:
+        """The value of a term at the fit, and below it, if it is wanted, its standard deviation."""
+        specs = self.objective.system.unknowns
+        w, theta, _ = self.estimate
+        term = term.at(specs, theta)
+        if not with_std:
+            return term.value(w)[None]
+        return np.array([term.value(w), self.spread(term.jacobian(w), term.sensitivity(specs, w))])
+
+    def spread(self, rows: Matrix, slopes: Array) -> Array:
+        """The standard deviation of rows @ w + slopes @ theta."""
+        scales = self.objective.units.per_coefficient(rows.shape[1])
+        variances = self._variances(scaled(csr(rows) if sp.issparse(rows) else rows, None, scales), slopes.T)
+        if len(self.estimate.theta):
+            variances[(slopes[:, np.isinf(self.theta_root).any(axis=1)] != 0).any(axis=1)] = np.inf
+        with np.errstate(invalid="ignore"):
+            std = np.sqrt(variances * (self.variance if self.variance >= 0 else math.inf))
+        return np.nan_to_num(std, nan=np.inf, posinf=np.inf)
 
     @functools.cached_property
     def theta_root(self) -> Array:

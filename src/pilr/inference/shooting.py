@@ -11,9 +11,9 @@ from pilr import _native, report
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.quantities import PointValues
+from pilr.discrete.system import System
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
-from pilr.inference.units import Units
 from pilr.linalg.matrices import DEPENDENT, csr, native, reciprocal, row_norms, span, svd
 from pilr.linalg.newton import Outcome, Status, Step, damped_newton
 from pilr.variety.trajectories import Trajectories
@@ -70,9 +70,11 @@ class Optimum(NamedTuple):
         return max(float(self.residuals @ self.residuals), ROUNDING**2)
 
 
-def _on_grid(measurement: Measurement, grid: Grid, fields: int) -> Measurement:
-    """The same readings, or a sample of them, of a field on another basis."""
-    assert measurement.field is not None
+def _on_grid(measurement: Measurement, system: System) -> Measurement:
+    """The same readings, or a sample of them, on another basis."""
+    if measurement.field is None:
+        return measurement.on(system)
+    grid, fields = system.basis, system.fields
     points, sample = measurement.witness or ({axis: np.empty(0) for axis in grid.axes}, measurement)
     moved = sample._replace(term=PointValues(grid, points, measurement.field, fields))
     return moved._replace(witness=(points, moved))
@@ -161,8 +163,8 @@ class Shooting:
         self.stepper = trajectories.stepper
         measurements = stated.measurements
         if not isinstance(stated.system.basis, Grid):
-            measurements = [_on_grid(one, trajectories.grid, system.fields) for one in measurements]
-        units = Units(reading_scales=stated.units.reading_scales, trust=stated.units.trust)
+            measurements = [_on_grid(one, system) for one in measurements]
+        units = stated.units._replace(offset=None, field_scales=None)
         self.objective = Objective(system, measurements, units)
         self.guess = guess
         self.count = self.stepper.count

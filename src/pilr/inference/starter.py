@@ -86,8 +86,8 @@ class Starter:
     def _shot_on(self, twin: Twin | None) -> Shot | None:
         objective = twin.objective if twin else self.objective
         trajectories = trajectories_of(objective.system)
-        is_read = isinstance(objective.system.basis, Grid) or all(m.field is not None for m in objective.measurements)
-        if trajectories is None or not is_read:
+        is_read = all(m.field is not None or m.quantity for m in objective.measurements)
+        if trajectories is None or not (is_read or isinstance(objective.system.basis, Grid)):
             return None
         natural = twin.objective if twin else self._in_natural_units()
         search = Search(trajectories, objective, natural, self.curve_if_finite, self.limits, self.tick)

@@ -81,7 +81,9 @@ class Coarsening:
         table = self.table({name: axis.nodes[at] for (name, axis), at in zip(grid.axis.items(), index)})
         return csr(sp.csr_array((rows.data, columns, rows.indptr), shape=(rows.shape[0], len(used))) @ table)
 
-    def measurement(self, measurement: Measurement) -> Measurement:
+    def measurement(self, measurement: Measurement, system: System) -> Measurement:
+        if measurement.quantity is not None:
+            return measurement.on(system)
         term = measurement.term
         assert isinstance(term, FieldRows)
         moved = measurement._replace(term=FieldRows(self.rows(term.matrix), term.field, term.fields))
@@ -123,7 +125,7 @@ def twin_of(stated: Objective, factor: float) -> Twin | None:
     by a condition on listed nodes."""
     system = stated.system
     grid = system.basis
-    is_read = all(isinstance(measurement.term, FieldRows) for measurement in stated.measurements)
+    is_read = all(isinstance(m.term, FieldRows) or m.quantity for m in stated.measurements)
     if factor <= 1 or not (isinstance(grid, Grid) and system.is_on_nodes and is_read):
         return None
     try:
@@ -131,10 +133,10 @@ def twin_of(stated: Objective, factor: float) -> Twin | None:
         if coarsening.coarse.size > WORTHWHILE * grid.size:
             return None
         restated = coarsening.system(system)
+        measurements = [coarsening.measurement(measurement, restated) for measurement in stated.measurements]
     except ValueError:
         return None
     units = stated.units
     if units.offset is not None:
         units = units._replace(offset=np.repeat(units.offset[:: grid.size], coarsening.coarse.size))
-    measurements = [coarsening.measurement(measurement) for measurement in stated.measurements]
     return Twin(Objective(restated, measurements, units, stated.family), coarsening)

@@ -1,5 +1,6 @@
 """The sizes of fields, readings and equations, by which "auto" frees itself from the user's units."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,18 +15,22 @@ from pilr.variety.sampling import smooth_fields
 PROBES = 3
 #: A nonlinear equation is linearised this share of the fields' sizes from their means, where products do not vanish.
 DISPLACEMENT = 0.1
+#: A size is fitted to a quantity in this many half steps, which converge for powers under four.
+SIZINGS = 10
 
 
 class Units(NamedTuple):
     """The fit works on v, with w = offset + field_scale * v in each field. None leaves things as they are.
 
-    The residuals of each measurement are divided by its reading scale, and count `trust` times over.
+    The residuals of each measurement are divided by its reading scale, and count `trust` times over. The priors of
+    the unknowns are weighed by the `row_noise`, which is the standard deviation of such a residual.
     """
 
     offset: Array | None = None
     field_scales: Array | None = None
     reading_scales: Array | None = None
     trust: Array | None = None
+    row_noise: float = 0.0
 
     def per_coefficient(self, size: int) -> Array | None:
         """The field scales, repeated over a w of this size."""
@@ -89,6 +94,24 @@ def _balance(system: System, offset: Array | None, sizes: Array, known: Array) -
                 known[field] = True
 
 
+def _felt(system: System, measurement: Measurement, sizes: Array, known: Array) -> None:
+    """Gives the fields that are not `known` the sizes at which they make a quantity as large as it was read."""
+    probe = 1 + DISPLACEMENT * smooth_fields(system, 1, np.random.default_rng(1))[0].reshape(system.fields, -1)
+    wanted = math.hypot(measurement.summary.mean, measurement.summary.spread) * math.sqrt(measurement.term.size)
+    trial = sizes.copy()
+    for _ in range(SIZINGS):
+        w = probe * trial[:, None]
+        with np.errstate(all="ignore"):
+            J = measurement.term.jacobian(w.ravel())
+            effects = np.array([np.linalg.norm(J @ (w * is_own[:, None]).ravel()) for is_own in np.eye(len(w))])
+        is_felt = ~known & (effects > 0) & np.isfinite(effects) & (wanted > 0)
+        trial[is_felt] *= np.sqrt(wanted / effects[is_felt])
+    # A quantity that saturates, or does not depend on the scale, tells no size.
+    is_felt &= (effects > wanted / 2) & (effects < 2 * wanted)
+    sizes[is_felt] = trial[is_felt]
+    known |= is_felt
+
+
 def field_sizes(units: Units, size: float, fields: int) -> Array:
     """The typical variation of each field, from its natural units and the `size` of a reading in those."""
     return size * (np.ones(fields) if units.field_scales is None else units.field_scales)
@@ -109,8 +132,11 @@ def natural_units(system: System, measurements: Sequence[Measurement]) -> Units:
             known[measurement.field] = measurement.summary.n >= least
     constant = system.basis.constant()
     offset = None if constant is None else np.outer(means, constant).ravel()
-    if system.fields == len(measurements) == 1:
+    if system.fields == len(measurements) == 1 and measurements[0].field is not None:
         return Units(offset)
+    for measurement in measurements:
+        if measurement.field is None and measurement.summary.n and not known.all():
+            _felt(system, measurement, sizes, known)
     known[0] |= not known.any()
     _balance(system, offset, sizes, known)
     readings = np.array([m.summary.size if m.field is None else sizes[m.field] for m in measurements])

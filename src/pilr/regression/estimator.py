@@ -13,18 +13,21 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from pilr import _checks, report
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
-from pilr.bases.points import as_matrix, count_of
+from pilr.bases.points import Points, as_matrix, count_of
+from pilr.discrete.observed import Quantity, field_of, term_of
+from pilr.equation import Integral
 from pilr.inference import checks, diagnosis
 from pilr.inference.fitting import Fit, Fitter, Settings
-from pilr.inference.measurements import Readings, field_measurements
+from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.posterior import Posterior
 from pilr.inference.radius import within_radius
 from pilr.inference.room import require_room
 from pilr.inference.tuning import Candidates, highest_order
 from pilr.linalg.newton import Status
 from pilr.linalg.solver import FAMILIES
+from pilr.regression.observing import columns_of, quantity_of
 from pilr.regression.progress import progress
-from pilr.regression.reading import read
+from pilr.regression.reading import points_for, read, read_points
 from pilr.regression.validation import Contest, splits_of, validation_errors
 from pilr.variety import Variety
 
@@ -40,6 +43,8 @@ LEAST_RADIUS = 1e-150
 #: `predict` tabulates this many points at a time on a local basis, and this many entries on a global one (32 MB).
 LOCAL_POINTS = 2**18
 GLOBAL_ENTRIES = 2**22
+#: An integral has many points of its own, so no more than this many are taken at a time.
+INTEGRALS = 2**10
 
 
 def _listed(value: Any, name: str, read: Callable[[Any, str], Any]) -> list[Any] | None:
@@ -77,6 +82,10 @@ class PILR(RegressorMixin, BaseEstimator):
     Parameters
     ----------
     variety : Variety
+    observe : dict, optional
+        What the columns of y are, by name: expressions such as "-k*u_x", or Integrals. By default they are the fields.
+    noise : str or dict
+        "gaussian", "lognormal", "poisson", "robust" (Student's t) or "ar1"; or a dict of those by column.
     xi, nu : "auto", number or list
         Numbers rescale nothing; `nu=np.inf` holds the equation exactly. Lists are candidates, and form a product.
         "auto" does not depend on units. It takes xi by marginal likelihood, and nu infinite unless the data clearly
@@ -123,10 +132,15 @@ class PILR(RegressorMixin, BaseEstimator):
     k = 0.70, u(1) = 1.49
     """
 
+    observe: Any = None  # a pickle of pilr 0.1.0 has neither
+    noise: Any = "gaussian"
+
     def __init__(
         self,
         variety: Variety,
         *,
+        observe: Any = None,
+        noise: Any = "gaussian",
         xi: Any = "auto",
         nu: Any = "auto",
         smoothness: Any = "auto",
@@ -142,6 +156,8 @@ class PILR(RegressorMixin, BaseEstimator):
         verbose: bool | str = "auto",
     ) -> None:
         self.variety = variety
+        self.observe = observe
+        self.noise = noise
         self.xi = xi
         self.nu = nu
         self.smoothness = smoothness
@@ -187,6 +203,8 @@ class PILR(RegressorMixin, BaseEstimator):
                 )
             if self.variety.system.unknowns.size or self.radius is not None:
                 raise ValueError("solver='adam' takes neither unknowns nor a radius; use solver='auto'")
+            if self.observe is not None or self.noise != "gaussian":
+                raise ValueError("solver='adam' fits fields with Gaussian noise; use solver='auto'")
         elif self.solver_options:
             raise ValueError(f"solver_options {list(self.solver_options)} are for solver='adam'; this solver has none")
         return Settings(
@@ -197,16 +215,19 @@ class PILR(RegressorMixin, BaseEstimator):
             None if self.radius is None else _checks.number(self.radius, "radius", least=LEAST_RADIUS, allow_inf=True),
         )
 
+    def _stated_columns(self) -> list[Column]:
+        return columns_of(self.variety.system, self.observe, self.noise)
+
     def _fitter(self, data: Readings, request: Candidates, settings: Settings, tick: Callable[[], object]) -> Fitter:
         if settings.solver != "adam":
             require_room(self.variety.system, request)
-        measurements = field_measurements(self.variety.basis, data)
+        measurements = measurements_of(self.variety.system, self._stated_columns(), data)
         uses = 1 if request.is_fixed else math.inf  # likelihoods need every decomposition, so the fit gets them free
         return Fitter.of(self.variety.system, measurements, settings, request.xi is None, uses, tick)
 
     @report.stage("validation")
-    def _validated(self, fitter: Fitter, data: Readings, request: Candidates) -> tuple[Fit, dict[str, Array]]:
-        splits = splits_of(self.cv, data, self.random_state)
+    def _validated(self, fitter: Fitter, data: Readings, request: Candidates, groups: Any) -> tuple[Fit, dict[str, Array]]:
+        splits = splits_of(self.cv, data, self.random_state, groups)
         listed = request.product()
         tuned = None
         if request.xi is None or request.nu is None:
@@ -215,24 +236,25 @@ class PILR(RegressorMixin, BaseEstimator):
             xi = request.xi or [likeliest.xi * factor for factor in ([1] if tuned.is_classical else AROUND)]
             around = Candidates(xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order])
             listed = [likeliest._replace(xi=one.xi, nu=one.nu, order=one.order) for one in around.product()]
-        contest = Contest(self.variety.system, data, listed, fitter.settings, fitter.natural)
+        contest = Contest(self.variety.system, self._stated_columns(), data, listed, fitter.settings, fitter.natural)
         errors = validation_errors(contest, splits, self.n_jobs, fitter.tick)
         held_out = None
         if not self.refit:
-            held_out = field_measurements(self.variety.basis, data.take(splits[0][1]))
+            held_out = contest.measurements(splits[0][1])
             fitter = contest.fitter(splits[0][0])
         names = ("xi", "nu", "smoothness")
         results = {name: np.array([hyper[k] for hyper in listed]) for k, name in enumerate(names)}
         if tuned and tuned.is_classical and self.refit:
             return tuned, results | {"error": errors}
-        fit = fitter.given(listed[int(errors.argmin())], held_out=held_out)
+        fit = fitter.followed(fitter.given(listed[int(errors.argmin())], held_out=held_out))
         fit = fit._replace(is_classical=tuned.is_classical, is_relaxed=tuned.is_relaxed) if tuned else fit
         return fit, results | {"error": errors}
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "PILR":
-        """Fit y, shape (n,) or (n, fields), at the points X, shape (n, axes). NaN in y means not observed.
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "PILR":
+        """Fit y, shape (n,) or (n, columns), at the points X, shape (n, axes). NaN in y means not observed.
 
-        A DataFrame is matched by the names of its columns. Weights are inverse variances, up to a factor.
+        A DataFrame is matched by the names of its columns. Weights are inverse variances, up to a factor. `groups` go
+        to `cv`.
 
         Returns the estimator itself.
         """
@@ -241,12 +263,12 @@ class PILR(RegressorMixin, BaseEstimator):
             with report.stage("reading"):
                 request = self._candidates()
                 settings = self._settings(request)
-                data = read(self.variety, X, y, sample_weight)
+                data = read(self.variety, X, y, sample_weight, self._stated_columns())
             with progress(self.verbose) as tick:
                 with report.stage("reading"):
                     fitter = self._fitter(data, request, settings, tick)
                 fit, results = (
-                    (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request)
+                    (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request, groups)
                 )
                 xi = 0.0 if fit.is_classical else fit.posterior.hyper.xi  # a radius may add to it
                 free = fit
@@ -283,6 +305,7 @@ class PILR(RegressorMixin, BaseEstimator):
         cv_results: dict[str, Array] | None,
     ) -> None:
         self._variety = variety
+        self._columns = self._stated_columns()
         self._posterior = posterior
         self.coef_ = posterior.estimate.w
         self.xi_ = xi
@@ -299,52 +322,90 @@ class PILR(RegressorMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "coef_" in state and "_columns" not in state:
+            self._columns = columns_of(self._variety.system, None, "gaussian")
         if "coef_" in state and "report_" not in state:
             self.report_ = report.Report.unrecorded(self.solver_, self.n_iter_)
 
-    @property
-    def _fitted(self) -> Posterior:
+    def _require_fitted(self) -> None:
         if "_posterior" not in self.__dict__:
             raise NotFittedError("this PILR is not fitted yet; call fit(X, y) first")
+
+    @property
+    def _fitted(self) -> Posterior:
+        self._require_fitted()
         return self._posterior
 
-    def predict(self, X: Any, return_std: bool = False, derivative: Any = None) -> Any:
-        """The fitted function at X, shape (n,) or (n, fields), or a derivative such as "xx" or {"x": 2}.
+    def _quantities(self, quantity: Any) -> list[Quantity]:
+        named = {column.name: column.quantity for column in self._columns}
+        if quantity is None:
+            return list(named.values())
+        return [named[quantity] if isinstance(quantity, str) and quantity in named else quantity_of(quantity, "quantity")]
 
-        With `return_std` it returns a pair: that, and its standard deviation, which leaves out the noise of a new
+    def _fields_at(self, points: Points, orders: dict[str, int], with_std: bool) -> Array:
+        basis = self._variety.basis
+        table = as_matrix(basis.table(points, orders))
+        mean = table @ self.coef_.reshape(-1, basis.size).T
+        return np.array([mean, self._fitted.std(table)]) if with_std else mean[None]
+
+    def _quantity_at(self, quantity: Quantity, points: Points, orders: dict[str, int], with_std: bool) -> Array:
+        for axis, order in orders.items():
+            if isinstance(quantity, Integral):
+                raise ValueError("an Integral takes no derivative; write that inside it, as in Integral('u_t', 'x')")
+            quantity = f"diff({quantity}, {axis}, {order})"
+        term = term_of(self._variety.system, quantity, points_for(self._variety, points, quantity))
+        return self._fitted.predicted(term, with_std)
+
+    def _predicted(self, quantities: list[Quantity], points: Points, orders: dict[str, int], with_std: bool) -> Array:
+        """The mean and perhaps the standard deviation, shape (1 or 2, points, quantities)."""
+        basis = self._variety.basis
+        fields = [field_of(self._variety.system, quantity) for quantity in quantities]
+        out = np.empty((1 + with_std, count_of(points), len(quantities)))
+        step = LOCAL_POINTS if basis.is_local else GLOBAL_ENTRIES // basis.size + 1
+        step = min(step, INTEGRALS) if any(isinstance(quantity, Integral) for quantity in quantities) else step
+        for a in range(0, count_of(points), step):
+            some = {axis: x[a : a + step] for axis, x in points.items()}
+            if None not in fields:
+                out[:, a : a + step] = self._fields_at(some, orders, with_std)[:, :, fields]
+                continue
+            for k, quantity in enumerate(quantities):
+                out[:, a : a + step, k] = self._quantity_at(quantity, some, orders, with_std)
+        return out
+
+    def predict(self, X: Any, return_std: bool = False, derivative: Any = None, quantity: Any = None) -> Any:
+        """The fitted columns of y at X, shape (n,) or (n, columns), or a derivative such as "xx" or {"x": 2}.
+
+        `quantity` asks for one thing instead: a name in `observe`, a field, an expression or an Integral. With
+        `return_std` it returns a pair: that, and its standard deviation, which leaves out the noise of a new
         observation.
         """
-        posterior = self._fitted
-        basis = self._variety.basis
-        fields = len(self._variety.fields)
-        points = basis.read(X)
-        orders = basis.orders(derivative)
-        out = np.empty((1 + return_std, count_of(points), fields))
-        step = LOCAL_POINTS if basis.is_local else GLOBAL_ENTRIES // basis.size + 1
-        for a in range(0, count_of(points), step):
-            table = as_matrix(basis.table({axis: x[a : a + step] for axis, x in points.items()}, orders))
-            out[0, a : a + step] = table @ self.coef_.reshape(fields, -1).T
-            if return_std:
-                out[1, a : a + step] = posterior.std(table)
-        out = out[:, :, 0] if fields == 1 else out
+        self._require_fitted()
+        quantities = self._quantities(quantity)
+        points = read_points(self._variety, X, quantities)
+        out = self._predicted(quantities, points, self._variety.basis.orders(derivative), return_std)
+        out = out[:, :, 0] if len(quantities) == 1 else out
         return (out[0], out[1]) if return_std else out[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R^2 on the observed values, averaged over the fields that have any."""
+        """R^2 on the observed values, averaged over the columns that have any."""
         from sklearn.metrics import r2_score  # slow to import
 
-        fields = self._fitted.objective.system.fields
-        data = read(self._variety, X, y, sample_weight)
-        parts = {k: part for k in range(fields) if len((part := data.of_column(k)).columns[0])}
-        predicted = {k: self.predict(part.points).reshape(-1, fields)[:, k] for k, part in parts.items()}
-        return float(
-            np.mean([r2_score(part.columns[0], predicted[k], sample_weight=part.weights) for k, part in parts.items()])
-        )
+        self._require_fitted()
+        data = read(self._variety, X, y, sample_weight, [column._replace(noise="gaussian") for column in self._columns])
+        scores = []
+        for k, column in enumerate(self._columns):
+            if len((part := data.of_column(k)).columns[0]):
+                predicted = self._predicted([column.quantity], part.points, {}, False).ravel()
+                scores.append(r2_score(part.columns[0], predicted, sample_weight=part.weights))
+        return float(np.mean(scores))
 
     @property
     def noise_(self) -> Any:
-        """The standard deviation of the noise; in a system, an array with one for each field."""
-        noise = self._fitted.noise
+        """The standard deviation of the noise, or an array with one for each column of y.
+
+        Under lognormal noise it is that of the logarithm, and under Poisson noise a multiple of the mean's root.
+        """
+        noise = self._fitted.noise * [one.noise.unit for one in self._fitted.objective.measurements]
         return float(noise[0]) if len(noise) == 1 else noise
 
     @property

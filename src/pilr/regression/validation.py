@@ -12,7 +12,7 @@ from pilr import _checks, report
 from pilr._types import Array, Seed
 from pilr.discrete.system import System
 from pilr.inference.fitting import Fitter, Settings
-from pilr.inference.measurements import Readings, field_measurements
+from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
 from pilr.inference.objective import Hyperparameters, Objective
 from pilr.inference.radius import within_radius
 
@@ -22,12 +22,12 @@ SEEDS = 2**31
 Split = tuple[Array, Array]
 
 
-def splits_of(cv: Any, data: Readings, random_state: Seed) -> list[Split]:
+def splits_of(cv: Any, data: Readings, random_state: Seed, groups: Any = None) -> list[Split]:
     from sklearn.model_selection import KFold, check_cv  # slow to import
 
     if isinstance(cv, Integral) and random_state is not None:
         cv = KFold(cv, shuffle=True, random_state=int(_checks.generator(random_state).integers(SEEDS)))
-    splits = list(check_cv(cv).split(np.column_stack(list(data.points.values())), data.columns[0]))
+    splits = list(check_cv(cv).split(np.column_stack(list(data.points.values())), data.columns[0], groups))
     if not splits:
         raise ValueError(
             f"cv={cv!r} gives no splits; pass a number of folds, a splitter, or a list of (train, test) indices"
@@ -39,27 +39,30 @@ class Contest(NamedTuple):
     """What every fold shares. `natural` is as in Fitter."""
 
     system: System
+    columns: Sequence[Column]
     data: Readings
     listed: Sequence[Hyperparameters]
     settings: Settings
     natural: bool
 
+    def measurements(self, rows: Any) -> list[Measurement]:
+        return measurements_of(self.system, self.columns, self.data.take(rows))
+
     def fitter(self, rows: Any) -> Fitter:
         """For some rows of the data."""
-        measurements = field_measurements(self.system.basis, self.data.take(rows))
-        return Fitter.of(self.system, measurements, self.settings, self.natural, len(self.listed))
+        return Fitter.of(self.system, self.measurements(rows), self.settings, self.natural, len(self.listed))
 
     def errors(self, split: Split, part: slice) -> tuple[list[float], list[str]]:
         """The validation errors of some candidates, and the warnings, which another process would otherwise keep."""
         fitter = self.fitter(split[0])
         units = fitter.objective.units._replace(offset=None)
-        test = Objective(self.system, field_measurements(self.system.basis, self.data.take(split[1])), units)
+        test = Objective(self.system, self.measurements(split[1]), units)
         with report.recording() as account:
             fits = (
-                within_radius(fitter, fitter.given(hyper, held_out=test.measurements)) for hyper in self.listed[part]
+                within_radius(fitter, fitter.followed(fitter.given(hyper, held_out=test.measurements))) for hyper in self.listed[part]
             )
             estimates = (fit.posterior.estimate for fit in fits)
-            return [test.misfit(units.to_v(w), theta) for w, theta, _ in estimates], account.warnings
+            return [test.misfit(units.to_v(w), theta) - test.prior_misfit(theta) for w, theta, _ in estimates], account.warnings
 
 
 def validation_errors(

@@ -16,7 +16,7 @@ from pilr._types import Array
 from pilr.bases import Axis, BSpline, Chebyshev, Exponential, Fourier, Functions, Grid, Indicator, RandomFeatures
 from pilr.bases.base import Product, Sum
 from pilr.discrete.known import Expansion
-from pilr.equation import Condition, Equation, Unknown, UnknownField
+from pilr.equation import Condition, Equation, Integral, Unknown, UnknownField
 from pilr.linalg.matrices import checked
 from pilr.trials import Collocation, Weak
 
@@ -83,7 +83,8 @@ _TYPES = {
     "Weak": _Type(Weak, Weak, "basis"),
     "Equation": _Type(Equation, Equation, "text params fields", {"text": lambda equation: equation.texts}),
     "Condition": _Type(Condition, _condition, "text on where"),
-    "Unknown": _Type(Unknown, Unknown, "start bounds"),
+    "Unknown": _Type(Unknown, Unknown, "start bounds std"),
+    "Integral": _Type(Integral, Integral, "text over window"),
     "UnknownField": _Type(UnknownField, UnknownField, "basis start bounds"),
     "Expansion": _Type(Expansion, Expansion, "basis coefficients"),
     "csr_array": _Type(sp.csr_array, _csr, "data indices indptr shape"),

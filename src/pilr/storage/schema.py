@@ -13,17 +13,19 @@ from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.modes import mode_counts
+from pilr.discrete.observed import field_of, term_of
 from pilr.discrete.quantities import FieldRows
 from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement
 from pilr.equation import Condition
-from pilr.inference.measurements import Measurement, Summary
-from pilr.inference.noise import Gaussian
+from pilr.inference.measurements import Column, Measurement, Summary, places_of
+from pilr.inference.noise import ADAPTIVE, Adaptive, Gaussian
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.units import Units
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR
+from pilr.regression.observing import columns_of
 from pilr.report import Report, Stage
 from pilr.trials import Collocation
 from pilr.variety import Variety
@@ -70,12 +72,15 @@ def _problem(variety: Variety, w: Array) -> Fields:
 
 def _measurement(measurement: Measurement) -> Fields:
     term, values, noise, summary = measurement[:4]
-    assert isinstance(term, FieldRows) and isinstance(noise, Gaussian)
-    return {
-        "field": term.field,
-        "matrix": term.matrix,
+    assert isinstance(noise, Gaussian | Adaptive)
+    if isinstance(term, FieldRows) and isinstance(noise, Gaussian):
+        own = {"field": term.field, "matrix": term.matrix, "weights": noise.factors}
+    else:
+        assert measurement.witness is not None
+        own = {"points": measurement.witness[0], "weights": noise.given if isinstance(noise, Adaptive) else noise.factors}
+        own["working"] = {name: getattr(noise, name) for name in getattr(noise, "STATE", ())}
+    return own | {
         "values": values,
-        "weights": noise.factors,
         "count": summary.n,
         "mean": summary.mean,
         "spread": summary.spread,
@@ -107,6 +112,10 @@ def describe(model: PILR) -> Fields:
     units = objective.units
     hyper = posterior.hyper
     options = {name: value for name, value in model.get_params(deep=False).items() if name != "variety"}
+    is_plain = [column.quantity for column in model._columns] == list(model._variety.fields) and model.observe is None
+    options["observe"] = None if is_plain else {column.name: column.quantity for column in model._columns}
+    noises = {column.name: column.noise for column in model._columns}
+    options["noise"] = noises if len({*noises.values()}) > 1 else model._columns[0].noise
     options |= {name: None for name in ("cv", "random_state") if not isinstance(options[name], Integral)}
     return {
         "problem": _problem(model._variety, model.coef_),
@@ -117,6 +126,7 @@ def describe(model: PILR) -> Fields:
             "field_scales": units.field_scales,
             "reading_scales": units.reading_scales,
             "trust": units.trust,
+            "row_noise": units.row_noise,
         },
         "fit": {
             "xi": model.xi_,
@@ -156,19 +166,37 @@ def _read_problem(fields: Fields) -> Variety:
     return Variety._under(statement, Rules.only(*fields["rules"]), fields["rows"])
 
 
-def _read_measurement(fields: Fields, variety: Variety) -> Measurement:
+def _read_quantity(fields: Fields, variety: Variety, column: Column, values: Array, summary: Summary) -> Measurement:
+    what = "its observations"
+    system = variety.system
+    points = variety.basis.read({axis: _array(x, what, len(values)) for axis, x in fields["points"].items()})
+    weights = _array(fields["weights"], what, len(values))
+    noise: Gaussian | Adaptive = Gaussian(weights)
+    if kind := ADAPTIVE.get(column.noise):
+        noise = kind(weights, values, places_of(system, points))
+        for name in kind.STATE:
+            setattr(noise, name, _array(fields["working"][name], what, *np.shape(getattr(noise, name)))[()])
+    field = field_of(system, column.quantity)
+    quantity = column.quantity if field is None else None
+    one = Measurement(term_of(system, column.quantity, points), values, noise, summary, field, None, quantity)
+    return one._replace(witness=(points, one))
+
+
+def _read_measurement(fields: Fields, variety: Variety, column: Column) -> Measurement:
     what = "its observations"
     values = _array(fields["values"], what, None)
-    matrix = fields["matrix"] if sp.issparse(fields["matrix"]) else _checks.real_array(fields["matrix"], what)
-    field = _checks.count(fields["field"], f"the field of {what}", least=0)
-    if matrix.shape != (len(values), variety.basis.size) or field >= len(variety.fields):
-        raise ValueError(f"{what} do not match its variety")
     summary = Summary(
         _checks.count(fields["count"], f"the number of {what}", least=min(len(values), 1)),
         _checks.number(fields["mean"], f"the mean of {what}"),
         _checks.number(fields["spread"], f"the spread of {what}", 0),
         _checks.number(fields["share"], f"the weight of {what}", 0),
     )
+    if "points" in fields:
+        return _read_quantity(fields, variety, column, values, summary)
+    matrix = fields["matrix"] if sp.issparse(fields["matrix"]) else _checks.real_array(fields["matrix"], what)
+    field = _checks.count(fields["field"], f"the field of {what}", least=0)
+    if matrix.shape != (len(values), variety.basis.size) or field >= len(variety.fields):
+        raise ValueError(f"{what} do not match its variety")
     noise = Gaussian(_optional(fields["weights"], what, len(values)))
     return Measurement(FieldRows(matrix, field, len(variety.fields)), values, noise, summary, field)
 
@@ -197,7 +225,11 @@ def _read_report(fields: Fields) -> Report:
 def rebuild(fields: Fields) -> PILR:
     """The model that `describe` gave these fields for. They come from a file, so each is checked."""
     variety = _read_problem(fields["problem"])
-    measurements = [_read_measurement(one, variety) for one in fields["measurements"]]
+    model = PILR(variety, **fields["options"])
+    columns = columns_of(variety.system, model.observe, model.noise)
+    measurements = [
+        _read_measurement(one, variety, column) for one, column in zip(fields["measurements"], columns, strict=True)
+    ]
     if not any(m.summary.n and m.summary.share for m in measurements):
         raise ValueError("it holds no observations")
     lengths = {
@@ -207,8 +239,9 @@ def rebuild(fields: Fields) -> PILR:
         "trust": len(measurements),
     }
     units = Units(*(_optional(fields["units"][name], "its units", length) for name, length in lengths.items()))
-    if any(factors is not None and factors.min() <= 0 for factors in units[1:]):
+    if any(factors is not None and factors.min() <= 0 for factors in (units.field_scales, units.reading_scales, units.trust)):
         raise ValueError("its units are not positive")
+    units = units._replace(row_noise=_checks.number(fields["units"].get("row_noise", 0), "its noise", 0))
     fit = fields["fit"]
     hyper = Hyperparameters(
         _checks.number(fit["xi_with_radius"], "xi", 0),
@@ -218,7 +251,7 @@ def rebuild(fields: Fields) -> PILR:
         bool(fit["marginal"]),
     )
     objective = Objective(variety.system, measurements, units, _checks.choice(fit["solver_asked"], "solver", FAMILIES))
-    if fit["modes"] is not None and not mode_counts(variety.system):
+    if fit["modes"] is not None and not mode_counts(variety.system, hyper.nu < np.inf):
         raise ValueError("its modes do not match its variety")
     posterior = Posterior(
         objective.changed(modes=fit["modes"] and _checks.count(fit["modes"], "its modes")),
@@ -226,7 +259,6 @@ def rebuild(fields: Fields) -> PILR:
         _read_estimate(fit["estimate"], variety),
         fit["linearised_at"] and _read_estimate(fit["linearised_at"], variety),
     )
-    model = PILR(variety, **fields["options"])
     xi = _checks.number(fit["xi"], "xi", 0)
     report = _read_report(fields["report"])
     model._adopt(variety, posterior, xi, str(fit["solver"]), bool(fit["converged"]), report, fields["cv_results"])

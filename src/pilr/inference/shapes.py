@@ -1,0 +1,49 @@
+"""Whether residuals have the shape of Gaussian noise: no wild ones, and no growth with the level."""
+
+import math
+
+import numpy as np
+import scipy.special
+
+from pilr._types import Array
+from pilr.inference.noise import Correlated, Gaussian, Noise
+from pilr.inference.posterior import Posterior
+
+#: The tests need this many degrees of freedom in a measurement.
+LEAST_FREEDOM = 30
+#: A residual is wild from this many robust standard deviations on, which are that multiple of the median deviation.
+WILD = 10
+PER_MEDIAN = 1 / scipy.special.ndtri(3 / 4)
+#: The noise grows with the level if the ranks of the two correlate by this many standard errors, and its size in the
+#: upper third of the levels is that many times its size in the lower.
+GROWS = 4
+WIDER = 3
+
+
+def _flaw(residuals: Array, predicted: Array, values: Array, noise: Noise) -> str | None:
+    sizes = np.abs(residuals - np.median(residuals))
+    order = predicted.argsort()
+    low, _, high = (np.median(part) for part in np.array_split(sizes[order], 3))
+    agreement = np.corrcoef(np.arange(len(order)), sizes[order].argsort().argsort())[0, 1]
+    if isinstance(noise, Gaussian) and values.min() >= 0 and high > WIDER * low and agreement * len(order) ** 0.5 > GROWS:
+        option = "'poisson' for counts, or 'lognormal'" if (values == np.rint(values)).all() else "'lognormal'"
+        return f"the residuals grow with the fitted value, so the error bars mislead. Give noise={option}"
+    if count := np.count_nonzero(sizes > WILD * PER_MEDIAN * max(np.median(sizes), low, high)):
+        return (
+            f"{count} of {len(values)} residuals are over {WILD} times the typical one, and may drag the fit. Check "
+            "those readings, or give noise='robust'"
+        )
+    return None
+
+
+def misshapen(posterior: Posterior) -> str | None:
+    """A warning for the first measurement with such a flaw."""
+    objective = posterior.objective
+    w, theta, _ = posterior.estimate
+    for _, one in filter(None, (measurement.witness for measurement in objective.measurements)):
+        if len(one.values) > LEAST_FREEDOM and isinstance(one.noise, Gaussian | Correlated):
+            predicted = one.term.at(objective.system.unknowns, theta).value(w)
+            flaw = _flaw(one.noise.residuals(predicted, one.values), predicted, one.values, one.noise)
+            if flaw and math.floor(objective.n - posterior.freedoms.sum()) >= LEAST_FREEDOM:
+                return flaw
+    return None
