@@ -5,12 +5,12 @@ children and the other aborts on concurrent calls.
 """
 
 import functools
+import numbers
 import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from numbers import Integral
 from typing import Any
 
 _chosen: int | None = None
@@ -25,7 +25,7 @@ _UNCHANGED = nullcontext()
 def set_threads(n: int | None) -> None:
     """Use at most `n` threads in every kernel. None restores the default."""
     global _chosen, _pool
-    if n is not None and (not isinstance(n, Integral) or n < 1):
+    if n is not None and (not isinstance(n, numbers.Integral) or n < 1):
         raise ValueError(f"set_threads takes a positive integer or None, got {n!r}")
     with _lock:
         _chosen = None if n is None else int(n)

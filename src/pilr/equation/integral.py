@@ -11,8 +11,8 @@ from pilr.equation.statement import identifier
 class Integral:
     """The integral of an expression along the axes that it is `over`.
 
-    Without a `window` it spans each of them, and those coordinates of a reading are ignored. With one, the first of them
-    spans that length up to the reading.
+    Without a `window` it spans each of them, and those coordinates of a reading are ignored. With one, the first of
+    them spans that length up to the reading.
 
     >>> Integral("beta*S*I", over="t", window=1)
     Integral('beta*S*I', over=['t'], window=1)

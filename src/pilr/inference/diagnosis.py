@@ -151,7 +151,11 @@ def _is_clearly_fine(posterior: Posterior) -> bool:
     objective = posterior.objective
     grid = objective.system.basis
     assert isinstance(grid, Grid)
-    if not objective.is_linear or grid.mask is not None or any(one.field is None or one.noise.name != "gaussian" for one in objective.measurements):
+    if (
+        not objective.is_linear
+        or grid.mask is not None
+        or any(one.field is None or one.noise.name != "gaussian" for one in objective.measurements)
+    ):
         return False
     errors = rough_error(objective.system, posterior.estimate.w)
     weighted = (

@@ -187,7 +187,9 @@ class Correlated(Adaptive):
         super().__init__(given, values, places)
         _, place, counts = np.unique(places, axis=0, return_inverse=True, return_counts=True)
         repeat = np.empty(len(values))
-        repeat[np.argsort(place.ravel(), kind="stable")] = np.arange(len(values)) - (counts.cumsum() - counts).repeat(counts)
+        repeat[np.argsort(place.ravel(), kind="stable")] = np.arange(len(values)) - (counts.cumsum() - counts).repeat(
+            counts
+        )
         sensors = np.column_stack([places[:, 1:], repeat])
         order = np.lexsort([places[:, 0], *sensors.T])
         is_linked = (sensors[order[1:]] == sensors[order[:-1]]).all(axis=1)

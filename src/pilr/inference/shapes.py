@@ -25,7 +25,12 @@ def _flaw(residuals: Array, predicted: Array, values: Array, noise: Noise) -> st
     order = predicted.argsort()
     low, _, high = (np.median(part) for part in np.array_split(sizes[order], 3))
     agreement = np.corrcoef(np.arange(len(order)), sizes[order].argsort().argsort())[0, 1]
-    if isinstance(noise, Gaussian) and values.min() >= 0 and high > WIDER * low and agreement * len(order) ** 0.5 > GROWS:
+    if (
+        isinstance(noise, Gaussian)
+        and values.min() >= 0
+        and high > WIDER * low
+        and agreement * len(order) ** 0.5 > GROWS
+    ):
         option = "'poisson' for counts, or 'lognormal'" if (values == np.rint(values)).all() else "'lognormal'"
         return f"the residuals grow with the fitted value, so the error bars mislead. Give noise={option}"
     if count := np.count_nonzero(sizes > WILD * PER_MEDIAN * max(np.median(sizes), low, high)):

@@ -120,9 +120,10 @@ class Ladder(NamedTuple):
         before: _Trial | None = None
         for modes in self.counts:
             if (problem := self.problem(cut := self.objective.changed(modes=modes))) is None:
-                if before is None:
-                    yield Rung(cut)
-                break
+                if before is not None or (not self.is_exact and modes > self.counts[0]):
+                    break
+                yield Rung(cut)
+                continue
             if (scored := tune(problem, before.rung.hyper if before else None)) is None:
                 return
             trial = _tried(problem, scored)

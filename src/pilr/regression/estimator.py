@@ -226,7 +226,9 @@ class PILR(RegressorMixin, BaseEstimator):
         return Fitter.of(self.variety.system, measurements, settings, request.xi is None, uses, tick)
 
     @report.stage("validation")
-    def _validated(self, fitter: Fitter, data: Readings, request: Candidates, groups: Any) -> tuple[Fit, dict[str, Array]]:
+    def _validated(
+        self, fitter: Fitter, data: Readings, request: Candidates, groups: Any
+    ) -> tuple[Fit, dict[str, Array]]:
         splits = splits_of(self.cv, data, self.random_state, groups)
         listed = request.product()
         tuned = None
@@ -340,7 +342,9 @@ class PILR(RegressorMixin, BaseEstimator):
         named = {column.name: column.quantity for column in self._columns}
         if quantity is None:
             return list(named.values())
-        return [named[quantity] if isinstance(quantity, str) and quantity in named else quantity_of(quantity, "quantity")]
+        return [
+            named[quantity] if isinstance(quantity, str) and quantity in named else quantity_of(quantity, "quantity")
+        ]
 
     def _fields_at(self, points: Points, orders: dict[str, int], with_std: bool) -> Array:
         basis = self._variety.basis
@@ -366,7 +370,7 @@ class PILR(RegressorMixin, BaseEstimator):
         for a in range(0, count_of(points), step):
             some = {axis: x[a : a + step] for axis, x in points.items()}
             if None not in fields:
-                out[:, a : a + step] = self._fields_at(some, orders, with_std)[:, :, fields]
+                out[:, a : a + step] = self._fields_at(some, orders, with_std)[:, :, np.array(fields)]
                 continue
             for k, quantity in enumerate(quantities):
                 out[:, a : a + step, k] = self._quantity_at(quantity, some, orders, with_std)

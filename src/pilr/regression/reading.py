@@ -107,6 +107,7 @@ def read(variety: Variety, X: Any, y: Any, sample_weight: Any, columns: Sequence
             is_refused, remedy = ADAPTIVE[column.noise].refused(values)
             if (rows := np.flatnonzero(is_refused & (True if weights is None else weights > 0))).size:
                 raise ValueError(
-                    f"{column.name!r} is {values[rows[0]]:g} in row {rows[0]} of y ({rows.size} such rows), and {remedy}"
+                    f"{column.name!r} is {values[rows[0]]:g} in row {rows[0]} of y ({rows.size} such rows), "
+                    f"and {remedy}"
                 )
     return Readings(filled, targets, weights)

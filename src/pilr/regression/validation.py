@@ -59,10 +59,13 @@ class Contest(NamedTuple):
         test = Objective(self.system, self.measurements(split[1]), units)
         with report.recording() as account:
             fits = (
-                within_radius(fitter, fitter.followed(fitter.given(hyper, held_out=test.measurements))) for hyper in self.listed[part]
+                within_radius(fitter, fitter.followed(fitter.given(hyper, held_out=test.measurements)))
+                for hyper in self.listed[part]
             )
             estimates = (fit.posterior.estimate for fit in fits)
-            return [test.misfit(units.to_v(w), theta) - test.prior_misfit(theta) for w, theta, _ in estimates], account.warnings
+            return [
+                test.misfit(units.to_v(w), theta) - test.prior_misfit(theta) for w, theta, _ in estimates
+            ], account.warnings
 
 
 def validation_errors(

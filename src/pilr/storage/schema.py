@@ -77,7 +77,10 @@ def _measurement(measurement: Measurement) -> Fields:
         own = {"field": term.field, "matrix": term.matrix, "weights": noise.factors}
     else:
         assert measurement.witness is not None
-        own = {"points": measurement.witness[0], "weights": noise.given if isinstance(noise, Adaptive) else noise.factors}
+        own = {
+            "points": measurement.witness[0],
+            "weights": noise.given if isinstance(noise, Adaptive) else noise.factors,
+        }
         own["working"] = {name: getattr(noise, name) for name in getattr(noise, "STATE", ())}
     return own | {
         "values": values,
@@ -238,8 +241,12 @@ def rebuild(fields: Fields) -> PILR:
         "reading_scales": len(measurements),
         "trust": len(measurements),
     }
-    units = Units(*(_optional(fields["units"][name], "its units", length) for name, length in lengths.items()))
-    if any(factors is not None and factors.min() <= 0 for factors in (units.field_scales, units.reading_scales, units.trust)):
+    arrays: Fields = {name: _optional(fields["units"][name], "its units", size) for name, size in lengths.items()}
+    units = Units(**arrays)
+    if any(
+        factors is not None and factors.min() <= 0
+        for factors in (units.field_scales, units.reading_scales, units.trust)
+    ):
         raise ValueError("its units are not positive")
     units = units._replace(row_noise=_checks.number(fields["units"].get("row_noise", 0), "its noise", 0))
     fit = fields["fit"]
