@@ -92,6 +92,7 @@ def _contradiction(posterior: Posterior) -> str | None:
         worst.score > bar
         and posterior.problem.system.size
         and posterior.hyper.nu
+        and not posterior.objective.has_priors  # another factor would only get around them
         and _chance_of_terms(posterior) < FALSE_ALARMS
     ):
         evidence = "other factors on its terms would fit much better"

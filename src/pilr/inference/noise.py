@@ -19,10 +19,14 @@ from pilr.linalg.matrices import csr, scaled
 #: A working mean is at least this share of its reading under lognormal noise, and at least that many counts.
 LEAST_SHARE = 0.01
 LEAST_COUNT = 1e-3
+#: Before any fit, the variance of a count is taken as itself plus this share of their mean, or plus 1.
+FIRST_SHARE = 0.1
 #: Student's t has so many degrees of freedom. It bears one wild reading in five, and loses a tenth on Gaussian noise.
 DEGREES = 4
 #: Its scale takes this many steps of expectation and maximisation, from the median residual.
 SCALE_STEPS = 30
+#: The working residuals are stretched by no more than this, under which the turns still converge.
+MOST_STRETCH = 1.5
 #: Before any fit, a reading is compared with the median of this many of the nearest, itself included.
 NEAREST = 7
 #: Residuals under this share of the readings' spread are rounding.
@@ -135,7 +139,7 @@ class Poisson(Adaptive):
 
     def __init__(self, given: Array, values: Array, places: Array) -> None:
         super().__init__(given, values, places)
-        self._weigh(1 / (values + max(values.mean() / 10, 1)), values)
+        self._weigh(1 / (values + max(FIRST_SHARE * values.mean(), 1)), values)
 
     def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
         self._weigh(1 / np.maximum(np.abs(predicted), np.maximum(LEAST_SHARE * values, LEAST_COUNT)), values)
@@ -156,7 +160,8 @@ class Robust(Adaptive):
         super().__init__(given, values, places)
         near = KDTree(places).query(places, [*range(1, min(NEAREST, len(values)) + 1)])[1]
         medians = np.median(values[near], axis=1)
-        scale = float(np.median(np.abs(np.diff(np.sort(values[near]))[:, 1:-1].sum(axis=1)))) or np.ptp(medians)
+        inner_ranges = np.diff(np.sort(values[near]))[:, 1:-1].sum(axis=1)
+        scale = float(np.median(inner_ranges)) or np.ptp(medians)
         squares = ((values - medians) / (scale or np.ptp(values) or 1.0)) ** 2
         self._weigh(1 / (DEGREES + squares), values)
         self.unit = 1.0
@@ -172,7 +177,7 @@ class Robust(Adaptive):
         slope = np.mean(weights**2 * (DEGREES - squares))
         spread = np.mean(weights * squares)
         stretch = math.sqrt(np.mean(weights**2 * squares) * weights.mean() / spread) / slope if spread else 1.0
-        stretch = min(max(stretch, 1.0), 1 + 0.5)
+        stretch = min(max(stretch, 1.0), MOST_STRETCH)
         self._weigh(weights, predicted + stretch * (values - predicted))
         self.unit = 1.0
 
@@ -202,11 +207,6 @@ class Correlated(Adaptive):
         self.lags = places[self.later, 0] - places[self.earlier, 0]
         self.span = float(np.ptp(places[:, 0]))
         self.time = -float(np.median(self.lags)) / math.log(FIRST_CORRELATION)
-
-    @property
-    def correlation(self) -> float:
-        """Between typical neighbours."""
-        return math.exp(-np.median(self.lags) / self.time)
 
     def _whitening(self, time: float) -> Matrix:
         count = len(self.given)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import scipy.special
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pilr._types import Array
 from pilr.inference.noise import Correlated, Gaussian, Noise
@@ -14,6 +15,8 @@ LEAST_FREEDOM = 30
 #: A residual is wild from this many robust standard deviations on, which are that multiple of the median deviation.
 WILD = 10
 PER_MEDIAN = 1 / scipy.special.ndtri(3 / 4)
+#: That median is of all the residuals, or of those within this many places by level, if that is larger.
+NEARBY = 7
 #: The noise grows with the level if the ranks of the two correlate by this many standard errors, and its size in the
 #: upper third of the levels is that many times its size in the lower.
 GROWS = 4
@@ -22,22 +25,18 @@ WIDER = 3
 
 def _flaw(residuals: Array, predicted: Array, values: Array, noise: Noise) -> str | None:
     sizes = np.abs(residuals - np.median(residuals))
-    order = predicted.argsort()
-    low, _, high = (np.median(part) for part in np.array_split(sizes[order], 3))
-    agreement = np.corrcoef(np.arange(len(order)), sizes[order].argsort().argsort())[0, 1]
-    if (
-        isinstance(noise, Gaussian)
-        and values.min() >= 0
-        and high > WIDER * low
-        and agreement * len(order) ** 0.5 > GROWS
-    ):
-        option = "'poisson' for counts, or 'lognormal'" if (values == np.rint(values)).all() else "'lognormal'"
-        return f"the residuals grow with the fitted value, so the error bars mislead. Give noise={option}"
-    if count := np.count_nonzero(sizes > WILD * PER_MEDIAN * max(np.median(sizes), low, high)):
+    sizes = sizes[predicted.argsort()]
+    nearby = np.median(sliding_window_view(np.pad(sizes, NEARBY, "reflect"), 2 * NEARBY + 1), axis=1)
+    if count := np.count_nonzero(sizes > WILD * PER_MEDIAN * np.maximum(nearby, np.median(sizes))):
         return (
             f"{count} of {len(values)} residuals are over {WILD} times the typical one, and may drag the fit. Check "
             "those readings, or give noise='robust'"
         )
+    low, _, high = map(np.median, np.array_split(sizes, 3))
+    score = np.corrcoef(np.arange(len(sizes)), sizes.argsort().argsort())[0, 1] * math.sqrt(len(sizes))
+    if isinstance(noise, Gaussian) and values.min() >= 0 and high > WIDER * low and score > GROWS:
+        option = "'poisson' for counts, or 'lognormal'" if (values == np.rint(values)).all() else "'lognormal'"
+        return f"the residuals grow with the fitted value, so the error bars mislead. Give noise={option}"
     return None
 
 
@@ -49,6 +48,6 @@ def misshapen(posterior: Posterior) -> str | None:
         if len(one.values) > LEAST_FREEDOM and isinstance(one.noise, Gaussian | Correlated):
             predicted = one.term.at(objective.system.unknowns, theta).value(w)
             flaw = _flaw(one.noise.residuals(predicted, one.values), predicted, one.values, one.noise)
-            if flaw and math.floor(objective.n - posterior.freedoms.sum()) >= LEAST_FREEDOM:
+            if flaw and objective.n - posterior.freedoms.sum() >= LEAST_FREEDOM:
                 return flaw
     return None

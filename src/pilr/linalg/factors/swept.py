@@ -36,10 +36,11 @@ KEPT_MEANS = 6
 TAIL = 0.25
 TAIL_FREEDOM = 0.1
 TAIL_SHIFT = 0.3
-#: And no mode beyond may correlate with the residuals by this many standard errors, which are estimated from that many
-#: random changes of their signs.
+#: And no mode beyond may correlate with the residuals by this many standard errors. Those are estimated from random
+#: changes of their signs, in batches: two, and more while some mode is suspect, since few changes give false alarms.
 SIGNIFICANT = 6
-SIGN_CHANGES = 15
+BATCH = 8
+BATCHES = 5
 #: The modes that are examined so have about this many entries, but are at least twice those that are kept.
 EXAMINED = 4e6
 
@@ -128,19 +129,25 @@ class SweptPrior(BasisPrior):
         assert self.penalty.modes is not None
         if not len(steps.free):
             return True
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (1 + SIGN_CHANGES, len(residuals)))
-        signs[0] = 1
-        halves = np.split(signs * residuals, 2)  # each row becomes as large as w
-        pulls = np.vstack([steps.swept_back(times(half, self.design), FEW_DIGITS) for half in halves])
-        for known in (steps.restricted, self.starts):
-            pulls -= pulls @ known.T @ known
-        count = max(
-            2 * self.penalty.modes, int(EXAMINED / len(steps.free) * self.penalty.modes / self.penalty.kept_freedom)
-        )
+        count = self.penalty.modes
+        count = max(2 * count, int(EXAMINED / len(steps.free) * count / self.penalty.kept_freedom))
         modes = remembered(steps.plan.modes, -count, lambda: self.penalty.free_modes(steps.free, count, False))
-        beyond = modes @ pulls[:, : len(steps.free)].T
-        spread = row_norms(beyond[:, 1:]) / math.sqrt(SIGN_CHANGES)
-        return bool((np.abs(beyond[:, 0]) <= SIGNIFICANT * spread + ORTHOGONAL * spread.max()).all())
+
+        def beyond(signs: Array) -> Array:
+            pulls = steps.swept_back(times(signs * residuals, self.design), FEW_DIGITS)
+            for known in (steps.restricted, self.starts):
+                pulls -= pulls @ known.T @ known
+            return pulls[:, : len(steps.free)] @ modes.T
+
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (BATCHES * BATCH, len(residuals)))
+        signs[0] = 1
+        found = []
+        for batch in np.split(signs, BATCHES):
+            found += list(beyond(batch))
+            spread = np.sqrt(np.mean(np.square(found[1:]), axis=0))
+            if len(found) > BATCH and (np.abs(found[0]) <= SIGNIFICANT * spread + ORTHOGONAL * spread.max()).all():
+                return True
+        return False
 
     def whiten(self, rows: Matrix) -> Array:
         if rows is self.design:
@@ -215,8 +222,11 @@ class SweptRidge(Ridge):
     prior: SweptPrior
 
     def shift(self, b: Array, slack: float = 0.0) -> Array:
-        """The prior's mean takes several exact sweeps, so it is only sought where the norm would notice its lack."""
+        """The prior's mean takes several exact sweeps, so it is only sought where the norm would notice its lack. With
+        all the modes, a correction without it may be far larger than it need be."""
         prior = self.prior
+        if not prior.is_cut:
+            return super().shift(b)
         starts, w = prior.steps.particular(b, FEW_DIGITS)
         seen = apply(self.design, w)
         if (self.xi * row_norms(rooted(prior.root, w)) ** 2 > row_norms(seen) ** 2 + slack).any():
