@@ -36,7 +36,8 @@ def _flaw(residuals: Array, predicted: Array, values: Array, noise: Noise) -> st
     score = np.corrcoef(np.arange(len(sizes)), sizes.argsort().argsort())[0, 1] * math.sqrt(len(sizes))
     if isinstance(noise, Gaussian) and values.min() >= 0 and high > WIDER * low and score > GROWS:
         option = "'poisson' for counts, or 'lognormal'" if (values == np.rint(values)).all() else "'lognormal'"
-        return f"the residuals grow with the fitted value, so the error bars mislead. Give noise={option}"
+        glitches = "; or noise='robust' if wild readings have dragged the fit"
+        return f"the residuals grow with the fitted value, so the error bars mislead. Give noise={option}{glitches}"
     return None
 
 
