@@ -96,6 +96,12 @@ class System:
         """The unknowns held at their present values."""
         return self._changed(unknowns=Unknowns({})) if self.unknowns.size else self
 
+    def holding(self, is_held: Array, theta: Array) -> "System":
+        """With the bounds of some unknowns closed on these values."""
+        unknowns = copy.copy(self.unknowns)
+        unknowns.bounds = np.where(is_held, theta, unknowns.bounds)
+        return self._changed(unknowns=unknowns)
+
     def select(self, rows: Array) -> "System":
         other = self._changed(kept=rows if self.kept is None else self.kept[rows])
         other.__dict__.pop("weight_root", None)

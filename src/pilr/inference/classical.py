@@ -25,8 +25,9 @@ class Freedom(NamedTuple):
     spurious: int
 
 
-def few_free_values(objective: Objective, start: Callable[[], Estimate]) -> Freedom | None:
-    """None if the freedom grows with the basis, if an unknown is a field, or if the readings are too few."""
+def few_free_values(objective: Objective, start: Callable[[], Estimate], n: int | None = None) -> Freedom | None:
+    """None if the freedom grows with the basis, if an unknown is a field, or if the readings are too few.
+    Those of other runs may count, and make `n` in all."""
     system = objective.system
     unknowns = system.unknowns
     if not unknowns.size or not unknowns.is_number.all():
@@ -40,7 +41,7 @@ def few_free_values(objective: Objective, start: Callable[[], Estimate]) -> Free
         found = objective.linearize(start()).solver(0).prior(math.inf).freedom()
     values = min(values, max(found, 0))
     is_few = found <= values + needed or (len(axes) > 1 and (twin := trajectories_of(system)) and twin.is_closed)
-    if not is_few or objective.n <= values + unknowns.size:
+    if not is_few or (n or objective.n) <= values + unknowns.size:
         return None
     return Freedom(values, max(found - values, 0))
 

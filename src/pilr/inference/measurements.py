@@ -51,10 +51,12 @@ class Readings(NamedTuple):
         weights = None if self.weights is None else self.weights[rows]
         return Readings({axis: x[rows] for axis, x in self.points.items()}, [y[rows] for y in self.columns], weights)
 
+    def is_read(self, column: int) -> Array:
+        return ~np.isnan(self.columns[column]) & (True if self.weights is None else self.weights > 0)
+
     def of_column(self, column: int) -> "Readings":
         """The rows at which one quantity was read."""
-        seen = ~np.isnan(self.columns[column])
-        seen &= True if self.weights is None else self.weights > 0
+        seen = self.is_read(column)
         own = self._replace(columns=[self.columns[column]])
         return own if seen.all() else own.take(seen)
 
@@ -171,16 +173,18 @@ def places_of(system: System, points: Points) -> Array:
     return np.column_stack([(points[axis] - basis.domain[axis][0]) / np.ptp(basis.domain[axis]) for axis in axes])
 
 
-def _measured(system: System, column: Column, readings: Readings, total: float) -> Measurement:
+def _measured(system: System, column: Column, readings: Readings, total: float, run: Array | None, keeps: bool) -> Measurement:
     field = field_of(system, column.quantity)
-    if not len(y := readings.columns[0].copy()) or (field is not None and column.noise not in ADAPTIVE):
+    if not len(y := readings.columns[0].copy()) or (field is not None and column.noise not in ADAPTIVE and not keeps):
         return _field_values(system.basis, readings, total, field or 0, system.fields)
     readings = readings._replace(points={axis: x.copy() for axis, x in readings.points.items()}, columns=[y])
     term = term_of(system, column.quantity, readings.points)
     plain = Measurement.of(term, readings, total, field)._whole(quantity=column.quantity if field is None else None)
     if column.noise not in ADAPTIVE:
         return plain
-    noise: Adaptive = ADAPTIVE[column.noise](readings.factors(total), y, places_of(system, readings.points))
+    places = places_of(system, readings.points)
+    places = places if run is None else np.column_stack([places, 2 * run])  # no reading is near one of another run
+    noise: Adaptive = ADAPTIVE[column.noise](readings.factors(total), y, places)
     return plain._whole(noise=noise, summary=Summary.of(readings._replace(weights=total * noise.factors**2), total))
 
 
@@ -197,13 +201,17 @@ def field_measurements(basis: Basis, readings: Readings) -> list[Measurement]:
     return [_field_values(basis, part, total, field, len(parts)) for field, part in enumerate(parts)]
 
 
-def measurements_of(system: System, columns: Sequence[Column], readings: Readings) -> list[Measurement]:
-    """One for each column. Every unknown must enter one of them, or the system."""
+def measurements_of(system: System, columns: Sequence[Column], readings: Readings, run: Array | None = None, keeps: Sequence[bool] = (), checks: bool = True) -> list[Measurement]:
+    """One for each column. `run` numbers the run of each reading. A column that `keeps` its rows is not compressed.
+
+    It `checks` that every unknown enters one of them, or the system.
+    """
     parts, total = _parts(readings)
-    found = [_measured(system, column, part, total) for column, part in zip(columns, parts)]
+    runs = [None if run is None else run[readings.is_read(k)] for k in range(len(parts))]
+    found = [_measured(system, columns[k], part, total, runs[k], any(keeps[k : k + 1])) for k, part in enumerate(parts)]
     forms = [term.form for term in [*system.terms, *(one.term for one in found)] if isinstance(term, FormTerm)]
     used = {form.known[j].name for form in forms for j in form.unknown}
-    if unused := [name for name in system.unknowns.specs if name not in used]:
+    if checks and (unused := [name for name in system.unknowns.specs if name not in used]):
         raise ValueError(
             f"the unknown {unused[0]!r} appears in no equation, condition or observed quantity; remove it from params"
         )

@@ -102,6 +102,12 @@ class Adaptive(Noise):
         other._follow(predicted, values, freedom)
         return other
 
+    def part(self, rows: Array, gain: float) -> "Adaptive":
+        """For these ascending rows, which hold whole sensors, with its factors times the gain."""
+        other = copy.copy(self)
+        other.given, other.factors, other.working = gain * self.given[rows], gain * self.factors[rows], self.working[rows]
+        return other
+
     @abstractmethod
     def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
         """The same, in place."""
@@ -205,8 +211,18 @@ class Correlated(Adaptive):
             )
         self.later, self.earlier = order[1:][is_linked], order[:-1][is_linked]
         self.lags = places[self.later, 0] - places[self.earlier, 0]
+        self.link = np.full(len(values), -1)  # by which each reading follows an earlier one
+        self.link[self.later] = np.arange(len(self.later))
         self.span = float(np.ptp(places[:, 0]))
         self.time = -float(np.median(self.lags)) / math.log(FIRST_CORRELATION)
+
+    def part(self, rows: Array, gain: float) -> "Adaptive":
+        other = super().part(rows, gain)
+        assert isinstance(other, Correlated)
+        links = self.link[rows][self.link[rows] >= 0]
+        other.later, other.earlier = np.searchsorted(rows, [self.later[links], self.earlier[links]])
+        other.lags = self.lags[links]
+        return other
 
     def _whitening(self, time: float) -> Matrix:
         count = len(self.given)

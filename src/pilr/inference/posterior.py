@@ -65,6 +65,11 @@ class Posterior:
         if reduced is not None:
             self.reduced = reduced
 
+    def pool(self, variance: float, root: Array, is_lost: Array) -> None:
+        """Takes the variance and the spread of the unknowns from a fit of several runs, of which this is one."""
+        self.variance = variance
+        self._spread = (root, np.diag(is_lost))
+
     @property
     def v(self) -> Array:
         return self.objective.units.to_v(self.estimate.w)

@@ -102,6 +102,14 @@ class Search:
         self.tried = 0
         self.found: list[Optimum] = []
 
+    def hold(self, is_held: Array, theta: Array) -> None:
+        """Keeps some unknowns at these values from now on, and starts the others there."""
+        shooting = self.shooting
+        self.start[: len(theta)] = theta
+        self.origin = np.arcsinh(self.start[: shooting.moving] / shooting.scales)
+        held = np.flatnonzero(is_held)
+        shooting.bounds[:, held] = self.origin[held]
+
     def _random(self, rng: np.random.Generator, decades: float) -> Array:
         count = len(self.theta)
         factors = 10 ** rng.uniform(-decades, decades, len(self.start))
@@ -143,7 +151,7 @@ class Search:
         """How much less likely one is, as twice the logarithm."""
         return max(self.shooting.objective.n - self.shooting.count, 1) * math.log(one.misfit / best.misfit)
 
-    def _best(self) -> Optimum:
+    def best(self) -> Optimum:
         """Among those that tie, the one that converged nearest the starts, and then the larger."""
         least = min(self.found, key=lambda one: one.misfit)
         tied = [
@@ -157,7 +165,7 @@ class Search:
         return min(tied, key=rank)
 
     def _is_trusted(self) -> bool:
-        if not self.found or not (best := self._best()).outcome.converged:
+        if not self.found or not (best := self.best()).outcome.converged:
             return False
         if not self.shooting.moving:
             return True
@@ -252,8 +260,8 @@ class Search:
                 break
         if not self.found:
             return None
-        self._add_images(self._best())
-        best = self._best()
+        self._add_images(self.best())
+        best = self.best()
         rivals = self._rivals(best)
         is_rugged = best.misfit > PLAUSIBLE and any(self._deviance(one, best) > EQUALLY_GOOD for one in self.found)
         doubts = Doubts(rivals, best.misfit if is_rugged and not is_trusted else 0.0)

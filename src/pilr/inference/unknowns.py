@@ -157,6 +157,9 @@ def best_move(R: Array, at: Estimate, unknowns: Unknowns, n: int, tilt: Array) -
         tilt = 2 * shift @ matrix[:rows] * sizes
     size = np.linalg.norm(target) or 1.0
     low, high = (unknowns.bounds - theta) * sizes / size
+    is_held = low == high
+    matrix = matrix * ~is_held
+    low, high = np.where(is_held, [[-math.inf], [math.inf]], (low, high))
     move = np.linalg.lstsq(matrix, target / size, rcond=FLAT_STEP)[0]
     if not ((low <= move) & (move <= high)).all():
         damped = np.vstack([matrix, DAMPING * np.eye(len(theta))])
