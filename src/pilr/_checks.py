@@ -63,6 +63,8 @@ def number(value: Any, name: str, least: float = -math.inf, allow_inf: bool = Fa
     """`value` as a float of at least `least`."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
+    if isinstance(value, np.timedelta64):  # NumPy counts it as an integer, whatever its unit
+        raise ValueError(f"{name} must be a number, got {value!r}; divide it by np.timedelta64(1, 's')")
     if not isinstance(value, Real) or not float(value) >= least or (math.isinf(value) and not allow_inf):
         bound = "" if least == -math.inf else f" of at least {least:g}"
         raise ValueError(f"{name} must be a {'' if allow_inf else 'finite '}number{bound}, got {value!r}")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,20 @@ import numpy as np
 from pilr import _checks
 from pilr._kernels.windows import Rule
 from pilr._types import EPS, Array
+from pilr.equation import dates
 
 SCHEMES = {"central": 2, "forward": 1, "backward": 1, "midpoint": 2}  # with their lowest accuracies
 MAX_ACCURACY = 32
+
+
+def _span(start: Any, stop: Any) -> tuple[datetime, float]:
+    """The first of two dates, and the seconds to the second."""
+    origin = dates.date(start, "the start of an axis with dates")
+    end = dates.date(stop, "the end of an axis with dates")
+    seconds = float(dates.coordinates(end, f"the end, {end},", "the axis", origin))
+    if seconds <= 0:
+        raise ValueError(f"an axis must have its start before its end, got ({origin}, {end})")
+    return origin, seconds
 
 
 class Axis:
@@ -19,6 +31,9 @@ class Axis:
 
     Parameters
     ----------
+    start, stop : numbers, or dates
+        With dates (of pandas, NumPy or `datetime`, or ISO text) the coordinate is seconds from the start, which is kept
+        as `origin`. X, conditions and Series then take dates or seconds.
     scheme : str
         "central", or for an axis that is stepped along "forward" (explicit Euler), "backward" (implicit
         Euler) or "midpoint" (Crank-Nicolson). On a space axis, "backward" takes first derivatives upwind of a flow
@@ -26,17 +41,29 @@ class Axis:
     accuracy : int, optional
         The order of the stencils: by default 1 for forward and backward, else 2. Central and midpoint
         stencils have even orders, so an odd one is rounded up.
+
+    Examples
+    --------
+    >>> day = Axis("2024-03-01", "2024-03-02", steps=24)
+    >>> day.origin, day.spacing
+    (datetime.datetime(2024, 3, 1, 0, 0), 3600.0)
     """
+
+    #: The date at the coordinate 0, with its offset from UTC if it had a time zone; None on an axis without dates.
+    origin: datetime | None = None
 
     def __init__(
         self,
-        start: float,
-        stop: float,
+        start: Any,
+        stop: Any,
         steps: int,
         periodic: bool = False,
         scheme: str = "central",
         accuracy: int | None = None,
     ) -> None:
+        if dates.is_date(start) or dates.is_date(stop):
+            self.origin, stop = _span(start, stop)
+            start = 0.0
         self.start, self.stop = _checks.interval((start, stop), "an axis")
         self.steps = _checks.count(steps, "steps")
         if not isinstance(periodic, bool | np.bool_):
@@ -55,17 +82,23 @@ class Axis:
     def from_nodes(
         cls, nodes: Any, periodic: bool = False, scheme: str = "central", accuracy: int | None = None
     ) -> "Axis":
-        """An axis with the given increasing nodes. If it is periodic, the last is the image of the first."""
+        """An axis with the given increasing numbers or dates. If it is periodic, the last is the image of the first."""
+        origin = None
+        if (found := dates.dates_of(nodes, "nodes")) is not None:
+            is_list = found.microseconds.ndim == 1 and found.microseconds.size > 0
+            origin = dates.date(next(iter(nodes)), "nodes[0]") if is_list else None
+            nodes = found.seconds(origin, "nodes", "the axis") if is_list else found.microseconds
         nodes = _checks.real_array(nodes, "nodes").copy()
         if nodes.ndim != 1 or len(nodes) < 2:
-            raise ValueError(f"nodes must be a list of two or more numbers, got shape {nodes.shape}")
+            raise ValueError(f"nodes must be a list of two or more numbers or dates, got shape {nodes.shape}")
         if (wrong := np.flatnonzero(np.diff(nodes) <= 0)).size:
             k = wrong[0]
             raise ValueError(
-                f"nodes must increase, but nodes[{k}] = {nodes[k]:g} and nodes[{k + 1}] = {nodes[k + 1]:g}; "
-                "pass np.unique(nodes)"
+                f"nodes must increase, but nodes[{k}] = {dates.shown(nodes[k], origin)} and "
+                f"nodes[{k + 1}] = {dates.shown(nodes[k + 1], origin)}; pass np.unique(nodes)"
             )
         axis = cls(nodes[0], nodes[-1], len(nodes) - 1, periodic, scheme, accuracy)
+        axis.origin = origin
         if np.abs(axis.ends - nodes).max() > 8 * EPS * np.abs(nodes).max():
             axis.ends = nodes
             axis.spacing = 0.0
@@ -87,6 +120,7 @@ class Axis:
     def with_scheme(self, scheme: str, accuracy: int | None = None) -> "Axis":
         """The same nodes under another scheme."""
         other = Axis(self.start, self.stop, self.steps, self.periodic, scheme, accuracy)
+        other.origin = self.origin
         other.spacing = self.spacing
         if not self.spacing:
             other.ends = self.ends
@@ -144,4 +178,5 @@ class Axis:
     def __repr__(self) -> str:
         options = ", periodic=True" * self.periodic + f", scheme={self.scheme!r}" * self.is_stepped
         options += f", accuracy={self.accuracy}" * (self.accuracy != SCHEMES[self.scheme])
-        return f"Axis({self.start:g}, {self.stop:g}, steps={self.steps}{options}{'' if self.spacing else ', uneven'})"
+        start, stop = (repr(dates.shown(x, self.origin)) if self.origin else f"{x:g}" for x in (self.start, self.stop))
+        return f"Axis({start}, {stop}, steps={self.steps}{options}{'' if self.spacing else ', uneven'})"

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +25,7 @@ from pilr.bases.points import (
     read_points,
     tensor,
 )
+from pilr.equation import dates
 from pilr.equation.statement import RESERVED_AXES, identifier
 
 #: Derivatives, each with a factor that is a number or has one value for each point.
@@ -103,6 +105,10 @@ class Basis(ABC):
         """Whether any coordinate along `axis` is taken modulo the domain."""
         return False
 
+    def origin_of(self, axis: str) -> datetime | None:
+        """The date from which the coordinate along `axis` counts seconds, if it has dates."""
+        return None
+
     def overhang(self, axis: str) -> float:
         """How far the last function reaches beyond the domain."""
         return 0.0
@@ -155,8 +161,8 @@ class Basis(ABC):
         return w if np.abs(table @ w - 1).max() < 1e-6 else None
 
     def read(self, X: Any, name: str = "X") -> dict[str, Array]:
-        """The columns of X by axis, checked to lie in the domain."""
-        points = read_points(X, self.axes, name)
+        """The columns of X by axis, checked to lie in the domain. Dates become seconds."""
+        points = read_points(X, self.axes, name, {axis: self.origin_of(axis) for axis in self.axes})
         for axis, x in points.items():
             low, high = self.domain[axis]
             high += self.overhang(axis)
@@ -166,9 +172,10 @@ class Basis(ABC):
             outside = np.flatnonzero((x < low - slack) | (x > high + slack))
             if outside.size:
                 ask = f"are the columns in the order ({', '.join(self.axes)})?" if len(points) > 1 else "widen it"
+                start, stop, first = (dates.shown(at, self.origin_of(axis)) for at in (low, high, x[outside[0]]))
                 raise ValueError(
-                    f"{outside.size} of {len(x)} rows of {name} lie outside {axis} in [{low:.10g}, {high:.10g}] "
-                    f"(first: row {outside[0]}, {axis} = {x[outside[0]]:.10g}); {ask}"
+                    f"{outside.size} of {len(x)} rows of {name} lie outside {axis} in [{start}, {stop}] "
+                    f"(first: row {outside[0]}, {axis} = {first}); {ask}"
                 )
             points[axis] = np.clip(x, low, high)
         return points
@@ -230,6 +237,9 @@ class _Pair(Basis):
 
     def wraps(self, axis: str) -> bool:
         return all(part.wraps(axis) for part in self._along(axis))
+
+    def origin_of(self, axis: str) -> datetime | None:
+        return next(filter(None, (part.origin_of(axis) for part in self._along(axis))), None)
 
 
 def _own(basis: Basis, orders: Orders) -> dict[str, int]:
@@ -294,6 +304,11 @@ class Sum(_Pair):
                     f"the parts of a sum span {axis} in {left.domain[axis]} and in {right.domain[axis]}; "
                     "give them the same interval"
                 )
+            origins = [part.origin_of(axis) for part in (left, right) if axis in part.domain]
+            if all(origins) and origins[0] != origins[-1]:
+                raise ValueError(
+                    f"the parts of a sum start {axis} at {origins[0]} and at {origins[-1]}; give them the same dates"
+                )
         super().__init__(left, right)
         self.size = left.size + right.size
         self.is_local = False  # the parts may share functions, which only the dense route can resolve
@@ -322,6 +337,11 @@ class OneAxis(Basis):
     def __init__(self, axis: str, bounds: tuple[float, float], size: int) -> None:
         self.axis = axis_name(axis)
         self.size = size
+        if isinstance(bounds, list | tuple) and any(map(dates.is_date, bounds)):
+            raise ValueError(
+                f"the interval of {axis} is {bounds!r}, but only a Grid's Axis takes dates; give seconds from the "
+                "start, as in (0, axis.stop)"
+            )
         self.bounds = _checks.interval(bounds, f"the interval of {axis}")
         self.length = self.bounds[1] - self.bounds[0]
         self.domain = {self.axis: self.bounds}

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -187,6 +188,9 @@ class Grid(Basis):
 
     def wraps(self, axis: str) -> bool:
         return self.axis[axis].periodic
+
+    def origin_of(self, axis: str) -> datetime | None:
+        return self.axis[axis].origin
 
     def overhang(self, axis: str) -> float:
         return float(np.diff(self.axis[axis].ends[-2:])[0]) if self.interpolation == "constant" else 0.0

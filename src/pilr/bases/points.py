@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._types import Array, Matrix
+from pilr.equation import dates
 
 Points: TypeAlias = Mapping[str, Array]
 Orders: TypeAlias = Mapping[str, int]
@@ -81,8 +83,29 @@ def chebyshev_points(bounds: tuple[float, float], size: int) -> Array:
     return low + (high - low) * np.sin(np.pi * (np.arange(size) + 0.5) / (2 * size)) ** 2
 
 
-def read_points(X: Any, axes: tuple[str, ...], name: str = "X") -> dict[str, Array]:
-    """The columns of X by axis. A DataFrame or a dict is matched by name."""
+def _in_order(X: Any, axes: tuple[str, ...], name: str, origins: Mapping[str, datetime | None]) -> Any:
+    """X, whose columns are the axes in order, with its dates as seconds. A wrong shape is left to the caller."""
+    if len(axes) == 1 and getattr(X, "ndim", None) == 1:  # as it is, since a zoned column is slow as an array
+        return dates.coordinates(X, name, axes[0], origins.get(axes[0]))
+    try:
+        array = np.asanyarray(X)
+    except ValueError:
+        return X
+    array = array[:, None] if array.ndim == 1 else array
+    if array.dtype.kind not in "MOUT" or array.ndim != 2:
+        return X
+    if array.shape[1] != len(axes):
+        return np.zeros(np.shape(X))
+    return np.column_stack(
+        [dates.coordinates(x, f"{name}[:, {k}]", axes[k], origins.get(axes[k])) for k, x in enumerate(array.T)]
+    )
+
+
+def read_points(
+    X: Any, axes: tuple[str, ...], name: str = "X", origins: Mapping[str, datetime | None] | None = None
+) -> dict[str, Array]:
+    """The columns of X by axis. A DataFrame or a dict is matched by name. Dates count from their axis's origin."""
+    origins = origins or {}
     order = f"({', '.join(axes)})"
     labels = list(X) if isinstance(X, Mapping) else list(getattr(X, "columns", ()))
     if any(isinstance(label, str) for label in labels):
@@ -92,11 +115,11 @@ def read_points(X: Any, axes: tuple[str, ...], name: str = "X") -> dict[str, Arr
                 f"{name} has no column {missing[0]!r}, only {', '.join(map(repr, found))}; name its columns "
                 f"after the axes {order}, or pass an array in that order"
             )
-        columns = [_checks.real_array(X[found[axis]], f"{name}[{axis!r}]") for axis in axes]
+        columns = [dates.coordinates(X[found[axis]], f"{name}[{axis!r}]", axis, origins.get(axis)) for axis in axes]
         if any(column.ndim > 1 for column in columns) or len({column.size for column in columns} - {1}) > 1:
             raise ValueError(f"the columns of {name} have the shapes {[c.shape for c in columns]}; make them equal")
         return dict(zip(axes, np.broadcast_arrays(*map(np.atleast_1d, columns))))
-    array = _checks.real_array(X, name)
+    array = _checks.real_array(_in_order(X, axes, name, origins), name)
     if array.ndim == 1 and len(axes) == 1:
         array = array[:, None]
     if array.ndim != 2 or array.shape[1] != len(axes):

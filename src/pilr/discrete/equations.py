@@ -9,6 +9,7 @@ from pilr._types import Array
 from pilr.bases import Axis, Grid
 from pilr.bases.points import Points, tensor
 from pilr.discrete import corners, jumps, probes
+from pilr.discrete.coordinates import in_coordinates
 from pilr.discrete.gridrows import GridRows, highest_orders, spanned_axes
 from pilr.discrete.layout import AT_END, layout_of
 from pilr.discrete.placement import ROW, Scattered, array_on_grid
@@ -16,7 +17,7 @@ from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement, System
 from pilr.discrete.terms import FormTerm, form_of
 from pilr.discrete.weak import weak_term
-from pilr.equation import Condition, syntax
+from pilr.equation import Condition, dates, syntax
 from pilr.equation.form import Form
 from pilr.equation.lowering import Differencing
 from pilr.equation.scope import Atom, scope_of
@@ -32,7 +33,7 @@ class Discretiser:
     """Makes the terms of one statement, under these rules."""
 
     def __init__(self, statement: Statement, rules: Rules) -> None:
-        self.statement = statement
+        self.statement = statement = in_coordinates(statement)
         self.rules = rules
         self.basis = statement.basis
         self.params = statement.equation.params
@@ -168,8 +169,11 @@ class Discretiser:
                 )
             low, high = basis.domain[axis]
             if not (basis.wraps(axis) or low - AT_END * (high - low) <= x <= high + AT_END * (high - low)):
+                origin = basis.origin_of(axis)
+                start, stop, at = (dates.shown(value, origin) if origin else f"{value:g}" for value in (low, high, x))
                 raise ValueError(
-                    f"{condition!r} lies outside {axis} in [{low:g}, {high:g}]; move it or widen the domain"
+                    f"{condition!r}{f', at {at},' if origin else ''} lies outside {axis} in [{start}, {stop}]; "
+                    "move it or widen the domain"
                 )
             fixed[axis] = x if basis.wraps(axis) else min(max(x, low), high)
         return fixed

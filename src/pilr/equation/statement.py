@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pilr import _checks
-from pilr.equation import syntax
+from pilr.equation import dates, syntax
+from pilr.equation.series import Series, series_of
 
 RESERVED_AXES = ("on", "weight", "params", "mask", "interpolation")
 
@@ -72,7 +73,7 @@ class UnknownField:
 
 
 def _parameter(name: str, value: Any) -> Any:
-    if isinstance(value, Unknown | UnknownField) or callable(value):
+    if isinstance(value, Unknown | UnknownField | Series) or callable(value):
         return value
     if isinstance(value, str) or value is None:
         raise ValueError(
@@ -82,7 +83,8 @@ def _parameter(name: str, value: Any) -> Any:
     if np.ndim(value) == 0:
         return _checks.number(value, f"the parameter {name!r}")
     # NaN may stand where a mask hides it; the values in use are checked when they are read.
-    return _checks.real_array(value, name, allow_nan=True).copy()
+    values = _checks.real_array(value, name, allow_nan=True).copy()
+    return values if (series := series_of(value, values, name)) is None else series
 
 
 def _texts(text: Any) -> tuple[str, ...]:
@@ -103,7 +105,7 @@ class Equation:
         Arithmetic on numbers, axes, parameters and fields; `u_xxt` and `diff(expr, x, 2)` are derivatives.
     params : dict, optional
         Numbers, callables of the coordinates (taken by axis name), arrays of the grid's shape,
-        `Unknown` or `UnknownField`.
+        `Unknown` or `UnknownField`. A pandas Series whose index is named after an axis is interpolated linearly.
     fields : list of str, optional
         The unknown functions, in order. A system must list them.
     """
@@ -138,14 +140,19 @@ class Equation:
         return f"Equation({text!r}{f', params={self.params!r}' if self.params else ''})"
 
 
+def _place(value: Any, name: str) -> Any:
+    """A number, or a date, which becomes a number once the axis is known."""
+    return dates.date(value, name) if dates.is_date(value) else _checks.number(value, name)
+
+
 class Condition:
-    """Rows that hold on a face or at a point, as in `Condition("u_x = 0", x=1)`.
+    """Rows that hold on a face or at a point, as in `Condition("u_x = 0", x=1)`. An axis with dates takes a date.
 
     On a grid, `on` picks nodes instead, or as well: "boundary" (the edge of the region, mask included,
     along the axes that are not stepped), a boolean array of the grid's shape, or a callable of the coordinates.
     """
 
-    def __init__(self, text: str, /, on: Any = None, **where: float) -> None:
+    def __init__(self, text: str, /, on: Any = None, **where: Any) -> None:
         if not isinstance(text, str):
             raise ValueError(f"a condition is one string such as 'u = 0', got {text!r}")
         (self.text,) = _texts(text)
@@ -153,10 +160,10 @@ class Condition:
             raise ValueError(f"say where {syntax.quoted(text)} holds, as in Condition({text!r}, x=0)")
         self.on = _checks.choice(on, "on", ["boundary"]) if isinstance(on, str) else on
         self.where = {
-            syntax.canonical(axis): _checks.number(value, f"{axis} in Condition({text!r})")
-            for axis, value in where.items()
+            syntax.canonical(axis): _place(value, f"{axis} in Condition({text!r})") for axis, value in where.items()
         }
 
     def __repr__(self) -> str:
-        places = {**({} if self.on is None else {"on": self.on}), **self.where}
+        where = {axis: str(x) if dates.is_date(x) else x for axis, x in self.where.items()}
+        places = {**({} if self.on is None else {"on": self.on}), **where}
         return f"Condition({self.text!r}, {', '.join(f'{k}={v!r}' for k, v in places.items())})"

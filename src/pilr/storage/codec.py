@@ -6,6 +6,7 @@ arguments of their constructors. Those check what they get.
 
 import math
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from pilr.bases import Axis, BSpline, Chebyshev, Exponential, Fourier, Functions
 from pilr.bases.base import Product, Sum
 from pilr.discrete.known import Expansion
 from pilr.equation import Condition, Equation, Integral, Unknown, UnknownField
+from pilr.equation.dates import Dates, date
+from pilr.equation.series import Series
 from pilr.linalg.matrices import checked
 from pilr.trials import Collocation, Weak
 
@@ -36,8 +39,19 @@ class _Type(NamedTuple):
     readers: Mapping[str, Callable[[Any], Any]] = {}
 
 
-def _axis(start: float, stop: float, steps: int, nodes: Array | None, **options: Any) -> Axis:
-    return Axis(start, stop, steps, **options) if nodes is None else Axis.from_nodes(nodes, **options)
+def _axis(start: float, stop: float, steps: int, nodes: Array | None, origin: Any = None, **options: Any) -> Axis:
+    axis = Axis(start, stop, steps, **options) if nodes is None else Axis.from_nodes(nodes, **options)
+    axis.origin = None if origin is None else date(origin, "the origin of an axis")
+    return axis
+
+
+def _series(along: str | None, index: Any, values: Array, flaw: str | None) -> Series:
+    values = _checks.real_array(values, "a Series", allow_nan=True)
+    if index is not None:
+        knots = _checks.real_array(index.microseconds if isinstance(index, Dates) else index, "the index of a Series")
+        if knots.shape != (len(values),):
+            raise ValueError(f"a Series of shape {values.shape} has an index of shape {knots.shape}")
+    return Series(along, index, values, flaw)
 
 
 def _grid(axes: Mapping[str, Axis], interpolation: str, mask: Array | None) -> Grid:
@@ -51,7 +65,7 @@ def _features(domain: Any, slopes: Array, centres: Array) -> RandomFeatures:
     return basis
 
 
-def _condition(text: str, on: Any, where: Mapping[str, float]) -> Condition:
+def _condition(text: str, on: Any, where: Mapping[str, Any]) -> Condition:
     return Condition(text, on, **where)
 
 
@@ -64,7 +78,7 @@ _TYPES = {
     "Axis": _Type(
         Axis,
         _axis,
-        "start stop steps nodes periodic scheme accuracy",
+        "start stop steps nodes periodic scheme accuracy origin",
         {"nodes": lambda a: None if a.spacing else a.ends},
     ),
     "Grid": _Type(Grid, _grid, "axes interpolation mask", {"axes": lambda grid: grid.axis}),
@@ -87,6 +101,9 @@ _TYPES = {
     "Integral": _Type(Integral, Integral, "text over window"),
     "UnknownField": _Type(UnknownField, UnknownField, "basis start bounds"),
     "Expansion": _Type(Expansion, Expansion, "basis coefficients"),
+    "Series": _Type(Series, _series, "along index values flaw"),
+    "Dates": _Type(Dates, Dates, "microseconds is_zoned"),
+    "date": _Type(datetime, lambda text: date(text, "a stored date"), "text", {"text": datetime.isoformat}),
     "csr_array": _Type(sp.csr_array, _csr, "data indices indptr shape"),
 }
 _NAMES = {described.kind: name for name, described in _TYPES.items()}

@@ -113,7 +113,7 @@ class Variety:
 
     def with_params(self, **params: Any) -> "Variety":
         """A new variety, with some of the equation's parameters replaced."""
-        statement = self.system.statement._replace(equation=self.equation.with_params(**params))
+        statement = Statement(self.equation.with_params(**params), self.basis, self.trials, self.conditions)
         return Variety._under(statement, self.system.layout.rules, self.system.kept)
 
     @property

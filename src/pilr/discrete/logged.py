@@ -1,0 +1,127 @@
+"""What a Series means on a basis: a logged input that is interpolated along an axis, or an array."""
+
+import inspect
+from datetime import datetime
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.bases import Basis, Grid
+from pilr.discrete.layout import AT_END
+from pilr.equation.dates import Dates, shown
+from pilr.equation.series import Series
+
+
+class Logged:
+    """The broken line through `values` at the increasing coordinates `knots`, as a callable of one axis."""
+
+    def __init__(self, axis: str, knots: Array, values: Array) -> None:
+        self.axis = axis
+        self.knots = knots
+        self.values = values
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Callables are given the axes that their arguments are named after."""
+        return inspect.Signature([inspect.Parameter(self.axis, inspect.Parameter.POSITIONAL_ONLY)])
+
+    def __call__(self, x: Array, /) -> Array:
+        return np.interp(x, self.knots, self.values)
+
+    def __repr__(self) -> str:
+        return f"Series({len(self.values)} values along {self.axis})"
+
+
+def _needed(basis: Basis, axis: str) -> tuple[float, float]:
+    """The axis, less what rounding may take from each end of an index."""
+    low, high = basis.domain[axis]
+    return low + AT_END * (high - low), high - AT_END * (high - low)
+
+
+def _covers(knots: Array, basis: Basis, axis: str) -> bool:
+    low, high = _needed(basis, axis)
+    return bool(len(knots) and knots.min() <= low and high <= knots.max())
+
+
+def require_cover(name: str, knots: Array, basis: Basis, axis: str) -> None:
+    """Raise unless the increasing knots span the axis."""
+    if _covers(knots, basis, axis):
+        return
+    origin = basis.origin_of(axis)
+    if not len(knots):
+        found = "is empty"
+    elif knots[0] > _needed(basis, axis)[0]:
+        found = f"starts at {axis} = {shown(knots[0], origin)}"
+    else:
+        found = f"ends at {axis} = {shown(knots[-1], origin)}"
+    low, high = (shown(x, origin) for x in basis.domain[axis])
+    raise ValueError(
+        f"the Series {name!r} {found}, so it does not cover {axis} in [{low}, {high}]; extend it, or shorten the axis"
+    )
+
+
+def _require_increasing(name: str, knots: Array, axis: str, origin: datetime | None) -> None:
+    steps = np.diff(knots)
+    if (rows := np.flatnonzero(steps < 0) + 1).size:
+        raise ValueError(
+            f"the Series {name!r} is not sorted: row {rows[0]} has {axis} = {shown(knots[rows[0]], origin)}, after "
+            f"{shown(knots[rows[0] - 1], origin)}; pass {name}.sort_index()"
+        )
+    if (rows := np.flatnonzero(steps == 0) + 1).size:
+        raise ValueError(
+            f"the Series {name!r} has duplicates in its index ({rows.size}; first: row {rows[0]} repeats {axis} = "
+            f"{shown(knots[rows[0]], origin)}); keep one value for each, as with {name}.groupby(level=0).mean()"
+        )
+
+
+def _unbroken(name: str, knots: Array, values: Array, basis: Basis, axis: str) -> slice:
+    """The longest stretch without NaN around the axis. What lies beyond the axis serves a longer one."""
+    low, high = _needed(basis, axis)
+    first, last = np.searchsorted(knots, low, "right") - 1, np.searchsorted(knots, high)
+    gaps = np.flatnonzero(np.isnan(values))
+    if (rows := gaps[(first <= gaps) & (gaps <= last)]).size:
+        raise ValueError(
+            f"the Series {name!r} has gaps of NaN in {rows.size} rows (first: row {rows[0]}, {axis} = "
+            f"{shown(knots[rows[0]], basis.origin_of(axis))}); fill them, or bridge them with {name}.dropna()"
+        )
+    return slice(gaps[gaps < first].max(initial=-1) + 1, gaps[gaps > last].min(initial=len(values)))
+
+
+def _as_array(name: str, series: Series, basis: Basis, is_used: bool) -> Array:
+    """One that fits no axis was most likely meant to be interpolated."""
+    if is_used and not (isinstance(basis, Grid) and len(series) in (1, *basis.shape)):
+        raise ValueError(
+            f"the parameter {name!r} is a Series whose index is named {series.along!r}, so it is an array, which needs "
+            f"a Grid with the shape ({len(series)},). To interpolate it, name its index after one of the axes "
+            f"({', '.join(basis.axes)}), as with {name}.rename_axis({basis.axes[0]!r})"
+        )
+    return series.values
+
+
+def _is_masked(knots: Array, values: Array, basis: Basis, axis: str) -> bool:
+    """Whether these are values at the nodes with NaN, which an array may hold where a mask hides it."""
+    if not isinstance(basis, Grid) or basis.mask is None or not np.isnan(values).any():
+        return False
+    return np.array_equal(basis.axis[axis].position(knots), np.arange(len(knots)))
+
+
+def on_axes(name: str, series: Series, basis: Basis, is_used: bool) -> Logged | Array:
+    """The Series interpolated along the axis that its index is named after. It is an array if there is no such axis,
+    or if it has the axis's length and does not cover it."""
+    axis = series.along
+    if axis is None or axis not in basis.domain:
+        return _as_array(name, series, basis, is_used)
+    origin = basis.origin_of(axis)
+    fits_nodes = isinstance(basis, Grid) and len(series) == basis.axis[axis].size
+    if fits_nodes and origin is None and not isinstance(series.index, np.ndarray):
+        return series.values
+    if series.index is None:
+        raise ValueError(series.flaw)
+    index = series.index
+    knots = index.seconds(origin, f"the index of {name!r}", axis) if isinstance(index, Dates) else index
+    if fits_nodes and (not _covers(knots, basis, axis) or _is_masked(knots, series.values, basis, axis)):
+        return series.values
+    _require_increasing(name, knots, axis, origin)
+    require_cover(name, knots, basis, axis)
+    kept = _unbroken(name, knots, series.values, basis, axis)
+    return Logged(axis, knots[kept], series.values[kept])
