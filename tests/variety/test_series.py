@@ -54,6 +54,11 @@ def test_it_is_interpolated_linearly(f, basis):
     assert np.allclose(total(1.0, basis).with_params(f=f).simulate(0), exact)
 
 
+def test_its_slope_is_exact():
+    logged = total(series(), grid()).system.statement.equation.params["f"]
+    assert np.allclose(logged.slope(np.array([-1, 0, 0.5 + 1e-15, 0.75, 6])), [-2, -2, 3, 8, 3])
+
+
 def test_it_is_copied():
     f = series()
     equation = Equation("u_t = f", {"f": f})

@@ -11,6 +11,9 @@ from pilr.discrete.layout import AT_END
 from pilr.equation.dates import Dates, shown
 from pilr.equation.series import Series
 
+#: A point this share of a step from a knot is on it, which allows for rounding in a log of millions of rows.
+AT_KNOT = 1e-6
+
 
 class Logged:
     """The broken line through `values` at the increasing coordinates `knots`, as a callable of one axis."""
@@ -27,6 +30,13 @@ class Logged:
 
     def __call__(self, x: Array, /) -> Array:
         return np.interp(x, self.knots, self.values)
+
+    def slope(self, x: Array) -> Array:
+        """The derivative. At a knot, but for rounding, it is the mean of the two sides."""
+        slopes = np.diff(self.values) / np.diff(self.knots)
+        position = np.interp(x, self.knots, np.arange(len(self.knots)))
+        before, after = (np.clip(position + side, 0, len(slopes) - 1).astype(int) for side in (-AT_KNOT, AT_KNOT))
+        return (slopes[before] + slopes[after]) / 2
 
     def __repr__(self) -> str:
         return f"Series({len(self.values)} values along {self.axis})"
