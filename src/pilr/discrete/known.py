@@ -118,7 +118,9 @@ def _with_jumps_averaged(function: Callable[..., Any], atom: Atom, placement: Pl
 
 
 def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> Any:
-    """The atom at the rows. An unknown takes its start."""
+    """The atom at the rows. An unknown takes its start, and a law has no value until there is a state."""
+    if atom.kind == "law":
+        return np.float64(np.nan)
     if atom.kind == "weight":
         return placement.flux_weight(atom)
     if atom.kind == "axis":

@@ -3,9 +3,13 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete import probes
 from pilr.discrete.gridrows import GridRows, highest_orders
+from pilr.discrete.laws import Spanned
 from pilr.discrete.structure import differential_index
 from pilr.discrete.system import System
 from pilr.equation import syntax
@@ -15,6 +19,8 @@ from pilr.equation.form import Form
 HIGHEST_INDEX = 2
 #: Conditions that differ by this share at a corner jump there. Less may be the error of interpolating them.
 CORNER_JUMP = 0.02
+#: A state may leave the domain of a law's basis by this share of it, over which the law still follows its tangent.
+STRAY = 0.02
 
 
 def _smooth_jumps(system: System) -> Iterator[str]:
@@ -87,6 +93,25 @@ def high_index(system: System, time: int | None) -> str | None:
         f"the system has the differential index {index}, and these schemes converge only up to index {HIGHEST_INDEX}. "
         f"Differentiate its algebraic equations in time, {index - HIGHEST_INDEX} or more times, and substitute"
     )
+
+
+def strays(system: System, w: Array) -> list[str]:
+    """A warning for each law in a basis whose domain the state w leaves."""
+    found = {}
+    for term in system.terms:
+        spanned = {name: law.basis for name, law in term.laws.items() if isinstance(law, Spanned)}
+        state = term.bound.state(w) if spanned else {}
+        for atom in term.form.known:
+            for argument in atom.arguments if atom.name in spanned else ():
+                low, high = spanned[atom.name].domain[argument.name]
+                values = np.ravel(state[argument])
+                beyond = np.maximum(low - values, values - high)
+                if not spanned[atom.name].wraps(argument.name) and beyond.max() > STRAY * (high - low):
+                    found[atom.name, argument.name] = (
+                        f"{argument.name} reaches {values[beyond.argmax()]:.4g}, outside the interval [{low:g}, "
+                        f"{high:g}] of the basis of {atom.name!r}, which levels off there; widen that interval"
+                    )
+    return list(found.values())
 
 
 def pitfalls(system: System) -> list[str]:

@@ -1,5 +1,6 @@
 """A text's coefficients, probed along lines through the domain for jumps and for singular ends."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from pilr.bases import Basis
 from pilr.bases.points import Points
 from pilr.bases.sampling import axes_taken, call
 from pilr.discrete import jumps
+from pilr.discrete.known import Expansion
+from pilr.discrete.laws import Called, with_laws
 from pilr.equation import Unknown
 from pilr.equation.form import Form
 from pilr.equation.scope import Atom
@@ -48,13 +51,20 @@ def _evaluate(
             return points[atom.name]
         if atom.kind == "constant":
             return given.start if isinstance(given, Unknown) else given
+        if atom.kind == "law":  # one in a basis is finite, and a callable takes this place below
+            return GENERIC ** sum(atom.orders)
         try:
             return call(given, points, atom.name, finite=False) if callable(given) else 1.0
         except ValueError:  # it is called again where it is needed, and a failure there is reported
             return np.nan
 
     shape = next(iter(points.values())).shape
-    outputs = broadcast(tape, [np.asarray(value(k, atom), float) for k, atom in enumerate(atoms)])
+    inputs = [np.asarray(value(k, atom), float) for k, atom in enumerate(atoms)]
+    laws = {atom.name: params[atom.name] for atom in atoms if atom.kind == "law"}
+    if called := {name: Called(law) for name, law in laws.items() if callable(law) and not isinstance(law, Expansion)}:
+        with contextlib.suppress(ValueError):  # it need not serve states that the problem never meets
+            inputs = with_laws(tape, atoms, inputs, called)
+    outputs = broadcast(tape, inputs)
     return np.array([np.broadcast_to(output, shape) for output in outputs])
 
 

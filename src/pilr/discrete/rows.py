@@ -2,6 +2,7 @@
 
 import copy
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -33,6 +34,14 @@ KEPT_ENTRIES = 2**24
 #: A nudge is this share of the way to the golden section of the domain, which no basis is symmetric about.
 NUDGE = 0.1
 GOLDEN = 0.382
+
+
+class Deferred(ABC):
+    """Known inputs of which some depend on the state. `evaluate` takes these too, and leaves the work to them."""
+
+    @abstractmethod
+    def outputs(self, tape: Tape, w: Array, span: range | None) -> Array:
+        """As `Rows.evaluate`."""
 
 
 class Rows(Protocol):
@@ -130,7 +139,9 @@ class SparseRows:
             at += value.size
         return Packed(np.concatenate([*pieces, [0.0]]), np.array(layout, np.int64).reshape(-1, 3))
 
-    def evaluate(self, tape: Tape, known: Packed, w: Array, span: range | None = None) -> Array:
+    def evaluate(self, tape: Tape, known: Packed | Deferred, w: Array, span: range | None = None) -> Array:
+        if isinstance(known, Deferred):
+            return known.outputs(tape, w, span)
         first, size = (0, self.size) if span is None else (span.start, len(span))
         out = np.empty((len(tape.outputs), size))
 
@@ -194,7 +205,9 @@ class DenseRows:
     def bind(self, known: Sequence[Any]) -> Sequence[Any]:
         return known
 
-    def evaluate(self, tape: Tape, known: Sequence[Any], w: Array, span: range | None = None) -> Array:
+    def evaluate(self, tape: Tape, known: Sequence[Any] | Deferred, w: Array, span: range | None = None) -> Array:
+        if isinstance(known, Deferred):
+            return known.outputs(tape, w, span)
         blocks = w.reshape(self.fields, -1)
         size = self.shape[0]
         if self._tables is None and size * self.basis.size * len(self.jets) <= KEPT_ENTRIES:

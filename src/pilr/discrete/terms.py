@@ -5,6 +5,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from pilr import _checks
 from pilr._kernels.tape import broadcast
 from pilr._types import Array, Matrix
-from pilr.discrete.known import known_value, table_at
+from pilr.discrete.known import Expansion, known_value, table_at
+from pilr.discrete.laws import Law, LawInputs, Spanned, laws_of, with_laws
 from pilr.discrete.placement import Placement
 from pilr.discrete.rows import DenseRows, Rows, SparseRows
 from pilr.discrete.unknowns import Unknowns
@@ -62,6 +64,9 @@ class Integration(Protocol):
 class FormTerm(Term):
     """A form at its places. Without a `quadrature`, W is the identity."""
 
+    #: The parameters that are functions of the state, by name.
+    laws: Mapping[str, Law] = MappingProxyType({})
+
     def __init__(
         self, form: Form, placement: Placement, params: Mapping[str, Any], quadrature: Integration | None = None
     ) -> None:
@@ -69,6 +74,7 @@ class FormTerm(Term):
         self.placement = placement
         self.quadrature = quadrature
         self.known = [known_value(atom, placement, params) for atom in form.known]
+        self.laws = laws_of(form, self.known, params)
         self.size = math.prod(placement.shape) if quadrature is None else quadrature.size
         self.is_linear = form.is_linear
         self.has_unknowns = bool(form.unknown)
@@ -80,7 +86,7 @@ class FormTerm(Term):
 
     @functools.cached_property
     def bound(self) -> Any:
-        return self.rows.bind(self.known)
+        return LawInputs(self.form, self.rows, self.known, self.laws) if self.laws else self.rows.bind(self.known)
 
     def with_known(self, known: list[Any]) -> "FormTerm":
         """The same rows with other values of the known atoms."""
@@ -106,7 +112,10 @@ class FormTerm(Term):
 
     def at_zero(self, tape: Any) -> list[Any]:
         """A tape's outputs where the fields vanish, each only as large as what it varies with."""
-        values = broadcast(tape, [np.float64(0)] * len(self.form.jets) + self.known)
+        inputs = [np.float64(0)] * len(self.form.jets) + self.known
+        if self.laws:
+            inputs = with_laws(tape, self.form.jets + self.form.known, inputs, self.laws)
+        values = broadcast(tape, inputs)
         if not all(np.isfinite(value).all() for value in values):
             raise ValueError(
                 f"a coefficient of {syntax.quoted(self.form.text)} is not finite at some row; keep its singular "
@@ -141,10 +150,17 @@ class FormTerm(Term):
         if not self.has_unknowns:
             return self
         known = list(self.known)
+        laws = dict(self.laws)
         for j in self.form.unknown:
-            table, shape = self._table(unknowns, j)
-            known[j] = (table @ theta[unknowns.slices[self.form.known[j].name]]).reshape(shape)
-        return self.with_known(known)
+            name = self.form.known[j].name
+            if name in laws:
+                laws[name] = Spanned(Expansion(unknowns.specs[name].basis, theta[unknowns.slices[name]].copy()))
+            else:
+                table, shape = self._table(unknowns, j)
+                known[j] = (table @ theta[unknowns.slices[name]]).reshape(shape)
+        term = self.with_known(known)
+        term.laws = laws
+        return term
 
     def sensitivity(self, unknowns: Unknowns, w: Array) -> Array:
         if not self.has_unknowns:
@@ -152,10 +168,16 @@ class FormTerm(Term):
         shape = (math.prod(self.rows.shape), unknowns.size)
         _checks.require_memory(3 * 8.0 * math.prod(shape), "The unknown fields", "give them smaller bases")
         total = np.zeros(shape)
+        state = self.bound.state(w) if self.laws else {}
         for j, slope in zip(self.form.unknown, self.rows.evaluate(self.form.sensitivities, self.bound, w)):
+            atom = self.form.known[j]
+            if isinstance(law := self.laws.get(atom.name), Spanned):
+                design = law.design(atom, [np.broadcast_to(state[argument], len(slope)) for argument in atom.arguments])
+                total[:, unknowns.slices[atom.name]] += slope[:, None] * design
+                continue
             table, places = self._table(unknowns, j)
             rows = np.broadcast_to(np.arange(table.shape[0]).reshape(places), self.rows.shape).ravel()
-            total[:, unknowns.slices[self.form.known[j].name]] += slope[:, None] * dense(table)[rows]
+            total[:, unknowns.slices[atom.name]] += slope[:, None] * dense(table)[rows]
         return self.weigh(total)
 
     def rhs(self) -> Array:

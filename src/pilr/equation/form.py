@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 class Form(NamedTuple):
-    """Every tape takes the jets, then the known atoms."""
+    """Every tape takes the jets, then the known atoms. Laws are among those, and wait for the state."""
 
     text: str
     jets: tuple[Atom, ...]
@@ -135,7 +135,7 @@ def _fraction_degrees(lowering: Lowering, e: Expr) -> tuple[float, float]:
 
 
 def _part(lowering: Lowering, axis: int, expr: Expr) -> Part:
-    inputs = lowering.symbols_in(expr, "field", "axis", "constant", "varying", "weight")
+    inputs = lowering.symbols_in(expr, "field", "axis", "constant", "varying", "weight") + lowering.laws_in(expr)
     return Part(axis, tuple(lowering.atoms[s] for s in inputs), _tape([expr], inputs))
 
 
@@ -146,9 +146,11 @@ def _compile(text: str, scope: Scope, differencing: Differencing) -> Form:
         expr = lowering.expression()
         jets = lowering.symbols_in(expr, "field")
         known = lowering.symbols_in(expr, "axis", "constant", "varying", "weight")
-        unknown = [s for s in known if lowering.atoms[s].kind != "axis" and lowering.atoms[s].name in scope.unknown]
+        named = [s for s in known + lowering.laws_in(expr) if lowering.atoms[s].kind != "axis"]
+        unknown = [s for s in named if lowering.atoms[s].name in scope.unknown]
         slopes = [lowering.partial(expr, {s: sympy.S.One}) for s in jets + unknown]
         partials = slopes[: len(jets)]
+        known += lowering.laws_in(expr, *partials)
         inputs = jets + known
         below = {power.base for power in expr.atoms(sympy.Pow) if power.exp.is_negative and lowering.degree(power.base)}
         return Form(

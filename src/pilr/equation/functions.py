@@ -45,6 +45,11 @@ class Positive(sympy.Function):
         return sympy.S.One
 
 
+class Law(sympy.Function):
+    """A parameter that is a function of the state, or a derivative of one. Its first argument is a number that says
+    which, and the others are its fields and coordinates. A tape takes its value as an input."""
+
+
 _OWN = {"abs": Abs, "sign": Sign, "exp": Exp}
 #: The SymPy function behind each one-argument operation of a tape.
 PRIMITIVES: dict[str, Any] = {name: _OWN.get(name) or getattr(sympy, name) for name in list(OPERATIONS)[5:]}

@@ -2,6 +2,7 @@
 
 import ast
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ import sympy
 
 from pilr._checks import closest
 from pilr.equation import steps, syntax
-from pilr.equation.functions import FUNCTIONS, Expr, Group, Positive, Sign
+from pilr.equation.functions import FUNCTIONS, Expr, Group, Law, Positive, Sign
 from pilr.equation.notation import SOLE_AXIS
 from pilr.equation.scope import Atom, Scope, split_derivative
 
@@ -55,6 +56,7 @@ class Lowering:
         self.scope = scope
         self.atoms: dict[Expr, Atom] = {}
         self._symbols: dict[Atom, Expr] = {}
+        self._laws: list[tuple[str, tuple[int, ...]]] = []  # by number: the name, and the order in each argument
         self._values = {"pi": math.pi, "π": math.pi}
         self._values = {k: v for k, v in self._values.items() if not scope.kind(k)} | dict(scope.values)
         self._plain = (0,) * len(scope.axes)
@@ -82,6 +84,30 @@ class Lowering:
 
     def symbols_in(self, expr: Expr, *kinds: str) -> list[Expr]:
         return sorted((s for s in expr.free_symbols if self.atoms[s].kind in kinds), key=lambda s: s.name)
+
+    def laws_in(self, *exprs: Expr) -> list[Expr]:
+        """The laws, in a fixed order. They then have atoms, as symbols do."""
+        if not self._laws:
+            return []
+        found = sorted(set().union(*(expr.atoms(Law) for expr in exprs)), key=sympy.default_sort_key)
+        for law in found:
+            arguments = tuple(self.atoms[s] for s in law.args[1:])
+            self.atoms[law] = Atom("law", *self._laws[int(law.args[0])], arguments=arguments)
+        return found
+
+    def _law(self, name: str, orders: tuple[int, ...], arguments: Sequence[Expr]) -> Expr:
+        if (name, orders) not in self._laws:
+            self._laws.append((name, orders))
+        return Law(self._laws.index((name, orders)), *arguments)
+
+    def _stated_law(self, name: str, arguments: tuple[str, ...]) -> Expr:
+        names = self.scope.fields + self.scope.axes
+        if others := [argument for argument in arguments if argument not in names]:
+            raise self.error(
+                f"the parameter {name!r} is a function of {others[0]!r}, which is neither a field nor an axis",
+                f"name its arguments after {', '.join(names)}",
+            )
+        return self._law(name, (0,) * len(arguments), [self._name(argument) for argument in arguments])
 
     def degree(self, expr: Expr) -> float:
         """The degree of `expr` as a polynomial in the fields; infinite if it is none."""
@@ -116,6 +142,8 @@ class Lowering:
     def _name(self, name: str) -> Expr:
         if name in self._values:
             return sympy.Float(self._values[name])
+        if arguments := dict(self.scope.laws).get(name):
+            return self._stated_law(name, arguments)
         if kind := self.scope.kind(name):
             return self.symbol(Atom(kind, name, self._plain))
         split = split_derivative(name, self.scope.axes)
@@ -264,6 +292,9 @@ class Lowering:
                 return e * sympy.log(base) if k else e.exp * e / base
             if e.is_Pow:
                 return e * sympy.log(e.base) if k else e.exp * e.base ** (e.exp - 1)
+            if isinstance(e, Law):
+                name, orders = self._laws[int(e.args[0])]
+                return self._law(name, tuple(q + (j == k) for j, q in enumerate(orders, 1)), e.args[1:])
             return e.fdiff(1)
 
         return rate(expr)
@@ -271,7 +302,7 @@ class Lowering:
     def differentiate(self, expr: Expr, orders: tuple[int, ...]) -> Expr:
         """The total derivative, by the chain rule."""
         for axis in (k for k, order in enumerate(orders) for _ in range(order)):
-            if expr.has(Sign) or self.symbols_in(expr, "varying"):
+            if expr.has(Sign, Law) or self.symbols_in(expr, "varying"):
                 self.differentiated[axis, expr] = None
             rates = {
                 s: sympy.S.One for s in self.symbols_in(expr, "axis") if self.atoms[s].name == self.scope.axes[axis]

@@ -1,27 +1,30 @@
 """What each name in an equation means, once the axes are known."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pilr._checks import closest
 from pilr.equation import syntax
 from pilr.equation.statement import Equation, Unknown, UnknownField
 
-Kind: TypeAlias = Literal["field", "axis", "constant", "varying", "weight"]
+Kind: TypeAlias = Literal["field", "axis", "constant", "varying", "weight", "law"]
 #: Where a flux is read: for each differenced axis (axis, order of the difference, which of its points). The
 #: points of a one-sided difference are numbered -1, -2, ...
 Site: TypeAlias = tuple[tuple[int, int, int], ...]
 
 
 class Atom(NamedTuple):
-    """One input of a pointwise function. An atom of kind "field" is called a jet."""
+    """One input of a pointwise function. An atom of kind "field" is called a jet. A law is a parameter that is a
+    function of the state."""
 
     kind: Kind
     name: str
-    orders: tuple[int, ...]  # derivatives along each axis
+    orders: tuple[int, ...]  # derivatives along each axis, or in each argument of a law
     site: Site = ()
     side: int = 0  # of a coordinate: -1 and 1 are the edges of the cell
     power: float = 0.0  # with which a parameter enters the factor of a gradient in a flux
+    arguments: tuple[Any, ...] = ()  # of a law: the atoms of its fields and coordinates
 
 
 class Scope(NamedTuple):
@@ -33,6 +36,7 @@ class Scope(NamedTuple):
     varying: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()  # among the constants and the varying
     values: tuple[tuple[str, float], ...] = ()  # parameters that are replaced by their numbers
+    laws: tuple[tuple[str, tuple[str, ...]], ...] = ()  # among the varying, each with the names of its arguments
 
     @property
     def names(self) -> frozenset[str]:
@@ -104,6 +108,19 @@ def _infer_field(equation: Equation, axes: tuple[str, ...]) -> str:
     raise ValueError(f"{shown} has no unknown function: every name in it is an axis or a parameter")
 
 
+def _arguments(value: Any, axes: tuple[str, ...]) -> tuple[str, ...]:
+    """The names that a parameter is a function of, as far as it tells. A default keeps a name from meaning a field."""
+    if hasattr(basis := getattr(value, "basis", None), "domain"):
+        return tuple(basis.domain)
+    try:
+        taken = inspect.signature(value).parameters.values() if callable(value) else ()
+    except (TypeError, ValueError):
+        return ()
+    named = [p for p in taken if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    rest = axes if any(p.kind is p.VAR_KEYWORD for p in taken) else ()
+    return tuple(dict.fromkeys([*(p.name for p in named if p.default is p.empty or p.name in axes), *rest]))
+
+
 def scope_of(equation: Equation, axes: tuple[str, ...]) -> Scope:
     """The equation's names on a basis with these axes."""
     fields = equation.fields or (_infer_field(equation, axes),)
@@ -111,6 +128,7 @@ def scope_of(equation: Equation, axes: tuple[str, ...]) -> Scope:
         raise ValueError(f"{clash[0]!r} is both a field and an axis; rename one of them")
     params = equation.params
     constants = tuple(name for name, value in params.items() if isinstance(value, float | Unknown))
+    arguments = {name: _arguments(value, axes) for name, value in params.items() if name not in constants}
     return Scope(
         axes,
         fields,
@@ -119,4 +137,5 @@ def scope_of(equation: Equation, axes: tuple[str, ...]) -> Scope:
         unknown=tuple(name for name, value in params.items() if isinstance(value, Unknown | UnknownField)),
         # A term that vanishes must not widen the stencil.
         values=tuple((name, 0.0) for name, value in params.items() if isinstance(value, float) and value == 0),
+        laws=tuple((name, taken) for name, taken in arguments.items() if set(taken) & set(fields)),
     )

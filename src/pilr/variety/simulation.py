@@ -12,7 +12,7 @@ from pilr.bases import Grid
 from pilr.bases.sampling import call
 from pilr.discrete.forward import Forward
 from pilr.discrete.initial import initial_rows
-from pilr.discrete.pitfalls import high_index
+from pilr.discrete.pitfalls import high_index, strays
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, StabilityWarning
 from pilr.variety.marching import March
@@ -130,7 +130,7 @@ def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], 
             AccuracyWarning,
             stacklevel=CALLER,
         )
-    for message in [] if steps.instability else ringing(forward.stated, w, is_forward=True):
+    for message in [] if steps.instability else [*ringing(forward.stated, w, is_forward=True), *strays(forward.stated, w)]:
         report.warn(message, AccuracyWarning, stacklevel=CALLER)
     return w
 

@@ -88,7 +88,8 @@ def _columns(forward: Forward) -> Array:
 class Stepper:
     """Its parameters are the unknowns, which must be numbers, and then z in the initial values rows @ w = shapes @ z.
 
-    It `serves` if all the rows determine narrow levels one after another.
+    It `serves` if all the rows determine narrow levels one after another, and no parameter is a function of the
+    state, which a tape cannot hold.
     """
 
     def __init__(self, forward: Forward, rows: Matrix, shapes: Array) -> None:
@@ -96,6 +97,9 @@ class Stepper:
         system = forward.system
         self.width = system.width
         self.count = system.unknowns.size + shapes.shape[1]
+        self.serves = not any(term.laws for term in system.terms)
+        if not self.serves:
+            return
         needed = (PLAN_BYTES + 2 * 8.0 * self.count) * system.width
         _checks.require_memory(needed, "Stepping with derivatives", "use a coarser grid")
         columns = _columns(forward)
