@@ -47,10 +47,11 @@ def _stencil(order: int, side: int) -> tuple[Array, Array, Array]:
     return offsets, weights[0], weights[0] - weights[1]
 
 
-def derivative(function: Function, columns: Sequence[Array], orders: Sequence[int]) -> Array:
-    """The derivative of these orders in the function's arguments, which are vectors. It is NaN where no try is finite."""
+def _estimated(function: Function, columns: Sequence[Array], orders: Sequence[int]) -> tuple[Array, Array]:
+    """The derivative and its error. A mixed one is taken one argument at a time."""
     if not any(orders):
-        return function(columns)
+        values = function(columns)
+        return values, ROUNDING * np.abs(values)
     k = next(k for k, order in enumerate(orders) if order)
     rest = [order * (j != k) for j, order in enumerate(orders)]
     best = np.full(len(columns[k]), np.nan)
@@ -63,13 +64,23 @@ def derivative(function: Function, columns: Sequence[Array], orders: Sequence[in
         step = share * np.abs(columns[k][pending]) + number
         moved = [np.tile(x[pending], len(offsets)) for x in columns]
         moved[k] = moved[k] + np.outer(offsets, step).ravel()
-        values = derivative(function, moved, rest).reshape(len(offsets), -1)
+        try:
+            values, noise = (x.reshape(len(offsets), -1) for x in _estimated(function, moved, rest))
+        except ValueError:  # a table refuses a step beyond its end, which matters only if no earlier try served
+            if np.isnan(best[pending]).any():
+                raise
+            continue
         with np.errstate(all="ignore"):
             changes = values - values[0]
             slopes = weights @ changes / step ** orders[k]
-            errors = (np.abs(miss @ changes) + ROUNDING * np.abs(weights) @ np.abs(values)) / step ** orders[k]
+            errors = (np.abs(miss @ changes) + np.abs(weights) @ noise) / step ** orders[k]
         is_better = errors < least[pending]
         best[pending[is_better]] = slopes[is_better]
         least[pending[is_better]] = errors[is_better]
         pending = pending[~(least[pending] <= ACCURATE * LOSS ** (sum(orders) - 1) * np.abs(best[pending]))]
-    return best
+    return best, least
+
+
+def derivative(function: Function, columns: Sequence[Array], orders: Sequence[int]) -> Array:
+    """The derivative of these orders in the function's arguments, which are vectors; NaN where no try is finite."""
+    return _estimated(function, columns, orders)[0] if any(orders) else function(columns)

@@ -130,7 +130,9 @@ def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], 
             AccuracyWarning,
             stacklevel=CALLER,
         )
-    for message in [] if steps.instability else [*ringing(forward.stated, w, is_forward=True), *strays(forward.stated, w)]:
+    for message in (
+        [] if steps.instability else [*ringing(forward.stated, w, is_forward=True), *strays(forward.stated, w)]
+    ):
         report.warn(message, AccuracyWarning, stacklevel=CALLER)
     return w
 

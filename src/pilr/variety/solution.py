@@ -17,6 +17,7 @@ from pilr.discrete.forward import Forward
 from pilr.discrete.gridrows import highest_orders
 from pilr.discrete.layout import end_of
 from pilr.discrete.penalty import SystemPenalty
+from pilr.discrete.pitfalls import strays
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.linalg.contract import Prior
@@ -275,6 +276,6 @@ def solve(system: System, start: Any) -> Array:
         w, prior = _linear(forward) if system.is_linear else _nonlinear(forward, given)
     if not system.is_linear:
         _require_outflow(forward, w)
-    for message in ringing(system, w, is_forward=True) or _unresolved(forward, w, prior):
+    for message in [*(ringing(system, w, is_forward=True) or _unresolved(forward, w, prior)), *strays(system, w)]:
         report.warn(message, AccuracyWarning, stacklevel=3)
     return w
