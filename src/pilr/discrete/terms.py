@@ -153,8 +153,8 @@ class FormTerm(Term):
         laws = dict(self.laws)
         for j in self.form.unknown:
             name = self.form.known[j].name
-            if name in laws:
-                laws[name] = Spanned(Expansion(unknowns.specs[name].basis, theta[unknowns.slices[name]].copy()))
+            if isinstance(law := laws.get(name), Spanned):
+                laws[name] = Spanned(Expansion(law.basis, theta[unknowns.slices[name]].copy()))
             else:
                 table, shape = self._table(unknowns, j)
                 known[j] = (table @ theta[unknowns.slices[name]]).reshape(shape)

@@ -110,8 +110,8 @@ def _infer_field(equation: Equation, axes: tuple[str, ...]) -> str:
 
 def _arguments(value: Any, axes: tuple[str, ...]) -> tuple[str, ...]:
     """The names that a parameter is a function of, as far as it tells. A default keeps a name from meaning a field."""
-    if hasattr(basis := getattr(value, "basis", None), "domain"):
-        return tuple(basis.domain)
+    if hasattr(getattr(value, "basis", None), "domain"):
+        return tuple(value.basis.domain)
     try:
         taken = inspect.signature(value).parameters.values() if callable(value) else ()
     except (TypeError, ValueError):
