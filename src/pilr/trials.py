@@ -12,6 +12,7 @@ from pilr import _checks
 from pilr._types import Array, Matrix
 from pilr.bases.base import Basis, factors_of, kron
 from pilr.bases.points import Points, as_matrix, gauss, tensor
+from pilr.equation import dates
 
 
 class Collocation:
@@ -19,7 +20,10 @@ class Collocation:
 
     def __init__(self, points: Any) -> None:
         named = isinstance(points, Mapping) or hasattr(points, "columns")
-        self.points = points.copy() if named else np.array(_checks.real_array(points, "points"), order="F")
+        if not named and dates.has_dates(points):  # they become numbers once the axes are known
+            self.points = np.array(points)
+        else:
+            self.points = points.copy() if named else np.array(_checks.real_array(points, "points"), order="F")
         if not len(self.points):
             raise ValueError("Collocation got no points; pass an array of shape (K, axes)")
 

@@ -75,7 +75,12 @@ def test_the_header_is_standard_json_with_named_fields(present):
     model = json.loads(np.load(present)["header"].tobytes(), parse_constant=pytest.fail)["model"]
     assert list(model) == ["problem", "options", "measurements", "units", "fit", "cv_results", "report"]
     infinity = {"$type": "float", "text": "inf"}
-    assert model["problem"]["equation"]["params"]["c"] == {"$type": "Unknown", "start": 0.2, "bounds": [0, infinity]}
+    assert model["problem"]["equation"]["params"]["c"] == {
+        "$type": "Unknown",
+        "start": 0.2,
+        "bounds": [0, infinity],
+        "std": None,
+    }
     assert model["measurements"][0]["count"] == 60 and "boundary_follows_equation" in model["problem"]["rules"]
 
 

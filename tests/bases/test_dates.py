@@ -156,7 +156,7 @@ def test_a_condition_holds_at_its_date_on_any_axis_that_has_it():
 def test_collocation_takes_dates():
     grid = Grid(t=Axis(UTC[0], UTC[-1], 12))
     expected = Variety(Equation("u_t = u"), grid, Collocation(SECONDS)).matrix().toarray()
-    for points in (pd.DataFrame({"t": UTC}), {"t": UTC}):
+    for points in (pd.DataFrame({"t": UTC}), {"t": UTC}, UTC, list(UTC)):
         assert np.array_equal(Variety(Equation("u_t = u"), grid, Collocation(points)).matrix().toarray(), expected)
 
 
@@ -175,6 +175,11 @@ def test_hourly_totals_are_fitted_saved_and_loaded(dates, tmp_path):
         assert other.variety.basis.axis["t"].origin == dates[0]
         assert np.allclose(other.predict(dates[1:]), totals, rtol=1e-2)
         assert np.allclose(other.predict(dates, quantity="u"), 8 * np.exp(-SECONDS / tau), rtol=1e-2)
+
+
+def test_a_window_is_any_duration():
+    for hour in (dt.timedelta(hours=1), pd.Timedelta("1h"), np.timedelta64(1, "h")):
+        assert Integral("u", over="t", window=hour).window == 3600
 
 
 def test_dates_need_no_pandas():

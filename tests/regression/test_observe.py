@@ -171,3 +171,18 @@ def test_groups_go_to_the_splitter():
     grouped = PILR(cv=GroupKFold(3), **options).fit(TIMES, y, groups=groups)
     listed = PILR(cv=list(GroupKFold(3).split(y, groups=groups)), **options).fit(TIMES, y)
     assert grouped.cv_results_["error"] == pytest.approx(listed.cv_results_["error"])
+
+
+def test_a_sensor_with_an_unknown_response():
+    law = pilr.UnknownField(BSpline("u", (0, 2), 6), start=1)
+    variety = Variety(Equation("u_t = -u", {"g": law}), BASES[0], conditions=Condition("u = 2", t=0))
+    t = np.linspace(0, 2, 60)
+    y = np.tanh(2 * np.exp(-t)) + np.random.default_rng(0).normal(0, 0.002, 60)
+    found = PILR(variety, observe={"signal": "g"}).fit(t, y).params_["g"]
+    assert found(np.array([0.5, 1, 1.5])) == pytest.approx(np.tanh([0.5, 1, 1.5]), abs=0.004)
+
+
+def test_a_nonlinear_quantity_under_a_tuned_norm():
+    y = np.exp(2 * np.exp(-TIMES)) + np.random.default_rng(0).normal(0, 0.01, 30)
+    model = PILR(Variety(Equation("u_t = -u"), BASES[1]), observe={"s": "exp(u)"}).fit(TIMES, y)
+    assert model.predict([0], quantity="u") == pytest.approx([2], abs=0.01)

@@ -59,6 +59,13 @@ def test_its_slope_is_exact():
     assert np.allclose(logged.slope(np.array([-1, 0, 0.5 + 1e-15, 0.75, 6])), [-2, -2, 3, 8, 3])
 
 
+def test_an_equation_may_differentiate_a_fine_log():
+    basis = Grid(t=Axis(0, 1, 1000, scheme="backward"))
+    f = series(np.random.default_rng(0).normal(size=2001).cumsum(), np.linspace(0, 1, 2001))
+    w = Variety(Equation("u = f_t", {"f": f}), basis).solve()
+    assert np.allclose(w, np.gradient(f, 1 / 2000)[::2])
+
+
 def test_it_is_copied():
     f = series()
     equation = Equation("u_t = f", {"f": f})

@@ -14,6 +14,7 @@ from pilr.bases import Basis
 from pilr.bases.points import Orders, Points, as_matrix
 from pilr.bases.sampling import axes_taken, call
 from pilr.discrete import jumps
+from pilr.discrete.logged import Logged
 from pilr.discrete.placement import Placement, orders_of
 from pilr.equation import Unknown, UnknownField
 from pilr.equation.scope import Atom
@@ -134,6 +135,8 @@ def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> 
     if isinstance(value, Expansion):
         table, shape = table_at(value.basis, placement, atom)
         return (table @ value.coefficients).reshape(shape)
+    if isinstance(value, Logged) and orders_of(atom, placement.basis) == {value.axis: 1}:
+        return value.slope(placement.points(atom)[value.axis])
     if not callable(value):
         return _checks.real_array(placement.read_array(atom, value), atom.name)
     if any(atom.orders):

@@ -48,6 +48,15 @@ def is_date(value: Any) -> bool:
     return isinstance(value, dt.date | np.datetime64) or (isinstance(value, str) and bool(_ISO.match(value.strip())))
 
 
+def has_dates(values: Any) -> bool:
+    """Whether any of the values is meant as a date."""
+    try:
+        array = np.asarray(values)
+    except ValueError:  # it is ragged, which the reader of numbers reports
+        return False
+    return array.dtype.kind in "MOUT" and any(map(is_date, array.flat))
+
+
 def date(value: Any, name: str) -> dt.datetime:
     """`value`, which must be a date, as `date_of` gives it."""
     if (found := date_of(value)) is None:

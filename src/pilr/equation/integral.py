@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pilr import _checks
 from pilr.equation import syntax
 from pilr.equation.statement import identifier
@@ -26,6 +28,7 @@ class Integral:
         self.over = tuple(identifier(axis, "an axis") for axis in (over if isinstance(over, list | tuple) else [over]))
         if not self.over or len(set(self.over)) < len(self.over):
             raise ValueError(f"over must name one axis, or list distinct ones, got {over!r}")
+        window = window / np.timedelta64(1, "s") if isinstance(window, np.timedelta64) else window
         window = window.total_seconds() if hasattr(window, "total_seconds") else window
         self.window = None if window is None else _checks.number(window, "window")
         if self.window is not None and self.window <= 0:

@@ -56,7 +56,7 @@ class Unknown:
 
 
 class UnknownField:
-    """A function to be estimated in `basis`, which may span only some of the axes.
+    """A function to be estimated in `basis`, which may span only some of the axes, or be over a field.
 
     It starts as the constant `start`. Its smoothness is tuned with the fit.
     """
@@ -104,7 +104,7 @@ class Equation:
     text : str or list of str
         Arithmetic on numbers, axes, parameters and fields; `u_xxt` and `diff(expr, x, 2)` are derivatives.
     params : dict, optional
-        Numbers, callables of the coordinates (taken by axis name), arrays of the grid's shape,
+        Numbers, callables of the coordinates (taken by axis name) or of the fields, arrays of the grid's shape,
         `Unknown` or `UnknownField`. A pandas Series whose index is named after an axis is interpolated linearly.
     fields : list of str, optional
         The unknown functions, in order. A system must list them.

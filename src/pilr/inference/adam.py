@@ -89,6 +89,8 @@ def fit(
     The error on what is `held_out` is watched if there is any, and else the objective.
     """
     system = objective.system
+    if any(term.laws for term in system.terms):
+        raise ValueError("solver='adam' takes no parameter that depends on the state; use solver='auto'")
     design, y, _ = objective.data_rows(None)
     for name in options or ():
         _checks.choice(name, "a key of solver_options", DEFAULTS)

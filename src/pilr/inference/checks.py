@@ -9,7 +9,7 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.discrete.corners import AGREE
-from pilr.discrete.pitfalls import high_index
+from pilr.discrete.pitfalls import high_index, strays
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.inference.posterior import Posterior
 from pilr.linalg.matrices import dense, row_norms
@@ -101,6 +101,8 @@ def check_scheme(posterior: Posterior) -> None:
     """Reports what the discretisation decided, and where it misleads."""
     w, theta, _ = posterior.estimate
     system = posterior.objective.system.at(theta)
+    for message in strays(system, w):
+        report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
     if system.clash > AGREE:
         report.note("conditions clash where they meet; a boundary holds the corner, or else the first one listed")
     if posterior.hyper.nu == math.inf:

@@ -133,6 +133,6 @@ class Ladder(NamedTuple):
             if all(trial.resolution):
                 yield trial.rung
             before = trial if is_large else None
-        has_all = self.is_exact and self.problem(self.objective.changed(modes=None))
-        if before and system.width > MOST_FACTORED[len(system.basis.axes) > 2] and not has_all:
+        is_vast = system.width > MOST_FACTORED[len(system.basis.axes) > 2]
+        if before and is_vast and not (self.is_exact and self.problem(self.objective.changed(modes=None))):
             yield before.rung._replace(verdict=Verdict.MOST)
