@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         Indicator,
         RandomFeatures,
     )
-    from pilr.equation import Condition, Equation, Integral, Unknown, UnknownField
+    from pilr.equation import Condition, Equation, Integral, PerRun, Unknown, UnknownField
     from pilr.errors import AccuracyWarning, AmbiguousRankWarning, InconsistentError, StabilityWarning
     from pilr.kernel import PIKernel
     from pilr.regression import PILR
@@ -48,6 +48,7 @@ __all__ = [
     "Indicator",
     "Integral",
     "PIKernel",
+    "PerRun",
     "RandomFeatures",
     "StabilityWarning",
     "Unknown",

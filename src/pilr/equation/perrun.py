@@ -38,4 +38,4 @@ class PerRun:
         return next(iter(self.values.values())) if self.is_known else self.values
 
     def __repr__(self) -> str:
-        return f"PerRun({f'{len(self.values)} values' if self.is_known else self.values!r})".replace("'", "")
+        return f"PerRun({len(self.values)} values)" if self.is_known else f"PerRun({self.values!r})"

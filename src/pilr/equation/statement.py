@@ -8,6 +8,7 @@ import numpy as np
 
 from pilr import _checks
 from pilr.equation import dates, syntax
+from pilr.equation.perrun import PerRun
 from pilr.equation.series import Series, series_of
 
 RESERVED_AXES = ("on", "weight", "params", "mask", "interpolation")
@@ -73,7 +74,11 @@ class UnknownField:
 
 
 def _parameter(name: str, value: Any) -> Any:
-    if isinstance(value, Unknown | UnknownField | Series) or callable(value):
+    if isinstance(value, PerRun) and value.is_known:
+        if any(isinstance(one, Unknown | UnknownField | PerRun) for one in value.values.values()):
+            raise ValueError(f"the PerRun of {name!r} lists an unknown; write PerRun(Unknown(...)) to fit every run's")
+        return PerRun({label: _parameter(f"{name}[{label!r}]", one) for label, one in value.values.items()})
+    if isinstance(value, Unknown | UnknownField | Series | PerRun) or callable(value):
         return value
     if isinstance(value, str) or value is None:
         raise ValueError(
@@ -134,6 +139,11 @@ class Equation:
         for name in params:
             _checks.choice(name, "the parameter", self.params)
         return Equation(self.texts, {**self.params, **params}, self.fields)
+
+    def of_one_run(self) -> "Equation":
+        """With each PerRun as its first value, or as its Unknown."""
+        firsts = {name: value.first for name, value in self.params.items() if isinstance(value, PerRun)}
+        return self.with_params(**firsts) if firsts else self
 
     def __repr__(self) -> str:
         text = self.texts[0] if len(self.texts) == 1 else list(self.texts)

@@ -17,7 +17,7 @@ from pilr._types import Array
 from pilr.bases import Axis, BSpline, Chebyshev, Exponential, Fourier, Functions, Grid, Indicator, RandomFeatures
 from pilr.bases.base import Product, Sum
 from pilr.discrete.known import Expansion
-from pilr.equation import Condition, Equation, Integral, Unknown, UnknownField
+from pilr.equation import Condition, Equation, Integral, PerRun, Unknown, UnknownField
 from pilr.equation.dates import Dates, date
 from pilr.equation.series import Series
 from pilr.linalg.matrices import checked
@@ -52,6 +52,10 @@ def _series(along: str | None, index: Any, values: Array, flaw: str | None) -> S
         if knots.shape != (len(values),):
             raise ValueError(f"a Series of shape {values.shape} has an index of shape {knots.shape}")
     return Series(along, index, values, flaw)
+
+
+def _per_run(labels: list[Any] | None, values: Any) -> PerRun:
+    return PerRun(values if labels is None else dict(zip(labels, values, strict=True)))
 
 
 def _grid(axes: Mapping[str, Axis], interpolation: str, mask: Array | None) -> Grid:
@@ -99,6 +103,15 @@ _TYPES = {
     "Condition": _Type(Condition, _condition, "text on where"),
     "Unknown": _Type(Unknown, Unknown, "start bounds std"),
     "Integral": _Type(Integral, Integral, "text over window"),
+    "PerRun": _Type(
+        PerRun,
+        _per_run,
+        "labels values",
+        {
+            "labels": lambda p: list(p.values) if p.is_known else None,
+            "values": lambda p: list(p.values.values()) if p.is_known else p.values,
+        },
+    ),
     "UnknownField": _Type(UnknownField, UnknownField, "basis start bounds"),
     "Expansion": _Type(Expansion, Expansion, "basis coefficients"),
     "Series": _Type(Series, _series, "along index values flaw"),

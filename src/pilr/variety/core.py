@@ -92,7 +92,7 @@ class Variety:
         return variety if kept is None else variety.select(kept)
 
     def _discretise(self, statement: Statement, rules: Rules) -> None:
-        discretiser = Discretiser(statement, rules)
+        discretiser = Discretiser(statement._replace(equation=statement.equation.of_one_run()), rules)
         self.__dict__.update(statement._asdict(), fields=discretiser.scope.fields, system=discretiser.system())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
