@@ -13,21 +13,23 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from pilr import _checks, report
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
-from pilr.bases.points import Points, as_matrix, count_of
-from pilr.discrete.observed import Quantity, field_of, term_of
-from pilr.equation import Integral
 from pilr.inference import checks, diagnosis
+from pilr.inference.derived import derived
 from pilr.inference.fitting import Fit, Fitter, Settings
 from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.posterior import Posterior
+from pilr.inference.profile import Profile
 from pilr.inference.radius import within_radius
+from pilr.inference.refinement import grid_shifts
 from pilr.inference.room import require_room
 from pilr.inference.tuning import Candidates, highest_order
 from pilr.linalg.newton import Status
 from pilr.linalg.solver import FAMILIES
-from pilr.regression.observing import columns_of, quantity_of
+from pilr.regression.observing import columns_of
+from pilr.regression.prediction import Predictor
 from pilr.regression.progress import progress
-from pilr.regression.reading import points_for, read, read_points
+from pilr.regression.reading import read
+from pilr.regression.summary import Summary, names_of, summary_of
 from pilr.regression.validation import Contest, splits_of, validation_errors
 from pilr.variety import Variety
 
@@ -40,11 +42,6 @@ AROUND = [10 ** (k / 2) for k in range(-4, 5)]
 #: A tolerance below this is lost in rounding, and the square of a radius below that would underflow.
 LEAST_TOLERANCE = 1e-16
 LEAST_RADIUS = 1e-150
-#: `predict` tabulates this many points at a time on a local basis, and this many entries on a global one (32 MB).
-LOCAL_POINTS = 2**18
-GLOBAL_ENTRIES = 2**22
-#: An integral has many points of its own, so no more than this many are taken at a time.
-INTEGRALS = 2**10
 
 
 def _listed(value: Any, name: str, read: Callable[[Any, str], Any]) -> list[Any] | None:
@@ -338,43 +335,10 @@ class PILR(RegressorMixin, BaseEstimator):
         self._require_fitted()
         return self._posterior
 
-    def _quantities(self, quantity: Any) -> list[Quantity]:
-        named = {column.name: column.quantity for column in self._columns}
-        if quantity is None:
-            return list(named.values())
-        return [
-            named[quantity] if isinstance(quantity, str) and quantity in named else quantity_of(quantity, "quantity")
-        ]
-
-    def _fields_at(self, points: Points, orders: dict[str, int], with_std: bool) -> Array:
-        basis = self._variety.basis
-        table = as_matrix(basis.table(points, orders))
-        mean = table @ self.coef_.reshape(-1, basis.size).T
-        return np.array([mean, self._fitted.std(table)]) if with_std else mean[None]
-
-    def _quantity_at(self, quantity: Quantity, points: Points, orders: dict[str, int], with_std: bool) -> Array:
-        for axis, order in orders.items():
-            if isinstance(quantity, Integral):
-                raise ValueError("an Integral takes no derivative; write that inside it, as in Integral('u_t', 'x')")
-            quantity = f"diff({quantity}, {axis}, {order})"
-        term = term_of(self._variety.system, quantity, points_for(self._variety, points, quantity))
-        return self._fitted.predicted(term, with_std)
-
-    def _predicted(self, quantities: list[Quantity], points: Points, orders: dict[str, int], with_std: bool) -> Array:
-        """The mean and perhaps the standard deviation, shape (1 or 2, points, quantities)."""
-        basis = self._variety.basis
-        fields = [field_of(self._variety.system, quantity) for quantity in quantities]
-        out = np.empty((1 + with_std, count_of(points), len(quantities)))
-        step = LOCAL_POINTS if basis.is_local else GLOBAL_ENTRIES // basis.size + 1
-        step = min(step, INTEGRALS) if any(isinstance(quantity, Integral) for quantity in quantities) else step
-        for a in range(0, count_of(points), step):
-            some = {axis: x[a : a + step] for axis, x in points.items()}
-            if None not in fields:
-                out[:, a : a + step] = self._fields_at(some, orders, with_std)[:, :, np.array(fields)]
-                continue
-            for k, quantity in enumerate(quantities):
-                out[:, a : a + step, k] = self._quantity_at(quantity, some, orders, with_std)
-        return out
+    @property
+    def _predictor(self) -> Predictor:
+        posterior = self._fitted
+        return Predictor(self._variety, self._columns, posterior)
 
     def predict(self, X: Any, return_std: bool = False, derivative: Any = None, quantity: Any = None) -> Any:
         """The fitted columns of y at X, shape (n,) or (n, columns), or a derivative such as "xx" or {"x": 2}.
@@ -383,12 +347,16 @@ class PILR(RegressorMixin, BaseEstimator):
         `return_std` it returns a pair: that, and its standard deviation, which leaves out the noise of a new
         observation.
         """
-        self._require_fitted()
-        quantities = self._quantities(quantity)
-        points = read_points(self._variety, X, quantities)
-        out = self._predicted(quantities, points, self._variety.basis.orders(derivative), return_std)
-        out = out[:, :, 0] if len(quantities) == 1 else out
-        return (out[0], out[1]) if return_std else out[0]
+        return self._predictor.predict(X, return_std, derivative, quantity)
+
+    def forecast(self, X: Any, return_std: bool = False, quantity: Any = None) -> Any:
+        """As `predict`, but X may lie beyond the end of the stepped axis. The equation is stepped on from the fit.
+
+        The standard deviation holds that of the state at the end and of the unknowns, to first order. A boundary value
+        or an input that is not known up to the last point is an error.
+        """
+        with blas_threads(False):
+            return self._predictor.forecast(X, return_std, quantity)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R^2 on the observed values, averaged over the columns that have any."""
@@ -399,9 +367,31 @@ class PILR(RegressorMixin, BaseEstimator):
         scores = []
         for k, column in enumerate(self._columns):
             if len((part := data.of_column(k)).columns[0]):
-                predicted = self._predicted([column.quantity], part.points, {}, False).ravel()
+                predicted = self._predictor.at([column.quantity], part.points, {}, False).ravel()
                 scores.append(r2_score(part.columns[0], predicted, sample_weight=part.weights))
         return float(np.mean(scores))
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """Estimates, errors, intervals, correlations, noise and checks, to print or display; and `.to_frame()`."""
+        posterior = self._fitted
+        return summary_of(posterior, self._columns, self.report_, self.converged_, not self.xi_, level)
+
+    def derive(self, text: str) -> tuple[float, float]:
+        """The value of an expression in the parameters, such as "beta/gamma", and its standard error."""
+        return derived(self._fitted, text)
+
+    def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
+        """(low, high) for an Unknown, by profile likelihood. An end that the data do not set is its bound, or infinite.
+
+        It takes some ten fits. An end at which they do not converge is NaN, with a warning.
+        """
+        with blas_threads(False):
+            return Profile(self._fitted, name).interval(level)
+
+    def check_grid(self) -> dict[str, float]:
+        """For each unknown, how far a fit with steps half as long moves it, in standard errors and with its sign."""
+        with blas_threads(False), _explained():
+            return grid_shifts(self._fitted)
 
     @property
     def noise_(self) -> Any:
@@ -438,6 +428,11 @@ class PILR(RegressorMixin, BaseEstimator):
     def params_cov_(self) -> Array:
         """Their covariance, in the order of `params_`. An UnknownField has a row for each of its coefficients."""
         return self._fitted.theta_covariance()
+
+    @property
+    def params_names_(self) -> list[str]:
+        """The name of each row of `params_cov_`. The coefficients of an UnknownField k are "k[0]", "k[1]", ..."""
+        return names_of(self._fitted)
 
     @property
     def variety_(self) -> Variety:

@@ -1,0 +1,63 @@
+"""A statement on another grid, with the arrays that it holds at the nodes."""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.bases import Axis, Grid
+from pilr.discrete.equations import Discretiser
+from pilr.discrete.placement import array_on_grid
+from pilr.discrete.system import Statement, System
+
+
+def axis_like(axis: Any, ends: Array, scheme: str | None = None, accuracy: int | None = None) -> Axis:
+    """One with other nodes, whose coordinate means the same. Without a `scheme` it keeps that and the accuracy."""
+    if scheme is None:
+        scheme, accuracy = axis.scheme, axis.accuracy
+    other = Axis.from_nodes(ends, getattr(axis, "periodic", False), scheme, accuracy)
+    if (origin := getattr(axis, "origin", None)) is not None:
+        vars(other)["origin"] = origin
+    return other
+
+
+def statement_on(
+    system: System,
+    grid: Grid,
+    carried: Callable[[str, Array], Array],
+    conditions: Sequence[int],
+    also: Collection[str] | None = None,
+) -> Statement:
+    """With these of the conditions. `carried` takes the name of an array and its values, which broadcast to the old
+    grid, to the new. It gets the arrays that the rows use, and those named in `also`: by default, all that fit."""
+    statement = system.statement
+    params = statement.equation.params
+    kept = [statement.conditions[k] for k in conditions]
+    terms = system.terms[: system.equations] + [system.terms[system.equations + k] for k in conditions]
+    places = [{}] * system.equations + [condition.where for condition in kept]
+    used = {atom.name: where for term, where in zip(terms, places) for atom in term.form.known}
+    if also is None and isinstance(old := system.basis, Grid):
+        also = [
+            name
+            for name, value in params.items()
+            if np.ndim(value) == len(old.axes) and all(n in (1, size) for n, size in zip(np.shape(value), old.shape))
+        ]
+    arrays = {
+        name: carried(name, array_on_grid(name, params[name], system.basis, where))
+        for name, where in ({name: {} for name in also or ()} | used).items()
+        if isinstance(params.get(name), np.ndarray)
+    }
+    for k, condition in enumerate(kept):
+        if not (condition.on is None or isinstance(condition.on, str) or callable(condition.on)):
+            nodes = carried(f"on of Condition({condition.text!r})", np.asarray(condition.on, bool))
+            kept[k] = copy.copy(condition)
+            kept[k].on = np.broadcast_to(nodes, grid.shape)
+    return Statement(statement.equation.with_params(**arrays), grid, None, tuple(kept))
+
+
+def on_grid(system: System, grid: Grid, carried: Callable[[str, Array], Array]) -> System:
+    """The whole problem."""
+    statement = statement_on(system, grid, carried, range(len(system.statement.conditions)))
+    return Discretiser(statement, system.layout.rules).system(system.has_trimmed_corners)

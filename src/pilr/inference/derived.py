@@ -1,0 +1,39 @@
+"""An expression in the parameters, with its standard error to first order."""
+
+import math
+
+import numpy as np
+
+from pilr._kernels.tape import broadcast
+from pilr.equation import syntax
+from pilr.equation.form import compile_form
+from pilr.equation.scope import scope_of
+from pilr.inference.posterior import Posterior
+
+
+def derived(posterior: Posterior, text: str) -> tuple[float, float]:
+    """The error is infinite if the expression depends on an unknown that the data do not determine."""
+    if not isinstance(text, str) or "=" in text:
+        raise ValueError(f"derive takes an expression in the parameters, such as 'beta/gamma', got {text!r}")
+    system = posterior.objective.system
+    equation = system.statement.equation
+    form = compile_form(text, scope_of(equation, system.basis.axes), equation.params)
+    if varying := [atom.name for atom in form.jets + form.known if atom.kind != "constant"]:
+        raise ValueError(
+            f"{syntax.quoted(text)} holds {varying[0]!r}, which is not one number; derive takes only constant "
+            "parameters. Use predict(X, quantity=...) for what varies"
+        )
+    values = {**equation.params, **system.unknowns.values(posterior.estimate.theta)}
+    inputs = [np.float64(values[atom.name]) for atom in form.known]
+    with np.errstate(all="ignore"):
+        value = float(broadcast(form.value, inputs)[0])
+        slopes = np.array(broadcast(form.sensitivities, inputs) if form.unknown else [], float)
+    if not math.isfinite(value):
+        at = ", ".join(f"{atom.name} = {x:g}" for atom, x in zip(form.known, inputs))
+        raise ValueError(
+            f"{syntax.quoted(text)} is {value} at the fit ({at}); check its roots, logarithms and quotients"
+        )
+    root = posterior.theta_root[[system.unknowns.slices[form.known[j].name].start for j in form.unknown]]
+    root, slopes = root[slopes != 0], slopes[slopes != 0]
+    is_finite = np.isfinite(root).all() and np.isfinite(slopes).all()
+    return value, float(np.linalg.norm(slopes @ root)) if is_finite else math.inf

@@ -1,0 +1,111 @@
+"""What a fitted model says at the user's points: `predict` and `forecast`."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.bases.points import Points, as_matrix, count_of
+from pilr.discrete.observed import Quantity, field_of, term_of
+from pilr.equation import Integral
+from pilr.inference.forecast import Forecast
+from pilr.inference.measurements import Column
+from pilr.inference.posterior import Posterior
+from pilr.regression.observing import quantity_of
+from pilr.regression.reading import points_for, read_points
+from pilr.variety import Variety
+from pilr.variety.continuation import stepped_axis
+
+#: `predict` tabulates this many points at a time on a local basis, and this many entries on a global one (32 MB).
+LOCAL_POINTS = 2**18
+GLOBAL_ENTRIES = 2**22
+#: An integral has many points of its own, so no more than this many are taken at a time.
+INTEGRALS = 2**10
+
+
+def _returned(out: Array) -> Any:
+    out = out[:, :, 0] if out.shape[2] == 1 else out
+    return (out[0], out[1]) if len(out) == 2 else out[0]
+
+
+class Predictor(NamedTuple):
+    variety: Variety
+    columns: Sequence[Column]
+    posterior: Posterior
+
+    def _quantities(self, quantity: Any) -> list[Quantity]:
+        named = {column.name: column.quantity for column in self.columns}
+        if quantity is None:
+            return list(named.values())
+        return [
+            named[quantity] if isinstance(quantity, str) and quantity in named else quantity_of(quantity, "quantity")
+        ]
+
+    def _fields_at(self, points: Points, orders: dict[str, int], with_std: bool) -> Array:
+        basis = self.variety.basis
+        table = as_matrix(basis.table(points, orders))
+        mean = table @ self.posterior.estimate.w.reshape(-1, basis.size).T
+        return np.array([mean, self.posterior.std(table)]) if with_std else mean[None]
+
+    def _quantity_at(self, quantity: Quantity, points: Points, orders: dict[str, int], with_std: bool) -> Array:
+        for axis, order in orders.items():
+            if isinstance(quantity, Integral):
+                raise ValueError("an Integral takes no derivative; write that inside it, as in Integral('u_t', 'x')")
+            quantity = f"diff({quantity}, {axis}, {order})"
+        term = term_of(self.variety.system, quantity, points_for(self.variety, points, quantity))
+        return self.posterior.predicted(term, with_std)
+
+    def at(self, quantities: list[Quantity], points: Points, orders: dict[str, int], with_std: bool) -> Array:
+        """The mean and perhaps the standard deviation, shape (1 or 2, points, quantities)."""
+        basis = self.variety.basis
+        fields = [field_of(self.variety.system, quantity) for quantity in quantities]
+        out = np.empty((1 + with_std, count_of(points), len(quantities)))
+        step = LOCAL_POINTS if basis.is_local else GLOBAL_ENTRIES // basis.size + 1
+        step = min(step, INTEGRALS) if any(isinstance(quantity, Integral) for quantity in quantities) else step
+        for a in range(0, count_of(points), step):
+            some = {axis: x[a : a + step] for axis, x in points.items()}
+            if None not in fields:
+                out[:, a : a + step] = self._fields_at(some, orders, with_std)[:, :, np.array(fields)]
+                continue
+            for k, quantity in enumerate(quantities):
+                out[:, a : a + step, k] = self._quantity_at(quantity, some, orders, with_std)
+        return out
+
+    def predict(self, X: Any, with_std: bool, derivative: Any, quantity: Any) -> Any:
+        quantities = self._quantities(quantity)
+        points = read_points(self.variety, X, quantities)
+        return _returned(self.at(quantities, points, self.variety.basis.orders(derivative), with_std))
+
+    def _read_until(self, X: Any, quantities: list[Quantity], axis: str, horizon: float) -> Points:
+        """As the basis reads X, if its domain ended there."""
+        basis = copy.copy(self.variety.basis)
+        basis.domain = basis.domain | {axis: (basis.domain[axis][0], horizon)}
+        return read_points(self.variety._with(basis=basis), X, quantities)
+
+    def forecast(self, X: Any, with_std: bool, quantity: Any) -> Any:
+        """Points within the domain are predicted."""
+        basis = self.variety.basis
+        axis = basis.axes[stepped_axis(self.variety.system)]
+        end = basis.domain[axis][1]
+        quantities = self._quantities(quantity)
+        if whole := [one for one in quantities if axis in getattr(one, "spanned", ())]:
+            raise ValueError(f"{whole[0]!r} spans all of {axis}, so it has no forecast; give a window, or a quantity")
+        horizon = float(self._read_until(X, quantities, axis, math.inf)[axis].max(initial=end))
+        points = self._read_until(X, quantities, axis, horizon)  # an endless domain would not notice an early point
+        filled = [points_for(self.variety, points, one) for one in quantities]
+        is_ahead = points[axis] > end
+        out = np.empty((1 + with_std, len(is_ahead), len(quantities)))
+        out[:, ~is_ahead] = self.at(quantities, {name: x[~is_ahead] for name, x in points.items()}, {}, with_std)
+        if is_ahead.any():
+            try:
+                forecast = Forecast(self.posterior, quantities, horizon)
+                for k, (one, at) in enumerate(zip(quantities, filled)):
+                    out[:, is_ahead, k] = forecast.predicted(
+                        one, {name: x[is_ahead] for name, x in at.items()}, with_std
+                    )
+            except ValueError as error:
+                raise ValueError(f"there is no forecast from {axis} = {end:.10g} to {horizon:.10g}: {error}") from error
+        return _returned(out)
