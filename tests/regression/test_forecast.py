@@ -1,11 +1,12 @@
 """Forecasts, against closed forms and against a fit whose grid reaches that far."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize
 
 import pilr
-from pilr import PILR, Axis, BSpline, Chebyshev, Condition, Equation, Grid, Integral, Unknown, Variety
+from pilr import PILR, Axis, BSpline, Chebyshev, Condition, Equation, Grid, Integral, Unknown, UnknownField, Variety
 
 T = np.linspace(0, 5, 40)
 NOISE = np.random.default_rng(0).normal(0, 0.03, 40)
@@ -65,7 +66,7 @@ def test_a_window_may_straddle_the_end(basis):
 
 
 def test_the_columns_are_those_observed():
-    variety = Variety(Equation("u_t = -k*u", {"k": Unknown(1), "gain": Unknown(1, std=0.5)}), BASES["midpoint"])
+    variety = Variety(Equation("u_t = -k*u", {"k": Unknown(1, std=0.5), "gain": 1.65}), BASES["midpoint"])
     y = np.exp(-0.3 * T[:, None] + np.c_[NOISE, 0.5 + NOISE[::-1]])
     model = PILR(variety, observe={"a": "u", "b": "gain*u"}, noise="lognormal").fit(T, y)
     mean, std = model.forecast([5, 5.0001, 8], return_std=True)
@@ -144,3 +145,25 @@ def test_a_solution_that_blows_up_is_an_error():
     assert model.forecast([6.0]) == pytest.approx(1, 1e-3)
     with pytest.raises(ValueError, match="blows up"):
         model.forecast([8.0])
+
+
+def test_dates_and_a_logged_input():
+    hours = pd.date_range("2024-03-01", periods=10, freq="h", name="t")
+    params = {"k": Unknown(1e-4), "room": pd.Series(np.arange(10.0), hours)}
+    grid = Grid(t=Axis(hours[0], hours[5], 500, scheme="midpoint"))
+    y = T - 2 + 5 * np.exp(-T / 2)
+    model = PILR(Variety(Equation("u_t = k*(room - u)", params), grid)).fit(3600 * T, y + NOISE / 10)
+    assert model.forecast(hours[7:]) == pytest.approx(np.arange(5, 8) + 5 * np.exp(-np.arange(7, 10) / 2), abs=0.01)
+    assert abs(model.check_grid()["k"]) < 0.05
+    assert model.interval("k", 0.999)[0] < 1 / 7200 < model.interval("k", 0.999)[1]
+    with pytest.raises(ValueError, match="to 2024-03-02 00:00:00: the Series 'room' ends"):
+        model.forecast(["2024-03-02"])
+
+
+def test_a_fitted_law_of_the_state_goes_on():
+    params = {"f": UnknownField(Chebyshev("u", (0, 1.2), 3))}
+    variety = Variety(Equation("u_t = f", params), Grid(t=Axis(0, 5, 50, scheme="midpoint")))
+    model = PILR(variety).fit(T, logistic(T, 1, 0.1) + NOISE / 10)
+    mean, std = model.forecast([8.0], return_std=True)
+    assert abs(mean - logistic(8, 1, 0.1)) < 3 * std < 0.03
+    assert abs(model.check_grid()["f"]) < 0.5 and "f: 3 coefficients" in str(model.summary())

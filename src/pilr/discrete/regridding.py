@@ -9,17 +9,15 @@ import numpy as np
 from pilr._types import Array
 from pilr.bases import Axis, Grid
 from pilr.discrete.equations import Discretiser
+from pilr.discrete.logged import Logged
 from pilr.discrete.placement import array_on_grid
 from pilr.discrete.system import Statement, System
 
 
-def axis_like(axis: Any, ends: Array, scheme: str | None = None, accuracy: int | None = None) -> Axis:
-    """One with other nodes, whose coordinate means the same. Without a `scheme` it keeps that and the accuracy."""
-    if scheme is None:
-        scheme, accuracy = axis.scheme, axis.accuracy
-    other = Axis.from_nodes(ends, getattr(axis, "periodic", False), scheme, accuracy)
-    if (origin := getattr(axis, "origin", None)) is not None:
-        vars(other)["origin"] = origin
+def axis_like(axis: Axis, ends: Array) -> Axis:
+    """The same axis with other nodes."""
+    other = Axis.from_nodes(ends, axis.periodic, axis.scheme, axis.accuracy)
+    other.origin = axis.origin
     return other
 
 
@@ -36,7 +34,7 @@ def statement_on(
     params = statement.equation.params
     kept = [statement.conditions[k] for k in conditions]
     terms = system.terms[: system.equations] + [system.terms[system.equations + k] for k in conditions]
-    places = [{}] * system.equations + [condition.where for condition in kept]
+    places: list[dict[str, float]] = [{}] * system.equations + [condition.where for condition in kept]
     used = {atom.name: where for term, where in zip(terms, places) for atom in term.form.known}
     if also is None and isinstance(old := system.basis, Grid):
         also = [
@@ -44,11 +42,14 @@ def statement_on(
             for name, value in params.items()
             if np.ndim(value) == len(old.axes) and all(n in (1, size) for n, size in zip(np.shape(value), old.shape))
         ]
-    arrays = {
+    used = {name: used.get(name, {}) for name in [*(also or ()), *used]}
+    arrays: dict[str, Any] = {
         name: carried(name, array_on_grid(name, params[name], system.basis, where))
-        for name, where in ({name: {} for name in also or ()} | used).items()
+        for name, where in used.items()
         if isinstance(params.get(name), np.ndarray)
     }
+    if len(kept) < len(statement.conditions):  # a log that only a dropped condition reads need not cover the grid
+        arrays |= {name: 0.0 for name, value in params.items() if isinstance(value, Logged) and name not in used}
     for k, condition in enumerate(kept):
         if not (condition.on is None or isinstance(condition.on, str) or callable(condition.on)):
             nodes = carried(f"on of Condition({condition.text!r})", np.asarray(condition.on, bool))

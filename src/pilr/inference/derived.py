@@ -18,7 +18,7 @@ def derived(posterior: Posterior, text: str) -> tuple[float, float]:
     system = posterior.objective.system
     equation = system.statement.equation
     form = compile_form(text, scope_of(equation, system.basis.axes), equation.params)
-    if varying := [atom.name for atom in form.jets + form.known if atom.kind != "constant"]:
+    if varying := [atom.name for atom in form.known + form.jets if atom.kind != "constant"]:
         raise ValueError(
             f"{syntax.quoted(text)} holds {varying[0]!r}, which is not one number; derive takes only constant "
             "parameters. Use predict(X, quantity=...) for what varies"

@@ -42,6 +42,8 @@ AROUND = [10 ** (k / 2) for k in range(-4, 5)]
 #: A tolerance below this is lost in rounding, and the square of a radius below that would underflow.
 LEAST_TOLERANCE = 1e-16
 LEAST_RADIUS = 1e-150
+#: The customary level of an interval.
+LEVEL = 0.95
 
 
 def _listed(value: Any, name: str, read: Callable[[Any, str], Any]) -> list[Any] | None:
@@ -371,7 +373,7 @@ class PILR(RegressorMixin, BaseEstimator):
                 scores.append(r2_score(part.columns[0], predicted, sample_weight=part.weights))
         return float(np.mean(scores))
 
-    def summary(self, level: float = 0.95) -> Summary:
+    def summary(self, level: float = LEVEL) -> Summary:
         """Estimates, errors, intervals, correlations, noise and checks, to print or display; and `.to_frame()`."""
         posterior = self._fitted
         return summary_of(posterior, self._columns, self.report_, self.converged_, not self.xi_, level)
@@ -380,7 +382,7 @@ class PILR(RegressorMixin, BaseEstimator):
         """The value of an expression in the parameters, such as "beta/gamma", and its standard error."""
         return derived(self._fitted, text)
 
-    def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
+    def interval(self, name: str, level: float = LEVEL) -> tuple[float, float]:
         """(low, high) for an Unknown, by profile likelihood. An end that the data do not set is its bound, or infinite.
 
         It takes some ten fits. An end at which they do not converge is NaN, with a warning.

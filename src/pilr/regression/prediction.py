@@ -10,7 +10,7 @@ import numpy as np
 from pilr._types import Array
 from pilr.bases.points import Points, as_matrix, count_of
 from pilr.discrete.observed import Quantity, field_of, term_of
-from pilr.equation import Integral
+from pilr.equation import Integral, dates
 from pilr.inference.forecast import Forecast
 from pilr.inference.measurements import Column
 from pilr.inference.posterior import Posterior
@@ -107,5 +107,6 @@ class Predictor(NamedTuple):
                         one, {name: x[is_ahead] for name, x in at.items()}, with_std
                     )
             except ValueError as error:
-                raise ValueError(f"there is no forecast from {axis} = {end:.10g} to {horizon:.10g}: {error}") from error
+                first, last = (dates.shown(x, basis.origin_of(axis)) for x in (end, horizon))
+                raise ValueError(f"there is no forecast from {axis} = {first} to {last}: {error}") from error
         return _returned(out)

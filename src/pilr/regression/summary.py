@@ -18,7 +18,7 @@ from pilr.inference.profile import quantile, residual_freedom
 from pilr.inference.residuals import LEAST_READINGS, correlations
 from pilr.inference.restating import witnessed
 from pilr.linalg.matrices import reciprocal, row_norms
-from pilr.report import Report
+from pilr.report import UNRECORDED, Report
 
 #: Correlations of at least this size are listed, and at most that many, the strongest first.
 NOTABLE = 0.1
@@ -64,11 +64,11 @@ class Summary:
         return pd.DataFrame(columns, index=pd.Index(self.names, name="unknown"))
 
     def _table(self) -> list[list[str]]:
-        rows = [["Unknown", "Estimate", "Std. error", f"{100 * self.level:g}% from", "to"]]
+        rows = [["Unknown", "Estimate", "Std. error", f"{self.level:%}".rstrip("0%").rstrip(".") + "% from", "to"]]
         for name, value, std, low, high in zip(self.names, self.estimate, self.std, self.low, self.high):
             needed = math.ceil(math.log10(abs(value) / std)) + 2 if value and 0 < std < math.inf else 0
             shown = [f"{x:.{min(max(needed, DIGITS), MOST_DIGITS)}g}" for x in (value, low, high)]
-            rows.append([name, shown[0], f"{std:.2g}", *shown[1:]])
+            rows.append([name, shown[0], f"{std:#.2g}".rstrip("."), *shown[1:]])
         return rows if self.names else []
 
     def __repr__(self) -> str:
@@ -178,6 +178,6 @@ def summary_of(
         "Fit": [method + ("" if converged else "; NOT CONVERGED")],
         "Residuals": _residuals(checked, columns),
         "Grid": _grid(checked),
-        "Warnings": report.warnings or ["none"],
+        "Warnings": report.warnings or [UNRECORDED if report.outcome == UNRECORDED else "none"],
     }
     return Summary(names, values, std, low, high, level, correlation, sections)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 import scipy.sparse as sp
 
-from pilr import _checks
+from pilr import _checks, report
 from pilr._types import Array, Matrix
 from pilr.bases import Axis, Basis, Grid
 from pilr.bases.points import as_matrix
@@ -15,8 +15,10 @@ from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
 from pilr.discrete.initial import initial_rows
 from pilr.discrete.penalty import SystemPenalty
+from pilr.discrete.pitfalls import strays
 from pilr.discrete.regridding import axis_like, statement_on
 from pilr.discrete.system import Statement, System
+from pilr.errors import AccuracyWarning
 from pilr.linalg.levels import Steps
 from pilr.linalg.matrices import csr
 from pilr.variety import simulation
@@ -37,6 +39,8 @@ AT_NODE = 1e-6
 VALUE_BYTES = 160
 #: Sweeps back hold about this many values at a time (32 MB).
 SWEPT_VALUES = 2**22
+#: Warnings name the line that called `forecast`, which is this many frames up.
+CALLER = 6
 
 
 def stepped_axis(system: System) -> int:
@@ -66,7 +70,8 @@ def _clock(system: System, time: int, horizon: float) -> Axis:
     own = basis.axis[name] if isinstance(basis, Grid) else None
     stable = None if own is None else _stable_axis(system, time, own)
     if own is None or stable is None or (stable is not own and len(basis.axes) == 1):
-        step = min(max((end - low) / FINE_STEPS, (horizon - end) / MOST_STEPS), (end - low) / COARSE_STEPS)
+        fine = COARSE_STEPS if any(term.laws for term in system.terms) else FINE_STEPS  # laws are stepped in Python
+        step = min(max((end - low) / fine, (horizon - end) / MOST_STEPS), (end - low) / COARSE_STEPS)
         step = step if own is None else min(step, own.ends[-1] - own.ends[-2])
         scheme, accuracy = "midpoint", 2
     else:
@@ -80,7 +85,7 @@ def _clock(system: System, time: int, horizon: float) -> Axis:
     per_level = system.fields * (basis.size // own.size if own else 1)
     _checks.require_memory(VALUE_BYTES * float(steps) * per_level, f"A run of {steps:.3g} steps", "ask for less")
     ends = np.linspace(end - overlap * reach / steps, end + reach, steps + overlap + 1)
-    return axis_like(own or basis, ends, scheme, accuracy)
+    return axis_like((own or Axis(low, end, 1)).with_scheme(scheme, accuracy), ends)
 
 
 class Continuation:
@@ -157,6 +162,8 @@ class Continuation:
             found = simulation.march(forward, initial, is_strict=False)
         if not np.isfinite(found).all():
             raise ValueError("the solution overflows")
+        for message in strays(forward.stated, found):
+            report.warn(message, AccuracyWarning, stacklevel=CALLER)
         return found
 
     @functools.cached_property
