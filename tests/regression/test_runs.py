@@ -62,7 +62,7 @@ def test_shared_and_own_unknowns_match_the_joint_fit(basis, tmp_path):
 
 def test_the_questions_take_runs():
     model, curve, _, y, _ = dosed()
-    values, covariance, noise = least_squares(lambda p: curve(p) - y, np.ones(5))
+    values, covariance, _ = least_squares(lambda p: curve(p) - y, np.ones(5))
     assert all(name in str(model.summary()) for name in model.params_names_)
     slope = np.array([values[2], 0, values[0], 0, 0])
     assert model.derive("k*V")["a"] == pytest.approx((values[0] * values[2], np.sqrt(slope @ covariance @ slope)), 0.01)
@@ -174,7 +174,10 @@ def test_bad_runs_are_named():
     for work, message in (
         (lambda: clone(model).fit(t, y), "'k' is a PerRun, so fit needs runs="),
         (lambda: clone(model).fit(t, y, runs=labels[1:]), "48 rows and runs has the shape"),
-        (lambda: clone(model).fit(t, y, runs=np.where(np.arange(48) == 5, "e", labels)), r"'e' \(row 5\) has no value of 'dose'"),
+        (
+            lambda: clone(model).fit(t, y, runs=np.where(np.arange(48) == 5, "e", labels)),
+            r"'e' \(row 5\) has no value of 'dose'",
+        ),
         (lambda: clone(model).fit(t, y, runs=np.where(np.arange(48) == 5, np.nan, run)), "row 5 of runs is nan"),
         (lambda: clone(model).fit(t, np.where(labels == "a", np.nan, y), runs=labels), "'a' .* has no readings"),
         (lambda: clone(model).set_params(cv=3).fit(t, y, runs=labels), "runs take no cv"),

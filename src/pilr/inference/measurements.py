@@ -173,7 +173,9 @@ def places_of(system: System, points: Points) -> Array:
     return np.column_stack([(points[axis] - basis.domain[axis][0]) / np.ptp(basis.domain[axis]) for axis in axes])
 
 
-def _measured(system: System, column: Column, readings: Readings, total: float, run: Array | None, keeps: bool) -> Measurement:
+def _measured(
+    system: System, column: Column, readings: Readings, total: float, run: Array | None, keeps: bool
+) -> Measurement:
     field = field_of(system, column.quantity)
     if not len(y := readings.columns[0].copy()) or (field is not None and column.noise not in ADAPTIVE and not keeps):
         return _field_values(system.basis, readings, total, field or 0, system.fields)
@@ -201,7 +203,14 @@ def field_measurements(basis: Basis, readings: Readings) -> list[Measurement]:
     return [_field_values(basis, part, total, field, len(parts)) for field, part in enumerate(parts)]
 
 
-def measurements_of(system: System, columns: Sequence[Column], readings: Readings, run: Array | None = None, keeps: Sequence[bool] = (), checks: bool = True) -> list[Measurement]:
+def measurements_of(
+    system: System,
+    columns: Sequence[Column],
+    readings: Readings,
+    run: Array | None = None,
+    keeps: Sequence[bool] = (),
+    checks: bool = True,
+) -> list[Measurement]:
     """One for each column. `run` numbers the run of each reading. A column that `keeps` its rows is not compressed.
 
     It `checks` that every unknown enters one of them, or the system.

@@ -109,7 +109,9 @@ class Shot(Member):
         search = self._search or self._new_search()
         search.hold(self.is_shared, theta)
         parameters = np.append(theta, (search.start if self.best is None else self.best.parameters)[len(theta) :])
-        return self._found(search, search.shooting.descend(search.shooting.coordinates(parameters), search.steps, search.tol))
+        return self._found(
+            search, search.shooting.descend(search.shooting.coordinates(parameters), search.steps, search.tol)
+        )
 
 
 class Stepped(Member):
@@ -132,7 +134,9 @@ class Stepped(Member):
     def at(self, theta: Array) -> Self | None:
         objective = self.objective.changed(system=self.objective.system.holding(self.is_shared, theta))
         try:
-            fit = Fitter(objective, self.settings, True, _quiet).given(self.hyper, None, self.estimate._replace(theta=theta))
+            fit = Fitter(objective, self.settings, True, _quiet).given(
+                self.hyper, None, self.estimate._replace(theta=theta)
+            )
         except ValueError:
             return None
         posterior = fit.posterior
@@ -143,4 +147,10 @@ class Stepped(Member):
         else:
             R = np.array([[math.sqrt(posterior.misfit + self.hyper.xi * posterior.roughness)]])
         tilt = 0.0 if fit.tilt is None else fit.tilt.slope
-        return self.changed(R=R, tilt=tilt, freedom=posterior.factor.trace(), estimate=estimate, outcome=fit.outcome or Outcome(Status.CONVERGED, 1))
+        return self.changed(
+            R=R,
+            tilt=tilt,
+            freedom=posterior.factor.trace(),
+            estimate=estimate,
+            outcome=fit.outcome or Outcome(Status.CONVERGED, 1),
+        )

@@ -105,7 +105,11 @@ class Adaptive(Noise):
     def part(self, rows: Array, gain: float) -> "Adaptive":
         """For these ascending rows, which hold whole sensors, with its factors times the gain."""
         other = copy.copy(self)
-        other.given, other.factors, other.working = gain * self.given[rows], gain * self.factors[rows], self.working[rows]
+        other.given, other.factors, other.working = (
+            gain * self.given[rows],
+            gain * self.factors[rows],
+            self.working[rows],
+        )
         return other
 
     @abstractmethod

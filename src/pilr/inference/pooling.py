@@ -56,7 +56,9 @@ class Pool:
             one.with_noise(noise.part(rows, gain)) if isinstance(noise, Adaptive) and len(rows) else one
             for one, noise, rows in zip(plain.measurements, self.noises, self.rows[run])
         ]
-        return plain.changed(measurements=measurements, units=self.units._replace(row_noise=gain * self.units.row_noise))
+        return plain.changed(
+            measurements=measurements, units=self.units._replace(row_noise=gain * self.units.row_noise)
+        )
 
     def residuals(self, objectives: Sequence[Objective], estimates: Sequence[Estimate]) -> Array:
         return np.concatenate([one.residuals(at) / gain for one, at, gain in zip(objectives, estimates, self.gains)])

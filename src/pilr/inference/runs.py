@@ -193,12 +193,20 @@ class Runs:
             return None
         place = self._pooled(fits)
         found = self.map(_at, members, [place.theta] * len(members))
-        squares = np.array([one.energy / one.objective.n / gain**2 if one else math.inf for one, gain in zip(found, self.pool.gains)])
+        squares = np.array(
+            [one.energy / one.objective.n / gain**2 if one else math.inf for one, gain in zip(found, self.pool.gains)]
+        )
         is_few = len(members) <= PILOTS
-        odd = [k for k, one in enumerate(found) if is_few or not one or one.is_implausible or squares[k] > UNUSUAL * np.median(squares)]
+        odd = [
+            k
+            for k, one in enumerate(found)
+            if is_few or not one or one.is_implausible or squares[k] > UNUSUAL * np.median(squares)
+        ]
         for k, one in zip(odd, self.map(Shot.searched, [members[k] for k in odd], [place.theta] * len(odd))):
             found[k] = min(filter(None, (found[k], one)), key=lambda one: one.energy, default=None)
-        report.current().starts.append(f"the trajectories of {len(pilots)} runs alone; {len(odd)} runs were then searched anew")
+        report.current().starts.append(
+            f"the trajectories of {len(pilots)} runs alone; {len(odd)} runs were then searched anew"
+        )
         return None if None in found else place._replace(members=found)
 
     def _freedom_of(self, member: Shot, candidates: Candidates) -> classical.Freedom | None:
@@ -225,7 +233,11 @@ class Runs:
                 hypers = [classical.weights(one.objective, own, one.estimate, candidates.orders) for one, own in pairs]
                 stepped = [Stepped.of(one, hyper, one.estimate) for one, hyper in zip(place.members, hypers)]
                 if twin.is_exact and all(hyper[:2] == (0, math.inf) for hyper in hypers):
-                    return place._replace(members=[one.changed(hyper=hyper) for one, hyper in zip(place.members, hypers)]), outcome, True
+                    return (
+                        place._replace(members=[one.changed(hyper=hyper) for one, hyper in zip(place.members, hypers)]),
+                        outcome,
+                        True,
+                    )
                 return *self._polished(place._replace(members=stepped)), True
         exact = candidates._replace(nu=candidates.nu or [math.inf])
         with report.stage("start"):

@@ -1,5 +1,6 @@
 """PILR: the scikit-learn face of the library."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from pilr import _checks, report
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
+from pilr.equation import PerRun, syntax
 from pilr.inference import checks, diagnosis
 from pilr.inference.derived import derived
 from pilr.inference.fitting import Fit, Fitter, Settings
@@ -23,13 +25,14 @@ from pilr.inference.radius import within_radius
 from pilr.inference.refinement import grid_shifts
 from pilr.inference.room import require_room
 from pilr.inference.tuning import Candidates, highest_order
-from pilr.linalg.newton import Status
+from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.solver import FAMILIES
 from pilr.regression.observing import columns_of
 from pilr.regression.prediction import Predictor
 from pilr.regression.progress import progress
 from pilr.regression.reading import read
-from pilr.regression.summary import Summary, names_of, summary_of
+from pilr.regression.runs import RunModels, check_runs, fit_runs, labels_by_row, per_run
+from pilr.regression.summary import Summary, names_of, summary_of, summary_of_runs
 from pilr.regression.validation import Contest, splits_of, validation_errors
 from pilr.variety import Variety
 
@@ -66,6 +69,13 @@ def _explained() -> Iterator[None]:
             "the fit reached numbers that overflow; start the unknowns nearer or give them bounds, and check the "
             "equation's signs and units"
         ) from error
+
+
+def _check_converged(outcome: Outcome | None, stacklevel: int) -> None:
+    if outcome is not None and not outcome.converged:
+        remedy = "raise max_iter, " * (outcome.status is Status.OUT_OF_STEPS)
+        message = f"the fit {outcome.sentence}; {remedy}start the unknowns nearer, or check the equation"
+        report.warn(message, ConvergenceWarning, stacklevel=stacklevel)
 
 
 def _completed(account: report.Report, fit: Fit) -> report.Report:
@@ -105,7 +115,7 @@ class PILR(RegressorMixin, BaseEstimator):
     solver_options : dict, optional
         For Adam: "learning_rate" (0.01), "decay" for each epoch (0.999) and "patience" in epochs (100).
     n_jobs : int, optional
-        joblib workers for the folds and candidates of `cv`.
+        joblib workers for runs, and for the folds and candidates of `cv`.
     random_state : optional
         Shuffles the folds when `cv` is a number. Fits themselves are deterministic.
     verbose : "auto" or bool
@@ -114,7 +124,7 @@ class PILR(RegressorMixin, BaseEstimator):
 
     Attributes
     ----------
-    coef_ : array (d,)
+    coef_ : array (d,), or with runs (runs, d) in the order of their labels `runs_`
     xi_, nu_, smoothness_, solver_, converged_, n_iter_
     cv_results_ : dict of arrays "xi", "nu", "smoothness" and "error", with `cv`
     report_ : Report
@@ -131,8 +141,9 @@ class PILR(RegressorMixin, BaseEstimator):
     k = 0.70, u(1) = 1.49
     """
 
-    observe: Any = None  # a pickle of pilr 0.1.0 has neither
+    observe: Any = None  # a pickle of pilr 0.1.0 has none of these
     noise: Any = "gaussian"
+    _runs: RunModels | None = None
 
     def __init__(
         self,
@@ -251,11 +262,11 @@ class PILR(RegressorMixin, BaseEstimator):
         fit = fit._replace(is_classical=tuned.is_classical, is_relaxed=tuned.is_relaxed) if tuned else fit
         return fit, results | {"error": errors}
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "PILR":
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, runs: Any = None) -> "PILR":
         """Fit y, shape (n,) or (n, columns), at the points X, shape (n, axes). NaN in y means not observed.
 
         A DataFrame is matched by the names of its columns. Weights are inverse variances, up to a factor. `groups` go
-        to `cv`.
+        to `cv`. `runs` labels each row with its experiment; each has its own w, and they share the unknowns.
 
         Returns the estimator itself.
         """
@@ -265,6 +276,10 @@ class PILR(RegressorMixin, BaseEstimator):
                 request = self._candidates()
                 settings = self._settings(request)
                 data = read(self.variety, X, y, sample_weight, self._stated_columns())
+            if runs is not None:
+                return self._fit_runs(data, runs, (request, settings), account)
+            if own := per_run(self.variety):
+                raise ValueError(f"{next(iter(own))!r} is a PerRun, so fit needs runs=, with a label for each row")
             with progress(self.verbose) as tick:
                 with report.stage("reading"):
                     fitter = self._fitter(data, request, settings, tick)
@@ -281,12 +296,7 @@ class PILR(RegressorMixin, BaseEstimator):
                 self._adopt(
                     self.variety, fit.posterior, xi, fit.family, fit.converged, _completed(account, fit), results
                 )
-                if fit.outcome is not None and not fit.converged:
-                    remedy = "raise max_iter, " * (fit.outcome.status is Status.OUT_OF_STEPS)
-                    message = (
-                        f"the fit {fit.outcome.sentence}; {remedy}start the unknowns nearer, or check the equation"
-                    )
-                    report.warn(message, ConvergenceWarning, stacklevel=2)
+                _check_converged(fit.outcome, 3)
                 checks.check_scheme(fit.posterior)
                 checks.check_unknowns(fit.posterior, fit.doubts)
                 if free.is_relaxed:
@@ -294,6 +304,35 @@ class PILR(RegressorMixin, BaseEstimator):
                 elif fit is free and fit.converged and (request.xi is None or request.nu is None):
                     diagnosis.check_error_bars(fit.posterior)
         return self
+
+    def _fit_runs(
+        self, data: Readings, runs: Any, request: tuple[Candidates, Settings], account: report.Report
+    ) -> "PILR":
+        if self.cv is not None or self.radius is not None or self.solver == "adam":
+            raise ValueError("runs take no cv, radius or solver='adam'; leave those at their defaults")
+        require_room(self.variety.system, request[0])
+        with progress(self.verbose) as tick, report.stage("solving"):
+            joint = fit_runs(self.variety, self._stated_columns(), data, runs, request, self.n_jobs, tick)
+        with report.stage("checks"):
+            first = joint.posteriors[0]
+            itinerary = first.problem.solve(first.hyper)[2]
+            _completed(account, Fit(first, itinerary, joint.outcome))
+            models = {label: copy.copy(self) for label in joint.labels}
+            for model, variety, posterior in zip(models.values(), joint.varieties, joint.posteriors):
+                model.variety = variety
+                xi = 0.0 if joint.is_classical else posterior.hyper.xi
+                model._adopt(variety, posterior, xi, itinerary.route.family, joint.outcome.converged, account, None)
+            self._adopt_runs(RunModels(self.variety, models, joint.noise, joint.freedom))
+            _check_converged(joint.outcome, 4)
+            check_runs(joint, request[0].xi is None or request[0].nu is None)
+        return self
+
+    def _adopt_runs(self, runs: RunModels) -> None:
+        first = runs.first
+        self._adopt(self.variety, first._fitted, first.xi_, first.solver_, first.converged_, first.report_, None)
+        self._runs = runs
+        self.coef_ = np.array([model.coef_ for model in runs.models.values()])
+        self.runs_ = list(runs.models)
 
     def _adopt(
         self,
@@ -317,7 +356,8 @@ class PILR(RegressorMixin, BaseEstimator):
         self.n_iter_ = max(account.steps, 1)
         self.n_features_in_ = len(variety.basis.axes)
         self.report_ = account
-        self.__dict__.pop("cv_results_", None)
+        for stale in ("cv_results_", "_runs", "runs_"):
+            self.__dict__.pop(stale, None)
         if cv_results is not None:
             self.cv_results_ = cv_results
 
@@ -342,44 +382,69 @@ class PILR(RegressorMixin, BaseEstimator):
         posterior = self._fitted
         return Predictor(self._variety, self._columns, posterior)
 
-    def predict(self, X: Any, return_std: bool = False, derivative: Any = None, quantity: Any = None) -> Any:
+    def _of_runs(self, runs: Any) -> RunModels | None:
+        self._require_fitted()
+        if runs is not None and self._runs is None:
+            raise ValueError("this model was fitted without runs, so it takes none")
+        return self._runs
+
+    def _require_one_run(self, method: str, remedy: str) -> None:
+        if self._runs:
+            raise ValueError(f"{method} does not take a fit of several runs; {remedy}")
+
+    def predict(
+        self, X: Any, return_std: bool = False, derivative: Any = None, quantity: Any = None, runs: Any = None
+    ) -> Any:
         """The fitted columns of y at X, shape (n,) or (n, columns), or a derivative such as "xx" or {"x": 2}.
 
         `quantity` asks for one thing instead: a name in `observe`, a field, an expression or an Integral. With
         `return_std` it returns a pair: that, and its standard deviation, which leaves out the noise of a new
-        observation.
+        observation. After a fit with `runs`, give one label, or one for each row.
         """
+        if models := self._of_runs(runs):
+            points = self._predictor.read(X, quantity)
+            return models.each(runs, points, lambda model, own: model.predict(own, return_std, derivative, quantity))
         return self._predictor.predict(X, return_std, derivative, quantity)
 
-    def forecast(self, X: Any, return_std: bool = False, quantity: Any = None) -> Any:
+    def forecast(self, X: Any, return_std: bool = False, quantity: Any = None, runs: Any = None) -> Any:
         """As `predict`, but X may lie beyond the end of the stepped axis. The equation is stepped on from the fit.
 
         The standard deviation holds that of the state at the end and of the unknowns, to first order. A boundary value
         or an input that is not known up to the last point is an error.
         """
+        if models := self._of_runs(runs):
+            points = self._predictor.read(X, quantity, is_endless=True)
+            return models.each(runs, points, lambda model, own: model.forecast(own, return_std, quantity))
         with blas_threads(False):
             return self._predictor.forecast(X, return_std, quantity)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, runs: Any = None) -> float:
         """R^2 on the observed values, averaged over the columns that have any."""
         from sklearn.metrics import r2_score  # slow to import
 
         self._require_fitted()
         data = read(self._variety, X, y, sample_weight, [column._replace(noise="gaussian") for column in self._columns])
+        labels = None if runs is None else labels_by_row(runs, len(data.columns[0]))
         scores = []
         for k, column in enumerate(self._columns):
             if len((part := data.of_column(k)).columns[0]):
-                predicted = self._predictor.at([column.quantity], part.points, {}, False).ravel()
+                own = None if labels is None else labels[data.is_read(k)]
+                predicted = self.predict(part.points, quantity=column.name, runs=own)
                 scores.append(r2_score(part.columns[0], predicted, sample_weight=part.weights))
         return float(np.mean(scores))
 
     def summary(self, level: float = LEVEL) -> Summary:
         """Estimates, errors, intervals, correlations, noise and checks, to print or display; and `.to_frame()`."""
         posterior = self._fitted
+        if self._runs:
+            return summary_of_runs(self._runs, self._columns, self.report_, level)
         return summary_of(posterior, self._columns, self.report_, self.converged_, not self.xi_, level)
 
-    def derive(self, text: str) -> tuple[float, float]:
-        """The value of an expression in the parameters, such as "beta/gamma", and its standard error."""
+    def derive(self, text: str) -> Any:
+        """The value of an expression in the parameters, such as "beta/gamma", and its standard error. If it holds a
+        PerRun, that pair for each label."""
+        if self._runs and {name for name, _ in syntax.names(text, frozenset())} & per_run(self._variety).keys():
+            return {label: model.derive(text) for label, model in self._runs.models.items()}
         return derived(self._fitted, text)
 
     def interval(self, name: str, level: float = LEVEL) -> tuple[float, float]:
@@ -387,11 +452,13 @@ class PILR(RegressorMixin, BaseEstimator):
 
         It takes some ten fits. An end at which they do not converge is NaN, with a warning.
         """
+        self._require_one_run("interval", "summary() has intervals from the standard errors")
         with blas_threads(False):
             return Profile(self._fitted, name).interval(level)
 
     def check_grid(self) -> dict[str, float]:
         """For each unknown, how far a fit with steps half as long moves it, in standard errors and with its sign."""
+        self._require_one_run("check_grid", "fit again on a finer grid, and compare params_")
         with blas_threads(False), _explained():
             return grid_shifts(self._fitted)
 
@@ -401,12 +468,15 @@ class PILR(RegressorMixin, BaseEstimator):
 
         Under lognormal noise it is that of the logarithm, and under Poisson noise a multiple of the mean's root.
         """
-        noise = self._fitted.noise * [one.noise.unit for one in self._fitted.objective.measurements]
+        units = [one.noise.unit for one in self._fitted.objective.measurements]
+        noise = self._runs.noise if self._runs else self._fitted.noise * units
         return float(noise[0]) if len(noise) == 1 else noise
 
     @property
     def residual_norm_(self) -> float:
         """sqrt(p' T p) at the fit."""
+        if self._runs:
+            return math.hypot(*(model.residual_norm_ for model in self._runs.models.values()))
         system = self._fitted.objective.system.at(self._fitted.estimate.theta)
         residual = system.residual(self.coef_)
         return float(np.linalg.norm(residual if system.weight_root is None else system.weight_root @ residual))
@@ -414,30 +484,32 @@ class PILR(RegressorMixin, BaseEstimator):
     @property
     def effective_dimension_(self) -> float:
         """The trace of the hat matrix."""
-        return float(self._fitted.freedoms.sum())
+        return self._runs.freedom if self._runs else float(self._fitted.freedoms.sum())
 
     @property
     def params_(self) -> dict[str, Any]:
-        """The value of each Unknown, and a function of the coordinates for each UnknownField."""
+        """The value of each Unknown, a function for each UnknownField, and a dict by label for each PerRun."""
+        if self._runs:
+            return self._runs.gathered(lambda model: model.params_)
         return self._fitted.objective.system.unknowns.values(self._fitted.estimate.theta)
 
     @property
     def params_std_(self) -> dict[str, Any]:
         """Their standard deviations; infinite for one that the data do not determine."""
-        return self._fitted.theta_std()
+        return self._runs.gathered(lambda model: model.params_std_) if self._runs else self._fitted.theta_std()
 
     @property
     def params_cov_(self) -> Array:
         """Their covariance, in the order of `params_`. An UnknownField has a row for each of its coefficients."""
-        return self._fitted.theta_covariance()
+        return self._runs.covariance.copy() if self._runs else self._fitted.theta_covariance()
 
     @property
     def params_names_(self) -> list[str]:
         """The name of each row of `params_cov_`. The coefficients of an UnknownField k are "k[0]", "k[1]", ..."""
-        return names_of(self._fitted)
+        return [name for name, _, _ in self._runs.entries()] if self._runs else names_of(self._fitted)
 
     @property
     def variety_(self) -> Variety:
         """The variety with the fitted values in place of the unknowns."""
-        values = self.params_
+        values = {name: PerRun(value) if isinstance(value, dict) else value for name, value in self.params_.items()}
         return self._variety.with_params(**values) if values else self._variety

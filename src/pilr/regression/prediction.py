@@ -85,6 +85,13 @@ class Predictor(NamedTuple):
         basis.domain = basis.domain | {axis: (basis.domain[axis][0], horizon)}
         return read_points(self.variety._with(basis=basis), X, quantities)
 
+    def read(self, X: Any, quantity: Any, is_endless: bool = False) -> Points:
+        """The points of a prediction, or of a forecast, as numbers."""
+        quantities = self._quantities(quantity)
+        if not is_endless:
+            return read_points(self.variety, X, quantities)
+        return self._read_until(X, quantities, self.variety.basis.axes[stepped_axis(self.variety.system)], math.inf)
+
     def forecast(self, X: Any, with_std: bool, quantity: Any) -> Any:
         """Points within the domain are predicted."""
         basis = self.variety.basis

@@ -2,15 +2,19 @@
 
 import functools
 import math
+import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pilr import _checks
+from pilr import _checks, report
 from pilr._types import Array
+from pilr.bases.points import Points, count_of
 from pilr.equation import PerRun, Unknown
 from pilr.equation.perrun import label_of
+from pilr.inference import checks, diagnosis
 from pilr.inference.fitting import Settings
 from pilr.inference.measurements import Column, Readings
 from pilr.inference.pooling import Pool
@@ -20,21 +24,30 @@ from pilr.inference.tuning import Candidates
 from pilr.linalg.newton import Outcome
 from pilr.variety import Variety
 
+#: So many runs are checked. A check costs about as much as the fit of a run.
+CHECKED = 2
+
 
 def per_run(variety: Variety) -> dict[str, PerRun]:
     return {name: value for name, value in variety.equation.params.items() if isinstance(value, PerRun)}
 
 
-def read_labels(runs: Any, n: int) -> tuple[list[Any], Array]:
-    """The distinct labels in the order of their first rows, and the number of each row's. One label serves all rows."""
+def labels_by_row(runs: Any, n: int) -> Array:
+    """One label serves all rows."""
     given = np.asarray(runs, dtype=object)
     given = np.full(n, runs, object) if given.ndim == 0 else given[:, 0] if given.shape == (n, 1) else given
     if given.shape != (n,):
         raise ValueError(f"X has {n} rows and runs has the shape {given.shape}; give one label for each row")
+    return given
+
+
+def read_labels(runs: Any, n: int) -> tuple[list[Any], Array]:
+    """The distinct labels in the order of their first rows, and the number of each row's."""
+    given = labels_by_row(runs, n)
     numbers: dict[Any, int] = {}
     run = np.array([numbers.setdefault(label_of(label), len(numbers)) for label in given], int)
     for label, number in numbers.items():
-        if label is None or (label == label) is not True:  # noqa: PLR0124
+        if label is None or (label == label) is not True:
             raise ValueError(f"row {(run == number).argmax()} of runs is {label}; give every row the label of its run")
     return list(numbers), run
 
@@ -71,6 +84,7 @@ class Joint(NamedTuple):
     varieties: list[Variety]
     posteriors: list[Posterior]
     noise: Array
+    freedom: float
     outcome: Outcome
     is_classical: bool
 
@@ -98,24 +112,44 @@ def fit_runs(
     joint = Runs(pool, specs, is_shared, settings, n_jobs, tick)
     place, outcome, is_classical = joint.fit(candidates)
     members = place.members
-    pool.measure([one.objective for one in members], [one.estimate for one in members], joint.freedom(place))
+    freedom = joint.freedom(place)
+    pool.measure([one.objective for one in members], [one.estimate for one in members], freedom)
     posteriors = [Posterior(one.objective, one.hyper, one.estimate) for one in members]
     for posterior, gain, root, is_lost in zip(posteriors, pool.gains, *joint.roots(place)):
         posterior.pool(pool.variance * gain**2, root / gain, is_lost)
     if outcome.converged and (stuck := [one.outcome for one in members if not one.outcome.converged]):
         outcome = stuck[0]
     noise = pool.noise * [one.unit for one in pool.noises]
-    return Joint(labels, varieties, posteriors, noise, outcome, is_classical)
+    return Joint(labels, varieties, posteriors, noise, freedom, outcome, is_classical)
+
+
+def check_runs(joint: Joint, is_tuned: bool) -> None:
+    """The checks of one fit, on the runs with the most readings and on one whose unknowns are undetermined. Each
+    warning is given once."""
+    posteriors = sorted(joint.posteriors, key=lambda posterior: -posterior.objective.n)[:CHECKED]
+    posteriors += [one for one in joint.posteriors if np.isinf(one.theta_root).any()][:1]
+    warned: dict[str, warnings.WarningMessage] = {}
+    for posterior in posteriors:
+        with report.recording(), warnings.catch_warnings(record=True, action="always") as caught:
+            checks.check_scheme(posterior)
+            checks.check_unknowns(posterior, checks.Doubts())
+            if is_tuned and joint.outcome.converged:
+                diagnosis.check_error_bars(posterior)
+        label = joint.labels[joint.posteriors.index(posterior)]
+        for one in caught or ():
+            if warned.setdefault(re.split("[:;]", str(one.message))[0], one) is one:
+                report.warn(f"in the run {label!r}, {one.message}", one.category, stacklevel=4)
 
 
 class RunModels:
     """The fitted `models` by label. Their unknowns are shared, but for those of the `stated` variety's PerRuns."""
 
-    def __init__(self, stated: Variety, models: dict[Any, Any], noise: Array) -> None:
+    def __init__(self, stated: Variety, models: dict[Any, Any], noise: Array, freedom: float) -> None:
         self.own = [name for name, spec in per_run(stated).items() if not spec.is_known]
         self.specs = stated.system.unknowns
         self.models = models
         self.noise = noise
+        self.freedom = freedom
         self.first = next(iter(models.values()))
 
     def gathered(self, read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -151,15 +185,22 @@ class RunModels:
             covariance[np.ix_(places, places)] += own @ own.T
         return covariance + np.diag(np.where(is_lost, math.inf, 0))
 
-    def groups(self, runs: Any, n: int) -> Iterator[tuple[Any, Array]]:
-        """The model of each run that is named, and its rows."""
+    def each(self, runs: Any, points: Points, ask: Callable[[Any, Points], Any]) -> Any:
+        """What ask(model, points) gives for the rows of each run, in their order. It may be a pair of arrays."""
+        first = next(iter(self.models))
         if runs is None and len(self.models) > 1:
-            raise ValueError(f"this model was fitted to runs; say which each row is of, as in runs={next(iter(self.models))!r}")
-        labels, run = read_labels(next(iter(self.models)) if runs is None else runs, n)
-        for label, rows in zip(labels, np.split(run.argsort(kind="stable"), np.cumsum(np.bincount(run))[:-1])):
+            raise ValueError(f"this model was fitted to runs; say which each row is of, as in runs={first!r}")
+        if not count_of(points):
+            return ask(self.first, points)
+        labels, run = read_labels(first if runs is None else runs, count_of(points))
+        order = run.argsort(kind="stable")
+        parts = []
+        for label, rows in zip(labels, np.split(order, np.cumsum(np.bincount(run))[:-1])):
             if label not in self.models:
                 raise ValueError(
-                    f"row {rows[0]} is of the run {label!r}, which was not fitted; the labels are like "
-                    f"{next(iter(self.models))!r}"
+                    f"row {rows[0]} is of the run {label!r}, which was not fitted; the labels are like {first!r}"
                 )
-            yield self.models[label], rows
+            parts.append(ask(self.models[label], {axis: x[rows] for axis, x in points.items()}))
+        if isinstance(parts[0], tuple):
+            return tuple(np.concatenate(half)[order.argsort()] for half in zip(*parts))
+        return np.concatenate(parts)[order.argsort()]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy.special
 
 from pilr._types import Array
 from pilr.inference import diagnosis
@@ -18,6 +19,7 @@ from pilr.inference.profile import quantile, residual_freedom
 from pilr.inference.residuals import LEAST_READINGS, correlations
 from pilr.inference.restating import witnessed
 from pilr.linalg.matrices import reciprocal, row_norms
+from pilr.regression.runs import RunModels
 from pilr.report import UNRECORDED, Report
 
 #: Correlations of at least this size are listed, and at most that many, the strongest first.
@@ -179,5 +181,39 @@ def summary_of(
         "Residuals": _residuals(checked, columns),
         "Grid": _grid(checked),
         "Warnings": report.warnings or [UNRECORDED if report.outcome == UNRECORDED else "none"],
+    }
+    return Summary(names, values, std, low, high, level, correlation, sections)
+
+
+def summary_of_runs(runs: RunModels, columns: Sequence[Column], report: Report, level: float) -> Summary:
+    """The checks are those of the first run."""
+    first = runs.first
+    own = summary_of(first._fitted, columns, report, first.converged_, not first.xi_, level)
+    entries = [(place, *entry) for place, entry in enumerate(runs.entries()) if runs.specs.is_number[entry[2]]]
+    places, names, labels, indices = map(list, zip(*entries)) if entries else ([], [], [], [])
+    values = np.array([runs.models[label]._fitted.estimate.theta[k] for label, k in zip(labels, indices)])
+    covariance = runs.covariance[np.ix_(places, places)]
+    std = np.sqrt(covariance.diagonal())
+    with np.errstate(invalid="ignore"):
+        correlation = covariance / std / std[:, None]
+    counts = np.sum(
+        [[one.summary.n for one in model._fitted.objective.measurements] for model in runs.models.values()], 0
+    )
+    left = counts.sum() - runs.freedom
+    half = std * scipy.special.stdtrit(left, (1 + level) / 2)
+    low, high = np.clip([values - half, values + half], *runs.specs.bounds[:, indices])
+    of_first = f", in the run {next(iter(runs.models))!r}"
+    sections = own.sections | {
+        "Correlations": _pairs(names, correlation),
+        "Noise": [
+            f"{column.name}: {noise:.3g} ({column.noise}, {count} readings)"
+            for column, noise, count in zip(columns, runs.noise, counts)
+            if count
+        ],
+        "Freedom": [
+            f"{counts.sum()} readings in {len(runs.models)} runs, {runs.freedom:.1f} degrees of freedom fitted, "
+            f"{left:.1f} left"
+        ],
+        **{title: [line + of_first for line in own.sections[title]] for title in ("Residuals", "Grid")},
     }
     return Summary(names, values, std, low, high, level, correlation, sections)

@@ -72,7 +72,7 @@ def load(path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) 
             migrated(header["model"], version) if version in RULES else header["model"], arrays, params or {}
         )
         model = schema.rebuild(fields)
-        found = schema.fingerprint(model.variety, model.coef_)
+        found = schema.fingerprint(model.variety, np.atleast_2d(model.coef_)[0])
         matches = np.isclose(found, fields["problem"]["fingerprint"], rtol=SAME_EQUATION, atol=0)
     except schema.NewerRules as error:
         raise ValueError(f"cannot open {str(path)!r}: {error}") from None

@@ -26,6 +26,7 @@ from pilr.inference.units import Units
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR
 from pilr.regression.observing import columns_of
+from pilr.regression.runs import RunModels
 from pilr.report import Report, Stage
 from pilr.trials import Collocation
 from pilr.variety import Variety
@@ -108,8 +109,7 @@ def _report(report: Report) -> Fields:
     }
 
 
-def describe(model: PILR) -> Fields:
-    """All that a file holds."""
+def _one_run(model: PILR) -> Fields:
     posterior = model._fitted
     objective = posterior.objective
     units = objective.units
@@ -147,6 +147,24 @@ def describe(model: PILR) -> Fields:
         },
         "cv_results": getattr(model, "cv_results_", None),
         "report": _report(model.report_),
+    }
+
+
+def _pooled(model: PILR) -> Fields:
+    root, is_lost = model._fitted._spread
+    return {"variance": model._fitted.variance, "root": root, "undetermined": is_lost.diagonal()}
+
+
+def describe(model: PILR) -> Fields:
+    """All that a file holds. Each run is described like a model of its own."""
+    model._require_fitted()
+    if (runs := model._runs) is None:
+        return _one_run(model)
+    fits = [_one_run(one) | {"pooled": _pooled(one)} for one in runs.models.values()]
+    return {
+        "problem": _problem(model._variety, runs.first.coef_),
+        "options": fits[0]["options"],
+        "runs": {"labels": list(runs.models), "fits": fits, "noise": runs.noise, "freedom": runs.freedom},
     }
 
 
@@ -227,6 +245,22 @@ def _read_report(fields: Fields) -> Report:
 
 def rebuild(fields: Fields) -> PILR:
     """The model that `describe` gave these fields for. They come from a file, so each is checked."""
+    if "runs" not in fields:
+        return _read_run(fields)
+    model = PILR(_read_problem(fields["problem"]), **fields["options"])
+    runs = fields["runs"]
+    models = dict(zip(runs["labels"], map(_read_run, runs["fits"]), strict=True))
+    size = model.variety.system.unknowns.size
+    for one, pooled in zip(models.values(), (fit["pooled"] for fit in runs["fits"])):
+        what = "its errors"
+        is_lost = _array(pooled["undetermined"], what, size).astype(bool)
+        one._fitted.pool(float(pooled["variance"]), _array(pooled["root"], what, size, None), is_lost)
+    noise = _checks.real_array(runs["noise"], "its noise", allow_nan=True)
+    model._adopt_runs(RunModels(model.variety, models, noise, _checks.number(runs["freedom"], "its freedom", 0)))
+    return model
+
+
+def _read_run(fields: Fields) -> PILR:
     variety = _read_problem(fields["problem"])
     model = PILR(variety, **fields["options"])
     columns = columns_of(variety.system, model.observe, model.noise)
