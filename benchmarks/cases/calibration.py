@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.integrate import solve_ivp
 
-from pilr import PILR, Axis, Equation, Grid, Unknown, Variety
+from pilr import PILR, Axis, Condition, Equation, Grid, Unknown, Variety
 
 from .registry import Work, add, data_file
 
@@ -137,3 +137,27 @@ for name, size, make in (("pendulum", 918, pendulum), ("lynx and hare", 802, lyn
     options = {"peers": ["CasADi"], "target": 3}
     add("calibration", f"{name}, peer on our grid", size, calibration, make, on_the_grid, bound=same, **options)
     add("calibration", f"{name}, peer shooting", size, calibration, make, multiple_shooting, bound=0.2, **options)
+
+
+def many_runs(count):
+    """Oral doses with a rate of absorption for each run. The figure is the error of the shared unknowns."""
+    from pilr import PerRun
+
+    rng = np.random.default_rng(0)
+    run, t = np.repeat(np.arange(count), 10), np.tile(np.geomspace(0.25, 24, 10), count)
+    ka = rng.lognormal(0.4, 0.3, count)[run]
+    y = 4 * ka / 0.5 / (ka - 0.1) * (np.exp(-0.1 * t) - np.exp(-ka * t)) + rng.normal(0, 0.2, len(t))
+    params = {"ka": PerRun(Unknown(1)), "ke": Unknown(0.2), "V": Unknown(1)}
+    equation = Equation(["G_t = -ka*G", "A_t = ka*G - ke*A"], params, ["G", "A"])
+    first = [Condition("G = 4", t=0), Condition("A = 0", t=0)]
+
+    def fit():
+        variety = Variety(equation, Grid(t=Axis(0, 24, 240, scheme="midpoint")), conditions=first)
+        with warnings.catch_warnings(action="ignore"):
+            return PILR(variety, observe={"conc": "A/V"}).fit(t, y, runs=run).params_
+
+    return Work({"pilr": fit}, lambda found: max(abs(found["pilr"][k] / x - 1) for k, x in (("ke", 0.1), ("V", 0.5))))
+
+
+for runs in (100, 1000):
+    add("calibration", "runs of a small ODE", runs, many_runs, runs, bound=0.02)

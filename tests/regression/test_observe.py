@@ -186,3 +186,15 @@ def test_a_nonlinear_quantity_under_a_tuned_norm():
     y = np.exp(2 * np.exp(-TIMES)) + np.random.default_rng(0).normal(0, 0.01, 30)
     model = PILR(Variety(Equation("u_t = -u"), BASES[1]), observe={"s": "exp(u)"}).fit(TIMES, y)
     assert model.predict([0], quantity="u") == pytest.approx([2], abs=0.01)
+
+
+def test_an_unknown_gain_beside_free_initial_values():
+    rng = np.random.default_rng(0)
+    y = np.outer(2 * np.exp(-TIMES), [1, 1.5]) + rng.normal(0, 0.02, (30, 2))
+    variety = Variety(Equation("u_t = -u", {"gain": Unknown(1)}), BASES[0])
+    model = PILR(variety, observe={"a": "u", "b": "gain*u"}).fit(TIMES, y)
+    values, covariance = least_squares(
+        lambda p: ((np.outer(p[1] * np.exp(-TIMES), [1, p[0]]) - y) / model.noise_).ravel(), [1.5, 2]
+    )
+    assert model.params_["gain"] == pytest.approx(values[0], rel=1e-3)
+    assert model.params_std_["gain"] == pytest.approx(covariance[0, 0] ** 0.5, rel=0.02)

@@ -124,7 +124,7 @@ def _reading_errors(posterior: Posterior, finer: System) -> Array:
     return errors
 
 
-def _shifts(posterior: Posterior, axes: Collection[str]) -> dict[str, float]:
+def scheme_shifts(posterior: Posterior, axes: Collection[str]) -> dict[str, float]:
     """How far a scheme of higher order along these axes would move the unknowns and the fit, in standard errors."""
     w, theta, _ = posterior.estimate
     system = posterior.objective.system
@@ -174,12 +174,12 @@ def _coarseness(posterior: Posterior) -> str | None:
     if not system.is_on_nodes or _is_clearly_fine(posterior):
         return None
     axes = system.basis.axes
-    shifts = _shifts(posterior, axes)
+    shifts = scheme_shifts(posterior, axes)
     large = [name for name, shift in shifts.items() if shift > (VALUE_SHIFT if name == "the fit" else UNKNOWN_SHIFT)]
     if not large:
         return None
     name = max(large, key=shifts.__getitem__)
-    axis = axes[0] if len(axes) == 1 else max(axes, key=lambda axis: _shifts(posterior, [axis]).get(name, 0))
+    axis = axes[0] if len(axes) == 1 else max(axes, key=lambda axis: scheme_shifts(posterior, [axis]).get(name, 0))
     return (
         f"the grid is too coarse for these data: the scheme's own error moves {name} by about {shifts[name]:.1f} "
         f"standard errors, which the error bars leave out. Refine it along {axis}, or raise that axis's accuracy"

@@ -117,6 +117,9 @@ def reduce(
     if hyper.xi:
         parts.append(math.sqrt(hyper.xi) * triangle(rooted(problem.system.smoothness_root(hyper.order), vectors).T))
     shares = (row_norms(violation[:-1]) / np.maximum(row_norms(G), TINY))[: problem.system.unknowns.size]
+    for j in np.flatnonzero(shares > BOUND):  # the data may move v far more than the constraints do
+        rounding = NO_EFFECT * problem.size_of_terms(problem.objective.units.stretch(directions[j]))
+        shares[j] *= G[j].any() and np.linalg.norm(violation[j]) > rounding
     is_bound = hyper.nu == math.inf and shares.max(initial=0) > BOUND
     if hyper.nu < math.inf:
         parts.append(math.sqrt(hyper.nu) * triangle((violation if centre is None else violation - centre.residual).T))

@@ -141,7 +141,7 @@ def _grid(posterior: Posterior) -> list[str]:
         return []
     if math.sqrt(posterior.misfit) <= diagnosis.PRECISE * posterior.objective.size:
         return ["not checked, since the readings show no noise"]
-    if not (shifts := diagnosis._shifts(posterior, system.basis.axes)):
+    if not (shifts := diagnosis.scheme_shifts(posterior, system.basis.axes)):
         return ["not checked, since it has no scheme of higher order; see check_grid()"]
     name = max(shifts, key=shifts.__getitem__)
     return [f"the scheme's own error moves {name} most, by about {shifts[name]:.2g} standard errors"]

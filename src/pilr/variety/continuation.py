@@ -22,7 +22,7 @@ from pilr.errors import AccuracyWarning
 from pilr.linalg.levels import Steps
 from pilr.linalg.matrices import csr
 from pilr.variety import simulation
-from pilr.variety.trajectories import _pinned, _stable_axis, initial_keys
+from pilr.variety.trajectories import with_gauges_pinned, stable_axis, initial_keys
 
 #: An ODE that has no steps of its own takes this many over the length of its domain, which gives about six digits.
 #: A far horizon gets no more than that many in all, unless that leaves under the third over such a length.
@@ -68,7 +68,7 @@ def _clock(system: System, time: int, horizon: float) -> Axis:
     name = basis.axes[time]
     low, end = basis.domain[name]
     own = basis.axis[name] if isinstance(basis, Grid) else None
-    stable = None if own is None else _stable_axis(system, time, own)
+    stable = None if own is None else stable_axis(system, time, own)
     if own is None or stable is None or (stable is not own and len(basis.axes) == 1):
         fine = COARSE_STEPS if any(term.laws for term in system.terms) else FINE_STEPS  # laws are stepped in Python
         step = min(max((end - low) / fine, (horizon - end) / MOST_STEPS), (end - low) / COARSE_STEPS)
@@ -127,7 +127,7 @@ class Continuation:
         return Grid(interpolation=basis.interpolation, mask=mask, **axes)
 
     def _forward(self, statement: Statement) -> Forward:
-        return Forward(_pinned(Discretiser(statement, self.stated.layout.rules).system(), self.time), self.time)
+        return Forward(with_gauges_pinned(Discretiser(statement, self.stated.layout.rules).system(), self.time), self.time)
 
     def past(self, grid: Grid, chosen: Array) -> Matrix:
         """From the stated coefficients to the values at the chosen nodes of a grid, with zero at the others."""
@@ -157,7 +157,7 @@ class Continuation:
                 initial[field, order] = (field, level)
         simulation.require_low_index(forward)
         if forward.system.is_linear:
-            simulation._require_outflow(forward, known)
+            simulation.require_outflow(forward, known)
         with np.errstate(all="ignore"):
             found = simulation.march(forward, initial, is_strict=False)
         if not np.isfinite(found).all():

@@ -98,7 +98,7 @@ def require_low_index(forward: Forward) -> None:
         raise ValueError(message)
 
 
-def _require_outflow(forward: Forward, w: Array) -> None:
+def require_outflow(forward: Forward, w: Array) -> None:
     if where := forward.inflow(w):
         raise ValueError(f"nothing sets the inflow at {where}; add a Condition there, or make the axis periodic")
 
@@ -122,7 +122,7 @@ def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], 
         if steps.instability:
             report.warn(steps.instability, StabilityWarning, stacklevel=CALLER)
     if not forward.system.is_linear:
-        _require_outflow(forward, w)
+        require_outflow(forward, w)
     if steps.jump:
         report.warn(
             f"the step to {steps.jump} has no root that continues the previous level, so the solution jumped to "
@@ -149,6 +149,6 @@ def simulate(system: System, initial: Any) -> Array:
     forward = Forward(system, time)
     require_low_index(forward)
     if system.is_linear:
-        _require_outflow(forward, np.zeros(system.width))
+        require_outflow(forward, np.zeros(system.width))
     with np.errstate(all="ignore"):
         return march(forward, _by_derivative(forward, initial), is_strict=False)

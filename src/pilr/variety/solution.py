@@ -231,7 +231,7 @@ def _stepped_axis(system: System) -> int | None:
     return k if order and is_stepped and all(end_of(grid, name, t) == 0 for t in times) else None
 
 
-def _require_outflow(forward: Forward, w: Array) -> None:
+def require_outflow(forward: Forward, w: Array) -> None:
     if where := forward.inflow(w):
         stated = forward.stated
         _refuse_freedom(max(stated.width - stated.size, 1), f", with nothing to set the inflow at {where}")
@@ -263,7 +263,7 @@ def solve(system: System, start: Any) -> Array:
     forward = Forward(system, time)
     given = _given(start, system, forward.fields)
     if system.is_linear:
-        _require_outflow(forward, np.zeros(system.width))
+        require_outflow(forward, np.zeros(system.width))
     with np.errstate(all="ignore"):
         if time is not None:
             simulation.require_low_index(forward)
@@ -275,7 +275,7 @@ def solve(system: System, start: Any) -> Array:
                 pass
         w, prior = _linear(forward) if system.is_linear else _nonlinear(forward, given)
     if not system.is_linear:
-        _require_outflow(forward, w)
+        require_outflow(forward, w)
     for message in [*(ringing(system, w, is_forward=True) or _unresolved(forward, w, prior)), *strays(system, w)]:
         report.warn(message, AccuracyWarning, stacklevel=3)
     return w

@@ -34,7 +34,7 @@ MODES = (25, 49)
 Key = tuple[str, int]  # a field, and an order of its derivative in time
 
 
-def _stable_axis(system: System, time: int, axis: Axis) -> Axis:
+def stable_axis(system: System, time: int, axis: Axis) -> Axis:
     """The same nodes, under the nearest scheme that can be stepped from the initial values alone."""
     orders = {highest_orders(term.form)[time] for term in system.terms[: system.equations]}
     scheme = "midpoint" if axis.scheme == "central" and not orders <= {0, 2} else axis.scheme
@@ -48,7 +48,7 @@ def _grid(system: System, time: int) -> Grid:
     if not isinstance(basis, Grid):
         steps = max(STEPS, STEPS_PER_FUNCTION * basis.size)
         return Grid(**{name: Axis(*basis.domain[name], steps, scheme="midpoint")})  # type: ignore[arg-type]
-    if (axis := _stable_axis(system, time, basis.axis[name])) is basis.axis[name]:
+    if (axis := stable_axis(system, time, basis.axis[name])) is basis.axis[name]:
         return basis
     return Grid(interpolation=basis.interpolation, mask=basis.mask, **basis.axis | {name: axis})
 
@@ -76,7 +76,7 @@ def _split(system: System, time: int) -> tuple[list[Condition], list[Key]]:
     return kept, free
 
 
-def _pinned(system: System, time: int) -> System:
+def with_gauges_pinned(system: System, time: int) -> System:
     """A field whose level is free, as a stream function, is held at one node, and its equation loses a row for that."""
     grid = system.basis
     forms = [term.form for term in system.terms]
@@ -113,7 +113,7 @@ class Trajectories:
         keeps_rows &= len(conditions) == len(stated.statement.conditions)
         statement = stated.statement._replace(basis=self.grid, trials=None, conditions=tuple(conditions))
         twin = stated if keeps_rows else Discretiser(statement, stated.layout.rules).system()
-        forward = Forward(_pinned(twin, time), time)
+        forward = Forward(with_gauges_pinned(twin, time), time)
         self.system = forward.system
         modes, self.waves = np.ones((1, 1)), np.zeros(1)
         self.has_free_fields = len(self.grid.axes) > 1 and bool(self.free)
