@@ -66,7 +66,9 @@ def test_a_window_may_straddle_the_end(basis):
 
 
 def test_the_columns_are_those_observed():
-    variety = Variety(Equation("u_t = -k*u", {"k": Unknown(1, std=0.5), "gain": Unknown(1, std=0.5)}), BASES["midpoint"])
+    variety = Variety(
+        Equation("u_t = -k*u", {"k": Unknown(1, std=0.5), "gain": Unknown(1, std=0.5)}), BASES["midpoint"]
+    )
     y = np.exp(-0.3 * T[:, None] + np.c_[NOISE, 0.5 + NOISE[::-1]])
     model = PILR(variety, observe={"a": "u", "b": "gain*u"}, noise="lognormal").fit(T, y)
     mean, std = model.forecast([5, 5.0001, 8], return_std=True)

@@ -127,7 +127,9 @@ class Continuation:
         return Grid(interpolation=basis.interpolation, mask=mask, **axes)
 
     def _forward(self, statement: Statement) -> Forward:
-        return Forward(with_gauges_pinned(Discretiser(statement, self.stated.layout.rules).system(), self.time), self.time)
+        return Forward(
+            with_gauges_pinned(Discretiser(statement, self.stated.layout.rules).system(), self.time), self.time
+        )
 
     def past(self, grid: Grid, chosen: Array) -> Matrix:
         """From the stated coefficients to the values at the chosen nodes of a grid, with zero at the others."""

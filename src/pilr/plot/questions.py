@@ -1,0 +1,124 @@
+"""Pictures of what is asked after a fit: its residuals, and its unknowns."""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from pilr import _checks
+from pilr._types import Array
+from pilr.equation import UnknownField
+from pilr.inference.measurements import places_of
+from pilr.inference.profile import Profile, quantile
+from pilr.plot import canvas
+from pilr.plot.fitted import CURVE, IMAGE
+from pilr.regression import PILR
+from pilr.regression.reading import read
+from pilr.regression.runs import labels_by_row, read_labels
+
+#: The autocorrelation is shown up to this lag.
+LAGS = 20
+#: A profile has this many fits to each side, and reaches that many times as far as the standard error suggests.
+FITS = 8
+REACH = 1.5
+LEVEL = 0.95
+
+
+def _sequence(places: Array, run: Array) -> tuple[Array, Array]:
+    """An order of the readings, by sensor and then by time; and the sensor of each. If no sensor has several readings,
+    each run counts as one."""
+    sensor = np.unique(np.column_stack([run, places[:, 1:]]), axis=0, return_inverse=True)[1].ravel()
+    sensor = sensor if 2 * sensor.max() < len(sensor) else run
+    order = np.lexsort([places[:, 0], sensor])
+    return order, sensor[order]
+
+
+def residuals(model: PILR, X: Any, y: Any, column: str | None = None, runs: Any = None, axes: Any = None) -> Array:
+    """Three panels for one column of y: its residuals against time and against the fitted value, and their
+    autocorrelation. Under lognormal or Poisson noise they are on the scale where that is even."""
+    model._require_fitted()
+    names = [one.name for one in model._columns]
+    k = names.index(_checks.choice(column or names[0], "column", names))
+    readings = read(model.variety, X, y, None, model._columns)
+    labels = None if runs is None else labels_by_row(runs, len(readings.columns[k]))[readings.is_read(k)]
+    points, (values,), _ = readings.of_column(k)
+    if not len(values):
+        raise ValueError(f"{names[k]!r} has no readings in y; name another column")
+    fitted = model.predict(points, quantity=names[k], runs=labels)
+    with np.errstate(all="ignore"):
+        errors, title = {
+            "lognormal": (np.log(values / fitted), "log(reading / fit)"),
+            "poisson": ((values - fitted) / np.sqrt(fitted), "(reading - fit) / √fit"),
+        }.get(model._columns[k].noise, (values - fitted, "reading - fit"))
+    system = model.variety.system
+    time = system.basis.axes[system.layout.time or 0]
+    axes = canvas.panels(axes, 3)
+    for ax, x in zip(axes, (canvas.shown(system.basis, time, points[time]), fitted)):
+        ax.plot(x, errors, **canvas.marks(len(errors)))
+        ax.axhline(0, zorder=2)
+        ax.set(xlabel=f"fitted {names[k]}", ylabel=title)
+    canvas.label(axes[0], system.basis, time)
+    run = np.zeros(len(values), int) if labels is None else read_labels(labels, len(values))[1]
+    order, sensor = _sequence(places_of(system, points), run)
+    errors = np.nan_to_num(errors[order], posinf=0, neginf=0)
+    lags = np.arange(1, min(LAGS, max(np.bincount(sensor).max() // 2, 1)) + 1)
+    sums = [np.sum(errors[lag:] * errors[:-lag], where=sensor[lag:] == sensor[:-lag]) for lag in lags]
+    half = canvas.BAND / math.sqrt(len(errors))
+    axes[2].axhspan(-half, half, color="gray", alpha=1 / 4, linewidth=0)
+    axes[2].bar(lags, np.divide(sums, errors @ errors or 1.0), 0.5)
+    axes[2].xaxis.get_major_locator().set_params(integer=True)
+    axes[2].set(xlabel="lag, in readings", ylabel="autocorrelation")
+    return axes
+
+
+def profile(model: PILR, name: str, level: float = LEVEL, ax: Any = None) -> Any:
+    """The profile likelihood of an Unknown, beside the parabola of its standard error. The line cuts off its interval."""
+    model._require_one_run("a profile", "summary() has intervals from the standard errors")
+    fits = Profile(model._fitted, name)
+    height = quantile(model._fitted, level)
+    value, std = fits.centre.value, model.params_std_[name]
+    reach = REACH * height * std if math.isfinite(height * std) else abs(value) or 1.0
+    held = [fits.centre]
+    for end in np.clip([value - reach, value + reach], *fits.unknowns.bounds[:, fits.index]):
+        near = fits.centre
+        for x in np.linspace(value, end, FITS + 1)[1:] if end != value else ():
+            if (found := fits.at(float(x), near)) is None:
+                break
+            held.append(near := found)
+    x, deviance = np.array(sorted((one.value, one.deviance) for one in held)).T
+    ax = canvas.one_axes(ax)
+    ax.plot(x, deviance, ".-", label="profile")
+    fine = np.linspace(x[0], x[-1], CURVE)
+    ax.plot(fine, ((fine - value) / std) ** 2, ":", label="standard error")
+    ax.axhline(
+        height**2 if math.isfinite(height) else scipy.special.ndtri((1 + level) / 2) ** 2,
+        color="gray",
+        linestyle="--",
+        label=f"{level:.0%}",
+    )
+    ax.set(xlabel=name, ylabel="-2 log likelihood, over its least")
+    ax.legend()
+    return ax
+
+
+def unknown(model: PILR, name: str, ax: Any = None) -> Any:
+    """A fitted UnknownField: along one axis or field with its 95% band, and over two as an image."""
+    specs = model._fitted.objective.system.unknowns.specs
+    functions = {key: spec.basis for key, spec in specs.items() if isinstance(spec, UnknownField)}
+    if not functions:
+        raise ValueError("this model has no UnknownField; for an Unknown, see plot.profile")
+    basis = functions[_checks.choice(name, "the unknown function", functions)]
+    if len(basis.axes) > 2:
+        raise ValueError(f"{name!r} has {len(basis.axes)} axes, and a picture two; call params_[{name!r}] on a slice")
+    lines = {axis: canvas.line(basis, axis, CURVE if len(basis.axes) == 1 else IMAGE) for axis in basis.axes}
+    mesh = np.meshgrid(*lines.values())
+    ax = canvas.one_axes(ax)
+    if len(lines) == 1:
+        canvas.band(ax, mesh[0], model.params_[name](*mesh), model.params_std_[name](*mesh), name)
+        ax.set(ylabel=name)
+    else:
+        ax.figure.colorbar(ax.pcolormesh(*mesh, model.params_[name](*mesh), shading="gouraud"), ax=ax, label=name)
+    for axis, side in zip(lines, "xy"):
+        canvas.label(ax, basis, axis, side)
+    return ax
