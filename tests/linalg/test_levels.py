@@ -74,7 +74,7 @@ def test_wide_levels_are_solved_by_cycles_with_an_exact_transpose(name):
     assert steps.factors.iterates and len(steps.restricted) == WIDE[name][-1]
     rng = np.random.default_rng(0)
     D = penalty.constraints
-    starts = steps.allowed(rng.standard_normal((20, len(steps.free))))
+    starts = steps.allowed(np.linalg.qr(rng.standard_normal((len(steps.free), 20)))[0].T)
     N = steps.swept(starts)
     assert np.abs(D @ N.T).max() < 1e-10 * abs(D).max() * np.abs(N).max()
     assert np.abs(steps.plan.levels.start_of(N[0]) - starts[0]).max() < 1e-12
@@ -120,3 +120,11 @@ def test_a_stream_does_not_depend_on_the_threads():
 def test_a_whole_level_of_final_conditions_is_refused():
     with pytest.raises(Unsuitable, match="do not fix each level"):
         steps_of("u_t = c*u_x", 1, box(41, steps=30, periodic=True), [Condition("u = 1", t=1)])
+
+
+def test_a_restriction_among_the_modes_takes_the_place_of_one():
+    penalty, steps = steps_of(*WIDE["a gauge"][:-1])
+    modes = penalty.free_modes(steps.free, 30)
+    allowed = steps.allowed(modes)
+    assert len(allowed) == len(modes) - 1 and np.abs(allowed @ steps.restricted.T).max() < 1e-12
+    assert np.abs(allowed - allowed @ modes.T @ modes).max() < 1e-7

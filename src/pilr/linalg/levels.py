@@ -25,6 +25,8 @@ MIXTURES = (4, 16)
 #: A unit mixture restricts the free values if it feels them by more than the first. Under the second it is rounding.
 FELT = 1e-7
 UNFELT = 1e-9
+#: A restriction lies among some starts if the cosine between them is this close to 1.
+INSIDE = 1e-8
 
 
 class Plan(NamedTuple):
@@ -107,7 +109,11 @@ class Steps:
         return sizes * (np.random.default_rng(0).random(len(sizes)) - 0.5)
 
     def allowed(self, starts: Array) -> Array:
-        """Orthonormal rows, of which the first few span the first of these starts as far as they are allowed."""
+        """Orthonormal rows, of which the first few span the first of these orthonormal starts as far as they are
+        allowed. A restriction that lies among the starts takes the place of one."""
+        _, cosines, mixtures = svd(self.restricted @ starts.T)
+        if count := np.count_nonzero(cosines > 1 - INSIDE):
+            starts = np.delete(starts, scipy.linalg.qr(mixtures[:count], mode="r", pivoting=True)[1][:count], axis=0)
         stacked = np.vstack([self.restricted, starts])[: len(self.free)]
         return np.ascontiguousarray(scipy.linalg.qr(stacked.T, mode="economic")[0].T[len(self.restricted) :])
 

@@ -77,7 +77,14 @@ def marks(count: int) -> dict[str, Any]:
     """The style of so many readings, which lie beneath the fit."""
     share = min(FEW / max(count, 1), 1) ** 0.5
     size, alpha = max(5 * share, 1 + 0.5), max(share, 1 / 4)
-    return {"marker": ".", "linestyle": "", "color": "black", "markersize": size, "alpha": alpha, "zorder": 1}
+    return {
+        "marker": ".",
+        "linestyle": "",
+        "color": str((1 - share) / 2),
+        "markersize": size,
+        "alpha": alpha,
+        "zorder": 1,
+    }
 
 
 def band(ax: Any, x: Array, mean: Array, std: Array, label: str) -> None:

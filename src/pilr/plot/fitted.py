@@ -128,7 +128,8 @@ def fit(
     """A fit with its data. Along one axis it has a 95% band; over two, contours of the band's half-width.
 
     It shows the first column of y, or else a `field` or any `quantity` that `predict` takes. `at` fixes the other axes,
-    as in `at={"t": 0.5}`, and the data within 2% of that slice are shown. `run` picks a run, and `runs` labels X's rows.
+    as in `at={"t": 0.5}`, and the data within 2% of that slice are shown. `run` picks a run, and `runs` labels the
+    rows of X.
     """
     if field is not None:
         _checks.choice(field, "field", model.variety.fields)

@@ -73,7 +73,7 @@ def residuals(model: PILR, X: Any, y: Any, column: str | None = None, runs: Any 
 
 
 def profile(model: PILR, name: str, level: float = LEVEL, ax: Any = None) -> Any:
-    """The profile likelihood of an Unknown, beside the parabola of its standard error. The line cuts off its interval."""
+    """The profile likelihood of an Unknown, beside the parabola of its standard error. A line cuts its interval."""
     model._require_one_run("a profile", "summary() has intervals from the standard errors")
     fits = Profile(model._fitted, name)
     height = quantile(model._fitted, level)
@@ -97,7 +97,7 @@ def profile(model: PILR, name: str, level: float = LEVEL, ax: Any = None) -> Any
         linestyle="--",
         label=f"{level:.0%}",
     )
-    ax.set(xlabel=name, ylabel="-2 log likelihood, over its least")
+    ax.set(xlabel=name, ylabel="deviance")
     ax.legend()
     return ax
 

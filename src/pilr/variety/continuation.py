@@ -22,7 +22,7 @@ from pilr.errors import AccuracyWarning
 from pilr.linalg.levels import Steps
 from pilr.linalg.matrices import csr
 from pilr.variety import simulation
-from pilr.variety.trajectories import with_gauges_pinned, stable_axis, initial_keys
+from pilr.variety.trajectories import initial_keys, stable_axis, with_gauges_pinned
 
 #: An ODE that has no steps of its own takes this many over the length of its domain, which gives about six digits.
 #: A far horizon gets no more than that many in all, unless that leaves under the third over such a length.
