@@ -145,6 +145,15 @@ class Grid(Basis):
         """The index of the axis that is stepped along; the first, if several have such a scheme."""
         return next((k for k, a in enumerate(self.axis.values()) if a.is_stepped and not a.periodic), None)
 
+    def index_along(self, k: int) -> Array:
+        """That of each kept node along axis k."""
+        return self.flatten(np.ix_(*map(np.arange, self.shape))[k])
+
+    def keeps(self, points: Points) -> Array:
+        """Whether the mask keeps the node nearest to each point."""
+        assert self.mask is not None
+        return self.mask[tuple(np.rint(a.position(points[name])).astype(int) % a.size for name, a in self.axis.items())]
+
     def flatten(self, values: Any) -> Array:
         """Values that broadcast to the grid's shape, at the kept nodes."""
         full = np.broadcast_to(values, self.shape)

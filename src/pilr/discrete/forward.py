@@ -97,7 +97,7 @@ class Forward:
         assert self.time is not None
         grid = self.grid
         clock = grid.axis[grid.axes[self.time]]
-        level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[self.time])
+        level = grid.index_along(self.time)
         late = np.minimum(level + 1, clock.size - 1) if clock.scheme == "forward" and self.multipliers else level
         return np.concatenate([late if field in self.multipliers else level for field in self.fields])
 

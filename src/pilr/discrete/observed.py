@@ -77,8 +77,7 @@ def _rule(basis: Basis, integral: Integral, points: Points) -> tuple[Points, sp.
         at = tensor([{name: values for name, values in at.items() if name != axis} | {"": reading}, {axis: x}])
         reading, weights = at.pop(""), np.outer(weights, own).ravel()
     if isinstance(basis, Grid) and basis.mask is not None:
-        index = (np.rint(a.position(at[name])).astype(int) % a.size for name, a in basis.axis.items())
-        inside = basis.mask[tuple(index)]
+        inside = basis.keeps(at)
         reading, weights, at = reading[inside], weights[inside], {axis: x[inside] for axis, x in at.items()}
     return at, sp.csr_array((weights, (reading, np.arange(len(reading)))), shape=(count, len(reading)))
 

@@ -41,7 +41,7 @@ def labels(system: System, time: int) -> Labels:
     if not system.has_trimmed_corners:
         for k, spare in overlaps(system.terms[system.equations :], system.statement.conditions, system.layout).items():
             homes[system.equations + k] = np.where(spare.ravel(), -1, homes[system.equations + k])
-    level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[time])
+    level = grid.index_along(time)
     floating = gauge_fields(forms, names, time)
     gauge = np.repeat([(k + 1) * (name in floating) for k, name in enumerate(names)], grid.size)
     return Labels(np.tile(level, len(names)), ranks(grid, time, len(names)), gauge, np.concatenate(homes))

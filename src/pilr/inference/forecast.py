@@ -42,7 +42,7 @@ class Forecast:
         windows = [one.window or 0 for one in quantities if isinstance(one, Integral) and one.over[0] == ahead.name]
         grid = self._joined(max(windows, default=0))
         self.system = System(ahead.statement._replace(basis=grid), stated.layout, stated.fields, [], False)
-        level = grid.flatten(np.ix_(*map(np.arange, grid.shape))[ahead.time])
+        level = grid.index_along(ahead.time)
         is_past = level < grid.shape[ahead.time] - ahead.grid.shape[ahead.time]
         #: The values on the grid are from_past @ (the fit's w) + from_ahead @ (its continuation).
         self.from_past = ahead.past(grid, is_past) if is_past.any() else sp.csr_array((self.system.width, len(w)))

@@ -102,11 +102,15 @@ class Objective:
     def has_priors(self) -> bool:
         return bool(self.system.unknowns.size and self.system.unknowns.precisions.any())
 
+    @property
+    def prior_noise(self) -> float:
+        """That of a row, against which the priors are weighed. Until it is known, it is guessed."""
+        return self.units.row_noise or FIRST_NOISE * self.size / math.sqrt(self.n)
+
     def _priors(self) -> Array:
-        """Rows P, which add |P (theta - start)|^2. Until the noise is known, it is guessed."""
+        """Rows P, which add |P (theta - start)|^2."""
         precisions = self.system.unknowns.precisions
-        noise = self.units.row_noise or FIRST_NOISE * self.size / math.sqrt(self.n)
-        return noise * np.diag(precisions)[precisions > 0]
+        return self.prior_noise * np.diag(precisions)[precisions > 0]
 
     def prior_misfit(self, theta: Array) -> float:
         return float(np.sum((self._priors() @ (theta - self.system.unknowns.start)) ** 2)) if self.has_priors else 0.0

@@ -10,8 +10,13 @@ from pilr.discrete.system import System
 from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.noise import Adaptive
 from pilr.inference.objective import NONE_LEFT, Estimate, Objective
-from pilr.inference.turns import LEAST_NOISE
+from pilr.inference.turns import row_noise
 from pilr.inference.units import Units, natural_units
+
+
+def rows_by_run(run: Array) -> list[Array]:
+    """The ascending rows of each run, from the number of each row's."""
+    return np.split(run.argsort(kind="stable"), np.cumsum(np.bincount(run))[:-1])
 
 
 class Pool:
@@ -27,7 +32,7 @@ class Pool:
         self.is_natural = is_natural
         self.noises = [one.noise for one in pooled]
         self.units = units
-        rows = np.split(run.argsort(kind="stable"), np.cumsum(np.bincount(run))[:-1])
+        rows = rows_by_run(run)
         is_read = [readings.is_read(k) for k in range(len(columns))]
         places = [np.cumsum(seen) - 1 for seen in is_read]
         #: For each run and column, where its readings stand among all those of the column.
@@ -77,7 +82,7 @@ class Pool:
 
     @property
     def row_noise(self) -> float:
-        return float(np.fmax(math.sqrt(self.variance), LEAST_NOISE * self.whole.size / math.sqrt(self.whole.n)))
+        return row_noise(self.whole, self.variance)
 
     def follow(self, objectives: Sequence[Objective], estimates: Sequence[Estimate], freedom: float) -> None:
         """Weights for the next turn."""

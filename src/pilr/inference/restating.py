@@ -68,7 +68,7 @@ def restated(objective: Objective, system: System, measurements: list[Measuremen
     """The objective under another system, with the same weights. Its measurements may be replaced too."""
     before = objective.system
     units = objective.units
-    if units.offset is not None and system.basis is not before.basis:
-        units = units._replace(offset=np.repeat(units.offset[:: before.basis.size], system.basis.size))
+    if system.basis is not before.basis:
+        units = units.regridded(before.basis.size, system.basis.size)
     readings = [moved(one, before, system) for one in measurements or objective.measurements]
     return Objective(system, readings, units, objective.family).changed(modes=objective.modes, ridge=objective.ridge)

@@ -15,7 +15,7 @@ from pilr.discrete.unknowns import Unknowns
 from pilr.inference import classical, unknowns
 from pilr.inference.fitting import STEPS, Fitter, Settings
 from pilr.inference.members import Member, Shot, Stepped
-from pilr.inference.objective import FIRST_NOISE, Estimate
+from pilr.inference.objective import Estimate
 from pilr.inference.pooling import Pool
 from pilr.inference.tuning import Candidates
 from pilr.inference.turns import STILL, TURNS
@@ -120,8 +120,7 @@ class Runs:
 
     def priors(self, theta: Array) -> Array:
         """Rows for those of the shared unknowns, as in a Member's R."""
-        whole = self.pool.whole
-        noise = self.pool.units.row_noise or FIRST_NOISE * whole.size / math.sqrt(whole.n)
+        noise = self.pool.whole.changed(units=self.pool.units).prior_noise
         rows = noise * np.diag(self.specs.precisions * self.is_shared)
         return np.column_stack([rows, rows @ (theta - self.specs.start)])
 

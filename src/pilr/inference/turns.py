@@ -31,9 +31,9 @@ def takes_turns(objective: Objective) -> bool:
     return objective.has_priors or any(isinstance(one.noise, Adaptive) for one in objective.measurements)
 
 
-def _row_noise(posterior: Posterior) -> float:
-    objective = posterior.objective
-    return float(np.fmax(math.sqrt(posterior.variance), LEAST_NOISE * objective.size / math.sqrt(objective.n)))
+def row_noise(objective: Objective, variance: float) -> float:
+    """The root of a row's variance, but no less than rounding."""
+    return float(np.fmax(math.sqrt(variance), LEAST_NOISE * objective.size / math.sqrt(objective.n)))
 
 
 def _following(posterior: Posterior) -> Objective:
@@ -47,7 +47,9 @@ def _following(posterior: Posterior) -> Objective:
         measurements.append(one)
     objective = objective.changed(measurements=measurements)
     units = objective.trusting(objective.noise(posterior.estimate, posterior.freedoms), SAME_NOISE) or objective.units
-    return objective.changed(units=units._replace(row_noise=_row_noise(posterior) * objective.has_priors))
+    return objective.changed(
+        units=units._replace(row_noise=row_noise(objective, posterior.variance) * objective.has_priors)
+    )
 
 
 def stands_still(posterior: Posterior, refit: Callable[[Turn], Posterior | None]) -> bool:
@@ -58,7 +60,7 @@ def stands_still(posterior: Posterior, refit: Callable[[Turn], Posterior | None]
         if (found := refit(Turn(objective, number))) is None:
             return False
         posterior = found
-        noise = _row_noise(posterior)
+        noise = row_noise(posterior.objective, posterior.variance)
         is_weighed = not objective.has_priors or math.isclose(objective.units.row_noise, noise, rel_tol=SAME_WEIGHT)
         if number and is_weighed and np.linalg.norm(objective.residuals(posterior.estimate) - before) <= STILL * noise:
             report.note(f"the weights followed the fit for {number + 1} turns")

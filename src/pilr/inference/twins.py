@@ -11,6 +11,7 @@ from pilr.bases import Axis, Grid
 from pilr.bases.points import Local, Points, as_matrix
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.quantities import FieldRows
+from pilr.discrete.regridding import axis_like
 from pilr.discrete.system import System
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
@@ -25,7 +26,7 @@ WORTHWHILE = 0.6
 def _thinned(axis: Axis, factor: float) -> Axis:
     steps = min(axis.steps, max(math.ceil(axis.steps / factor), LEAST_STEPS))
     ends = np.interp(np.linspace(0, axis.steps, steps + 1), np.arange(axis.steps + 1), axis.ends)
-    return Axis.from_nodes(ends, axis.periodic, axis.scheme, axis.accuracy)
+    return axis_like(axis, ends)
 
 
 class Coarsening:
@@ -136,7 +137,5 @@ def twin_of(stated: Objective, factor: float) -> Twin | None:
         measurements = [coarsening.measurement(measurement, restated) for measurement in stated.measurements]
     except ValueError:
         return None
-    units = stated.units
-    if units.offset is not None:
-        units = units._replace(offset=np.repeat(units.offset[:: grid.size], coarsening.coarse.size))
+    units = stated.units.regridded(grid.size, coarsening.coarse.size)
     return Twin(Objective(restated, measurements, units, stated.family), coarsening)

@@ -50,6 +50,10 @@ class Units(NamedTuple):
     def to_v(self, w: Array) -> Array:
         return self.shrink(w if self.offset is None else w - self.offset)
 
+    def regridded(self, before: int, after: int) -> "Units":
+        """For a grid with another number of nodes. On a grid each field's offset is one constant."""
+        return self if self.offset is None else self._replace(offset=np.repeat(self.offset[::before], after))
+
     def reading_scale(self, measurement: int) -> float:
         return 1.0 if self.reading_scales is None else float(self.reading_scales[measurement])
 

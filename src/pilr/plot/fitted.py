@@ -57,7 +57,7 @@ class Picture(NamedTuple):
         inside = np.ones([len(x) for x in lines.values()], bool)
         mesh |= {axis: np.full(inside.shape, x) for axis, x in self.at.items()}
         if isinstance(basis, Grid) and basis.mask is not None and not self.spanned:
-            inside = basis.mask[tuple(np.rint(a.position(mesh[k])).astype(int) % a.size for k, a in basis.axis.items())]
+            inside = basis.keeps(mesh)
         out = np.full((2, *inside.shape), np.nan)
         points = {axis: x[inside] for axis, x in mesh.items()}
         out[: 1 + with_std, inside] = self.model.predict(points, with_std, quantity=self.name, runs=self.run)

@@ -17,7 +17,7 @@ from pilr.equation.perrun import label_of
 from pilr.inference import checks, diagnosis
 from pilr.inference.fitting import Settings
 from pilr.inference.measurements import Column, Readings
-from pilr.inference.pooling import Pool
+from pilr.inference.pooling import Pool, rows_by_run
 from pilr.inference.posterior import Posterior
 from pilr.inference.runs import Runs
 from pilr.inference.tuning import Candidates
@@ -193,9 +193,10 @@ class RunModels:
         if not count_of(points):
             return ask(self.first, points)
         labels, run = read_labels(first if runs is None else runs, count_of(points))
-        order = run.argsort(kind="stable")
+        by_run = rows_by_run(run)
+        order = np.concatenate(by_run)
         parts = []
-        for label, rows in zip(labels, np.split(order, np.cumsum(np.bincount(run))[:-1])):
+        for label, rows in zip(labels, by_run):
             if label not in self.models:
                 raise ValueError(
                     f"row {rows[0]} is of the run {label!r}, which was not fitted; the labels are like {first!r}"

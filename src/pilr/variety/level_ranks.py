@@ -25,7 +25,7 @@ MOST_JOINED = 8
 def _levels(system: System, time: int) -> Array:
     grid = system.basis
     assert isinstance(grid, Grid)
-    return np.tile(grid.flatten(np.ix_(*map(np.arange, grid.shape))[time]), system.fields)
+    return np.tile(grid.index_along(time), system.fields)
 
 
 def rank_by_levels(system: System, time: int, J: Matrix, rng: np.random.Generator) -> Rank | None:
