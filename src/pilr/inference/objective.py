@@ -195,6 +195,15 @@ class Objective:
         """|Lv|^2."""
         return roughness(self.system.smoothness_root(order), v)
 
+    def value(self, hyper: Hyperparameters, estimate: Estimate) -> float:
+        """The whole objective. An exact constraint is taken to be met."""
+        v = self.units.to_v(estimate.w)
+        value = self.misfit(v, estimate.theta) + (hyper.xi and hyper.xi * self.roughness(v, hyper.order))
+        if hyper.nu < math.inf:
+            problem = self.linearize(estimate, hyper.term_weights)
+            value += hyper.nu * np.sum(problem.penalty.side(problem.system.residual(estimate.w)) ** 2)
+        return float(value)
+
     def _rows_at(self, w: Array, theta: Array) -> DataRows:
         """With the residuals at w, negated, in place of y."""
         unknowns = self.system.unknowns

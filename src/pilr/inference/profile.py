@@ -101,12 +101,7 @@ class Profile:
             problem = objective.linearize(estimate, hyper.term_weights)
             score = problem.solver(hyper.order).curve(hyper.ratio, problem.data.y, problem.b).score(hyper.xi)
             return float(cost + score.energy + self.posterior.variance * score.log_ratio)
-        v = objective.units.to_v(estimate.w)
-        cost += objective.misfit(v, estimate.theta) + (hyper.xi and hyper.xi * objective.roughness(v, hyper.order))
-        if hyper.nu < math.inf:
-            problem = objective.linearize(estimate, hyper.term_weights)
-            cost += hyper.nu * np.sum(problem.penalty.side(problem.system.residual(estimate.w)) ** 2)
-        return float(cost)
+        return float(cost + objective.value(hyper, estimate))
 
     def _best(self, value: float, start: Estimate) -> tuple[float, Estimate] | None:
         hyper = self.posterior.hyper

@@ -11,7 +11,7 @@ from pilr import report
 from pilr._types import Array
 from pilr.inference.checks import Doubts
 from pilr.inference.objective import Estimate, Objective
-from pilr.inference.residuals import highest_score
+from pilr.inference.residuals import WHITE, highest_score
 from pilr.inference.shooting import Optimum, Shooting
 from pilr.inference.starts import initial_guess, modal_guess
 from pilr.inference.units import field_sizes
@@ -22,8 +22,7 @@ from pilr.variety.trajectories import Trajectories
 #: A fit is plausible if it leaves under this share of the data's variance, and close under that one.
 PLAUSIBLE = 0.25
 CLOSE = 1e-4
-#: Its residuals are white if their neighbours correlate by under this many standard errors, among at least this many.
-WHITE = 1.5
+#: Residuals can show whether they are white if there are at least this many.
 ENOUGH = 20
 #: With that many readings, one start is enough if the fit is plausible, and close or white. Two must agree if it is
 #: only plausible, and three if only white. With fewer readings two must agree, among at least this many.

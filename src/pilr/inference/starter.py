@@ -59,7 +59,8 @@ class Starter:
         if key not in self._curves:
             natural = self._in_natural_units()
             twin = twin_of(natural, self._curve_factor())
-            estimate = approach(twin.objective if twin else natural, key, self.tick)
+            tries_held = bool(natural.system.unknowns.size) and self._shots == [None]
+            estimate = approach(twin.objective if twin else natural, key, self.tick, tries_held)
             self._curves[key] = self._lifted(twin, estimate)
         return self._curves[key]
 

@@ -11,6 +11,7 @@ from pilr._types import Array
 from pilr.discrete.penalty import SystemPenalty
 from pilr.inference.gauss_newton import GaussNewton
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
+from pilr.inference.residuals import WHITE, highest_score
 from pilr.inference.units import term_weights
 from pilr.linalg.solver import Solver
 
@@ -24,6 +25,10 @@ RELEASE = 0.1
 #: A stage only has to keep the basin, so it takes a few steps, to a loose tolerance.
 STAGE_STEPS = 8
 STAGE_TOLERANCE = 2e-2
+#: Unknowns that were held until the last stage may be decades off, which takes more.
+RELEASED_STEPS = 20
+#: That path is taken if it leaves under this share of what the other does. Less may be the loose tolerance.
+BETTER = 0.8
 #: The scan for the smooth curve's xi lowers its logarithm by this much, up to so many times.
 STRIDE = 4
 STRIDES = 8
@@ -135,8 +140,49 @@ def _candidates(objective: Objective, v: Array) -> Iterator[tuple[Array, list[st
         yield objective.units.to_w(swing * v + level), changes
 
 
-def approach(objective: Objective, nu: float, tick: Callable[[], object]) -> Estimate:
-    """An estimate near the fit at this nu. The objective is in its natural units."""
+def _tightened(
+    objective: Objective,
+    estimate: Estimate,
+    stages: Sequence[Hyperparameters],
+    tick: Callable[[], object],
+    steps: int = STAGE_STEPS,
+) -> tuple[Estimate, int]:
+    """The estimate after the stages, and the steps that they took."""
+    taken = 0
+    for hyper in stages:
+        estimate, outcome = GaussNewton(objective, hyper, STAGE_TOLERANCE, tick).minimize(estimate, steps)
+        taken += outcome.steps
+    return estimate, taken
+
+
+def _from_held(
+    objective: Objective,
+    first: Estimate,
+    rival: Estimate,
+    stages: Sequence[Hyperparameters],
+    tick: Callable[[], object],
+) -> Estimate | None:
+    """A loose equation shrinks the factor of a derivative that the readings barely show, and may lose it for good. So
+    here the unknowns keep their starts until the equation is exact. None if the `rival` then does as well."""
+    exact = stages[-1]._replace(nu=math.inf)
+    system = objective.system
+    try:
+        rival = _tightened(objective, rival, [exact], tick, 2)[0]
+        if highest_score(objective, rival) < WHITE:
+            return None
+        held = objective.changed(system=system.holding(np.ones(len(first.theta), bool), first.theta))
+        found = _tightened(held, first, [*([] if system.is_linear else stages), exact], tick)[0]
+        found = _tightened(objective, found, [exact], tick, RELEASED_STEPS)[0]
+    except ValueError:  # it is not finite there
+        return None
+    return found if objective.value(exact, found) < BETTER * objective.value(exact, rival) else None
+
+
+def approach(objective: Objective, nu: float, tick: Callable[[], object], tries_held: bool = False) -> Estimate:
+    """An estimate near the fit at this nu. The objective is in its natural units.
+
+    If it `tries_held`, the unknowns are also held at their starts for a while, as a stepped trajectory would hold them.
+    """
     system = objective.system
     v, xi = smooth_curve(objective)
     with np.errstate(all="ignore"):
@@ -147,17 +193,21 @@ def approach(objective: Objective, nu: float, tick: Callable[[], object]) -> Est
             "and quotients, and the starts of its unknowns"
         )
     w, changes = found
-    estimate = Estimate.of(w, system)
-    weights, unit = term_weights(system, objective.units, estimate.w)
-    stages = [stage * unit for stage in STAGES if stage * unit < nu / DECADE]
-    steps = 0
-    for k, stage in enumerate(stages):
-        search = GaussNewton(objective, Hyperparameters(xi * RELEASE**k, stage, ORDER, weights), STAGE_TOLERANCE, tick)
-        estimate, outcome = search.minimize(estimate, STAGE_STEPS)
-        steps += outcome.steps
-    report.current().starts.append(
+    first = Estimate.of(w, system)
+    weights, unit = term_weights(system, objective.units, w)
+    stages = [
+        Hyperparameters(xi * RELEASE**k, stage * unit, ORDER, weights)
+        for k, stage in enumerate(STAGES)
+        if stage * unit < nu / DECADE
+    ]
+    estimate, steps = _tightened(objective, first, stages, tick)
+    words = (
         "a smooth curve through the data"
         + f", {' and '.join(changes)} so that the equation is finite" * bool(changes)
         + f"; the equation was then tightened in {len(stages)} stages ({steps} steps)" * bool(stages)
     )
+    if tries_held and nu == math.inf and (other := _from_held(objective, first, estimate, stages, tick)):
+        estimate = other
+        words += ", and with more success at the starts of the unknowns"
+    report.current().starts.append(words)
     return estimate
