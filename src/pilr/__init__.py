@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pilr.equation import Condition, Equation, Integral, PerRun, Unknown, UnknownField
     from pilr.errors import AccuracyWarning, AmbiguousRankWarning, InconsistentError, StabilityWarning
     from pilr.kernel import PIKernel
-    from pilr.regression import PILR
+    from pilr.regression import PILR, Summary
     from pilr.storage import load, save
     from pilr.trials import Collocation, Weak
     from pilr.variety import Dimension, Variety
@@ -51,6 +51,7 @@ __all__ = [
     "PerRun",
     "RandomFeatures",
     "StabilityWarning",
+    "Summary",
     "Unknown",
     "UnknownField",
     "Variety",

@@ -1,7 +1,9 @@
 """What a fit chose, tried and found. Every layer writes to the report of the fit that is running in its thread."""
 
 import itertools
+import sys
 import time
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -137,8 +139,10 @@ def note(sentence: str) -> None:
         notes.append(sentence)
 
 
-def warn(message: str, category: type[Warning], stacklevel: int = 1) -> None:
-    """`warnings.warn`, with a copy for the report, which the user's filters do not silence."""
+def warn(message: str, category: type[Warning]) -> None:
+    """A warning that names the user's line, with a copy for the report, which the user's filters do not silence."""
     if (line := f"{category.__name__}: {message}") not in (given := current().warnings):
         given.append(line)
-    warnings.warn(message, category, stacklevel=stacklevel + 1)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    inner = itertools.takewhile(lambda name: name.partition(".")[0] in ("pilr", "contextlib", "functools"), modules)
+    warnings.warn(message, category, stacklevel=1 + len(list(inner)))

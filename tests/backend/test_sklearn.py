@@ -1,15 +1,18 @@
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
 from reference import error, heat_matrix
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import pilr
 from pilr import PILR, Collocation, Equation, Functions, Variety, gallery, linalg
 from pilr.discrete.rows import DenseRows, SparseRows
 
@@ -21,7 +24,9 @@ class AnyColumns(PILR):
         shape = np.asarray(X).shape
         axes = [f"x{k}" for k in range(max(shape[1], 1) if len(shape) == 2 else 2)]
         basis = Functions(dict.fromkeys(axes, (-1e4, 1e4)), ["1", "x0^2", *axes])
-        given, self.variety = (self.variety, Variety(Equation("diff(u, x0, 2)"), basis, Collocation([[0] * len(axes)])))
+        fields = "uvwpq"[: np.shape(np.asarray(y))[1] if np.ndim(np.asarray(y)) == 2 else 1]
+        equation = Equation([f"diff({field}, x0, 2)" for field in fields], fields=list(fields))
+        given, self.variety = self.variety, Variety(equation, basis, Collocation([[0] * len(axes)]))
         try:
             return super().fit(X, y, sample_weight)
         finally:
@@ -29,7 +34,6 @@ class AnyColumns(PILR):
 
 
 EXEMPT = {
-    "check_supervised_y_2d": "y of shape (n, 1) is one column for the one field, and needs no warning",
     "check_n_features_in_after_fitting": "a wrong width is refused, in words that name the axes",
     "check_fit2d_predict1d": "a 1-D X is refused, in words that name the axes",
     "check_estimators_empty_data_messages": "empty data are refused, in words of our own",
@@ -123,6 +127,41 @@ def test_frames_are_matched_by_name():
     assert (
         error(PILR(problem.variety).fit(frame, frame).predict(frame), PILR(problem.variety).fit(X, y).predict(X)) == 0
     )
+
+
+def test_feature_names_are_those_that_were_read(tmp_path):
+    X, y, _ = (problem := gallery.heat(30, 6)).draw(30, random_state=0)
+    frame = pd.DataFrame({"x": X[:, 1], "note": "a", "t": X[:, 0]})
+    pilr.save(model := PILR(problem.variety).fit(frame, y), tmp_path / "model")
+    for one in (model, pilr.load(tmp_path / "model")):
+        assert one.feature_names_in_.tolist() == ["x", "t"] and one.feature_names_in_.dtype == object
+        with pytest.warns(UserWarning, match=r"read in the order \(t, x\)"):
+            assert error(one.predict(X), one.predict(frame[["t", "x"]])) == 0
+    assert not hasattr(model.fit(X, y), "feature_names_in_")
+
+
+@pytest.mark.parametrize("backend", ["sequential", "threading", "loky", "multiprocessing"])
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_grouped_folds_and_runs_on_every_backend(backend):
+    X, y, _ = (problem := gallery.heat(30, 6)).draw(60, random_state=0)
+    groups = np.arange(60) % 6
+    model = PILR(problem.variety, xi=[1e-6, 1e-4], nu=np.inf, cv=GroupKFold(3))
+    listed = clone(model).set_params(cv=list(GroupKFold(3).split(X, y, groups))).fit(X, y)
+    serial = PILR(problem.variety).fit(X, y, runs=groups % 2)
+    with joblib.parallel_config(backend):
+        model.set_params(n_jobs=2).fit(X, y, groups=groups)
+        assert error(PILR(problem.variety, n_jobs=2).fit(X, y, runs=groups % 2).coef_, serial.coef_) < 1e-10
+    assert error(model.cv_results_["error"], listed.cv_results_["error"]) < 1e-10
+
+
+def test_runs_are_routed_through_model_selection():
+    t, runs = np.tile(np.linspace(0, 1, 12), 2)[:, None], np.repeat(["a", "b"], 12)
+    variety = Variety(Equation("u_t = -u"), pilr.Chebyshev("t", (0, 1), 12))
+    with config_context(enable_metadata_routing=True):
+        model = PILR(variety).set_fit_request(runs=True).set_score_request(runs=True)
+        y = np.exp(-t[:, 0]) * np.repeat([1, 3], 12) + np.random.default_rng(0).normal(0, 0.01, 24)
+        scores = cross_val_score(model, t, y, cv=KFold(3, shuffle=True, random_state=0), params={"runs": runs})
+    assert scores.min() > 0.99
 
 
 @pytest.mark.parametrize(

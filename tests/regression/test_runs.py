@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import scipy.optimize
 from sklearn.base import clone
+from sklearn.model_selection import GroupKFold, KFold
 
 import pilr
 from pilr import PILR, Axis, BSpline, Chebyshev, Condition, Equation, Grid, PerRun, Unknown, UnknownField, Variety
@@ -180,10 +181,61 @@ def test_bad_runs_are_named():
         ),
         (lambda: clone(model).fit(t, y, runs=np.where(np.arange(48) == 5, np.nan, run)), "row 5 of runs is nan"),
         (lambda: clone(model).fit(t, np.where(labels == "a", np.nan, y), runs=labels), "'a' .* has no readings"),
-        (lambda: clone(model).set_params(cv=3).fit(t, y, runs=labels), "runs take no cv"),
+        (lambda: clone(model).set_params(radius=3).fit(t, y, runs=labels), "runs take no radius"),
+        (lambda: clone(model).set_params(cv=GroupKFold(4)).fit(t, y, None, run, labels), "cv holds out all of the run"),
+        (lambda: model.interval("k"), r"label, as in 'k\[.\]'"),
+        (lambda: model.interval("k[e]"), "no unknown of one run"),
         (lambda: model.predict(t), "say which each row is of"),
         (lambda: model.predict(t, runs="e"), "row 0 is of the run 'e', which was not fitted"),
         (lambda: PerRun(3.0), "PerRun takes a dict"),
     ):
         with pytest.raises(ValueError, match=message):
             work()
+
+
+@pytest.mark.parametrize("name", ["V", "k[d]", "k[c]"])
+def test_profiles_match_those_of_the_joint_fit(name, tmp_path):
+    model, curve, _, y, _ = dosed()
+    pilr.save(model, tmp_path / "model")
+    held = 0 if name == "V" else 1 + LABELS.tolist().index(name[2])
+    values, _, noise = least_squares(lambda p: curve(p) - y, np.ones(5))
+    least = np.sum((curve(values) - y) ** 2)
+    for end in pilr.load(tmp_path / "model").interval(name):
+        best = scipy.optimize.least_squares(lambda p, end=end: curve(np.insert(p, held, end)) - y, np.ones(4))
+        assert (2 * best.cost - least) ** 0.5 / noise == pytest.approx(scipy.special.stdtrit(43, 0.975), abs=0.03)
+
+
+def test_the_profile_of_a_shared_rate_of_counts_is_that_of_their_deviance():
+    rng, run, t = design()
+    y = rng.poisson(8 * (1 + run) * np.exp(-0.7 * t))
+    model = PILR(Variety(Equation("u_t = -k*u", {"k": Unknown(0.2)}), GRID), noise="poisson").fit(t, y, runs=run)
+
+    def deviance(k):
+        shape = np.exp(-k * t)
+        return 2 * scipy.special.kl_div(y, shape * (np.bincount(run, y) / np.bincount(run, shape))[run]).sum()
+
+    for end in model.interval("k"):
+        rise = (deviance(end) - deviance(model.params_["k"])) ** 0.5 / model.noise_
+        assert rise == pytest.approx(scipy.special.stdtrit(43, 0.975), abs=0.03)
+
+
+def test_check_grid_gives_the_shifts_of_a_finer_fit():
+    coarse, fine = (dosed(Grid(t=Axis(0, 3, steps, scheme="backward")), xi=0, nu=np.inf)[0] for steps in (30, 60))
+    shifts = coarse.check_grid()
+    assert shifts["V"] == pytest.approx((fine.params_["V"] - coarse.params_["V"]) / coarse.params_std_["V"], abs=0.02)
+    for label, shift in shifts["k"].items():
+        moved = fine.params_["k"][label] - coarse.params_["k"][label]
+        assert shift == pytest.approx(moved / coarse.params_std_["k"][label], abs=0.02) and shift < -0.1
+
+
+def test_cv_scores_each_candidate_on_held_out_rows():
+    rng, run, t = design()
+    y = (1 + run) * np.exp(-0.7 * t) + rng.normal(0, 0.02, len(t))
+    variety = Variety(Equation("u_t = -0.7*u"), Grid(t=Axis(0, 3, 60, scheme="midpoint")))
+    folds = list(KFold(3, shuffle=True, random_state=0).split(t))
+    model = PILR(variety, xi=[1e-1, 1e-8], nu=np.inf, cv=folds).fit(t, y, runs=run)
+    for xi, error in zip(model.cv_results_["xi"], model.cv_results_["error"]):
+        fits = (PILR(variety, xi=xi, nu=np.inf).fit(t[a], y[a], runs=run[a]) for a, _ in folds)
+        squares = [np.mean((one.predict(t[b], runs=run[b]) - y[b]) ** 2) for one, (_, b) in zip(fits, folds)]
+        assert error == pytest.approx(np.mean(squares))
+    assert model.xi_ == 1e-8

@@ -217,3 +217,15 @@ def test_a_classical_fit_is_stored_whole(options, tmp_path):
     pilr.save(model, tmp_path / "model")
     for copy in (pilr.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         assert copy.xi_ == 0 and copy.params_std_ == pytest.approx(model.params_std_)
+
+
+@pytest.mark.parametrize("start", [1e-7, 1e-5])
+def test_a_diffusivity_between_few_sensors_and_open_ends_does_not_collapse(start):
+    k, year = 4e-7, 3.15e7
+    t, z = (x.ravel() for x in np.meshgrid(np.linspace(0, 3 * year, 150), np.linspace(1.25, 2.25, 5)))
+    depth = np.sqrt(k * year / np.pi)
+    y = 8 + 12 * np.exp(-z / depth) * np.sin(2 * np.pi * t / year - z / depth)
+    y += np.random.default_rng(0).normal(0, 0.1, len(y))
+    grid = Grid(t=Axis(0, 3 * year, 120, scheme="midpoint"), z=Axis(1.25, 2.25, 16))
+    model = PILR(Variety(Equation("T_t = k*T_zz", {"k": Unknown(start)}), grid)).fit(np.column_stack([t, z]), y)
+    assert abs(model.params_["k"] - k) < 3 * model.params_std_["k"] < 0.2 * k

@@ -83,6 +83,12 @@ def chebyshev_points(bounds: tuple[float, float], size: int) -> Array:
     return low + (high - low) * np.sin(np.pi * (np.arange(size) + 0.5) / (2 * size)) ** 2
 
 
+def labels_of(table: Any) -> dict[str, Any]:
+    """The labels of a dict's or a DataFrame's columns, by their names without stray blanks. Others have none."""
+    labels = table if isinstance(table, Mapping) else getattr(table, "columns", ())
+    return {label.strip("\ufeff \t"): label for label in labels if isinstance(label, str)}
+
+
 def _in_order(X: Any, axes: tuple[str, ...], name: str, origins: Mapping[str, datetime | None]) -> Any:
     """X, whose columns are the axes in order, with its dates as seconds. A wrong shape is left to the caller."""
     if len(axes) == 1 and getattr(X, "ndim", None) == 1:  # as it is, since a zoned column is slow as an array
@@ -107,9 +113,7 @@ def read_points(
     """The columns of X by axis. A DataFrame or a dict is matched by name. Dates count from their axis's origin."""
     origins = origins or {}
     order = f"({', '.join(axes)})"
-    labels = list(X) if isinstance(X, Mapping) else list(getattr(X, "columns", ()))
-    if any(isinstance(label, str) for label in labels):
-        found = {str(label).strip("\ufeff \t"): label for label in labels}
+    if found := labels_of(X):
         if missing := [axis for axis in axes if axis not in found]:
             raise ValueError(
                 f"{name} has no column {missing[0]!r}, only {', '.join(map(repr, found))}; name its columns "

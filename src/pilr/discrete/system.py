@@ -96,11 +96,9 @@ class System:
         """The unknowns held at their present values."""
         return self._changed(unknowns=Unknowns({})) if self.unknowns.size else self
 
-    def holding(self, is_held: Array, theta: Array) -> "System":
+    def holding(self, is_held: Array, theta: Array | float) -> "System":
         """With the bounds of some unknowns closed on these values."""
-        unknowns = copy.copy(self.unknowns)
-        unknowns.bounds = np.where(is_held, theta, unknowns.bounds)
-        return self._changed(unknowns=unknowns)
+        return self._changed(unknowns=self.unknowns.holding(is_held, theta))
 
     def select(self, rows: Array) -> "System":
         other = self._changed(kept=rows if self.kept is None else self.kept[rows])

@@ -1,5 +1,6 @@
 """The unknown parameters of a problem, as one vector."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,6 +52,12 @@ class Unknowns:
                 f"the basis of {name!r} cannot hold its start, the constant {spec.start:g}; add a constant function"
             )
         return spec.start * constant
+
+    def holding(self, is_held: Array, theta: Array | float) -> "Unknowns":
+        """With the bounds of some closed on these values."""
+        other = copy.copy(self)
+        other.bounds = np.where(is_held, theta, self.bounds)
+        return other
 
     def values(self, theta: Array) -> dict[str, Any]:
         """theta as parameters of an equation."""

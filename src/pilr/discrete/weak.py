@@ -28,8 +28,6 @@ ROW_ENTRIES = 200
 TABLE_ENTRIES = 5e7
 #: The random field that tests the rule lies in this range, where roots, logarithms and quotients are finite.
 PROBE_RANGE = (0.5, 1.5)
-#: Warnings name the line that made the Variety, which is this many frames up.
-CALLER = 7
 
 
 def weak_term(form: Form, basis: Basis, trials: Weak, scope: Scope, params: Mapping[str, Any]) -> FormTerm:
@@ -62,7 +60,6 @@ def weak_term(form: Form, basis: Basis, trials: Weak, scope: Scope, params: Mapp
                         f"the weak form of {syntax.quoted(form.text)} is integrated along {axis} only to "
                         f"{change / size:.0e}; is the integrand smooth? Put its jumps at the trial functions' breaks",
                         AccuracyWarning,
-                        stacklevel=CALLER,
                     )
                 break
     return term

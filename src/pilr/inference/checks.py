@@ -26,8 +26,6 @@ VANISHED = 1e-9
 #: An unknown has run off if it is this many times its start, and its standard error is that many times its value.
 RUN_OFF = 30
 UNBOUNDED = 3
-#: Warnings name the line that called `fit`, which is this many frames up.
-CALLER = 4
 
 
 class Doubts(NamedTuple):
@@ -46,7 +44,6 @@ def _check_steepness(posterior: Posterior) -> None:
                 f"smoothness={order} weighs the functions of this basis {sizes.max() / sizes.min():.0e} apart, so "
                 "rounding in the equation may spoil the fit. Lower the smoothness, or give a finite nu",
                 AccuracyWarning,
-                stacklevel=CALLER,
             )
 
 
@@ -78,7 +75,6 @@ def _check_freedom(posterior: Posterior) -> None:
             "the variety has dimension 0, so the exact fit is zero whatever the data. Enlarge the basis, "
             "use fewer trials, or give a finite nu",
             AccuracyWarning,
-            stacklevel=CALLER,
         )
 
 
@@ -93,7 +89,7 @@ def check_constraints(posterior: Posterior, route: Route | None, is_demanded: bo
     except InconsistentError as error:
         if is_demanded:
             raise
-        report.warn(f"{error}. They are met in the least-squares sense", AccuracyWarning, stacklevel=CALLER - 1)
+        report.warn(f"{error}. They are met in the least-squares sense", AccuracyWarning)
     _check_freedom(posterior)
 
 
@@ -102,12 +98,12 @@ def check_scheme(posterior: Posterior) -> None:
     w, theta, _ = posterior.estimate
     system = posterior.objective.system.at(theta)
     for message in strays(system, w):
-        report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
+        report.warn(message, AccuracyWarning)
     if system.clash > AGREE:
         report.note("conditions clash where they meet; a boundary holds the corner, or else the first one listed")
     if posterior.hyper.nu == math.inf:
         for message in filter(None, [high_index(system, system.layout.time), *ringing(system, w, is_forward=False)]):
-            report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
+            report.warn(message, AccuracyWarning)
 
 
 def _undetermined(names: Sequence[str]) -> str:
@@ -148,6 +144,6 @@ def check_unknowns(posterior: Posterior, doubts: Doubts) -> None:
             "so a better one may exist. Start the unknowns nearer, or check the equation"
         )
     for message in messages:
-        report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
+        report.warn(message, AccuracyWarning)
     for name in dict.fromkeys(names[np.isclose(specs.bounds, theta, atol=0).any(axis=0) & specs.is_number].tolist()):
         report.note(f"{name!r} is at its bound, which its standard error ignores")

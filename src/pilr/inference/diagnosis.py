@@ -36,8 +36,6 @@ UNKNOWN_SHIFT = 1.0
 VALUE_SHIFT = 2.0
 #: A fit that is right to this share of the data's size, or of an unknown's value, needs no error bars.
 PRECISE = 1e-5
-#: Warnings name the line that called `fit`, which is this many frames up.
-CALLER = 4
 
 
 def _term_changes(system: System, w: Array) -> Array:
@@ -198,7 +196,7 @@ def check_error_bars(posterior: Posterior) -> None:
     elif math.sqrt(posterior.misfit) > PRECISE * objective.size:
         message = _coarseness(posterior) or _contradiction(posterior) or misshapen(posterior)
     if message:
-        report.warn(message, AccuracyWarning, stacklevel=CALLER - 1)
+        report.warn(message, AccuracyWarning)
 
 
 def report_relaxation(posterior: Posterior) -> None:
@@ -206,5 +204,4 @@ def report_relaxation(posterior: Posterior) -> None:
         f"the data contradict the equation, so nu was relaxed to {posterior.hyper.nu:.3g} and the fit no longer solves "
         "it. Check the equation, its conditions and its grid; give nu=np.inf to hold it, or a number to accept this",
         AccuracyWarning,
-        stacklevel=CALLER - 1,
     )

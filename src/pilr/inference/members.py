@@ -47,6 +47,10 @@ class Member(ABC):
         return other
 
     @property
+    def bounds(self) -> Array:
+        return self.objective.system.unknowns.bounds
+
+    @property
     def energy(self) -> float:
         return float(self.R[:, -1] @ self.R[:, -1])
 

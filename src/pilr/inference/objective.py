@@ -93,7 +93,7 @@ class Objective:
         return {name: value for name, value in self.__dict__.items() if name != "_fixed_rows"}
 
     def changed(self, **changes: Any) -> "Objective":
-        """The same, but for other `measurements` of the same kinds, `units`, `modes` or `ridge`."""
+        """The same, but for other `measurements` of the same kinds, `units`, `modes`, `ridge` or bounds."""
         other = copy.copy(self)
         other.__dict__.update(changes)
         return other

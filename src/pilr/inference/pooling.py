@@ -84,6 +84,10 @@ class Pool:
     def row_noise(self) -> float:
         return row_noise(self.whole, self.variance)
 
+    @property
+    def prior_noise(self) -> float:
+        return self.whole.changed(units=self.units).prior_noise
+
     def follow(self, objectives: Sequence[Objective], estimates: Sequence[Estimate], freedom: float) -> None:
         """Weights for the next turn."""
         freedoms = self.measure(objectives, estimates, freedom)

@@ -213,11 +213,6 @@ class Posterior:
         labels = connected_components(self._spread[1], directed=False)[1]
         return [np.flatnonzero(labels == label) for label in dict.fromkeys(labels[is_lost])]
 
-    def theta_covariance(self) -> Array:
-        lost = np.isinf(self.theta_root).any(axis=1)
-        root = np.where(np.isinf(self.theta_root), 0, self.theta_root)
-        return root @ root.T + np.diag(np.where(lost, np.inf, 0))
-
     def theta_std(self) -> dict[str, Any]:
         specs = self.objective.system.unknowns
         return {

@@ -1,7 +1,7 @@
 """The profile likelihood of one unknown: the best fit with that unknown held, and the interval that it gives."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
@@ -14,7 +14,8 @@ from pilr.errors import AccuracyWarning
 from pilr.inference.deviances import with_deviance
 from pilr.inference.fitting import MARGINAL_GAIN, STEPS
 from pilr.inference.gauss_newton import GaussNewton
-from pilr.inference.objective import NONE_LEFT, Estimate, Objective
+from pilr.inference.joint import Place, Pooled
+from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.restating import restated
 from pilr.linalg.contract import Unsuitable
@@ -37,32 +38,34 @@ MARGIN = 0.02
 BETTER = 0.5
 #: A misfit under this share of the square of the data is rounding, which hides the profile. It is a parabola there.
 ROUNDING = 1e-20
-#: Warnings name the line that called `interval`, which is this many frames up.
-CALLER = 4
 
 
 class Held(NamedTuple):
-    """The best fit with the unknown at one value. The estimate has the other unknowns."""
+    """The best fit with the unknown at one value. Fits nearby start from its `state`."""
 
     value: float
     deviance: float  # over that at the model's own value
-    estimate: Estimate
+    state: Any
 
     @property
     def root(self) -> float:
         return math.sqrt(max(self.deviance, 0))
 
 
-def residual_freedom(posterior: Posterior) -> float:
-    return max(posterior.objective.n - float(posterior.freedoms.sum()), 0.0)
-
-
-def quantile(posterior: Posterior, level: float) -> float:
-    """The half-width of an interval in standard errors, by Student's t. Infinite if the noise is not known."""
+def quantile(left: float, level: float) -> float:
+    """The half-width of an interval in standard errors, by Student's t. Infinite if no freedom is `left`."""
     if not 0 < (level := _checks.number(level, "level")) < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, got {level:g}")
-    left = residual_freedom(posterior)
     return float(scipy.special.stdtrit(left, (1 + level) / 2)) if left > NONE_LEFT else math.inf
+
+
+def _cost(objective: Objective, hyper: Hyperparameters, estimate: Estimate, variance: float) -> float:
+    """Twice the negative log-likelihood, up to a constant."""
+    if not hyper.is_marginal:
+        return objective.value(hyper, estimate) / variance
+    problem = objective.linearize(estimate, hyper.term_weights)
+    score = problem.solver(hyper.order).curve(hyper.ratio, problem.data.y, problem.b).score(hyper.xi)
+    return float(score.energy / variance + score.log_ratio)
 
 
 class Profile:
@@ -83,6 +86,10 @@ class Profile:
         self.centre = Held(float(theta[self.index]), 0.0, others)
         self._least: float | None = None
 
+    @property
+    def std(self) -> float:
+        return float(row_norms(self.posterior.theta_root)[self.index])
+
     def _objective(self, value: float) -> Objective:
         system = self.posterior.objective.system
         # A term whose factor is exactly zero would be dropped, and the rows with it.
@@ -92,18 +99,8 @@ class Profile:
         other = other if system.kept is None else other.select(system.kept)
         return restated(self.posterior.objective, other, self.measurements)
 
-    def _cost(self, objective: Objective, estimate: Estimate, value: float) -> float:
-        """In the units of the objective, with the prior of the unknown that is held."""
-        hyper = self.posterior.hyper
-        offset = (value - self.unknowns.start[self.index]) * self.unknowns.precisions[self.index]
-        cost = (objective.units.row_noise * offset) ** 2 + np.sum((estimate.theta_penalty @ estimate.theta) ** 2)
-        if hyper.is_marginal:
-            problem = objective.linearize(estimate, hyper.term_weights)
-            score = problem.solver(hyper.order).curve(hyper.ratio, problem.data.y, problem.b).score(hyper.xi)
-            return float(cost + score.energy + self.posterior.variance * score.log_ratio)
-        return float(cost + objective.value(hyper, estimate))
-
-    def _best(self, value: float, start: Estimate) -> tuple[float, Estimate] | None:
+    def _best(self, value: float, start: Any) -> tuple[float, Any] | None:
+        """The cost with the unknown held at this value, and the state that gives it."""
         hyper = self.posterior.hyper
         objective = self._objective(value)
         if objective.is_linear:
@@ -116,21 +113,25 @@ class Profile:
             estimate, outcome = search.minimize(start, STEPS)
             if not outcome.converged:
                 return None
-        cost = self._cost(objective, estimate, value)
-        return (cost, estimate) if math.isfinite(cost) else None
+        variance = self.posterior.variance
+        offset = (value - self.unknowns.start[self.index]) * self.unknowns.precisions[self.index]
+        priors = (objective.units.row_noise * offset) ** 2 + np.sum((estimate.theta_penalty @ estimate.theta) ** 2)
+        return _cost(objective, hyper, estimate, variance) + float(priors) / variance, estimate
 
     def at(self, value: float, near: Held) -> Held | None:
         """The fit from a point `near` on the profile; None if it does not converge."""
         try:
             with np.errstate(all="ignore"):
-                if self._least is None and (own := self._best(self.centre.value, self.centre.estimate)):
+                if self._least is None and (own := self._best(self.centre.value, self.centre.state)):
                     self._least = own[0]
-                found = None if self._least is None else self._best(value, near.estimate)
+                    self.centre = self.centre._replace(state=own[1])
+                near = self.centre if near.value == self.centre.value else near
+                found = None if self._least is None else self._best(value, near.state)
         except (ValueError, Unsuitable):  # the equation is singular or overflows at this value
             return None
-        if found is None or self._least is None:
+        if found is None or self._least is None or not math.isfinite(found[0]):
             return None
-        return Held(value, (found[0] - self._least) / self.posterior.variance, found[1])
+        return Held(value, found[0] - self._least, found[1])
 
     def _end(self, side: int, height: float, step: float) -> float:
         """Where the root of the deviance reaches this height, by secants. NaN if that cannot be found."""
@@ -154,7 +155,7 @@ class Profile:
                 continue
             if found.deviance < -BETTER <= inner.deviance:
                 message = f"the fit is better at {self.name} = {found.value:.4g}, so it was no optimum; start it there"
-                report.warn(message, AccuracyWarning, stacklevel=CALLER)
+                report.warn(message, AccuracyWarning)
             if abs(found.root - height) <= CLOSE * height:
                 return centre.value + side * min(distance * height / found.root, room)
             last = inner
@@ -172,21 +173,55 @@ class Profile:
             f"the fits with {self.name!r} held did not converge {'above' if side > 0 else 'below'} {inner.value:.4g}, "
             "which is still within the interval, so that end is NaN; give the unknowns bounds",
             AccuracyWarning,
-            stacklevel=CALLER,
         )
         return math.nan
 
-    def interval(self, level: float) -> tuple[float, float]:
-        """An end that the data do not set is the bound, which may be infinite."""
+    def interval(self, height: float) -> tuple[float, float]:
+        """For this quantile. An end that the data do not set is the bound, which may be infinite."""
         posterior = self.posterior
-        height = quantile(posterior, level)
         low, high = map(float, self.unknowns.bounds[:, self.index])
         if height == math.inf:
             return low, high
         value = self.centre.value
-        step = height * float(row_norms(posterior.theta_root)[self.index])
+        step = height * self.std
         if posterior.misfit <= ROUNDING * posterior.objective.size**2 and math.isfinite(step):
             return max(value - step, low), min(value + step, high)
         size = max(abs(value), abs(self.unknowns.start[self.index])) or 1.0
         step = min(step, size / 2)
         return self._end(-1, height, step), self._end(1, height, step)
+
+
+def _with_deviances(objective: Objective) -> Objective:
+    return restated(objective, objective.system, [*map(with_deviance, objective.measurements)])
+
+
+class JointProfile(Profile):
+    """Of an unknown that all the runs share, or that is the `owner`'s own. Its state is a Place."""
+
+    def __init__(self, pooled: Pooled, name: str, owner: int) -> None:
+        super().__init__(pooled.posteriors[owner], name)
+        self.pooled = pooled
+        self.owner = owner
+        starts = [(_with_deviances(one.objective), one.estimate) for one in pooled.posteriors]
+        self.centre = self.centre._replace(state=pooled.place(starts))
+
+    def _best(self, value: float, start: Place) -> tuple[float, Place] | None:
+        joint = self.pooled.joint()
+        is_held = np.arange(joint.specs.size) == self.index
+        theta = np.where(is_held, value, start.theta)
+        members = list(start.members)
+        if joint.is_shared[self.index]:
+            joint.specs = joint.specs.holding(is_held, value)
+        else:
+            objective = members[self.owner].objective
+            held = objective.changed(system=objective.system.holding(is_held, value))
+            members[self.owner] = members[self.owner].changed(objective=held)
+        if (place := joint.at(start._replace(members=members), theta)) is None:
+            return None
+        place, outcome = joint.solved(place, retunes=self._least is None)
+        if not all(one.converged for one in [outcome, *(member.outcome for member in place.members)]):
+            return None
+        priors = np.sum(joint.priors(place.theta)[:, -1] ** 2) + np.sum((place.penalty @ place.theta) ** 2)
+        runs = zip(place.members, self.pooled.posteriors)
+        cost = sum(_cost(one.objective, one.hyper, one.estimate, fitted.variance) for one, fitted in runs)
+        return cost + float(priors) / joint.row_noise**2, place

@@ -14,12 +14,12 @@ from pilr.discrete.system import System
 from pilr.equation import Unknown, UnknownField
 from pilr.errors import AccuracyWarning
 from pilr.inference.fitting import Fitter, Settings
+from pilr.inference.joint import Pooled
+from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.restating import restated
 from pilr.linalg.matrices import row_norms
-
-#: Warnings name the line that called `check_grid`, which is this many frames up.
-CALLER = 3
+from pilr.linalg.newton import Outcome, Status
 
 
 def _factors(system: System, grid: Grid) -> list[int]:
@@ -66,8 +66,8 @@ def _shift(spec: Unknown | UnknownField, move: Array, root: Array) -> float:
     return float(shifts[np.abs(shifts).argmax()])
 
 
-def grid_shifts(posterior: Posterior) -> dict[str, float]:
-    """For each unknown, its value on the finer grid less the fitted one, in standard errors."""
+def _refined(posterior: Posterior, made: dict[int, System]) -> tuple[Objective, Estimate, Hyperparameters]:
+    """The fit's problem and its estimate on the finer grid. `made` keeps the finer systems, which runs may share."""
     system = posterior.objective.system
     grid = system.basis
     if not (isinstance(grid, Grid) and system.is_on_nodes):
@@ -75,22 +75,56 @@ def grid_shifts(posterior: Posterior) -> dict[str, float]:
             f"check_grid needs a Grid with all its default rows, and the basis is {grid!r}; fit again with a larger "
             "basis or more trials, and compare params_"
         )
-    if not system.unknowns.size:
-        return {}
-    finer = _finer(system, grid)
+    finer = made[id(system)] = made.get(id(system)) or _finer(system, grid)
     assert isinstance(finer.basis, Grid)
     smooth = Grid(interpolation="cubic", mask=grid.mask, **grid.axis)
     table = as_matrix(smooth.table(dict(zip(grid.axes, finer.basis.nodes.T)), {}))
     start = posterior.estimate._replace(w=finer.for_each_field(table) @ posterior.estimate.w)
     hyper = posterior.hyper._replace(nu=posterior.hyper.nu * system.size / finer.size)  # nu weighs a sum over the rows
-    fitter = Fitter(restated(posterior.objective, finer), Settings(), True, lambda: None)
-    fit = fitter.followed(fitter.given(hyper, start=start))
-    if fit.outcome is not None and not fit.converged:
-        message = f"the fit on the finer grid {fit.outcome.sentence}, so the shifts are NaN; fit on that grid yourself"
-        report.warn(message, AccuracyWarning, stacklevel=CALLER)
-        return dict.fromkeys(system.unknowns.specs, math.nan)
-    move = fit.posterior.estimate.theta - posterior.estimate.theta
+    return restated(posterior.objective, finer), start, hyper
+
+
+def _shifts(posterior: Posterior, theta: Array | None) -> dict[str, float]:
+    unknowns = posterior.objective.system.unknowns
+    if theta is None:
+        return dict.fromkeys(unknowns.specs, math.nan)
+    move = theta - posterior.estimate.theta
     return {
-        name: _shift(system.unknowns.specs[name], move[part], posterior.theta_root[part])
-        for name, part in system.unknowns.slices.items()
+        name: _shift(unknowns.specs[name], move[part], posterior.theta_root[part])
+        for name, part in unknowns.slices.items()
     }
+
+
+def _has_converged(outcome: Outcome | None) -> bool:
+    if outcome is None or outcome.converged:
+        return True
+    message = f"the fit on the finer grid {outcome.sentence}, so the shifts are NaN; fit on that grid yourself"
+    report.warn(message, AccuracyWarning)
+    return False
+
+
+def grid_shifts(posterior: Posterior) -> dict[str, float]:
+    """For each unknown, its value on the finer grid less the fitted one, in standard errors."""
+    objective, start, hyper = _refined(posterior, {})
+    if not len(start.theta):
+        return {}
+    fitter = Fitter(objective, Settings(), True, lambda: None)
+    fit = fitter.followed(fitter.given(hyper, start=start))
+    return _shifts(posterior, fit.posterior.estimate.theta if _has_converged(fit.outcome) else None)
+
+
+def joint_grid_shifts(pooled: Pooled) -> list[dict[str, float]]:
+    """The same for each of several runs, at the weights that they have."""
+    made: dict[int, System] = {}
+    refined = [_refined(one, made) for one in pooled.posteriors]
+    if not pooled.specs.size or np.isnan(pooled.posteriors[0].variance):
+        return [_shifts(one, one.estimate.theta) for one in pooled.posteriors]
+    joint = pooled.joint()
+    start = pooled.place([one[:2] for one in refined])
+    members = [one.changed(hyper=hyper) for one, (*_, hyper) in zip(start.members, refined)]
+    place = joint.at(start._replace(members=members), start.theta)
+    place, outcome = joint.solved(place) if place else (start, Outcome(Status.NOT_FINITE, 0))
+    is_sound = _has_converged(outcome) and all(_has_converged(one.outcome) for one in place.members)
+    return [
+        _shifts(one, new.estimate.theta if is_sound else None) for one, new in zip(pooled.posteriors, place.members)
+    ]

@@ -12,8 +12,8 @@ from pilr.bases.points import Points
 from pilr.equation import dates
 from pilr.plot import canvas
 from pilr.regression import PILR
+from pilr.regression.labels import labels_by_row
 from pilr.regression.reading import read
-from pilr.regression.runs import labels_by_row
 
 #: A curve has this many points, and an image that many a side.
 CURVE = 400
@@ -38,7 +38,9 @@ class Picture(NamedTuple):
 
     @property
     def spanned(self) -> tuple[str, ...]:
-        return next((getattr(one.quantity, "spanned", ()) for one in self.model._columns if one.name == self.name), ())
+        return next(
+            (getattr(one.quantity, "spanned", ()) for one in self.model._fitted.columns if one.name == self.name), ()
+        )
 
     @property
     def free(self) -> list[str]:
@@ -48,7 +50,7 @@ class Picture(NamedTuple):
         """The coordinates of the free axes; and there the mean and the standard deviation, with NaN outside a mask."""
         basis = self.model.variety.basis
         lines = {axis: canvas.line(basis, axis, count) for axis in self.free}
-        for column in self.model._columns:
+        for column in self.model._fitted.columns:
             if column.name == self.name and (window := getattr(column.quantity, "window", None)):
                 axis = column.quantity.over[0]  # type: ignore[union-attr]
                 if axis in lines and not basis.wraps(axis):
@@ -66,10 +68,12 @@ class Picture(NamedTuple):
     def data(self, X: Any, y: Any, runs: Any) -> tuple[Points, Array]:
         """The readings that belong in it."""
         model = self.model
-        names = [column.name for column in model._columns]
+        names = [column.name for column in model._fitted.columns]
         if X is None or self.name not in names:
             return {axis: np.empty(0) for axis in self.free}, np.empty(0)
-        readings = read(model.variety, X, y, None, [column._replace(noise="gaussian") for column in model._columns])
+        readings = read(
+            model.variety, X, y, None, [column._replace(noise="gaussian") for column in model._fitted.columns]
+        )
         values = readings.columns[names.index(self.name)]
         kept = ~np.isnan(values)
         if runs is not None:
@@ -80,13 +84,12 @@ class Picture(NamedTuple):
 
 
 def _picture(model: PILR, name: str | None, at: Mapping[str, Any] | None, run: Any) -> Picture:
-    model._require_fitted()
     basis = model.variety.basis
     fixed = {}
     for axis, x in (at or {}).items():
         origin = basis.origin_of(_checks.choice(axis, "an axis of `at`", basis.axes))
         fixed[axis] = float(dates.coordinates([x], "at", axis, origin)[0])
-    picture = Picture(model, name or model._columns[0].name, fixed, run)
+    picture = Picture(model, name or model._fitted.columns[0].name, fixed, run)
     if len(free := picture.free) not in (1, 2):
         raise ValueError(
             f"a picture has one or two axes, and {len(free)} are free; fix some with at={{{basis.axes[0]!r}: ...}}"
@@ -161,8 +164,7 @@ def fits(
     model: PILR, X: Any = None, y: Any = None, runs: Any = None, at: Mapping[str, Any] | None = None, axes: Any = None
 ) -> Array:
     """A panel as in `fit` for each column of y, and with runs, for each of the first runs; 24 panels at most."""
-    model._require_fitted()
-    names = [column.name for column in model._columns]
+    names = [column.name for column in model._fitted.columns]
     labels = getattr(model, "runs_", [None])[: max(MOST_PANELS // len(names), 1)]
     shown = [(run, name) for run in labels for name in names]
     axes = canvas.panels(axes, len(shown))

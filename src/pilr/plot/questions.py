@@ -10,12 +10,13 @@ from pilr import _checks
 from pilr._types import Array
 from pilr.equation import UnknownField
 from pilr.inference.measurements import places_of
-from pilr.inference.profile import Profile, quantile
+from pilr.inference.profile import quantile
 from pilr.plot import canvas
 from pilr.plot.fitted import CURVE, IMAGE
 from pilr.regression import PILR
+from pilr.regression.labels import labels_by_row, read_labels
 from pilr.regression.reading import read
-from pilr.regression.runs import labels_by_row, read_labels
+from pilr.regression.results import freedom_left
 
 #: The autocorrelation is shown up to this lag.
 LAGS = 20
@@ -37,10 +38,9 @@ def _sequence(places: Array, run: Array) -> tuple[Array, Array]:
 def residuals(model: PILR, X: Any, y: Any, column: str | None = None, runs: Any = None, axes: Any = None) -> Array:
     """Three panels for one column of y: its residuals against time and against the fitted value, and their
     autocorrelation. Under lognormal or Poisson noise they are on the scale where that is even."""
-    model._require_fitted()
-    names = [one.name for one in model._columns]
+    names = [one.name for one in model._fitted.columns]
     k = names.index(_checks.choice(column or names[0], "column", names))
-    readings = read(model.variety, X, y, None, model._columns)
+    readings = read(model.variety, X, y, None, model._fitted.columns)
     labels = None if runs is None else labels_by_row(runs, len(readings.columns[k]))[readings.is_read(k)]
     points, (values,), _ = readings.of_column(k)
     if not len(values):
@@ -50,7 +50,7 @@ def residuals(model: PILR, X: Any, y: Any, column: str | None = None, runs: Any 
         errors, title = {
             "lognormal": (np.log(values / fitted), "log(reading / fit)"),
             "poisson": ((values - fitted) / np.sqrt(fitted), "(reading - fit) / √fit"),
-        }.get(model._columns[k].noise, (values - fitted, "reading - fit"))
+        }.get(model._fitted.columns[k].noise, (values - fitted, "reading - fit"))
     system = model.variety.system
     time = system.basis.axes[system.layout.time or 0]
     axes = canvas.panels(axes, 3)
@@ -74,10 +74,9 @@ def residuals(model: PILR, X: Any, y: Any, column: str | None = None, runs: Any 
 
 def profile(model: PILR, name: str, level: float = LEVEL, ax: Any = None) -> Any:
     """The profile likelihood of an Unknown, beside the parabola of its standard error. A line cuts its interval."""
-    model._require_one_run("a profile", "summary() has intervals from the standard errors")
-    fits = Profile(model._fitted, name)
-    height = quantile(model._fitted, level)
-    value, std = fits.centre.value, model.params_std_[name]
+    fits = model._fitted.profile(name)
+    height = quantile(freedom_left(model._fitted), level)
+    value, std = fits.centre.value, fits.std
     reach = REACH * height * std if math.isfinite(height * std) else abs(value) or 1.0
     held = [fits.centre]
     for end in np.clip([value - reach, value + reach], *fits.unknowns.bounds[:, fits.index]):
@@ -104,7 +103,7 @@ def profile(model: PILR, name: str, level: float = LEVEL, ax: Any = None) -> Any
 
 def unknown(model: PILR, name: str, ax: Any = None) -> Any:
     """A fitted UnknownField: along one axis or field with its 95% band, and over two as an image."""
-    specs = model._fitted.objective.system.unknowns.specs
+    specs = model._fitted.specs.specs
     functions = {key: spec.basis for key, spec in specs.items() if isinstance(spec, UnknownField)}
     if not functions:
         raise ValueError("this model has no UnknownField; for an Unknown, see plot.profile")

@@ -1,5 +1,6 @@
 """The scikit-learn face of the library: the estimator, its input, and cross-validation."""
 
 from pilr.regression.estimator import PILR
+from pilr.regression.summary import Summary
 
-__all__ = ["PILR"]
+__all__ = ["PILR", "Summary"]

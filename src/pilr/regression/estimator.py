@@ -1,9 +1,7 @@
 """PILR: the scikit-learn face of the library."""
 
-import copy
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,52 +9,33 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
-from pilr import _checks, report
+from pilr import report
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
-from pilr.equation import PerRun, syntax
+from pilr.bases.points import labels_of
 from pilr.inference import checks, diagnosis
-from pilr.inference.derived import derived
-from pilr.inference.fitting import Fit, Fitter, Settings
+from pilr.inference.fitting import Fitter, Settings
 from pilr.inference.measurements import Column, Readings, measurements_of
-from pilr.inference.posterior import Posterior
-from pilr.inference.profile import Profile
+from pilr.inference.profile import quantile
 from pilr.inference.radius import within_radius
-from pilr.inference.refinement import grid_shifts
 from pilr.inference.room import require_room
-from pilr.inference.tuning import Candidates, highest_order
+from pilr.inference.tuning import Candidates
 from pilr.linalg.newton import Outcome, Status
-from pilr.linalg.solver import FAMILIES
+from pilr.linalg.route import Itinerary
+from pilr.regression import results
+from pilr.regression.labels import labels_by_row, per_run
 from pilr.regression.observing import columns_of
-from pilr.regression.prediction import Predictor
+from pilr.regression.options import candidates_of, settings_of
 from pilr.regression.progress import progress
 from pilr.regression.reading import read
-from pilr.regression.runs import RunModels, check_runs, fit_runs, labels_by_row, per_run
-from pilr.regression.summary import Summary, names_of, summary_of, summary_of_runs
-from pilr.regression.validation import Contest, splits_of, validation_errors
+from pilr.regression.results import OneRun, Result, SeveralRuns
+from pilr.regression.runs import check_runs, fit_runs
+from pilr.regression.summary import Summary, summary_of
+from pilr.regression.validation import splits_of, validated, validated_runs
 from pilr.variety import Variety
 
-#: "auto" takes an order of smoothness from this range. Order 0 lets fast-decaying modes swing wildly, and one above 4
-#: seldom gains. The user may ask for up to the limit, past which even a global basis has no digits left.
-AUTO_ORDERS = range(2, 5)
-HIGHEST_ORDER = 8
-#: With `cv`, an "auto" xi is tried at these multiples of the likeliest.
-AROUND = [10 ** (k / 2) for k in range(-4, 5)]
-#: A tolerance below this is lost in rounding, and the square of a radius below that would underflow.
-LEAST_TOLERANCE = 1e-16
-LEAST_RADIUS = 1e-150
 #: The customary level of an interval.
 LEVEL = 0.95
-
-
-def _listed(value: Any, name: str, read: Callable[[Any, str], Any]) -> list[Any] | None:
-    if isinstance(value, str):
-        _checks.choice(value, f"{name}, if it is not a number or a list of numbers,", ["auto"])
-        return None
-    values = [read(one, name) for one in (value if np.ndim(value) else [value])]
-    if not values:
-        raise ValueError(f"{name} is an empty list; give at least one candidate, or 'auto'")
-    return values
 
 
 @contextmanager
@@ -71,17 +50,18 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-def _check_converged(outcome: Outcome | None, stacklevel: int) -> None:
+def _check_converged(outcome: Outcome | None) -> None:
     if outcome is not None and not outcome.converged:
         remedy = "raise max_iter, " * (outcome.status is Status.OUT_OF_STEPS)
         message = f"the fit {outcome.sentence}; {remedy}start the unknowns nearer, or check the equation"
-        report.warn(message, ConvergenceWarning, stacklevel=stacklevel)
+        report.warn(message, ConvergenceWarning)
 
 
-def _completed(account: report.Report, fit: Fit) -> report.Report:
-    account.route = "adam" if fit.itinerary is None else fit.itinerary.route.name
-    account.passed_over = {} if fit.itinerary is None else fit.itinerary.passed_over
-    account.outcome = "solved directly" if fit.outcome is None else f"the last search {fit.outcome.sentence}"
+def _completed(itinerary: Itinerary | None, outcome: Outcome | None) -> report.Report:
+    account = report.current()
+    account.route = "adam" if itinerary is None else itinerary.route.name
+    account.passed_over = {} if itinerary is None else itinerary.passed_over
+    account.outcome = "solved directly" if outcome is None else f"the last search {outcome.sentence}"
     return account
 
 
@@ -126,6 +106,8 @@ class PILR(RegressorMixin, BaseEstimator):
     ----------
     coef_ : array (d,), or with runs (runs, d) in the order of their labels `runs_`
     xi_, nu_, smoothness_, solver_, converged_, n_iter_
+    feature_names_in_ : array of str
+        The columns of X that were read, if they had names.
     cv_results_ : dict of arrays "xi", "nu", "smoothness" and "error", with `cv`
     report_ : Report
         What the fit did: its route, starts, steps, seconds and warnings. Print it.
@@ -143,7 +125,6 @@ class PILR(RegressorMixin, BaseEstimator):
 
     observe: Any = None  # a pickle of pilr 0.1.0 has none of these
     noise: Any = "gaussian"
-    _runs: RunModels | None = None
 
     def __init__(
         self,
@@ -182,85 +163,10 @@ class PILR(RegressorMixin, BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
-    def _candidates(self) -> Candidates:
-        if not isinstance(self.variety, Variety):
-            raise ValueError(
-                f"PILR takes a Variety, as in PILR(Variety(equation, basis)), got a {type(self.variety).__name__}"
-            )
-        xi = _listed(self.xi, "xi", functools.partial(_checks.number, least=0))
-        nu = _listed(self.nu, "nu", functools.partial(_checks.number, least=0, allow_inf=True))
-        orders = _listed(self.smoothness, "smoothness", functools.partial(_checks.count, least=0))
-        if xi is None or (orders and max(orders) > AUTO_ORDERS[0]):
-            highest = min(highest_order(self.variety.basis), HIGHEST_ORDER)
-            if orders and max(orders) > highest:
-                raise ValueError(
-                    f"smoothness={max(orders)} would be lost in rounding on this basis; the limit here is {highest}"
-                )
-            orders = orders or [order for order in AUTO_ORDERS if order <= highest]
-        return Candidates(xi, nu, orders or [0])
-
-    def _settings(self, request: Candidates) -> Settings:
-        solver = _checks.choice(self.solver, "solver", (*FAMILIES, "adam"))
-        if solver == "adam":
-            if (
-                request.xi is None
-                or request.nu is None
-                or math.inf in request.nu
-                or not (request.is_fixed or self.cv is not None)
-            ):
-                raise ValueError(
-                    "solver='adam' needs a number for xi and a finite one for nu, or lists of them with cv"
-                )
-            if self.variety.system.unknowns.size or self.radius is not None:
-                raise ValueError("solver='adam' takes neither unknowns nor a radius; use solver='auto'")
-            if self.observe is not None or self.noise != "gaussian":
-                raise ValueError("solver='adam' fits fields with Gaussian noise; use solver='auto'")
-        elif self.solver_options:
-            raise ValueError(f"solver_options {list(self.solver_options)} are for solver='adam'; this solver has none")
-        return Settings(
-            solver,
-            None if self.max_iter is None else _checks.count(self.max_iter, "max_iter"),
-            None if self.tol is None else _checks.number(self.tol, "tol", least=LEAST_TOLERANCE),
-            self.solver_options,
-            None if self.radius is None else _checks.number(self.radius, "radius", least=LEAST_RADIUS, allow_inf=True),
-        )
-
-    def _stated_columns(self) -> list[Column]:
-        return columns_of(self.variety.system, self.observe, self.noise)
-
-    def _fitter(self, data: Readings, request: Candidates, settings: Settings, tick: Callable[[], object]) -> Fitter:
-        if settings.solver != "adam":
-            require_room(self.variety.system, request)
-        measurements = measurements_of(self.variety.system, self._stated_columns(), data)
-        uses = 1 if request.is_fixed else math.inf  # likelihoods need every decomposition, so the fit gets them free
-        return Fitter.of(self.variety.system, measurements, settings, request.xi is None, uses, tick)
-
-    @report.stage("validation")
-    def _validated(
-        self, fitter: Fitter, data: Readings, request: Candidates, groups: Any
-    ) -> tuple[Fit, dict[str, Array]]:
-        splits = splits_of(self.cv, data, self.random_state, groups)
-        listed = request.product()
-        tuned = None
-        if request.xi is None or request.nu is None:
-            tuned = fitter.tuned(request)
-            likeliest = tuned.posterior.hyper
-            xi = request.xi or [likeliest.xi * factor for factor in ([1] if tuned.is_classical else AROUND)]
-            around = Candidates(xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order])
-            listed = [likeliest._replace(xi=one.xi, nu=one.nu, order=one.order) for one in around.product()]
-        contest = Contest(self.variety.system, self._stated_columns(), data, listed, fitter.settings, fitter.natural)
-        errors = validation_errors(contest, splits, self.n_jobs, fitter.tick)
-        held_out = None
-        if not self.refit:
-            held_out = contest.measurements(splits[0][1])
-            fitter = contest.fitter(splits[0][0])
-        names = ("xi", "nu", "smoothness")
-        results = {name: np.array([hyper[k] for hyper in listed]) for k, name in enumerate(names)}
-        if tuned and tuned.is_classical and self.refit:
-            return tuned, results | {"error": errors}
-        fit = fitter.followed(fitter.given(listed[int(errors.argmin())], held_out=held_out))
-        fit = fit._replace(is_classical=tuned.is_classical, is_relaxed=tuned.is_relaxed) if tuned else fit
-        return fit, results | {"error": errors}
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, runs: Any = None) -> "PILR":
         """Fit y, shape (n,) or (n, columns), at the points X, shape (n, axes). NaN in y means not observed.
@@ -271,126 +177,142 @@ class PILR(RegressorMixin, BaseEstimator):
         Returns the estimator itself.
         """
         # Idle BLAS threads spin against ours, so only the steps that gain by them ask for them.
-        with report.recording() as account, blas_threads(False), _explained():
+        with report.recording(), blas_threads(False), _explained():
             with report.stage("reading"):
-                request = self._candidates()
-                settings = self._settings(request)
-                data = read(self.variety, X, y, sample_weight, self._stated_columns())
-            if runs is not None:
-                return self._fit_runs(data, runs, (request, settings), account)
-            if own := per_run(self.variety):
-                raise ValueError(f"{next(iter(own))!r} is a PerRun, so fit needs runs=, with a label for each row")
-            with progress(self.verbose) as tick:
-                with report.stage("reading"):
-                    fitter = self._fitter(data, request, settings, tick)
-                fit, results = (
-                    (fitter.tuned(request), None) if self.cv is None else self._validated(fitter, data, request, groups)
-                )
-                xi = 0.0 if fit.is_classical else fit.posterior.hyper.xi  # a radius may add to it
-                free = fit
-                fit = within_radius(fitter, fit)
-            with report.stage("checks"):
-                if fit.posterior.hyper.nu == math.inf and fit.converged:
-                    route = fit.itinerary and fit.itinerary.route
-                    checks.check_constraints(fit.posterior, route, is_demanded=request.nu is not None)
-                self._adopt(
-                    self.variety, fit.posterior, xi, fit.family, fit.converged, _completed(account, fit), results
-                )
-                _check_converged(fit.outcome, 3)
-                checks.check_scheme(fit.posterior)
-                checks.check_unknowns(fit.posterior, fit.doubts)
-                if free.is_relaxed:
-                    diagnosis.report_relaxation(fit.posterior)
-                elif fit is free and fit.converged and (request.xi is None or request.nu is None):
-                    diagnosis.check_error_bars(fit.posterior)
+                request = candidates_of(self)
+                settings = settings_of(self, request)
+                columns = columns_of(self.variety.system, self.observe, self.noise)
+                data = read(self.variety, X, y, sample_weight, columns)
+                splits = () if self.cv is None else splits_of(self.cv, data, self.random_state, groups)
+                if runs is None and (own := per_run(self.variety)):
+                    raise ValueError(f"{next(iter(own))!r} is a PerRun, so fit needs runs=, with a label for each row")
+                if settings.solver != "adam":
+                    require_room(self.variety.system, request)
+            names = [label for name, label in labels_of(X).items() if name in self.variety.basis.axes]
+            if runs is None:
+                self._fit_one(columns, data, request, settings, splits, names)
+            else:
+                self._fit_runs(columns, data, runs, request, settings, splits, names)
         return self
+
+    def _fit_one(
+        self,
+        columns: Sequence[Column],
+        data: Readings,
+        request: Candidates,
+        settings: Settings,
+        splits: Sequence[Any],
+        names: Sequence[str],
+    ) -> None:
+        system = self.variety.system
+        with progress(self.verbose) as tick:
+            with report.stage("reading"):
+                uses = 1 if request.is_fixed else math.inf  # likelihoods need every decomposition, which the fit reuses
+                fitter = Fitter.of(
+                    system, measurements_of(system, columns, data), settings, request.xi is None, uses, tick
+                )
+            free, scores = (
+                validated(fitter, columns, data, request, splits, self.refit, self.n_jobs)
+                if splits
+                else (fitter.tuned(request), None)
+            )
+            fit = within_radius(fitter, free)
+        with report.stage("checks"):
+            if fit.posterior.hyper.nu == math.inf and fit.converged:
+                route = fit.itinerary and fit.itinerary.route
+                checks.check_constraints(fit.posterior, route, is_demanded=request.nu is not None)
+            result = OneRun(self.variety, columns, fit.posterior, 0.0 if free.is_classical else free.posterior.hyper.xi)
+            self._adopt(result, fit.family, fit.converged, _completed(fit.itinerary, fit.outcome), scores, names)
+            _check_converged(fit.outcome)
+            checks.check_scheme(fit.posterior)
+            checks.check_unknowns(fit.posterior, fit.doubts)
+            if free.is_relaxed:
+                diagnosis.report_relaxation(fit.posterior)
+            elif fit is free and fit.converged and (request.xi is None or request.nu is None):
+                diagnosis.check_error_bars(fit.posterior)
 
     def _fit_runs(
-        self, data: Readings, runs: Any, request: tuple[Candidates, Settings], account: report.Report
-    ) -> "PILR":
-        if self.cv is not None or self.radius is not None or self.solver == "adam":
-            raise ValueError("runs take no cv, radius or solver='adam'; leave those at their defaults")
-        require_room(self.variety.system, request[0])
+        self,
+        columns: Sequence[Column],
+        data: Readings,
+        runs: Any,
+        request: Candidates,
+        settings: Settings,
+        splits: Sequence[Any],
+        names: Sequence[str],
+    ) -> None:
+        if self.radius is not None or self.solver == "adam":
+            raise ValueError("runs take no radius or solver='adam'; leave those at their defaults")
+        scores = None
         with progress(self.verbose) as tick, report.stage("solving"):
-            joint = fit_runs(self.variety, self._stated_columns(), data, runs, request, self.n_jobs, tick)
-        with report.stage("checks"):
-            first = joint.posteriors[0]
-            itinerary = first.problem.solve(first.hyper)[2]
-            _completed(account, Fit(first, itinerary, joint.outcome))
-            models = {label: copy.copy(self) for label in joint.labels}
-            for model, variety, posterior in zip(models.values(), joint.varieties, joint.posteriors):
-                model.variety = variety
-                xi = 0.0 if joint.is_classical else posterior.hyper.xi
-                model._adopt(variety, posterior, xi, itinerary.route.family, joint.outcome.converged, account, None)
-            self._adopt_runs(RunModels(self.variety, models, joint.noise, joint.freedom))
-            _check_converged(joint.outcome, 4)
-            check_runs(joint, request[0].xi is None or request[0].nu is None)
-        return self
 
-    def _adopt_runs(self, runs: RunModels) -> None:
-        first = runs.first
-        self._adopt(self.variety, first._fitted, first.xi_, first.solver_, first.converged_, first.report_, None)
-        self._runs = runs
-        self.coef_ = np.array([model.coef_ for model in runs.models.values()])
-        self.runs_ = list(runs.models)
+            def fit(data: Readings, runs: Any, request: Candidates) -> tuple[SeveralRuns, Outcome]:
+                return fit_runs(self.variety, columns, data, runs, (request, settings), self.n_jobs, tick)
+
+            if splits:
+                request, scores = validated_runs(lambda *given: fit(*given)[0], data, runs, request, splits)
+                if not self.refit:
+                    data, runs = data.take(splits[0][0]), labels_by_row(runs, len(data.columns[0]))[splits[0][0]]
+            result, outcome = fit(data, runs, request)
+        with report.stage("checks"):
+            first = result.first.posterior
+            itinerary = first.problem.solve(first.hyper)[2]
+            self._adopt(
+                result, itinerary.route.family, outcome.converged, _completed(itinerary, outcome), scores, names
+            )
+            _check_converged(outcome)
+            check_runs(result, outcome.converged and (request.xi is None or request.nu is None))
 
     def _adopt(
         self,
-        variety: Variety,
-        posterior: Posterior,
-        xi: float,
+        result: Result,
         family: str,
         converged: bool,
         account: report.Report,
         cv_results: dict[str, Array] | None,
+        names: Sequence[str],
     ) -> None:
-        self._variety = variety
-        self._columns = self._stated_columns()
-        self._posterior = posterior
-        self.coef_ = posterior.estimate.w
-        self.xi_ = xi
-        self.nu_ = posterior.hyper.nu
-        self.smoothness_ = posterior.hyper.order
+        self._result = result
+        self.coef_ = result.coefficients
+        self.xi_ = result.first.xi
+        self.nu_ = result.first.posterior.hyper.nu
+        self.smoothness_ = result.first.posterior.hyper.order
         self.solver_ = family
         self.converged_ = converged
         self.n_iter_ = max(account.steps, 1)
-        self.n_features_in_ = len(variety.basis.axes)
+        self.n_features_in_ = len(result.variety.basis.axes)
         self.report_ = account
-        for stale in ("cv_results_", "_runs", "runs_"):
+        for stale in ("cv_results_", "runs_", "feature_names_in_"):
             self.__dict__.pop(stale, None)
         if cv_results is not None:
             self.cv_results_ = cv_results
+        if isinstance(result, SeveralRuns):
+            self.runs_ = list(result.runs)
+        if len(names):
+            self.feature_names_in_ = np.array(names, object)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "coef_" in state and "_columns" not in state:
-            self._columns = columns_of(self._variety.system, None, "gaussian")
-        if "coef_" in state and "report_" not in state:
+        if "_posterior" in state:  # a pickle of pilr 0.1.0
+            variety, posterior = self.__dict__.pop("_variety"), self.__dict__.pop("_posterior")
+            self._result = OneRun(variety, columns_of(variety.system, None, "gaussian"), posterior, self.xi_)
             self.report_ = report.Report.unrecorded(self.solver_, self.n_iter_)
 
-    def _require_fitted(self) -> None:
-        if "_posterior" not in self.__dict__:
+    @property
+    def _fitted(self) -> Result:
+        if "_result" not in self.__dict__:
             raise NotFittedError("this PILR is not fitted yet; call fit(X, y) first")
+        return self._result
 
-    @property
-    def _fitted(self) -> Posterior:
-        self._require_fitted()
-        return self._posterior
-
-    @property
-    def _predictor(self) -> Predictor:
-        posterior = self._fitted
-        return Predictor(self._variety, self._columns, posterior)
-
-    def _of_runs(self, runs: Any) -> RunModels | None:
-        self._require_fitted()
-        if runs is not None and self._runs is None:
-            raise ValueError("this model was fitted without runs, so it takes none")
-        return self._runs
-
-    def _require_one_run(self, method: str, remedy: str) -> None:
-        if self._runs:
-            raise ValueError(f"{method} does not take a fit of several runs; {remedy}")
+    def _check_order(self, X: Any) -> None:
+        axes = self._fitted.variety.basis.axes
+        fitted = list(labels_of(dict.fromkeys(getattr(self, "feature_names_in_", axes))))
+        if fitted != [axis for axis in axes if axis in fitted] and not labels_of(X):
+            report.warn(
+                f"X has no column names, so it is read in the order ({', '.join(axes)}), though the fit's columns were "
+                f"({', '.join(fitted)}); pass a DataFrame",
+                UserWarning,
+            )
 
     def predict(
         self, X: Any, return_std: bool = False, derivative: Any = None, quantity: Any = None, runs: Any = None
@@ -401,10 +323,8 @@ class PILR(RegressorMixin, BaseEstimator):
         `return_std` it returns a pair: that, and its standard deviation, which leaves out the noise of a new
         observation. After a fit with `runs`, give one label, or one for each row.
         """
-        if models := self._of_runs(runs):
-            points = self._predictor.read(X, quantity)
-            return models.each(runs, points, lambda model, own: model.predict(own, return_std, derivative, quantity))
-        return self._predictor.predict(X, return_std, derivative, quantity)
+        self._check_order(X)
+        return self._fitted.each(runs, X, quantity, lambda own, at: own.predict(at, return_std, derivative, quantity))
 
     def forecast(self, X: Any, return_std: bool = False, quantity: Any = None, runs: Any = None) -> Any:
         """As `predict`, but X may lie beyond the end of the stepped axis. The equation is stepped on from the fit.
@@ -412,55 +332,50 @@ class PILR(RegressorMixin, BaseEstimator):
         The standard deviation holds that of the state at the end and of the unknowns, to first order. A boundary value
         or an input that is not known up to the last point is an error.
         """
-        if models := self._of_runs(runs):
-            points = self._predictor.read(X, quantity, is_endless=True)
-            return models.each(runs, points, lambda model, own: model.forecast(own, return_std, quantity))
+        self._check_order(X)
         with blas_threads(False):
-            return self._predictor.forecast(X, return_std, quantity)
+            return self._fitted.each(runs, X, quantity, lambda own, at: own.forecast(at, return_std, quantity), True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, runs: Any = None) -> float:
         """R^2 on the observed values, averaged over the columns that have any."""
         from sklearn.metrics import r2_score  # slow to import
 
-        self._require_fitted()
-        data = read(self._variety, X, y, sample_weight, [column._replace(noise="gaussian") for column in self._columns])
+        self._check_order(X)
+        variety, columns = self._fitted.variety, self._fitted.columns
+        data = read(variety, X, y, sample_weight, [column._replace(noise="gaussian") for column in columns])
         labels = None if runs is None else labels_by_row(runs, len(data.columns[0]))
         scores = []
-        for k, column in enumerate(self._columns):
+        for k, column in enumerate(columns):
             if len((part := data.of_column(k)).columns[0]):
                 own = None if labels is None else labels[data.is_read(k)]
                 predicted = self.predict(part.points, quantity=column.name, runs=own)
-                scores.append(r2_score(part.columns[0], predicted, sample_weight=part.weights))
+                size = np.abs(part.columns[0]).max() or 1.0  # squares may overflow
+                scores.append(r2_score(part.columns[0] / size, predicted / size, sample_weight=part.weights))
         return float(np.mean(scores))
 
     def summary(self, level: float = LEVEL) -> Summary:
         """Estimates, errors, intervals, correlations, noise and checks, to print or display; and `.to_frame()`."""
-        posterior = self._fitted
-        if self._runs:
-            return summary_of_runs(self._runs, self._columns, self.report_, level)
-        return summary_of(posterior, self._columns, self.report_, self.converged_, not self.xi_, level)
+        return summary_of(self._fitted, self.report_, self.converged_, level)
 
     def derive(self, text: str) -> Any:
         """The value of an expression in the parameters, such as "beta/gamma", and its standard error. If it holds a
         PerRun, that pair for each label."""
-        if self._runs and {name for name, _ in syntax.names(text, frozenset())} & per_run(self._variety).keys():
-            return {label: model.derive(text) for label, model in self._runs.models.items()}
-        return derived(self._fitted, text)
+        return self._fitted.derive(text)
 
     def interval(self, name: str, level: float = LEVEL) -> tuple[float, float]:
         """(low, high) for an Unknown, by profile likelihood. An end that the data do not set is its bound, or infinite.
 
-        It takes some ten fits. An end at which they do not converge is NaN, with a warning.
+        It takes some ten fits. An end at which they do not converge is NaN, with a warning. A run's own unknown is
+        named as in `params_names_`.
         """
-        self._require_one_run("interval", "summary() has intervals from the standard errors")
         with blas_threads(False):
-            return Profile(self._fitted, name).interval(level)
+            return self._fitted.profile(name).interval(quantile(results.freedom_left(self._fitted), level))
 
-    def check_grid(self) -> dict[str, float]:
-        """For each unknown, how far a fit with steps half as long moves it, in standard errors and with its sign."""
-        self._require_one_run("check_grid", "fit again on a finer grid, and compare params_")
+    def check_grid(self) -> dict[str, Any]:
+        """For each unknown, how far a fit with steps half as long moves it, in standard errors and with its sign. It
+        is laid out like `params_`."""
         with blas_threads(False), _explained():
-            return grid_shifts(self._fitted)
+            return self._fitted.grid_shifts()
 
     @property
     def noise_(self) -> Any:
@@ -468,48 +383,40 @@ class PILR(RegressorMixin, BaseEstimator):
 
         Under lognormal noise it is that of the logarithm, and under Poisson noise a multiple of the mean's root.
         """
-        units = [one.noise.unit for one in self._fitted.objective.measurements]
-        noise = self._runs.noise if self._runs else self._fitted.noise * units
+        noise = self._fitted.noise
         return float(noise[0]) if len(noise) == 1 else noise
 
     @property
     def residual_norm_(self) -> float:
         """sqrt(p' T p) at the fit."""
-        if self._runs:
-            return math.hypot(*(model.residual_norm_ for model in self._runs.models.values()))
-        system = self._fitted.objective.system.at(self._fitted.estimate.theta)
-        residual = system.residual(self.coef_)
-        return float(np.linalg.norm(residual if system.weight_root is None else system.weight_root @ residual))
+        return self._fitted.residual_norm
 
     @property
     def effective_dimension_(self) -> float:
         """The trace of the hat matrix."""
-        return self._runs.freedom if self._runs else float(self._fitted.freedoms.sum())
+        return self._fitted.freedom
 
     @property
     def params_(self) -> dict[str, Any]:
         """The value of each Unknown, a function for each UnknownField, and a dict by label for each PerRun."""
-        if self._runs:
-            return self._runs.gathered(lambda model: model.params_)
-        return self._fitted.objective.system.unknowns.values(self._fitted.estimate.theta)
+        return results.params_of(self._fitted)
 
     @property
     def params_std_(self) -> dict[str, Any]:
         """Their standard deviations; infinite for one that the data do not determine."""
-        return self._runs.gathered(lambda model: model.params_std_) if self._runs else self._fitted.theta_std()
+        return self._fitted.gathered(lambda one: one.posterior.theta_std())
 
     @property
     def params_cov_(self) -> Array:
         """Their covariance, in the order of `params_`. An UnknownField has a row for each of its coefficients."""
-        return self._runs.covariance.copy() if self._runs else self._fitted.theta_covariance()
+        return results.covariance_of(self._fitted)
 
     @property
     def params_names_(self) -> list[str]:
         """The name of each row of `params_cov_`. The coefficients of an UnknownField k are "k[0]", "k[1]", ..."""
-        return [name for name, _, _ in self._runs.entries()] if self._runs else names_of(self._fitted)
+        return [name for name, _, _ in self._fitted.entries()]
 
     @property
     def variety_(self) -> Variety:
         """The variety with the fitted values in place of the unknowns."""
-        values = {name: PerRun(value) if isinstance(value, dict) else value for name, value in self.params_.items()}
-        return self._variety.with_params(**values) if values else self._variety
+        return results.fitted_variety(self._fitted)

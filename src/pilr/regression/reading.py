@@ -7,7 +7,7 @@ import numpy as np
 
 from pilr import _checks
 from pilr._types import Array
-from pilr.bases.points import Points, count_of
+from pilr.bases.points import Points, count_of, labels_of
 from pilr.discrete.observed import Quantity
 from pilr.inference.measurements import Column, Readings
 from pilr.inference.noise import ADAPTIVE
@@ -19,7 +19,7 @@ def read_targets(y: Any, fields: tuple[str, ...], n: int, kind: str = "field") -
     if y is None:
         raise ValueError("PILR requires y to be passed, but the target y is None")
     labels = list(y) if isinstance(y, Mapping) else list(getattr(y, "columns", ()))
-    found = {label.strip("\ufeff \t"): label for label in labels if isinstance(label, str)}
+    found = labels_of(y)
     if getattr(y, "name", None) in fields and not labels:
         found = {y.name: y.name}
         y = {y.name: y}
@@ -65,9 +65,8 @@ def read_points(variety: Variety, X: Any, quantities: Sequence[Quantity]) -> Poi
     optional = [axis for axis in basis.axes if any(axis in span for span in spans)]
     if not optional:
         return basis.read(X)
-    labels = list(X) if isinstance(X, Mapping) else list(getattr(X, "columns", ()))
-    if any(isinstance(label, str) for label in labels):
-        table = {str(label).strip("\ufeff \t"): X[label] for label in labels}
+    if labels := labels_of(X):
+        table = {name: X[label] for name, label in labels.items()}
     else:
         array = np.asarray(X)
         needed = [axis for axis in basis.axes if axis not in ignored]

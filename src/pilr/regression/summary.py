@@ -9,17 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 from pilr._types import Array
 from pilr.inference import diagnosis
 from pilr.inference.measurements import Column
 from pilr.inference.posterior import Posterior
-from pilr.inference.profile import quantile, residual_freedom
+from pilr.inference.profile import quantile
 from pilr.inference.residuals import LEAST_READINGS, correlations
 from pilr.inference.restating import witnessed
-from pilr.linalg.matrices import reciprocal, row_norms
-from pilr.regression.runs import RunModels
+from pilr.regression.results import Result, SeveralRuns, errors_of, freedom_left
 from pilr.report import UNRECORDED, Report
 
 #: Correlations of at least this size are listed, and at most that many, the strongest first.
@@ -95,30 +93,12 @@ class Summary:
         return f"<table>{estimates}</table><table>{sections}</table>"
 
 
-def names_of(posterior: Posterior) -> list[str]:
-    """One for each entry of theta."""
-    unknowns = posterior.objective.system.unknowns
-    return [
-        name if unknowns.is_number[k] else f"{name}[{k - part.start}]"
-        for name, part in unknowns.slices.items()
-        for k in range(part.start, part.stop)
-    ]
-
-
 def _pairs(names: Sequence[str], correlation: Array) -> list[str]:
     pairs = [pair for pair in itertools.combinations(range(len(names)), 2) if abs(correlation[pair]) >= NOTABLE]
     pairs.sort(key=lambda pair: -abs(correlation[pair]))
     lines = [f"{names[j]}, {names[k]}: {correlation[j, k]:+.3f}" for j, k in pairs[:LISTED]]
     lines += [f"and {len(pairs) - LISTED} weaker ones"] * (len(pairs) > LISTED)
     return lines or [f"none above {NOTABLE}"] * (len(names) > 1)
-
-
-def _noises(posterior: Posterior, columns: Sequence[Column]) -> list[str]:
-    return [
-        f"{column.name}: {noise * one.noise.unit:.3g} ({column.noise}, {one.summary.n} readings)"
-        for column, one, noise in zip(columns, posterior.objective.measurements, posterior.noise)
-        if one.summary.n
-    ]
 
 
 def _residuals(posterior: Posterior, columns: Sequence[Column]) -> list[str]:
@@ -147,73 +127,44 @@ def _grid(posterior: Posterior) -> list[str]:
     return [f"the scheme's own error moves {name} most, by about {shifts[name]:.2g} standard errors"]
 
 
-def summary_of(
-    posterior: Posterior, columns: Sequence[Column], report: Report, converged: bool, is_plain: bool, level: float
-) -> Summary:
-    """`is_plain` tells that no norm took part."""
-    height = quantile(posterior, level)
-    unknowns = posterior.objective.system.unknowns
-    chosen = unknowns.is_number
-    names = list(itertools.compress(names_of(posterior), chosen))
-    values = posterior.estimate.theta[chosen]
-    root = posterior.theta_root[chosen]
-    std = row_norms(root)
-    unit = np.where(np.isinf(root), np.nan, root) * reciprocal(std)[:, None]
-    correlation = unit @ unit.T
+def summary_of(result: Result, report: Report, converged: bool, level: float) -> Summary:
+    """Of several runs, the residuals and the grid are those of the first."""
+    specs, first = result.specs, result.first
+    left = freedom_left(result)
+    height = quantile(left, level)
+    entries = [(name, one, k) for name, one, k in result.entries() if specs.is_number[k]]
+    names = [name for name, _, _ in entries]
+    values = np.array([one.theta[k] for _, one, k in entries])
+    chosen = np.array([specs.is_number[k] for _, _, k in result.entries()], bool)
+    std = errors_of(result)[chosen]
+    correlation = result.correlation[np.ix_(chosen, chosen)]
     half = height * std if height < math.inf else np.full(len(std), math.inf)
-    low, high = np.clip([values - half, values + half], *unknowns.bounds[:, chosen])
-    hyper = posterior.hyper
-    method = "least squares" if is_plain else f"xi = {hyper.xi:.3g}, smoothness {hyper.order}"
+    low, high = np.clip([values - half, values + half], *specs.bounds[:, [k for _, _, k in entries]])
+    hyper = first.posterior.hyper
+    method = f"xi = {hyper.xi:.3g}, smoothness {hyper.order}" if first.xi else "least squares"
     method += ", with the equation exact" if hyper.nu == math.inf else f", nu = {hyper.nu:.3g}"
-    n, left = posterior.objective.n, residual_freedom(posterior)
-    checked = copy.copy(posterior)
-    checked.__dict__.update(posterior.__dict__, objective=witnessed(posterior.objective))
+    checked = copy.copy(first.posterior)
+    checked.__dict__.update(first.posterior.__dict__, objective=witnessed(checked.objective))
+    labels = list(result.runs) if isinstance(result, SeveralRuns) else []
+    in_runs, of_first = (f" in {len(labels)} runs", f", in the run {labels[0]!r}") if labels else ("", "")
     sections = {
         "Functions": [
             f"{name}: {part.stop - part.start} coefficients; call params_[{name!r}] and params_std_[{name!r}]"
-            for name, part in unknowns.slices.items()
-            if not chosen[part.start]
+            for name, part in specs.slices.items()
+            if not specs.is_number[part.start]
         ],
-        "Correlations": _pairs(names, correlation),
-        "Noise": _noises(posterior, columns),
-        "Freedom": [f"{n} readings, {n - left:.1f} degrees of freedom fitted, {left:.1f} left"],
-        "Fit": [method + ("" if converged else "; NOT CONVERGED")],
-        "Residuals": _residuals(checked, columns),
-        "Grid": _grid(checked),
-        "Warnings": report.warnings or [UNRECORDED if report.outcome == UNRECORDED else "none"],
-    }
-    return Summary(names, values, std, low, high, level, correlation, sections)
-
-
-def summary_of_runs(runs: RunModels, columns: Sequence[Column], report: Report, level: float) -> Summary:
-    """The checks are those of the first run."""
-    first = runs.first
-    own = summary_of(first._fitted, columns, report, first.converged_, not first.xi_, level)
-    entries = [(place, *entry) for place, entry in enumerate(runs.entries()) if runs.specs.is_number[entry[2]]]
-    places, names, labels, indices = map(list, zip(*entries)) if entries else ([], [], [], [])
-    values = np.array([runs.models[label]._fitted.estimate.theta[k] for label, k in zip(labels, indices)])
-    covariance = runs.covariance[np.ix_(places, places)]
-    std = np.sqrt(covariance.diagonal())
-    with np.errstate(invalid="ignore"):
-        correlation = covariance / std / std[:, None]
-    counts = np.sum(
-        [[one.summary.n for one in model._fitted.objective.measurements] for model in runs.models.values()], 0
-    )
-    left = counts.sum() - runs.freedom
-    half = std * scipy.special.stdtrit(left, (1 + level) / 2)
-    low, high = np.clip([values - half, values + half], *runs.specs.bounds[:, indices])
-    of_first = f", in the run {next(iter(runs.models))!r}"
-    sections = own.sections | {
         "Correlations": _pairs(names, correlation),
         "Noise": [
             f"{column.name}: {noise:.3g} ({column.noise}, {count} readings)"
-            for column, noise, count in zip(columns, runs.noise, counts)
+            for column, noise, count in zip(result.columns, result.noise, result.counts)
             if count
         ],
         "Freedom": [
-            f"{counts.sum()} readings in {len(runs.models)} runs, {runs.freedom:.1f} degrees of freedom fitted, "
-            f"{left:.1f} left"
+            f"{sum(result.counts)} readings{in_runs}, {result.freedom:.1f} degrees of freedom fitted, {left:.1f} left"
         ],
-        **{title: [line + of_first for line in own.sections[title]] for title in ("Residuals", "Grid")},
+        "Fit": [method + ("" if converged else "; NOT CONVERGED")],
+        "Residuals": [line + of_first for line in _residuals(checked, result.columns)],
+        "Grid": [line + of_first for line in _grid(checked)],
+        "Warnings": report.warnings or [UNRECORDED if report.outcome == UNRECORDED else "none"],
     }
     return Summary(names, values, std, low, high, level, correlation, sections)

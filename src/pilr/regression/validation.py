@@ -1,7 +1,8 @@
 """Choosing among candidates by their error on held-out data."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,13 +12,18 @@ import numpy as np
 from pilr import _checks, report
 from pilr._types import Array, Seed
 from pilr.discrete.system import System
-from pilr.inference.fitting import Fitter, Settings
+from pilr.inference.fitting import Fit, Fitter, Settings
 from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
 from pilr.inference.objective import Hyperparameters, Objective
 from pilr.inference.radius import within_radius
+from pilr.inference.tuning import Candidates
+from pilr.regression.labels import labels_by_row, read_labels
+from pilr.regression.results import SeveralRuns
 
 #: scikit-learn takes seeds below this.
 SEEDS = 2**31
+#: With `cv`, an "auto" xi is tried at these multiples of the likeliest.
+AROUND = [10 ** (k / 2) for k in range(-4, 5)]
 
 Split = tuple[Array, Array]
 
@@ -68,6 +74,12 @@ class Contest(NamedTuple):
             ], account.warnings
 
 
+def _each(tasks: Sequence[Any], n_jobs: int | None) -> Iterable[Any]:
+    """Their results as they come, if joblib's backend can give them so."""
+    is_lazy = joblib.parallel.get_active_backend()[0].supports_return_generator
+    return joblib.Parallel(n_jobs, return_as="generator" if is_lazy else "list")(tasks)
+
+
 def validation_errors(
     contest: Contest, splits: Sequence[Split], n_jobs: int | None, tick: Callable[[], object]
 ) -> Array:
@@ -78,8 +90,87 @@ def validation_errors(
     tasks = [joblib.delayed(contest.errors)(split, slice(*cut)) for split in splits for cut in itertools.pairwise(cuts)]
     errors = []
     given = report.current().warnings
-    for found, warned in joblib.Parallel(n_jobs, return_as="generator")(tasks):
+    for found, warned in _each(tasks, n_jobs):
         errors += found
         given += [line for line in warned if line not in given]
         tick()
     return np.nan_to_num(np.reshape(errors, (len(splits), -1)), nan=np.inf).mean(axis=0)
+
+
+def _results(listed: Sequence[Sequence[float]], errors: Array) -> dict[str, Array]:
+    names = ("xi", "nu", "smoothness")
+    return {name: np.array([one[k] for one in listed]) for k, name in enumerate(names)} | {"error": errors}
+
+
+@report.stage("validation")
+def validated(
+    fitter: Fitter,
+    columns: Sequence[Column],
+    data: Readings,
+    request: Candidates,
+    splits: Sequence[Split],
+    refit: bool,
+    n_jobs: int | None,
+) -> tuple[Fit, dict[str, Array]]:
+    """The fit at the best candidate, and the `cv_results_`."""
+    listed = request.product()
+    tuned = None
+    if request.xi is None or request.nu is None:
+        tuned = fitter.tuned(request)
+        likeliest = tuned.posterior.hyper
+        xi = request.xi or [likeliest.xi * factor for factor in ([1] if tuned.is_classical else AROUND)]
+        around = Candidates(xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order])
+        listed = [likeliest._replace(xi=one.xi, nu=one.nu, order=one.order) for one in around.product()]
+    contest = Contest(fitter.objective.system, columns, data, listed, fitter.settings, fitter.natural)
+    errors = validation_errors(contest, splits, n_jobs, fitter.tick)
+    held_out = None
+    if not refit:
+        held_out = contest.measurements(splits[0][1])
+        fitter = contest.fitter(splits[0][0])
+    results = _results([hyper[:3] for hyper in listed], errors)
+    if tuned and tuned.is_classical and refit:
+        return tuned, results
+    fit = fitter.followed(fitter.given(listed[int(errors.argmin())], held_out=held_out))
+    fit = fit._replace(is_classical=tuned.is_classical, is_relaxed=tuned.is_relaxed) if tuned else fit
+    return fit, results
+
+
+def _held_out_error(fitted: SeveralRuns, data: Readings, runs: Array) -> float:
+    labels, run = read_labels(runs, len(runs))
+    errors, weights = [], []
+    for number, label in enumerate(labels):
+        if label not in fitted.runs:
+            raise ValueError(
+                f"cv holds out all of the run {label!r}, whose own values then cannot be known; let the folds split "
+                "each run, as KFold(shuffle=True) does"
+            )
+        own = data.take(run == number)
+        if weight := sum(own.of_column(k).weight for k in range(len(own.columns))):
+            posterior = fitted.runs[label].posterior
+            system, units = posterior.objective.system, posterior.objective.units._replace(offset=None)
+            test = Objective(system, measurements_of(system, fitted.columns, own, checks=False), units)
+            w, theta, _ = posterior.estimate
+            errors.append(test.misfit(units.to_v(w), theta) - test.prior_misfit(theta))
+            weights.append(weight)
+    return float(np.average(errors, weights=weights)) if weights else math.nan
+
+
+@report.stage("validation")
+def validated_runs(
+    fit: Callable[[Readings, Any, Candidates], SeveralRuns],
+    data: Readings,
+    runs: Any,
+    request: Candidates,
+    splits: Sequence[Split],
+) -> tuple[Candidates, dict[str, Array]]:
+    """The best of the listed values, and the `cv_results_`. What is "auto" is tuned in each fold, and shown as NaN."""
+    labels = labels_by_row(runs, len(data.columns[0]))
+    orders = [request.orders] if request.xi is None else [[order] for order in request.orders]
+    xis, nus = ([None] if values is None else [[one] for one in values] for values in request[:2])
+    listed = [Candidates(*one) for one in itertools.product(xis, nus, orders)]
+    errors = np.empty((len(listed), len(splits)))
+    for (j, one), (k, (train, test)) in itertools.product(enumerate(listed), enumerate(splits)):
+        errors[j, k] = _held_out_error(fit(data.take(train), labels[train], one), data.take(test), labels[test])
+    errors = np.nan_to_num(errors, nan=np.inf).mean(axis=1)
+    shown = [[part[0] if part and len(part) == 1 else math.nan for part in one] for one in listed]
+    return listed[int(errors.argmin())], _results(shown, errors)

@@ -87,7 +87,6 @@ def load(path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) 
             f"the equation rebuilt from {str(path)!r} differs from the one that was fitted. The version that saved it "
             "got some one-sided stencils wrong on such a grid, so its fit is kept but may be wrong; fit it again",
             AccuracyWarning,
-            stacklevel=2,
         )
     elif not matches:
         cause = "pass the same callables as in the fit" if params else "the file is damaged"

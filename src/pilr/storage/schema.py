@@ -26,7 +26,7 @@ from pilr.inference.units import Units
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR
 from pilr.regression.observing import columns_of
-from pilr.regression.runs import RunModels
+from pilr.regression.results import OneRun, SeveralRuns
 from pilr.report import Report, Stage
 from pilr.trials import Collocation
 from pilr.variety import Variety
@@ -109,19 +109,19 @@ def _report(report: Report) -> Fields:
     }
 
 
-def _one_run(model: PILR) -> Fields:
-    posterior = model._fitted
+def _one_run(model: PILR, run: OneRun) -> Fields:
+    posterior = run.posterior
     objective = posterior.objective
     units = objective.units
     hyper = posterior.hyper
     options = {name: value for name, value in model.get_params(deep=False).items() if name != "variety"}
-    is_plain = [column.quantity for column in model._columns] == list(model._variety.fields) and model.observe is None
-    options["observe"] = None if is_plain else {column.name: column.quantity for column in model._columns}
-    noises = {column.name: column.noise for column in model._columns}
-    options["noise"] = noises if len({*noises.values()}) > 1 else model._columns[0].noise
+    is_plain = [column.quantity for column in run.columns] == list(run.variety.fields) and model.observe is None
+    options["observe"] = None if is_plain else {column.name: column.quantity for column in run.columns}
+    noises = {column.name: column.noise for column in run.columns}
+    options["noise"] = noises if len({*noises.values()}) > 1 else run.columns[0].noise
     options |= {name: None for name in ("cv", "random_state") if not isinstance(options[name], Integral)}
     return {
-        "problem": _problem(model._variety, model.coef_),
+        "problem": _problem(run.variety, run.coefficients),
         "options": options,
         "measurements": [_measurement(measurement) for measurement in objective.measurements],
         "units": {
@@ -132,7 +132,7 @@ def _one_run(model: PILR) -> Fields:
             "row_noise": units.row_noise,
         },
         "fit": {
-            "xi": model.xi_,
+            "xi": run.xi,
             "xi_with_radius": hyper.xi,
             "nu": hyper.nu,
             "smoothness": hyper.order,
@@ -146,25 +146,25 @@ def _one_run(model: PILR) -> Fields:
             "converged": model.converged_,
         },
         "cv_results": getattr(model, "cv_results_", None),
+        "feature_names": list(getattr(model, "feature_names_in_", ())),
         "report": _report(model.report_),
     }
 
 
-def _pooled(model: PILR) -> Fields:
-    root, is_lost = model._fitted._spread
-    return {"variance": model._fitted.variance, "root": root, "undetermined": is_lost.diagonal()}
+def _pooled(posterior: Posterior) -> Fields:
+    root, is_lost = posterior._spread
+    return {"variance": posterior.variance, "root": root, "undetermined": is_lost.diagonal()}
 
 
 def describe(model: PILR) -> Fields:
     """All that a file holds. Each run is described like a model of its own."""
-    model._require_fitted()
-    if (runs := model._runs) is None:
-        return _one_run(model)
-    fits = [_one_run(one) | {"pooled": _pooled(one)} for one in runs.models.values()]
+    if isinstance(result := model._fitted, OneRun):
+        return _one_run(model, result)
+    fits = [_one_run(model, one) | {"pooled": _pooled(one.posterior)} for one in result.runs.values()]
     return {
-        "problem": _problem(model._variety, runs.first.coef_),
+        "problem": _problem(result.variety, result.first.coefficients),
         "options": fits[0]["options"],
-        "runs": {"labels": list(runs.models), "fits": fits, "noise": runs.noise, "freedom": runs.freedom},
+        "runs": {"labels": list(result.runs), "fits": fits, "noise": result.noise, "freedom": result.freedom},
     }
 
 
@@ -245,24 +245,31 @@ def _read_report(fields: Fields) -> Report:
 
 def rebuild(fields: Fields) -> PILR:
     """The model that `describe` gave these fields for. They come from a file, so each is checked."""
-    if "runs" not in fields:
-        return _read_run(fields)
     model = PILR(_read_problem(fields["problem"]), **fields["options"])
-    runs = fields["runs"]
-    models = dict(zip(runs["labels"], map(_read_run, runs["fits"]), strict=True))
-    size = model.variety.system.unknowns.size
-    for one, pooled in zip(models.values(), (fit["pooled"] for fit in runs["fits"])):
-        what = "its errors"
-        is_lost = _array(pooled["undetermined"], what, size).astype(bool)
-        one._fitted.pool(float(pooled["variance"]), _array(pooled["root"], what, size, None), is_lost)
-    noise = _checks.real_array(runs["noise"], "its noise", allow_nan=True)
-    model._adopt_runs(RunModels(model.variety, models, noise, _checks.number(runs["freedom"], "its freedom", 0)))
+    result = _read_runs(fields["runs"], model) if "runs" in fields else _read_run(fields, model.variety, model)
+    first = fields["runs"]["fits"][0] if "runs" in fields else fields
+    family, converged = str(first["fit"]["solver"]), bool(first["fit"]["converged"])
+    names = list(map(str, first.get("feature_names", ())))
+    model._adopt(result, family, converged, _read_report(first["report"]), first["cv_results"], names)
     return model
 
 
-def _read_run(fields: Fields) -> PILR:
-    variety = _read_problem(fields["problem"])
-    model = PILR(variety, **fields["options"])
+def _read_runs(fields: Fields, model: PILR) -> SeveralRuns:
+    what = "its errors"
+    size = model.variety.system.unknowns.size
+    runs = {}
+    for label, fit in zip(fields["labels"], fields["fits"], strict=True):
+        runs[label] = _read_run(fit, _read_problem(fit["problem"]), model)
+        pooled = fit["pooled"]
+        is_lost = _array(pooled["undetermined"], what, size).astype(bool)
+        runs[label].posterior.pool(float(pooled["variance"]), _array(pooled["root"], what, size, None), is_lost)
+    if not runs:
+        raise ValueError("it holds no runs")
+    noise = _checks.real_array(fields["noise"], "its noise", allow_nan=True)
+    return SeveralRuns(model.variety, runs, noise, _checks.number(fields["freedom"], "its freedom", 0))
+
+
+def _read_run(fields: Fields, variety: Variety, model: PILR) -> OneRun:
     columns = columns_of(variety.system, model.observe, model.noise)
     measurements = [
         _read_measurement(one, variety, column) for one, column in zip(fields["measurements"], columns, strict=True)
@@ -300,7 +307,4 @@ def _read_run(fields: Fields) -> PILR:
         _read_estimate(fit["estimate"], variety),
         fit["linearised_at"] and _read_estimate(fit["linearised_at"], variety),
     )
-    xi = _checks.number(fit["xi"], "xi", 0)
-    report = _read_report(fields["report"])
-    model._adopt(variety, posterior, xi, str(fit["solver"]), bool(fit["converged"]), report, fields["cv_results"])
-    return model
+    return OneRun(variety, columns, posterior, _checks.number(fit["xi"], "xi", 0))

@@ -39,8 +39,6 @@ AT_NODE = 1e-6
 VALUE_BYTES = 160
 #: Sweeps back hold about this many values at a time (32 MB).
 SWEPT_VALUES = 2**22
-#: Warnings name the line that called `forecast`, which is this many frames up.
-CALLER = 6
 
 
 def stepped_axis(system: System) -> int:
@@ -165,7 +163,7 @@ class Continuation:
         if not np.isfinite(found).all():
             raise ValueError("the solution overflows")
         for message in strays(forward.stated, found):
-            report.warn(message, AccuracyWarning, stacklevel=CALLER)
+            report.warn(message, AccuracyWarning)
         return found
 
     @functools.cached_property

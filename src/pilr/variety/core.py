@@ -82,7 +82,7 @@ class Variety:
             _require(condition, Condition, "each condition", "Condition('u = 0', x=0)")
         self._discretise(Statement(equation, basis, trials, listed), TODAY)
         for message in pitfalls(self.system):
-            report.warn(message, AccuracyWarning, stacklevel=2)
+            report.warn(message, AccuracyWarning)
 
     @classmethod
     def _under(cls, statement: Statement, rules: Rules, kept: Array | None) -> "Variety":
@@ -288,10 +288,10 @@ class Variety:
         w = _checks.real_array(self._points(w), "w")
         points, unsettled = projection.project(self.system, np.atleast_2d(w))
         for message in ringing(self.system, points[0], is_forward=False) if len(points) else ():
-            report.warn(message, AccuracyWarning, stacklevel=2)
+            report.warn(message, AccuracyWarning)
         if unsettled:
             message = f"the result is on the variety, but may not be its nearest point: the search {unsettled.sentence}"
-            report.warn(message, AccuracyWarning, stacklevel=2)
+            report.warn(message, AccuracyWarning)
         return points.reshape(w.shape)
 
     def __repr__(self) -> str:

@@ -147,7 +147,7 @@ def _on_variety(system: System, points: Array) -> list[bool]:
         )
         if off.size == len(points):
             raise ValueError(f"{message}; pass variety.project(at), or leave `at` out")
-        report.warn(f"{message}; they are ignored", AccuracyWarning, stacklevel=4)
+        report.warn(f"{message}; they are ignored", AccuracyWarning)
     return [k not in off for k in range(len(points))]
 
 
@@ -179,7 +179,6 @@ def dimension(system: System, at: Array | None, tol: float | None, random_state:
             f"those above {coordinates - best.value} are taken for singular "
             "points, and do not decide the dimension",
             AmbiguousRankWarning,
-            stacklevel=3,
         )
     warn_if_ambiguous(
         best,

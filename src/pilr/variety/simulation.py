@@ -26,8 +26,6 @@ GUESS = 1.0
 #: limits the values in all.
 WIDEST = (400, 100)
 MOST_VALUES = 5e6
-#: Warnings name the line that called `simulate` or `solve`, which is this many frames up.
-CALLER = 4
 
 
 def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
@@ -120,7 +118,7 @@ def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], 
         w = steps.run(is_strict, compiled)
     finally:  # an unstable scheme may be why it failed
         if steps.instability:
-            report.warn(steps.instability, StabilityWarning, stacklevel=CALLER)
+            report.warn(steps.instability, StabilityWarning)
     if not forward.system.is_linear:
         require_outflow(forward, w)
     if steps.jump:
@@ -128,12 +126,11 @@ def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], 
             f"the step to {steps.jump} has no root that continues the previous level, so the solution jumped to "
             "another; take more steps",
             AccuracyWarning,
-            stacklevel=CALLER,
         )
     for message in (
         [] if steps.instability else [*ringing(forward.stated, w, is_forward=True), *strays(forward.stated, w)]
     ):
-        report.warn(message, AccuracyWarning, stacklevel=CALLER)
+        report.warn(message, AccuracyWarning)
     return w
 
 

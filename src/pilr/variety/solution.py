@@ -277,5 +277,5 @@ def solve(system: System, start: Any) -> Array:
     if not system.is_linear:
         require_outflow(forward, w)
     for message in [*(ringing(system, w, is_forward=True) or _unresolved(forward, w, prior)), *strays(system, w)]:
-        report.warn(message, AccuracyWarning, stacklevel=3)
+        report.warn(message, AccuracyWarning)
     return w

@@ -125,7 +125,6 @@ def warn_if_ambiguous(result: Rank, what: str, remedy: str) -> None:
             f"{what} is ambiguous: the singular values have a gap of {result.gap:.3g} at the tolerance "
             f"{result.tolerance:.3g}; {remedy}",
             AmbiguousRankWarning,
-            stacklevel=4,
         )
 
 

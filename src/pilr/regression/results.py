@@ -1,0 +1,246 @@
+"""What a fit leaves behind, of one run or of several. Both kinds answer the same questions."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from pilr import _checks
+from pilr._types import Array
+from pilr.bases.points import Points, count_of
+from pilr.discrete.unknowns import Unknowns
+from pilr.equation import PerRun, syntax
+from pilr.inference.derived import derived
+from pilr.inference.joint import Pooled
+from pilr.inference.measurements import Column
+from pilr.inference.pooling import rows_by_run
+from pilr.inference.posterior import Posterior
+from pilr.inference.profile import JointProfile, Profile
+from pilr.inference.refinement import grid_shifts, joint_grid_shifts
+from pilr.linalg.matrices import reciprocal, row_norms
+from pilr.regression.labels import per_run, read_labels, shared_entries
+from pilr.regression.prediction import Predictor
+from pilr.variety import Variety
+
+
+def _unit_rows(root: Array) -> Array:
+    return np.where(np.isinf(root), np.nan, root) * reciprocal(row_norms(root))[:, None]
+
+
+class OneRun:
+    """`xi` is that of the user's objective: 0 for plain least squares, and without what a radius adds."""
+
+    def __init__(self, variety: Variety, columns: Sequence[Column], posterior: Posterior, xi: float) -> None:
+        self.variety = variety
+        self.columns = columns
+        self.posterior = posterior
+        self.xi = xi
+
+    @property
+    def first(self) -> "OneRun":
+        return self
+
+    @property
+    def specs(self) -> Unknowns:
+        return self.posterior.objective.system.unknowns
+
+    @property
+    def predictor(self) -> Predictor:
+        return Predictor(self.variety, self.columns, self.posterior)
+
+    def each(
+        self, runs: Any, X: Any, quantity: Any, ask: Callable[[Predictor, Any], Any], is_endless: bool = False
+    ) -> Any:
+        """What ask(predictor, X) gives."""
+        if runs is not None:
+            raise ValueError("this model was fitted without runs, so it takes none")
+        return ask(self.predictor, X)
+
+    @property
+    def coefficients(self) -> Array:
+        return self.posterior.estimate.w
+
+    @property
+    def counts(self) -> list[int]:
+        """The readings of each column."""
+        return [one.summary.n for one in self.posterior.objective.measurements]
+
+    @property
+    def noise(self) -> Array:
+        return self.posterior.noise * [one.noise.unit for one in self.posterior.objective.measurements]
+
+    @property
+    def freedom(self) -> float:
+        return float(self.posterior.freedoms.sum())
+
+    @property
+    def residual_norm(self) -> float:
+        system = self.posterior.objective.system.at(self.theta)
+        residual = system.residual(self.coefficients)
+        return float(scipy.linalg.norm(residual if system.weight_root is None else system.weight_root @ residual))
+
+    def gathered(self, read: Callable[["OneRun"], dict[str, Any]]) -> dict[str, Any]:
+        return read(self)
+
+    @property
+    def theta(self) -> Array:
+        return self.posterior.estimate.theta
+
+    def entries(self) -> Iterator[tuple[str, "OneRun", int]]:
+        """For each unknown number in turn: its name, a run that has it, and its place in that run's theta."""
+        for name, part in self.specs.slices.items():
+            for k in range(part.start, part.stop):
+                yield name if self.specs.is_number[k] else f"{name}[{k - part.start}]", self, k
+
+    @property
+    def correlation(self) -> Array:
+        """In the order of `entries`; NaN for an unknown that is undetermined."""
+        unit = _unit_rows(self.posterior.theta_root)
+        return unit @ unit.T
+
+    def derive(self, text: str) -> Any:
+        return derived(self.posterior, text)
+
+    def profile(self, name: str) -> Profile:
+        return Profile(self.posterior, name)
+
+    def grid_shifts(self) -> dict[str, Any]:
+        return grid_shifts(self.posterior)
+
+
+class SeveralRuns:
+    """The `runs` by label. Their unknowns are shared, but for those of the stated `variety`'s PerRuns."""
+
+    def __init__(self, variety: Variety, runs: dict[Any, OneRun], noise: Array, freedom: float) -> None:
+        self.variety = variety
+        self.runs = runs
+        self.noise = noise
+        self.freedom = freedom
+        self.first = next(iter(runs.values()))
+        self.columns = self.first.columns
+        self.specs = variety.system.unknowns
+        self.own = [name for name, spec in per_run(variety).items() if not spec.is_known]
+
+    def _by_label(self, runs: Any, points: Points, ask: Callable[[Predictor, Any], Any]) -> Any:
+        first = next(iter(self.runs))
+        labels, run = read_labels(first if runs is None else runs, count_of(points))
+        by_run = rows_by_run(run)
+        parts = []
+        for label, rows in zip(labels, by_run):
+            if label not in self.runs:
+                raise ValueError(
+                    f"row {rows[0]} is of the run {label!r}, which was not fitted; the labels are like {first!r}"
+                )
+            parts.append(ask(self.runs[label].predictor, {axis: x[rows] for axis, x in points.items()}))
+        order = np.concatenate(by_run).argsort()
+        if isinstance(parts[0], tuple):
+            return tuple(np.concatenate(half)[order] for half in zip(*parts))
+        return np.concatenate(parts)[order]
+
+    def each(
+        self, runs: Any, X: Any, quantity: Any, ask: Callable[[Predictor, Any], Any], is_endless: bool = False
+    ) -> Any:
+        """What ask(predictor, points) gives for the rows of each run, in their order. It may be a pair of arrays."""
+        points = self.first.predictor.read(X, quantity, is_endless)
+        if runs is None and len(self.runs) > 1:
+            first = next(iter(self.runs))
+            raise ValueError(f"this model was fitted to runs; say which each row is of, as in runs={first!r}")
+        return self._by_label(runs, points, ask) if count_of(points) else ask(self.first.predictor, points)
+
+    @property
+    def coefficients(self) -> Array:
+        return np.array([one.coefficients for one in self.runs.values()])
+
+    @property
+    def counts(self) -> list[int]:
+        return np.sum([one.counts for one in self.runs.values()], axis=0).tolist()
+
+    @property
+    def residual_norm(self) -> float:
+        return math.hypot(*(one.residual_norm for one in self.runs.values()))
+
+    def _merged(self, each: dict[Any, dict[str, Any]]) -> dict[str, Any]:
+        shared = next(iter(each.values()))
+        return shared | {name: {label: found[name] for label, found in each.items()} for name in self.own}
+
+    def gathered(self, read: Callable[[OneRun], dict[str, Any]]) -> dict[str, Any]:
+        """From a dict by parameter for each run, one with a dict by label for each parameter that is a run's own."""
+        return self._merged({label: read(one) for label, one in self.runs.items()}) if self.own else read(self.first)
+
+    def entries(self) -> Iterator[tuple[str, OneRun, int]]:
+        for name, _, k in self.first.entries():
+            if name in self.own:
+                yield from ((f"{name}[{label}]", one, k) for label, one in self.runs.items())
+            else:
+                yield name, self.first, k
+
+    @property
+    def correlation(self) -> Array:
+        """Runs are independent but for the first columns of their roots."""
+        size = self.specs.size
+        entries = list(self.entries())
+        _checks.require_memory(8.0 * len(entries) ** 2, "The covariance of all the unknowns", "read params_std_")
+        rows = [_unit_rows(one.posterior.theta_root)[k] for _, one, k in entries]
+        common = np.array([row[:size] for row in rows]).reshape(len(rows), size)
+        correlation = common @ common.T
+        by_run: dict[OneRun, list[int]] = {}
+        for place, (_, one, _) in enumerate(entries):
+            by_run.setdefault(one, []).append(place)
+        for places in by_run.values():
+            own = np.array([rows[place][size:] for place in places])
+            correlation[np.ix_(places, places)] += own @ own.T
+        return correlation
+
+    def derive(self, text: str) -> Any:
+        if (
+            isinstance(text, str)
+            and {name for name, _ in syntax.names(text, frozenset())} & per_run(self.variety).keys()
+        ):
+            return {label: one.derive(text) for label, one in self.runs.items()}
+        return self.first.derive(text)
+
+    @property
+    def _pooled(self) -> Pooled:
+        return Pooled([one.posterior for one in self.runs.values()], self.specs, shared_entries(self.variety))
+
+    def profile(self, name: str) -> Profile:
+        """A run's own unknown is named as in `entries`."""
+        owners = {f"{own}[{label}]": (own, number) for own in self.own for number, label in enumerate(self.runs)}
+        if name in self.own or (isinstance(name, str) and name.partition("[")[0] in self.own and name not in owners):
+            example = f"{name.partition('[')[0]}[{next(iter(self.runs))}]"
+            raise ValueError(f"{name!r} is no unknown of one run; give the run's label, as in {example!r}")
+        return JointProfile(self._pooled, *owners.get(name, (name, 0)))
+
+    def grid_shifts(self) -> dict[str, Any]:
+        return self._merged(dict(zip(self.runs, joint_grid_shifts(self._pooled))))
+
+
+Result = OneRun | SeveralRuns
+
+
+def freedom_left(result: Result) -> float:
+    return max(sum(result.counts) - result.freedom, 0.0)
+
+
+def errors_of(result: Result) -> Array:
+    """The standard error of each of the `entries`."""
+    return np.array([row_norms(one.posterior.theta_root[k : k + 1])[0] for _, one, k in result.entries()])
+
+
+def covariance_of(result: Result) -> Array:
+    """An unknown that is undetermined has an infinite variance, and no covariance."""
+    std = errors_of(result)
+    finite = np.where(np.isinf(std), 0, std)
+    with np.errstate(over="ignore"):
+        return np.nan_to_num(result.correlation) * finite * finite[:, None] + np.diag(np.where(np.isinf(std), std, 0))
+
+
+def params_of(result: Result) -> dict[str, Any]:
+    return result.gathered(lambda one: one.specs.values(one.theta))
+
+
+def fitted_variety(result: Result) -> Variety:
+    values = {name: PerRun(value) if isinstance(value, dict) else value for name, value in params_of(result).items()}
+    return result.variety.with_params(**values) if values else result.variety
