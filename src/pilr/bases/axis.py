@@ -1,5 +1,6 @@
 """One axis of a grid, and the stencil rules that its scheme implies."""
 
+import copy
 import functools
 import math
 from datetime import datetime
@@ -124,6 +125,14 @@ class Axis:
         other.spacing = self.spacing
         if not self.spacing:
             other.ends = self.ends
+        return other
+
+    def normalized(self) -> "Axis":
+        """The same axis, in the power of two that makes its length about 1."""
+        unit = math.ldexp(1, math.frexp(self.stop - self.start)[1])
+        other = copy.copy(self)
+        other.start, other.stop, other.spacing = self.start / unit, self.stop / unit, self.spacing / unit
+        other.ends = self.ends / unit
         return other
 
     def position(self, x: Array) -> Array:

@@ -27,6 +27,7 @@ from pilr.bases.points import (
 )
 from pilr.equation import dates
 from pilr.equation.statement import RESERVED_AXES, identifier
+from pilr.linalg.matrices import ORDINARY_LENGTH, is_extreme
 
 #: Derivatives, each with a factor that is a number or has one value for each point.
 Terms: TypeAlias = Sequence[tuple[Orders, Any]]
@@ -349,6 +350,14 @@ class OneAxis(Basis):
     @abstractmethod
     def along(self, x: Array, order: int) -> Array | Local:
         """The table of one derivative at the coordinates x."""
+
+    def on_unit_interval(self) -> "OneAxis | None":
+        """The same functions, of a coordinate in which the interval has the length 1; None if that is not known."""
+        return None
+
+    def mean_square_root(self, axis: str | None, order: int) -> Matrix:
+        twin = self.on_unit_interval() if is_extreme(self.length, ORDINARY_LENGTH) else None
+        return twin.mean_square_root(axis, order) if twin else super().mean_square_root(axis, order)
 
     def collocation(self, order: int, tight: bool) -> Array:
         """The default points for an equation of this order."""

@@ -223,7 +223,7 @@ class Grid(Basis):
         """The rows of `mean_square_root` along an axis: the shortest difference, wherever it fits."""
         k = self.axes.index(axis)
         order = min(order, self.shape[k] - 1)
-        along = self.axis[axis]
+        along = self.axis[axis].normalized()  # or a power of its step might overflow
         rule = Rule(order, order + 1, order + 1)
         line = np.arange(along.size - order * (not along.periodic)) + order / 2
         if self.mask is None:  # every line along the axis has the same rows
@@ -235,8 +235,9 @@ class Grid(Basis):
         else:
             positions = [line if j == k else np.arange(float(size)) for j, size in enumerate(self.shape)]
             rules = [rule if j == k else Rule(0, 1, 1) for j in range(len(self.shape))]
+            lattice = lattice_of([one.normalized() for one in self.axis.values()], self.mask)
             places = np.stack(np.meshgrid(*positions, indexing="ij"), axis=-1).reshape(-1, len(positions))
-            columns, values, status = stencils(self.lattice, rules, places)
+            columns, values, status = stencils(lattice, rules, places)
             columns = columns[status == windows.CENTRED]
             values = values[status == windows.CENTRED]
         columns = columns.reshape(-1, columns.shape[-1])

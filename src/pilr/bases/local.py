@@ -38,6 +38,9 @@ class BSpline(OneAxis):
             values[:, :-1] += fall * share
         return Local(cell[:, None] + np.arange(self.degree + 1), values, self.size)
 
+    def on_unit_interval(self) -> "BSpline":
+        return BSpline(self.axis, (0, 1), self.size, self.degree)
+
     def resolution(self, axis: str) -> int:
         return self.degree + 1
 

@@ -31,6 +31,10 @@ class Fourier(OneAxis):
         tables.fourier(base * x, on_cos * factors, on_sin * factors, out)
         return out
 
+    def on_unit_interval(self) -> "Fourier":
+        start = self.bounds[0] / self.length
+        return Fourier(self.axis, (start, start + 1), self.modes, self.period / self.length, self.size % 2 == 1)
+
     def resolution(self, axis: str) -> int:
         return math.ceil(4 * self.modes * self.length / self.period) + 16
 
@@ -55,6 +59,10 @@ class Exponential(OneAxis):
     def along(self, x: Array, order: int) -> Array:
         return np.ascontiguousarray((np.exp(np.outer(-self.rates, x)) * (-self.rates[:, None]) ** order).T)
 
+    def on_unit_interval(self) -> "Exponential":
+        start = self.bounds[0] / self.length
+        return Exponential(self.axis, (start, start + 1), self.rates * self.length)
+
     def resolution(self, axis: str) -> int:
         return 2 * self.size + 8 + math.ceil(4 * math.sqrt(np.abs(self.rates).max() * self.length))
 
@@ -69,6 +77,9 @@ class Chebyshev(OneAxis):
         out = np.empty((len(x), self.size))
         tables.chebyshev(2 * (x - self.bounds[0]) / self.length - 1, order, (2 / self.length) ** order, out)
         return out
+
+    def on_unit_interval(self) -> "Chebyshev":
+        return Chebyshev(self.axis, (0, 1), self.size)
 
     def resolution(self, axis: str) -> int:
         return self.size + 1 if self.size < 64 else 2 * self.size  # longer rules are split into panels

@@ -1,6 +1,7 @@
 """An equation as a pointwise function F of atoms, with its partial derivatives, on tapes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -48,6 +49,10 @@ class Form(NamedTuple):
         return self.degree <= 1
 
 
+def _repeated(factor: Expr) -> list[Expr]:
+    return [factor.base] * 2 if factor.is_Pow and factor.exp == 2 else [factor]
+
+
 class _Recorder:
     """Writes expressions to a tape, computing each distinct subexpression once."""
 
@@ -68,6 +73,18 @@ class _Recorder:
     def fold(self, name: str, items: Sequence[Expr], empty: int) -> tuple[int, int]:
         registers = [self.record(item) for item in items or [sympy.Integer(empty)]]
         return functools.reduce(lambda a, b: self.emit(name, a, b), registers)
+
+    def quotient(self, above: Sequence[Expr], below: Sequence[Expr]) -> tuple[int, int]:
+        """It multiplies and divides by turns, so that u^2/K^2 is finite wherever u/K is."""
+        tops, bottoms = (
+            [base for f in sorted(side, key=lambda f: -len(_repeated(f))) for base in _repeated(f)]
+            for side in (above, below)
+        )
+        result = self.fold("multiply", tops[:1], 1)
+        for bottom, top in itertools.zip_longest(bottoms, tops[1:]):
+            result = result if bottom is None else self.emit("divide", result, self.record(bottom))
+            result = result if top is None else self.emit("multiply", result, self.record(top))
+        return result
 
     def record(self, e: Expr) -> tuple[int, int]:
         if e not in self.seen:
@@ -91,10 +108,8 @@ class _Recorder:
         if e.is_Mul or (e.is_Pow and e.exp.is_Number and e.exp < 0):
             factors = sympy.Mul.make_args(e)
             below = [f for f in factors if f.is_Pow and f.exp.is_Number and f.exp < 0]
-            above = self.fold("multiply", [f for f in factors if f not in below], 1)
-            if not below:
-                return above
-            return self.emit("divide", above, self.fold("multiply", [f.base**-f.exp for f in below], 1))
+            above = [f for f in factors if f not in below]
+            return self.quotient(above, [f.base**-f.exp for f in below]) if below else self.fold("multiply", above, 1)
         if not e.is_Pow:
             if type(e) not in _NAMES:
                 raise ValueError(f"an expression simplifies to {type(e).__name__}, which is not supported")

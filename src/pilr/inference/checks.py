@@ -12,6 +12,7 @@ from pilr.discrete.corners import AGREE
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.inference.posterior import Posterior
+from pilr.inference.tuning import SPARE_DIGITS, highest_order
 from pilr.linalg.matrices import dense, row_norms
 from pilr.linalg.route import Route
 from pilr.variety.consistency import is_scheme_error, require_solvable
@@ -91,6 +92,18 @@ def check_constraints(posterior: Posterior, route: Route | None, is_demanded: bo
             raise
         report.warn(f"{error}. They are met in the least-squares sense", AccuracyWarning)
     _check_freedom(posterior)
+
+
+def check_order(posterior: Posterior, route: Route | None) -> None:
+    """Reports an order of smoothness whose differences this grid cannot keep."""
+    order = posterior.hyper.order
+    sound = highest_order(posterior.objective.system.basis, SPARE_DIGITS)
+    if posterior.hyper.xi and order > sound and not (route and route.keeps_differences):
+        report.warn(
+            f"on so fine a grid, smoothness={order} leaves the fit under six digits. Give smoothness={sound}, or a "
+            "coarser grid",
+            AccuracyWarning,
+        )
 
 
 def check_scheme(posterior: Posterior) -> None:

@@ -9,6 +9,7 @@ from pilr.equation import syntax
 from pilr.equation.form import compile_form
 from pilr.equation.scope import scope_of
 from pilr.inference.posterior import Posterior
+from pilr.linalg.matrices import norm
 
 
 def derived(posterior: Posterior, text: str) -> tuple[float, float]:
@@ -36,4 +37,4 @@ def derived(posterior: Posterior, text: str) -> tuple[float, float]:
     root = posterior.theta_root[[system.unknowns.slices[form.known[j].name].start for j in form.unknown]]
     root, slopes = root[slopes != 0], slopes[slopes != 0]
     is_finite = np.isfinite(root).all() and np.isfinite(slopes).all()
-    return value, float(np.linalg.norm(slopes @ root)) if is_finite else math.inf
+    return value, norm(slopes @ root) if is_finite else math.inf

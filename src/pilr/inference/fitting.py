@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pilr import report
 from pilr.discrete.modes import mode_counts
 from pilr.discrete.system import System
@@ -24,7 +22,8 @@ from pilr.inference.truncation import Ladder, Rung, Verdict
 from pilr.inference.tuning import Candidates, Scored, Tuner
 from pilr.inference.turns import TURNS, Turn, stands_still, takes_turns
 from pilr.inference.twins import twin_of
-from pilr.inference.units import Units, natural_units
+from pilr.inference.units import units_of
+from pilr.linalg.matrices import norm
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
 
@@ -52,13 +51,14 @@ BETTER = 1e-4
 
 
 class Settings(NamedTuple):
-    """The estimator's arguments of these names, checked."""
+    """The estimator's arguments of these names, checked; and whether the user gave a finite nu."""
 
     solver: str = "auto"
     max_iter: int | None = None
     tol: float | None = None
     options: dict[str, Any] | None = None
     radius: float | None = None
+    keeps_nu: bool = False
 
 
 class Fit(NamedTuple):
@@ -137,7 +137,7 @@ class Fitter:
         tick: Callable[[], object] = lambda: None,
     ) -> "Fitter":
         """`uses` is how many candidates there will be."""
-        units = natural_units(system, measurements) if natural else Units()
+        units = units_of(system, measurements, natural, settings.keeps_nu)
         family = "auto" if settings.solver == "adam" else settings.solver
         return cls(Objective(system, measurements, units, family, uses), settings, natural, tick)
 
@@ -221,9 +221,7 @@ class Fitter:
             before = estimate
             rough = _lowered(hyper, objective, before) if is_marginal else hyper  # or the norm would drag the unknowns
             estimate = self.given(rough, objective, before, tol=ROUGH_TOLERANCE).posterior.estimate
-            if np.linalg.norm(estimate.w - before.w) < SMALL_MOVE * np.linalg.norm(
-                units.stretch(units.to_v(estimate.w))
-            ):
+            if norm(estimate.w - before.w) < SMALL_MOVE * norm(units.stretch(units.to_v(estimate.w))):
                 candidates = candidates._replace(orders=[hyper.order])
             previous = hyper
             hyper = self._likeliest(self._linearize(objective, estimate), candidates, estimate, hyper)

@@ -16,7 +16,7 @@ from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.inference.measurements import LEAST_READINGS, Measurement
 from pilr.inference.units import Units
-from pilr.linalg.matrices import csr, magnitudes, roughness, scaled
+from pilr.linalg.matrices import csr, magnitudes, norm, roughness, scaled
 from pilr.linalg.route import Itinerary
 from pilr.linalg.solver import RoutedFactor, Solver
 
@@ -138,9 +138,13 @@ class Objective:
         return self.measurements[first].summary.size / self.units.reading_scale(first)
 
     def errors(self, estimate: Estimate) -> Array:
-        """Each measurement's part of the mean squared error, in the user's units."""
-        unknowns = self.system.unknowns
-        return np.array([np.sum(m.residuals(unknowns, estimate.w, estimate.theta) ** 2) for m in self.measurements])
+        """Each measurement's part of the mean squared error, weighted."""
+        parts = (m.residuals(self.system.unknowns, estimate.w, estimate.theta) for m in self.measurements)
+        return np.array([np.sum((self.units.weight(k) * part) ** 2) for k, part in enumerate(parts)])
+
+    @property
+    def weights(self) -> Array:
+        return np.array([self.units.weight(k) for k in range(len(self.measurements))])
 
     def _size_of(self, k: int, w: Array) -> float:
         """How much the quantity of a measurement varies. A few readings do not tell, but the fitted field does."""
@@ -151,7 +155,9 @@ class Objective:
         values = w.reshape(self.system.fields, -1)[measurement.field]
         values = values if basis.is_local else as_matrix(basis.table(basis.quadrature()[0], {})) @ values
         balanced = self.size * self.units.reading_scale(k)
-        return max(float(values.std()), measurement.summary.spread, LEAST_SIZE * balanced)
+        return max(
+            norm(values - values.mean()) / math.sqrt(len(values)), measurement.summary.spread, LEAST_SIZE * balanced
+        )
 
     def noise(self, estimate: Estimate, freedoms: Array) -> Array:
         """For each measurement, the standard deviation of a reading of average weight; NaN if it has none.
@@ -163,12 +169,12 @@ class Objective:
         with np.errstate(all="ignore"):
             squares = self.errors(estimate) / shares * counts
         if not (borrows := (left < OWN_FREEDOM) & (counts > 0)).any():
-            return np.sqrt(squares / left)
+            return np.sqrt(squares / left) / self.weights
         lends = left >= OWN_FREEDOM if left.max() >= OWN_FREEDOM else borrows
-        sizes = np.array([self._size_of(k, estimate.w) for k in range(len(counts))])
+        sizes = self.weights * [self._size_of(k, estimate.w) for k in range(len(counts))]
         relative = np.sum((squares / sizes / sizes)[lends]) / left[lends].sum()
         borrowed = np.maximum(OWN_FREEDOM - left, 0)
-        return np.sqrt((squares + borrowed * relative * sizes * sizes) / (left + borrowed))
+        return np.sqrt((squares + borrowed * relative * sizes * sizes) / (left + borrowed)) / self.weights
 
     def trusting(self, noise: Array, tolerance: float) -> Units | None:
         """Units that weigh each measurement by this noise; None if the present ones do, to within the share."""
@@ -187,9 +193,8 @@ class Objective:
         if self.has_linear_data:
             return float(np.sum((self._fixed_rows.design @ v - self._fixed_rows.y) ** 2))
         w = self.units.to_w(v)
-        weights = np.array([self.units.weight(k) for k in range(len(self.measurements))])
         errors = self.errors(Estimate(w, theta, np.empty(0)))
-        return float(errors @ weights**2 + self.ridge * (w @ w)) + self.prior_misfit(theta)
+        return float(errors.sum() + (self.ridge and self.ridge * (w @ w))) + self.prior_misfit(theta)
 
     def roughness(self, v: Array, order: int) -> float:
         """|Lv|^2."""
@@ -264,7 +269,8 @@ class Linearization:
         self.w = w
         self.data = data
         self.term_weights = term_weights
-        self.penalty = SystemPenalty(system, 0, w, term_weights, objective.units.field_scales, objective.modes)
+        units = objective.units
+        self.penalty = SystemPenalty(system, 0, w, units.on_terms(term_weights), units.field_scales, objective.modes)
         self._solvers: dict[int, Solver] = {}
         self._weighted: Linearization | None = None
         #: An order whose solver is worth its room.

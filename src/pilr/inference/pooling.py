@@ -11,7 +11,7 @@ from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.noise import Adaptive
 from pilr.inference.objective import NONE_LEFT, Estimate, Objective
 from pilr.inference.turns import row_noise
-from pilr.inference.units import Units, natural_units
+from pilr.inference.units import units_of
 
 
 def rows_by_run(run: Array) -> list[Array]:
@@ -24,10 +24,16 @@ class Pool:
     readings alone, so it is `gains` squared times its part of the whole."""
 
     def __init__(
-        self, systems: Sequence[System], columns: Sequence[Column], readings: Readings, run: Array, is_natural: bool
+        self,
+        systems: Sequence[System],
+        columns: Sequence[Column],
+        readings: Readings,
+        run: Array,
+        is_natural: bool,
+        keeps_nu: bool,
     ) -> None:
         pooled = measurements_of(systems[0], columns, readings, run)
-        units = natural_units(systems[0], pooled) if is_natural else Units()
+        units = units_of(systems[0], pooled, is_natural, keeps_nu)
         self.whole = Objective(systems[0], pooled, units)
         self.is_natural = is_natural
         self.noises = [one.noise for one in pooled]
@@ -72,12 +78,11 @@ class Pool:
         """Sets the `noise` of each column and the `variance` of a row. The columns share the degrees of freedom by
         their numbers of readings; those are returned."""
         counts, shares = np.array([(one.summary.n, one.summary.share) for one in self.whole.measurements]).T
-        errors = sum(one.errors(at) / gain**2 for one, at, gain in zip(objectives, estimates, self.gains))
+        errors = self.gains**-2 @ [one.errors(at) for one, at in zip(objectives, estimates)]
         left = counts.sum() - freedom
-        weights = np.array([self.units.weight(k) for k in range(len(counts))])
         with np.errstate(all="ignore"):
-            self.variance = float(errors @ weights**2 / left) if left > NONE_LEFT else math.nan
-            self.noise = np.sqrt(errors / shares * counts.sum() / left)
+            self.variance = float(errors.sum() / left) if left > NONE_LEFT else math.nan
+            self.noise = np.sqrt(errors / shares * counts.sum() / left) / objectives[0].weights
         return freedom * counts / counts.sum()
 
     @property

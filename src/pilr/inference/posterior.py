@@ -16,7 +16,7 @@ from pilr.inference import unknowns
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.residuals import Correlation, correlations
 from pilr.linalg.contract import Factor, Resolution
-from pilr.linalg.matrices import csr, reciprocal, row_norms, scaled
+from pilr.linalg.matrices import csr, is_extreme, reciprocal, row_norms, scaled
 
 #: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
 #: data narrow it by less than this factor.
@@ -187,11 +187,14 @@ class Posterior:
     def spread(self, rows: Matrix, slopes: Array) -> Array:
         """The standard deviation of rows @ w + slopes @ theta."""
         scales = self.objective.units.per_coefficient(rows.shape[1])
-        variances = self._variances(scaled(csr(rows) if sp.issparse(rows) else rows, None, scales), slopes.T)
+        rows = scaled(csr(rows) if sp.issparse(rows) else rows, None, scales)
+        sizes = row_norms(rows)
+        sizes = np.where(is_extreme(sizes), sizes, 1)
+        variances = self._variances(scaled(rows, 1 / sizes), slopes.T / sizes)
         if len(self.estimate.theta):
             variances[(slopes[:, np.isinf(self.theta_root).any(axis=1)] != 0).any(axis=1)] = np.inf
         with np.errstate(invalid="ignore"):
-            std = np.sqrt(variances * (self.variance if self.variance >= 0 else math.inf))
+            std = sizes * np.sqrt(variances * (self.variance if self.variance >= 0 else math.inf))
         return np.nan_to_num(std, nan=np.inf, posinf=np.inf)
 
     @functools.cached_property

@@ -9,7 +9,7 @@ from pilr.inference.objective import Estimate, Objective
 from pilr.inference.search import Search, Shot
 from pilr.inference.starts import approach
 from pilr.inference.twins import Twin, twin_of
-from pilr.inference.units import natural_units
+from pilr.inference.units import units_of
 from pilr.variety.trajectories import trajectories_of
 
 #: Trajectories in the plane are sought on levels of these many nodes in turn, until one is trusted.
@@ -37,7 +37,7 @@ class Starter:
     def _in_natural_units(self) -> Objective:
         objective = self.objective
         if self._natural is None:
-            self._natural = objective.changed(units=natural_units(objective.system, objective.measurements))
+            self._natural = objective.changed(units=units_of(objective.system, objective.measurements, True))
         return self._natural
 
     def _curve_factor(self) -> float:

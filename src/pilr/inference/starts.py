@@ -13,6 +13,7 @@ from pilr.inference.gauss_newton import GaussNewton
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.residuals import WHITE, highest_score
 from pilr.inference.units import term_weights
+from pilr.linalg.matrices import norm
 from pilr.linalg.solver import Solver
 
 #: The order of smoothness of every start. It is the lowest that leaves no kinks.
@@ -64,7 +65,7 @@ def _early(t: Array, y: Array, size: float) -> tuple[float, float, float]:
     if (sign * y).min() > -STRAY * (sign * y).max():
         value = sign * max(sign * value, LEAST_START * size)
     lags = t[:count] - t[:count].mean()
-    slope = float(lags @ y[:count] / (lags @ lags)) if lags.any() else 0.0
+    slope = float(lags / norm(lags) @ y[:count]) / norm(lags) if lags.any() else 0.0
     crossings = np.count_nonzero(np.diff(y > y.mean()))
     return value, slope, max(int(crossings), 1) / (float(np.ptp(t)) or 1.0)
 

@@ -9,6 +9,7 @@ import numpy as np
 from pilr._types import Array
 from pilr.discrete.system import System
 from pilr.inference.measurements import LEAST_READINGS, Measurement
+from pilr.linalg.matrices import ORDINARY_LENGTH, is_extreme, norm, power_of_two, row_norms
 from pilr.variety.sampling import smooth_fields
 
 #: Random fields whose responses are averaged, since a single one may nearly solve the equation.
@@ -17,13 +18,16 @@ PROBES = 3
 DISPLACEMENT = 0.1
 #: A size is fitted to a quantity in this many half steps, which converge for powers under four.
 SIZINGS = 10
+#: Rows within this factor of size 1 can be squared, with room to spare.
+ORDINARY_ROWS = 1e80
 
 
 class Units(NamedTuple):
     """The fit works on v, with w = offset + field_scale * v in each field. None leaves things as they are.
 
     The residuals of each measurement are divided by its reading scale, and count `trust` times over. The priors of
-    the unknowns are weighed by the `row_noise`, which is the standard deviation of such a residual.
+    the unknowns are weighed by the `row_noise`, which is the standard deviation of such a residual. Where squares
+    could overflow, the rows of each equation and condition are multiplied by its term scale.
     """
 
     offset: Array | None = None
@@ -31,6 +35,7 @@ class Units(NamedTuple):
     reading_scales: Array | None = None
     trust: Array | None = None
     row_noise: float = 0.0
+    term_scales: Array | None = None
 
     def per_coefficient(self, size: int) -> Array | None:
         """The field scales, repeated over a w of this size."""
@@ -54,6 +59,12 @@ class Units(NamedTuple):
         """For a grid with another number of nodes. On a grid each field's offset is one constant."""
         return self if self.offset is None else self._replace(offset=np.repeat(self.offset[::before], after))
 
+    def on_terms(self, weights: Array | None) -> Array | None:
+        """The factors on the terms that have these weights."""
+        if self.term_scales is None:
+            return weights
+        return self.term_scales if weights is None else self.term_scales * weights
+
     def reading_scale(self, measurement: int) -> float:
         return 1.0 if self.reading_scales is None else float(self.reading_scales[measurement])
 
@@ -68,17 +79,18 @@ def responses(system: System, w: Array | None) -> Array:
     J = system.matrix(w)
     root = system.weight_root
     owner = system.per_row(np.arange(len(system.terms)))
-    squares = np.zeros((len(system.terms), system.fields))
+    found = np.zeros((len(system.terms), system.fields))
     for field in range(system.fields):
         change = J @ (probes * (np.arange(system.fields) == field)[:, None]).reshape(PROBES, -1).T
         change = change if root is None else root @ change
-        squares[:, field] = np.bincount(owner, np.mean(change**2, axis=1), len(squares))
-    return np.sqrt(squares)
+        found[:, field] = [norm(change[owner == k]) for k in range(len(found))]
+    return found / math.sqrt(PROBES)
 
 
 def term_weights(system: System, units: Units, w: Array | None) -> tuple[Array, float]:
     """Weights that make the terms alike, the first being 1; and the nu at which their misfit counts like the data's."""
-    sizes = np.linalg.norm(responses(system, w) * (1 if units.field_scales is None else units.field_scales), axis=1)
+    sizes = row_norms(responses(system, w) * (1 if units.field_scales is None else units.field_scales))
+    sizes *= 1 if units.term_scales is None else units.term_scales
     sizes[sizes == 0] = sizes.max() or 1.0
     return sizes[0] / sizes, float(sizes[0] ** -2)
 
@@ -107,7 +119,7 @@ def _felt(system: System, measurement: Measurement, sizes: Array, known: Array) 
         w = probe * trial[:, None]
         with np.errstate(all="ignore"):
             J = measurement.term.jacobian(w.ravel())
-            effects = np.array([np.linalg.norm(J @ (w * is_own[:, None]).ravel()) for is_own in np.eye(len(w))])
+            effects = np.array([norm(J @ (w * is_own[:, None]).ravel()) for is_own in np.eye(len(w))])
         is_felt = ~known & (effects > 0) & np.isfinite(effects) & (wanted > 0)
         trial[is_felt] *= np.sqrt(wanted / effects[is_felt])
     # A quantity that saturates, or does not depend on the scale, tells no size.
@@ -121,7 +133,7 @@ def field_sizes(units: Units, size: float, fields: int) -> Array:
     return size * (np.ones(fields) if units.field_scales is None else units.field_scales)
 
 
-def natural_units(system: System, measurements: Sequence[Measurement]) -> Units:
+def _relative_units(system: System, measurements: Sequence[Measurement]) -> Units:
     """Each field is measured from the mean of its readings, in units of their spread, and each other quantity in units
     of its own. A field with very few readings takes its size from the others. Scales are relative to the first
     field's."""
@@ -145,3 +157,32 @@ def natural_units(system: System, measurements: Sequence[Measurement]) -> Units:
     _balance(system, offset, sizes, known)
     readings = np.array([m.summary.size if m.field is None else sizes[m.field] for m in measurements])
     return Units(offset, sizes / sizes[0] if system.fields > 1 else None, readings / sizes[0])
+
+
+def _within_range(system: System, measurements: Sequence[Measurement], units: Units, keeps_nu: bool) -> Units:
+    """The same objective, divided by the square of the readings' size if that is extreme. Unless it `keeps_nu`, terms
+    that are still extreme are brought near 1."""
+    leading = max(range(len(measurements)), key=lambda k: measurements[k].summary.n)
+    size = measurements[leading].summary.size / units.reading_scale(leading)
+    lengths = np.ptp(list(system.basis.domain.values()), axis=1)
+    scales = [size, *([] if units.field_scales is None else units.field_scales)]
+    if not (is_extreme(np.array(scales)).any() or is_extreme(lengths, ORDINARY_LENGTH).any()):
+        return units
+    unit = power_of_two(size)
+    fields = unit * (np.ones(system.fields) if units.field_scales is None else units.field_scales)
+    readings = unit * np.array([units.reading_scale(k) for k in range(len(measurements))])
+    units = units._replace(
+        field_scales=fields, reading_scales=readings, term_scales=np.full(len(system.terms), 1 / unit)
+    )
+    if keeps_nu:
+        return units
+    probe = DISPLACEMENT * smooth_fields(system, 1, np.random.default_rng(1))[0]
+    with np.errstate(all="ignore"):
+        sizes = row_norms(np.nan_to_num(responses(system, units.to_w(probe))) * (fields / unit))
+    return units._replace(term_scales=1 / unit / np.where(is_extreme(sizes, ORDINARY_ROWS), power_of_two(sizes), 1))
+
+
+def units_of(system: System, measurements: Sequence[Measurement], is_natural: bool, keeps_nu: bool = False) -> Units:
+    """Natural ones, or else as good as the user's. A finite nu that the user gave must keep its meaning."""
+    units = _relative_units(system, measurements) if is_natural else Units()
+    return _within_range(system, measurements, units, keeps_nu)

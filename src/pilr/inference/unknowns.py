@@ -16,7 +16,7 @@ from pilr.equation import UnknownField
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.inference.scans import minimize
 from pilr.linalg.contract import Factor
-from pilr.linalg.matrices import DEPENDENT, apply, dense, rooted, row_norms, svd, triangle
+from pilr.linalg.matrices import DEPENDENT, apply, dense, is_extreme, power_of_two, rooted, row_norms, svd, triangle
 
 #: If doubling an unknown moves the rows by under this share of their terms, that is rounding, and it has no effect.
 NO_EFFECT = 1e-13
@@ -92,6 +92,9 @@ def reduce(
     constraints and perhaps in the data."""
     design, y, _ = problem.data
     G, E = _sensitivities(problem, w, extra)
+    sizes = np.hypot(row_norms(G), row_norms(E))
+    units = np.append(np.where(is_extreme(sizes), power_of_two(sizes), 1), 1)[:, None]  # the solves form squares
+    G, E = (G / units[:-1], E / units[:-1]) if (units != 1).any() else (G, E)
     sides = np.vstack([-G, np.zeros(G.shape[1]) if problem.b is None else problem.b])
     prior = problem.solver(hyper.order).prior(hyper.ratio)
     directions = factor.solve(-E, sides[:-1]) if with_data else prior.mean(sides[:-1])
@@ -100,7 +103,7 @@ def reduce(
     misfit[:-1] += E
     count = len(problem.system.theta)
     effects = row_norms(misfit[:count]) / ABSORBED
-    reach = np.maximum(np.abs(problem.system.theta), np.abs(problem.system.unknowns.start))
+    reach = np.maximum(np.abs(problem.system.theta), np.abs(problem.system.unknowns.start)) * units[:count, 0]
     is_absorbed = (effects * math.sqrt(len(v)) < row_norms(directions[:count])) & (
         effects * reach < problem.objective.size
     )
@@ -128,7 +131,11 @@ def reduce(
         size = float(np.linalg.norm(np.vstack(parts)[:, bound]) / np.linalg.norm(violation[bound])) or 1.0
         parts.insert(0, BINDING * size * triangle(violation.T))
     R = triangle(np.vstack(parts))
-    return Reduced(directions, np.pad(R, ((0, len(sides) - len(R)), (0, 0))), G, centre, bool(is_bound))
+    R = np.pad(R, ((0, len(sides) - len(R)), (0, 0)))
+    if (units != 1).any():
+        directions, R, G = directions * units[:-1], R * units.T, G * units[:-1]
+        centre = centre and Centre(centre.v * units, centre.residual * units)
+    return Reduced(directions, R, G, centre, bool(is_bound))
 
 
 def _normalized(R: Array) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from pilr import _checks, _native
 from pilr._threads import get_threads
-from pilr._types import Array, Matrix
+from pilr._types import TINY, Array, Matrix
 from pilr.linalg.limits import WORTH_A_THREAD
 
 #: The kernels index rows and columns with 32-bit integers.
@@ -28,6 +28,11 @@ DEPENDENT = 1e-7
 #: A matrix is tall from this ratio of its sides on. Its QR takes blocks of that many columns.
 TALL = 8
 REFLECTORS = 24
+#: Sizes within this factor of 1 can be multiplied several times over, and those within that one squared.
+ORDINARY = 1e30
+SQUARABLE = 1e145
+#: An axis within this factor of length 1 keeps an eighth derivative, and the square of that, finite.
+ORDINARY_LENGTH = 1e15
 
 
 def checked(A: Any, name: str) -> Matrix:
@@ -92,10 +97,38 @@ def _with_data(A: Matrix, data: Array) -> Matrix:
     return other
 
 
-def row_norms(A: Matrix) -> Array:
+def is_extreme(sizes: Any, limit: float = ORDINARY) -> Any:
+    """Whether these are finite, other than 0, and so far from 1 that a few products could overflow."""
+    return ((limit < sizes) & (sizes < math.inf)) | ((sizes > 0) & (sizes < 1 / limit))
+
+
+def power_of_two(sizes: Any) -> Any:
+    """The one just below each size, by which a division is exact."""
+    return np.ldexp(0.5, np.frexp(sizes)[1])
+
+
+def _sums_of_squares(A: Matrix) -> Array:
     if not sp.issparse(A):
-        return np.sqrt(np.einsum("ij,ij->i", A, A))
-    return np.sqrt(_with_data(A, A.data**2) @ np.ones(A.shape[1]))
+        return np.einsum("ij,ij->i", A, A)
+    with np.errstate(over="ignore"):
+        return _with_data(A, A.data**2) @ np.ones(A.shape[1])
+
+
+def row_norms(A: Matrix) -> Array:
+    """Right even where the squares would overflow or vanish."""
+    norms = np.sqrt(_sums_of_squares(A))
+    if A.size and not (norms.min() > 1 / SQUARABLE and norms.max() < SQUARABLE):
+        doubtful = np.flatnonzero((norms <= 1 / SQUARABLE) | (norms >= SQUARABLE))
+        rows = csr(A)[doubtful] if sp.issparse(A) else A[doubtful]
+        largest = abs(rows).max(axis=1).toarray().ravel() if sp.issparse(A) else np.abs(rows).max(axis=1)
+        units = power_of_two(np.where(is_extreme(largest), np.maximum(largest, TINY), 1))
+        norms[doubtful] = units * np.sqrt(_sums_of_squares(scaled(rows, 1 / units)))
+    return norms
+
+
+def norm(x: Array) -> float:
+    """That of all the entries, which BLAS sums without overflow."""
+    return float(scipy.linalg.blas.dnrm2(np.ravel(x))) if np.size(x) else 0.0
 
 
 def scaled(A: Matrix, rows: Array | None = None, columns: Array | None = None) -> Matrix:

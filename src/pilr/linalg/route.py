@@ -56,6 +56,9 @@ class Route(ABC):
     #: Whether it heeds the penalty's `modes`.
     may_cut = False
 
+    #: Whether high differences over many steps keep their digits.
+    keeps_differences = False
+
     @property
     def meets_rows(self) -> bool:
         """Whether it takes only constraints that can be met, so that nobody need assemble them to check."""

@@ -224,6 +224,7 @@ class PILR(RegressorMixin, BaseEstimator):
             result = OneRun(self.variety, columns, fit.posterior, 0.0 if free.is_classical else free.posterior.hyper.xi)
             self._adopt(result, fit.family, fit.converged, _completed(fit.itinerary, fit.outcome), scores, names)
             _check_converged(fit.outcome)
+            checks.check_order(fit.posterior, fit.itinerary and fit.itinerary.route)
             checks.check_scheme(fit.posterior)
             checks.check_unknowns(fit.posterior, fit.doubts)
             if free.is_relaxed:
@@ -261,6 +262,7 @@ class PILR(RegressorMixin, BaseEstimator):
                 result, itinerary.route.family, outcome.converged, _completed(itinerary, outcome), scores, names
             )
             _check_converged(outcome)
+            checks.check_order(first, itinerary.route)
             check_runs(result, outcome.converged and (request.xi is None or request.nu is None))
 
     def _adopt(

@@ -9,7 +9,7 @@ import numpy as np
 
 from pilr import _checks
 from pilr.inference.fitting import Settings
-from pilr.inference.tuning import Candidates, highest_order
+from pilr.inference.tuning import SPARE_DIGITS, Candidates, highest_order
 from pilr.linalg.solver import FAMILIES
 from pilr.variety import Variety
 
@@ -49,7 +49,8 @@ def candidates_of(model: "PILR") -> Candidates:
             raise ValueError(
                 f"smoothness={max(orders)} would be lost in rounding on this basis; the limit here is {highest}"
             )
-        orders = orders or [order for order in AUTO_ORDERS if order <= highest]
+        sound = highest_order(model.variety.basis, SPARE_DIGITS)
+        orders = orders or [order for order in AUTO_ORDERS if order <= sound]
     return Candidates(xi, nu, orders or [0])
 
 
@@ -75,4 +76,5 @@ def settings_of(model: "PILR", request: Candidates) -> Settings:
         None if model.tol is None else _checks.number(model.tol, "tol", least=LEAST_TOLERANCE),
         model.solver_options,
         None if model.radius is None else _checks.number(model.radius, "radius", least=LEAST_RADIUS, allow_inf=True),
+        not request.is_exact,
     )

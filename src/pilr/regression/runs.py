@@ -63,7 +63,7 @@ def fit_runs(
     if (empty := np.flatnonzero(np.bincount(run, is_read) == 0)).size:
         raise ValueError(f"the run {labels[empty[0]]!r} (row {(run == empty[0]).argmax()}) has no readings; drop it")
     varieties = _varieties(variety, labels, run)
-    pool = Pool([one.system for one in varieties], columns, data, run, candidates.xi is None)
+    pool = Pool([one.system for one in varieties], columns, data, run, candidates.xi is None, not candidates.is_exact)
     joint = Runs(pool, variety.system.unknowns, shared_entries(variety), settings, n_jobs, tick)
     place, outcome, is_classical = joint.fit(candidates)
     members = place.members

@@ -129,6 +129,7 @@ def _one_run(model: PILR, run: OneRun) -> Fields:
             "field_scales": units.field_scales,
             "reading_scales": units.reading_scales,
             "trust": units.trust,
+            "term_scales": units.term_scales,
             "row_noise": units.row_noise,
         },
         "fit": {
@@ -283,10 +284,11 @@ def _read_run(fields: Fields, variety: Variety, model: PILR) -> OneRun:
         "trust": len(measurements),
     }
     arrays: Fields = {name: _optional(fields["units"][name], "its units", size) for name, size in lengths.items()}
-    units = Units(**arrays)
+    term_scales = _optional(fields["units"].get("term_scales"), "its units", len(variety.system.terms))
+    units = Units(**arrays, term_scales=term_scales)
     if any(
         factors is not None and factors.min() <= 0
-        for factors in (units.field_scales, units.reading_scales, units.trust)
+        for factors in (units.field_scales, units.reading_scales, units.trust, term_scales)
     ):
         raise ValueError("its units are not positive")
     units = units._replace(row_noise=_checks.number(fields["units"].get("row_noise", 0), "its noise", 0))

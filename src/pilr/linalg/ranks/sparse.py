@@ -53,7 +53,8 @@ def _leading_blocks(recurrence: Recurrence) -> Matrix:
         for t in (t for t, end in zip(templates, ends) if level in end):
             back = t.shape[1] - 1 - t.level
             kept = (back == 0) | (level <= head)
-            values = t.value * reciprocal(np.sqrt(np.bincount(t.row, t.value**2)))[t.row]
+            values = t.value / (np.abs(t.value).max(initial=0) or 1)
+            values *= reciprocal(np.sqrt(np.bincount(t.row, values**2)))[t.row]
             parts.append((values[kept], rows + t.row[kept], ((slot - back) * width + t.place)[kept]))
             rows += t.shape[0]
     value, row, column = map(np.concatenate, zip(*parts))

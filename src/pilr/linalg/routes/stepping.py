@@ -259,6 +259,7 @@ class SteppedPrior(BasisPrior):
 
 class Stepping(BasisRoute):
     name = "stepping"
+    keeps_differences = True
     family = "reduced"
 
     def suits(self, problem: LeastSquares, need: Need) -> float | str:
