@@ -1,8 +1,12 @@
+import io
 import json
 import os
 import pickle
 import random
+import stat
 import time
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +138,129 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         pilr.save(fitted("weak"), tmp_path / "model.npz")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.fixture(scope="module")
+def small():
+    return fitted("weak")
+
+
+@pytest.fixture
+def umask():
+    before = os.umask(0o027)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize("mode", [None, 0o600, 0o664, 0o444])
+def test_saving_keeps_the_mode_even_while_it_writes(small, tmp_path, monkeypatch, umask, mode):
+    def spy(file, **arrays):
+        seen.append(stat.S_IMODE(os.fstat(file.fileno()).st_mode))
+        savez(file, **arrays)
+
+    path, link, seen, savez = tmp_path / "model.npz", tmp_path / "latest", [], np.savez
+    link.symlink_to(path)
+    if mode:
+        path.touch()
+        path.chmod(mode)
+        os.utime(path, (0, 0))
+    monkeypatch.setattr(np, "savez", spy)
+    pilr.save(small, link)
+    assert [stat.S_IMODE(path.stat().st_mode)] == seen == [mode or 0o640]
+    assert link.is_symlink() and path.stat().st_mtime > 0 and pilr.load(path).xi_ == small.xi_
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_saving_keeps_the_owners_or_gives_the_new_group_nothing(small, tmp_path, monkeypatch, may_chown):
+    def refuse(*arguments):
+        raise PermissionError
+
+    (path := tmp_path / "model.npz").touch()
+    path.chmod(0o664)
+    os.chown(path, 1234, 5678)
+    if not may_chown:
+        monkeypatch.setattr(os, "chown", refuse)
+    pilr.save(small, path)
+    found = path.stat()
+    expected = (1234, 5678, 0o664) if may_chown else (0, os.getegid(), 0o644)
+    assert (found.st_uid, found.st_gid, stat.S_IMODE(found.st_mode)) == expected
+
+
+def test_saving_replaces_only_files(small, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(ValueError, match="a pipe"):
+        pilr.save(small, pipe)
+    with pytest.raises(IsADirectoryError, match="add a file name"):
+        pilr.save(small, tmp_path)
+    assert pipe.is_fifo() and list(tmp_path.iterdir()) == [pipe]
+
+
+def zeros(claimed, held, descr="<f8"):
+    """A .npy whose header claims one number of values, followed by another number of bytes."""
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": (claimed,)})
+    return file.getvalue() + bytes(held)
+
+
+def repacked(path, original, members, method=zipfile.ZIP_DEFLATED, declared=None):
+    with zipfile.ZipFile(original) as old, zipfile.ZipFile(path, "w", method) as new:
+        for name, content in ({name: old.read(name) for name in old.namelist()} | members).items():
+            new.writestr(name, content)
+            if declared and name in members:
+                new.getinfo(name).file_size = declared
+    return path
+
+
+@pytest.fixture
+def little_memory(present):
+    """Fails a test in which `load` takes over 30 MB, which is less than half of each bomb."""
+
+    def load(path):
+        tracemalloc.start()
+        try:
+            return pilr.load(path, {"s": source})
+        finally:
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < 30e6
+
+    pilr.load(present, {"s": source})
+    return load
+
+
+def test_members_that_the_header_does_not_name_are_not_read(present, tmp_path, little_memory):
+    extra = {"extra.npy": zeros(2**23, 2**26), "broken.npy": zeros(10**15, 0), "notes.txt": b"run 7"}
+    model = little_memory(repacked(tmp_path / "model.npz", present, extra))
+    assert np.array_equal(model.coef_, pilr.load(present, {"s": source}).coef_)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("header", (2**26, 2**26, "|u1"), {}, "'header.npy' would inflate to 67108992 bytes"),
+        ("array0", (2**23, 2**26), {}, "'array0.npy' would inflate to 67108992 bytes"),
+        ("array0", (2**23, 2**26), {"declared": 256}, "damaged"),
+        ("array0", (16, 2**26), {"declared": 256}, "damaged.*CRC"),
+        ("array0", (2**23, 16), {}, r"claims float64 of shape \(8388608,\), and holds 16 bytes"),
+        ("array0", (10**15, 0, "|V0"), {}, "not real numbers"),
+        ("array0", (1, 8), {"method": zipfile.ZIP_BZIP2}, "another method than deflate"),
+    ],
+)
+def test_sizes_are_checked_before_inflating(present, tmp_path, little_memory, name, content, options, message):
+    path = repacked(tmp_path / "model.npz", present, {f"{name}.npy": zeros(*content)}, **options)
+    with pytest.raises(ValueError, match=message):
+        little_memory(path)
+
+
+def test_many_members_share_one_allowance(present, tmp_path, little_memory):
+    def name_them(header, _):
+        header["model"]["cv_results"] = [{"$type": "array", "name": f"more{k}"} for k in range(16)]
+
+    more = {f"more{k}.npy": zeros(2**19, 2**22) for k in range(16)}
+    path = repacked(tmp_path / "model.npz", rewritten(tmp_path / "named.npz", name_them, present), more)
+    with pytest.raises(ValueError, match="would inflate"):
+        little_memory(path)
 
 
 @pytest.mark.filterwarnings("ignore")
