@@ -37,9 +37,12 @@ inline Csr checked(const Sparse& sparse) {
     return a;
 }
 
+void find_blas_limiters();
+
 // Runs work(team) without the GIL, and lets Ctrl-C stop it.
 template <class Work>
 auto released(int threads, Work work) {
+    if (threads > 1) find_blas_limiters();
     Team team(std::max(threads, 1), [] {
         py::gil_scoped_acquire gil;
         if (PyErr_CheckSignals()) throw py::error_already_set();

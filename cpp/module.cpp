@@ -315,6 +315,15 @@ void bind_modes(py::module_& m) {
 
 }  // namespace
 
+// Left until a team needs it, because the search for libraries would slow the import.
+void pilr::find_blas_limiters() {
+    if (blas_limiters) return;
+    std::vector<SetThreads> found;
+    for (auto address : py::module_::import("pilr._threads").attr("blas_limiters")())
+        found.push_back(reinterpret_cast<SetThreads>(address.cast<std::uintptr_t>()));
+    if (!blas_limiters) blas_limiters = found;  // Python may have let another thread get here first
+}
+
 PYBIND11_MODULE(_native, m) {
     load_blas();
     m.def("estimate_ranks", estimate_ranks);

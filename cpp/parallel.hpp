@@ -6,6 +6,7 @@
 #include <functional>
 #include <future>
 #include <mutex>
+#include <optional>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -31,6 +32,11 @@ public:
     FlushSubnormals() {}
 #endif
 };
+
+// OpenMP and MKL keep a limit for each thread, and a new thread starts with none. These functions set it. The list is
+// written once, before the first worker starts.
+using SetThreads = void (*)(int);
+inline std::optional<std::vector<SetThreads>> blas_limiters;
 
 class Team {
 public:
@@ -71,10 +77,15 @@ public:
             });
             --busy_;
         };
+        auto help = [&](int worker) {
+            if (blas_limiters)
+                for (SetThreads limit : *blas_limiters) limit(1);
+            drain(worker);
+        };
         std::vector<std::future<void>> others;
         try {
             for (int worker = 1; worker < threads_ && worker < count; ++worker)
-                others.push_back(std::async(std::launch::async, drain, worker));
+                others.push_back(std::async(std::launch::async, help, worker));
         } catch (const std::system_error&) {  // out of threads: those that started share the work
         }
         drain(0);

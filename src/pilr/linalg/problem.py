@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from pilr._threads import blas_threads
+from pilr._threads import blas_work
 from pilr._types import Matrix
 from pilr.linalg.matrices import csr
 from pilr.linalg.penalty import Penalty
@@ -58,8 +58,8 @@ class LeastSquares:
         return latest[1]
 
     def threads(self) -> AbstractContextManager[None]:
-        """The share of the threads that BLAS gets."""
-        return blas_threads(self.size > (THREADED_DENSE if self.is_dense else THREADED_SPARSE))
+        """A seat in BLAS, and the share of the threads that it gets."""
+        return blas_work(self.size > (THREADED_DENSE if self.is_dense else THREADED_SPARSE))
 
     @functools.cached_property
     def span(self) -> int:

@@ -1,6 +1,7 @@
 """`rank` and `null_space`: reading the input, and sending it to the dense or the sparse engine."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from pilr import _checks, report
-from pilr._threads import get_threads, in_chunks
+from pilr._threads import blas_threads, blas_work, get_threads, in_chunks
 from pilr._types import EPS, Array, Matrix, Seed
 from pilr.errors import AmbiguousRankWarning
+from pilr.linalg.limits import LARGE_SQUARE
 from pilr.linalg.matrices import checked, dense
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.ranks.decision import Rank, Rule, default_rule
-from pilr.linalg.ranks.dense import by_svd, dense_null_space, dense_ranks
+from pilr.linalg.ranks.dense import THREADED_SVD, by_svd, dense_null_space, dense_ranks
 from pilr.linalg.ranks.sparse import sparse_null_space, sparse_rank
 
 #: Gives grid coordinates for the columns of sparse matrices, if they have any.
@@ -68,7 +70,9 @@ def _ranks_of_group(group: list[tuple[Matrix, Rule]], method: str, seed: int, pl
         for k in sparse[a:b]:
             found[k] = sparse_rank(*group[k], np.random.default_rng(seed), places())
 
-    in_chunks(work, len(sparse), 1)
+    if sparse:
+        with blas_threads(False):  # the sparse QR has threads of its own
+            in_chunks(work, len(sparse), 1)
     return [found[k] if k in found else by_svd(*group[k]) for k in range(len(group))]
 
 
@@ -133,13 +137,17 @@ def null_space(A: Any, tol: float | None = None) -> Array:
     A, rule = _read(A, tol)
     basis = None
     if sp.issparse(A) and min(A.shape) > SMALL_SPARSE:
-        result = sparse_rank(A, rule, np.random.default_rng(0))
+        with blas_threads(False):
+            result = sparse_rank(A, rule, np.random.default_rng(0))
         if result.method != "svd":
-            basis = sparse_null_space(Penalty(A), A.shape[1] - result.value)
+            nullity = A.shape[1] - result.value
+            with blas_work(A.shape[1] * nullity**2 > LARGE_SQUARE**3):
+                basis = sparse_null_space(Penalty(A), nullity)
             # The projection keeps to the exact kernel, which a large tolerance widens.
             if basis.size and np.linalg.norm(A @ basis, axis=0).max() > RESIDUAL_SLACK * result.tolerance:
                 basis = None
     if basis is None:
-        basis, result = dense_null_space(dense(A), rule, 0)
+        with blas_work(math.prod(A.shape) > THREADED_SVD):
+            basis, result = dense_null_space(dense(A), rule, 0)
     warn_if_ambiguous(result, "the rank of A", "pass a tol that suits the accuracy of its entries")
     return basis

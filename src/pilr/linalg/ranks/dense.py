@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 
 from pilr import _checks, _native
-from pilr._threads import blas_threads, get_threads
+from pilr._threads import blas_threads, blas_work, get_threads
 from pilr._types import TINY, Array
 from pilr.linalg.matrices import svd, triangle
 from pilr.linalg.ranks.decision import Rank, Rule, from_estimates, from_spectrum
@@ -27,7 +27,7 @@ SMALL = 32
 
 
 def by_svd(A: Array, rule: Rule) -> Rank:
-    with blas_threads(A.size > THREADED_SVD):
+    with blas_work(A.size > THREADED_SVD):
         return from_spectrum(scipy.linalg.svdvals(_checks.real_array(A, "A"), check_finite=False), rule)
 
 
