@@ -6,14 +6,39 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INCLUDES = $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 SANITIZE := -Og -g1 -fPIC -pthread -march=native -DPILR_NO_CLONES -D_GLIBCXX_ASSERTIONS -Wno-psabi \
 	-fsanitize=address,undefined -fno-sanitize-recover=all
+LOWEST := $(VENV)-lowest
+BOUNDS := $(abspath $(LOWEST))/bounds.txt
+TRIAL := PATH="$$trial/bin" PYTHONPATH= "$$trial/bin/python"
 
-.PHONY: demo test lint calibration bench sanitize fuzz
+.PHONY: demo test test-lowest wheel lint calibration bench sanitize fuzz
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/built $(VENV)/with-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
+# The same tests in a second environment, where each `>=` of pyproject.toml is `==`, the build's own included.
+# Old Matplotlib uses names that pyparsing 3.3 deprecates, and warnings are errors.
+test-lowest:
+	mkdir -p "$(LOWEST)"
+	$(PYTHON) -c "import tomllib; file = tomllib.load(open('pyproject.toml', 'rb')); project = file['project']; \
+		lists = file['build-system']['requires'], project['dependencies'], *project['optional-dependencies'].values(); \
+		print(*sorted({r.replace('>=', '==') for r in sum(lists, []) if '>=' in r}), 'pyparsing<3.3', sep='\n')" > "$(BOUNDS)"
+	PIP_CONSTRAINT="$(BOUNDS)" PIP_BUILD_CONSTRAINT="$(BOUNDS)" $(MAKE) test VENV="$(LOWEST)"
+
+# Leaves the sdist, and the repaired wheel built from it, in dist/. The wheel is then tried as a user would: outside the
+# checkout, in an empty environment that is all of the PATH, and so without a compiler.
+wheel: $(VENV)/with-wheel
+	rm -rf build/wheel dist
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
+	trial=$$(mktemp -d) && trap 'rm -rf "$$trial"' EXIT && $(PYTHON) -m venv "$$trial" && \
+		awk '/^```/ && inside {exit} inside; /^```python/ {inside = 1}' README.md > "$$trial/example.py" && \
+		test -s "$$trial/example.py" && cd "$$trial" && \
+		$(TRIAL) -m pip install --quiet --disable-pip-version-check --only-binary :all: "$(CURDIR)"/dist/*.whl && \
+		$(TRIAL) -W error example.py
 
 lint: $(VENV)/built $(VENV)/with-lint
 	$(BIN)/ruff check .
