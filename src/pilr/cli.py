@@ -25,6 +25,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _show(text: str) -> None:
+    try:
+        print(text)
+    except UnicodeEncodeError:  # a narrow encoding must not cost the results of a long run
+        print(text.replace(" ± ", "+/-"))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
@@ -35,9 +42,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name in EXPERIMENTS if arguments.name == "all" else [arguments.name]:
             rows = run(EXPERIMENTS[name], arguments.seeds, arguments.jobs, name)
-            print(
-                f"\n{name}: mean squared error against noisy (and clean) targets, {arguments.seeds} "
-                f"seeds\n\n{report.table(rows)}"
+            _show(
+                f"\n{name}: mean squared error ± its standard deviation over {arguments.seeds} seeds, against noisy "
+                f"(and clean) targets\n\n{report.table(rows)}"
             )
             if warned := sorted({kind for row in rows for kind in row["warnings"]}):
                 print(f"\nSome fits gave {' or '.join(warned)}; {name}.json lists the settings.", flush=True)

@@ -65,6 +65,8 @@ def _trial(cell: Cell, seed: int) -> dict[str, Any]:
     }
     if dict(cell.arguments).get("holds_solution") is False:
         found["approximation"] = float(np.mean((PILR(variety, xi=0, nu=0).fit(X, clean).predict(X) - clean) ** 2))
+        found["default_square"] = float(np.mean(models["default"].predict(X) ** 2))  # its size, beside clean_square
+        found["clean_square"] = float(np.mean(clean**2))
     sizes = {"d": variety.n_coefficients, "d_V": variety.dimension().value} if seed == 0 else {}
     return {"errors": found, "sizes": sizes, "warnings": {warning.category.__name__ for warning in caught}}
 

@@ -12,20 +12,34 @@ from pilr.paper.protocol import METHODS, fits
 LABELS = {"ridge": "ridge", "paper": "paper's protocol", "default": "pilr's default"}
 
 
+def _printed(row: dict[str, Any], key: str) -> str:
+    values = (row[f"printed_{key}"], row.get(f"printed_{key}_std"))
+    return " ± ".join(f"{value:g}" for value in values if value is not None)
+
+
+def _measured(errors: list[float]) -> str:
+    """The mean and the sample standard deviation, which one seed does not have."""
+    return f"{np.mean(errors):.3g}" + (f" ± {np.std(errors, ddof=1):.2g}" if len(errors) > 1 else "")
+
+
+def _entries(row: dict[str, Any]) -> dict[str, str]:
+    return {
+        "problem": row["group"].split(",")[0],
+        **{key: str(row[key]) for key in ("n", "d", "d_V")},
+        "printed d_V": _printed(row, "dimension"),
+        "printed ridge": _printed(row, "ridge"),
+        "printed PILR": _printed(row, "pilr"),
+        **{LABELS[m]: f"{_measured(row[f'{m}_noisy'])} ({np.mean(row[f'{m}_clean']):.2g})" for m in METHODS},
+        "printed approximation": _printed(row, "approximation"),
+        "approximation": _measured(row["approximation"]) if "approximation" in row else "",
+    }
+
+
 def table(rows: list[dict[str, Any]]) -> str:
-    """Markdown. Our errors are means over the seeds, against noisy targets and then, in brackets, clean ones."""
-
-    def shown(value: float | None) -> str:
-        return "" if value is None else f"{value:g}"
-
-    lines = [["problem", "n", "d", "d_V", "printed d_V", "printed ridge", "printed PILR", *LABELS.values()]]
-    for row in rows:
-        printed = [shown(row[f"printed_{key}"]) for key in ("dimension", "ridge", "pilr")]
-        ours = [f"{np.mean(row[f'{m}_noisy']):.3g} ({np.mean(row[f'{m}_clean']):.2g})" for m in METHODS]
-        lines.append([row["group"].split(",")[0], *(str(row[key]) for key in ("n", "d", "d_V")), *printed, *ours])
-    if "approximation" in rows[0]:
-        for line, text in zip(lines, ["approximation", *(f"{np.mean(row['approximation']):.3g}" for row in rows)]):
-            line.append(text)
+    """Markdown, without empty columns. Our errors are the mean ± the standard deviation over the seeds against noisy
+    targets, and then, in brackets, the mean against clean ones."""
+    entries = [_entries(row) for row in rows]
+    lines = [list(entries[0]), *(list(entry.values()) for entry in entries)]
     columns = [column for column in zip(*lines) if any(column[1:])]
     padded = [[text.ljust(max(map(len, column))) for text in (column[0], "", *column[1:])] for column in columns]
     return "\n".join(
@@ -56,9 +70,8 @@ def pictures(name: str, rows: list[dict[str, Any]], folder: Path) -> None:
     key = "d_V" if any(row["dropped"] for row in rows) else "d"
     for group, ax in zip(groups, figure.subplots(len(groups) // across, across, squeeze=False).flat):
         own = [row for row in rows if row["group"] == group]
-        plot.errors(
-            [row[key] for row in own], {LABELS[m]: [row[f"{m}_clean"] for row in own] for m in METHODS}, key, ax
-        )
+        series = {LABELS[m]: [row[f"{m}_clean"] for row in own] for m in METHODS}
+        plot.errors([row[key] for row in own], series, key, ax, band="std")
         ax.set(title=group, ylabel="error against the clean field")
         ax.get_legend().remove()
     figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize="small")

@@ -37,8 +37,13 @@ def singular_values(subject: Any, ax: Any = None, around: int = 20) -> Any:
     return ax
 
 
-def errors(x: Any, series: Mapping[str, Any], xlabel: str = "d", ax: Any = None) -> Any:
-    """Error against d, n or d_V. Each series has shape (len(x),), or (len(x), repeats) for a mean and its range."""
+def errors(x: Any, series: Mapping[str, Any], xlabel: str = "d", ax: Any = None, band: str = "range") -> Any:
+    """Error against d, n or d_V. Each series has shape (len(x),), or (len(x), repeats) for a mean and a band.
+
+    The band is the "range" of the repeats, or with "std" one standard deviation either way, cut at that range so that
+    a logarithmic axis can show it.
+    """
+    _checks.choice(band, "band", ("range", "std"))
     x = _checks.real_array(x, "x")
     ax = one_axes(ax)
     for label, values in series.items():
@@ -48,8 +53,12 @@ def errors(x: Any, series: Mapping[str, Any], xlabel: str = "d", ax: Any = None)
                 f"{label!r} has shape {values.shape}; give it one row for each of the {len(x)} values of x"
             )
         values = values.reshape(len(x), -1)
-        (line,) = ax.plot(x, values.mean(axis=1), "o-", label=label, markersize=4)
-        ax.fill_between(x, values.min(axis=1), values.max(axis=1), color=line.get_color(), alpha=0.15, linewidth=0)
+        mean, low, high = values.mean(axis=1), values.min(axis=1), values.max(axis=1)
+        if band == "std" and values.shape[1] > 1:
+            deviation = values.std(axis=1, ddof=1)
+            low, high = np.maximum(low, mean - deviation), np.minimum(high, mean + deviation)
+        (line,) = ax.plot(x, mean, "o-", label=label, markersize=4)
+        ax.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     ax.set(
         xlabel=xlabel,
         ylabel="mean squared error",
