@@ -7,6 +7,8 @@ if ! dpkg -s libsuitesparse-dev libopenblas0-pthread >/dev/null 2>&1; then
         echo "For CHOLMOD and SuiteSparseQR, run: sudo apt-get install libsuitesparse-dev libopenblas0-pthread"
 fi
 $pip casadi || echo "Skipping CasADi."
+$pip pyamg || echo "Skipping PyAMG."
+$pip findiff || echo "Skipping findiff."
 $pip jax 'scipy>=1.16' || echo "Skipping JAX."
 $pip sparseqr 'scikit-sparse<0.5' || echo "Skipping CHOLMOD and SuiteSparseQR, which did not build."
 if "$1" -c 'import torch' 2>/dev/null; then

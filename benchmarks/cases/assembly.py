@@ -96,7 +96,7 @@ for size in (100, 8020, 1e6, 1e7):
         residual,
         *shape,
         peers=["NumPy", "findiff"],
-        target=6 if size == 1e7 else None,
+        target=10 if size == 1e7 else None,
         traffic=16 * K,
     )
 add("assembly", "fourth-order Laplace matrix", 250000, laplace_matrix, 500, peers=["findiff"], traffic=112 * 250000)
@@ -108,6 +108,6 @@ add(
     25000,
     25,
     peers=["NumPy"],
-    target=4,
+    target=8,
     traffic=8 * 25000 * 101,
 )

@@ -84,9 +84,21 @@ def burgers_sample(n):
     return Work(runs, lambda found: float(np.abs(stepped_burgers(n).residual(found["pilr"])).max()))
 
 
-def repeated_rows(n_t, n_x):
+def redundant(D, kind):
+    """One more row for every seventh. A sum takes its neighbour in the level and the row a level later."""
+    rows, rng = np.arange(0, D.shape[0], 7), np.random.default_rng(0)
+    if kind == "repeated rows":
+        return D[rows]
+    if kind == "multiples of rows":
+        return sp.diags_array(rng.uniform(0.5, 2, len(rows)) * rng.choice([-1, 1], len(rows))) @ D[rows]
+    level = D.shape[1] - D.shape[0]
+    rows = rows[rows + level < D.shape[0]]
+    return D[rows] + D[rows + 1] + D[rows + level]
+
+
+def repeated_rows(n_t, n_x, kind):
     D = heat(n_t, n_x).variety.matrix()
-    A = sp.vstack([D, D[::7]], format="csr")
+    A = sp.vstack([D, redundant(D, kind)], format="csr")
     listed = sp.coo_matrix(A)
     # SuiteSparseQR overestimates this rank, so only ours is checked.
     return Work(
@@ -118,7 +130,7 @@ for n in (100, 1000, 4000, 10000):
         n,
         n - 20,
         peers=peers,
-        target=3 if n == 4000 else None,
+        target={1000: 2.5, 4000: 3}.get(n),
         flops=4 / 3 * n**3,
     )
 add("rank", "rank 100, square", 4000, dense, 4000, 4000, 100, peers=["geqp3"], target=20, flops=4 * 100 * 4000**2)
@@ -148,8 +160,16 @@ for size, shape in HEAT_SIZES.items():
         target=10 if size == 8020 else None,
     )
 add("rank", "implicit heat dimension", 101694, implicit_dimension, 101, 997, peers=["SuiteSparseQR"], target=10)
-add(
-    "rank", "rank of heat with repeated rows", 1e5, repeated_rows, *HEAT_SIZES[1e5], peers=["SuiteSparseQR"], target=1.5
-)
+for kind in ("repeated rows", "multiples of rows", "sums of rows"):
+    add(
+        "rank",
+        f"rank of heat with {kind}",
+        1e5,
+        repeated_rows,
+        *HEAT_SIZES[1e5],
+        kind,
+        peers=["SuiteSparseQR"],
+        target=3,
+    )
 add("rank", "implicit Burgers dimension", 40200, burgers_dimension, 200)
 add("rank", "implicit Burgers sample", 40200, burgers_sample, 200)

@@ -15,6 +15,7 @@ NEEDS = {
     "SuiteSparseQR": "sparseqr",
     "findiff": "findiff",
     "JAX": "jax",
+    "PyAMG": "pyamg",
     "PyTorch": "torch",
     "pikernel": "pikernel",
 }
@@ -68,10 +69,8 @@ def data_file(name):
 def disagreement(results):
     """The largest relative difference between pilr's answer and a peer's."""
     ours = results["pilr"] if sp.issparse(results["pilr"]) else np.asarray(results["pilr"], float)
-    return max(
-        (float(abs(theirs - ours).max() / abs(ours).max()) for name, theirs in results.items() if name != "pilr"),
-        default=0.0,
-    )
+    gaps = [abs(theirs - ours).max() / abs(ours).max() for name, theirs in results.items() if name != "pilr"]
+    return float(np.max(gaps, initial=0))  # unlike Python's max, it keeps a NaN
 
 
 def equal_to(expected):

@@ -1,5 +1,7 @@
-"""Linear fits. pilr starts from a new Variety; a peer is given D and Phi, and forms the normal matrix."""
+"""Linear fits. pilr starts from a new Variety. A general peer is given D and Phi, and forms the normal matrix; one that
+uses the structure is given Phi and the matrices of the steps."""
 
+import functools
 import math
 
 import numpy as np
@@ -9,6 +11,7 @@ import scipy.sparse.linalg
 
 from pilr import PILR, Axis, Chebyshev, Condition, Equation, Fourier, Grid, Variety, gallery, linalg
 
+from . import elliptic_peers, fourier_peer, stepping_peers
 from .registry import HEAT_SIZES, Work, add, disagreement, heat
 
 CHOLMOD = ("CHOLMOD",)
@@ -32,12 +35,51 @@ def normal_parts(D, Phi):
     return (sp.csc_matrix(Phi.T @ Phi / Phi.shape[0]), sp.csc_matrix(D.T @ D), sp.identity(D.shape[1], format="csc"))
 
 
-def fit(make, nu_over_xi, n=200, with_peer=True):
-    """The peers cannot take a large nu, so they solve at nu = xi, which costs them the same. Their answers are checked
-    against ours at that nu, and ours at a large nu against another route."""
+def by_levels(variety, D, Phi, y, xi, nu, is_steady=True):
+    """The peers that know of levels. `is_steady` says that every step has the same matrix."""
+    levels, *shape = variety.basis.shape
+    fields, width = len(variety.fields), variety.n_coefficients // levels
+    is_explicit = variety.basis.axis["t"].scheme == "forward"
+    if fields > 1:  # a level holds all its fields
+        order = np.arange(levels * width).reshape(fields, levels, -1).swapaxes(0, 1).ravel()
+        D, Phi = D[:, order], Phi[:, order]
+    scheme = stepping_peers.scheme_of(D, width, levels)
+    explicit = stepping_peers.explicit_of(D, width, levels, is_steady) if is_explicit else None
+
+    def initial_values():
+        if is_steady:
+            return stepping_peers.in_initial_values(scheme, Phi, y, xi)
+        return stepping_peers.in_stepped_basis(explicit, Phi, y, xi)
+
+    def kalman():
+        if is_explicit:
+            return stepping_peers.kalman(explicit, Phi, y, xi, nu)
+        return stepping_peers.information_smoother(scheme, Phi, y, xi, nu)
+
+    def by_field(run):
+        return lambda: run().reshape(levels, fields, -1).swapaxes(0, 1).ravel()
+
+    return {
+        "initial values": by_field(initial_values),
+        "Kalman": by_field(kalman),
+        "FFT": lambda: fourier_peer.fit(scheme, shape, Phi, y, xi, nu),
+    }
+
+
+def by_boundary(variety, D, Phi, y, xi, nu):
+    """The peers that know that a harmonic function follows from its boundary."""
+    run = functools.partial(elliptic_peers.laplace_fit, variety.basis.shape[0], D, Phi, y, xi, nu)
+    return {"FFT": lambda: run(has_multigrid=False), "PyAMG": lambda: run(has_multigrid=True)}
+
+
+def fit(make, nu_over_xi, n=200, structured=by_levels):
+    """The general peers cannot take a large nu, so they solve at nu = xi, which costs them the same, and are checked
+    against our fit at that nu. The `structured` peers solve the very problem that pilr does."""
     variety = make()
     (X, y), xi = observe(variety, n), 0.01 / variety.n_coefficients
-    D, Phi = (variety.matrix(), variety.design(X)) if with_peer else (None, None)
+    Phi = variety.design(X)
+    D = variety.matrix()
+    knowing = structured(variety, D, Phi, y.T.ravel(), xi, xi * nu_over_xi) if structured else {}
 
     def normal_equations():
         data, constraints, identity = normal_parts(D, Phi)
@@ -56,36 +98,30 @@ def fit(make, nu_over_xi, n=200, with_peer=True):
         band[lower.row - lower.col, lower.col] = lower.data
         return scipy.linalg.solveh_banded(band, gradient, overwrite_ab=True, lower=True, check_finite=False)
 
-    def ours(ratio=nu_over_xi, solver="auto"):
-        return PILR(make(), xi=xi, nu=xi * ratio, solver=solver).fit(X, y)
+    def ours(ratio=nu_over_xi):
+        return PILR(make(), xi=xi, nu=xi * ratio).fit(X, y)
 
     def check(results):
-        model, errors = results["pilr"], []
-        if len(results) > 1:
-            errors.append(disagreement(results | {"pilr": (model if nu_over_xi == 1 else ours(1)).coef_}))
-        if len(w := model.coef_) > 1.1e6:  # too large for another route, so the gradient must vanish along solutions
-            errors.append(stationarity(variety, X, y, xi, xi * nu_over_xi, w))
-        elif nu_over_xi > 1 or len(results) == 1:
-            other = ours(solver="frontal")
-            assert other.solver_ != model.solver_
-            errors.append(disagreement({"pilr": w, "other": other.coef_}))
-        return max(errors)
+        w = results["pilr"].coef_
+        errors = [disagreement({name: results[name] for name in knowing if name in results} | {"pilr": w})]
+        if general := {name: results[name] for name in BOTH if name in results}:
+            errors.append(disagreement(general | {"pilr": w if nu_over_xi == 1 else ours(1).coef_}))
+        return float(np.max(errors))
 
-    return Work({"pilr": ours, "CHOLMOD": cholmod, "pbsv": pbsv}, check)
+    return Work({"pilr": ours, "CHOLMOD": cholmod, "pbsv": pbsv} | knowing, check)
 
 
-def stationarity(variety, X, y, xi, nu, w):
-    """The slope of the objective along a simulated solution, which leaves the residual as it is, beside the slope of
-    the misfit at zero; and if nu is infinite, the residual beside its terms."""
-    along, Phi = variety.simulate(lambda x: np.exp(np.sin(math.pi * x))), variety.design(X)
-    slope = ((Phi @ w - y[:, 0]) @ (Phi @ along) / len(y) + xi * w @ along) / (y[:, 0] @ (Phi @ along) / len(y))
-    violation = np.abs(variety.residual(w)).max() / np.abs(variety.residual(np.cos(np.arange(len(w))))).max()
-    return float(max(abs(slope), violation * (nu == math.inf)))
+#: The coefficient of heat, by the name of its case.
+COEFFICIENTS = {
+    "heat": 1.0,
+    "varying heat": lambda x: 0.75 + 0.25 * np.sin(math.pi * x),
+    "time-varying heat": lambda t, x: 0.75 + 0.25 * np.sin(math.pi * (x - 2 * t)),
+}
 
 
-def heat_fit(size, nu_over_xi, varying=False):
-    c = (lambda x: 0.75 + 0.25 * np.sin(math.pi * x)) if varying else 1.0
-    return fit(lambda: heat(*HEAT_SIZES[size], c=c).variety, nu_over_xi, with_peer=size <= 1e6)
+def heat_fit(size, nu_over_xi, kind="heat", n=200):
+    structured = functools.partial(by_levels, is_steady=kind != "time-varying heat")
+    return fit(lambda: heat(*HEAT_SIZES[size], c=COEFFICIENTS[kind]).variety, nu_over_xi, n, structured)
 
 
 def laplace():
@@ -113,7 +149,15 @@ def poisson(size, drift):
     def superlu():
         return scipy.sparse.linalg.splu(A, "MMD_AT_PLUS_A", options={"SymmetricMode": True}).solve(b)
 
-    return Work({"pilr": lambda: make().solve()[inside], "CHOLMOD": cholmod, "SuperLU": superlu}, disagreement)
+    by_rows = A.tocsr()
+    runs = {
+        "pilr": lambda: make().solve()[inside],
+        "CHOLMOD": cholmod,
+        "SuperLU": superlu,
+        "PyAMG": lambda: elliptic_peers.by_multigrid(by_rows, b, is_symmetric=not drift),
+        "FFT": lambda: elliptic_peers.sine_solver(size - 2, drift)(b),
+    }
+    return Work(runs, disagreement)
 
 
 def walls():
@@ -194,7 +238,7 @@ def tuned_grid(make):
         return np.exp(-0.1 * math.pi**2 * X[:, 0]) * np.cos(math.pi * X[:, -1])
 
     y = truth(X) + 0.1 * rng.standard_normal(200)
-    runs = {"pilr": lambda: PILR(make()).fit(X, y), "CHOLMOD": fit(make, 1).runs["CHOLMOD"]}
+    runs = {"pilr": lambda: PILR(make()).fit(X, y), "CHOLMOD": fit(make, 1, structured=None).runs["CHOLMOD"]}
     return Work(runs, lambda results: float(np.mean((results["pilr"].predict(probes) - truth(probes)) ** 2)))
 
 
@@ -254,37 +298,57 @@ def against_pikernel():
     return Work({"pilr": ours, "pikernel": theirs}, check)
 
 
-TARGETS = {("inf", 8020): 5, ("inf", 1e6): 100, ("xi", 8020): 3, ("xi", 1e6): 20}
-for size in (100, 8020, 1e6, 1e7):
-    for name, ratio in (("inf", math.inf), ("xi", 1)):
-        add(
-            "solves",
-            f"heat fit, nu = {name}",
-            size,
-            heat_fit,
-            size,
-            ratio,
-            peers=BOTH * (size <= 1e6),
-            target=TARGETS.get((name, size)),
-            bound=1e-6,
-        )
-for size, target in ((8020, 2), (1e6, 3)):
-    add("solves", "varying heat fit, nu = xi", size, heat_fit, size, 1, True, peers=BOTH, target=target, bound=1e-6)
-    add("solves", "varying heat fit, nu = 1e14 xi", size, heat_fit, size, 1e14, True, peers=BOTH, target=1, bound=1e-6)
+RATIOS = {"inf": math.inf, "xi": 1, "1e14 xi": 1e14}
+#: The peer that steps through the levels, at each nu.
+STEPPING = {"inf": "initial values", "xi": "Kalman", "1e14 xi": "Kalman"}
+
+
+def add_heat(kind, nu, size, peers, n=200, target=None):
+    work = f"{kind} fit, {f'n = {n}, ' * (n != 200)}nu = {nu}"
+    add("solves", work, size, heat_fit, size, RATIOS[nu], kind, n, peers=peers, target=target, bound=1e-6)
+
+
+TARGETS = {("inf", 100): 1, ("xi", 100): 1, ("inf", 8020): 10, ("inf", 1e6): 100, ("xi", 8020): 3, ("xi", 1e6): 20}
+for nu in ("inf", "xi"):
+    for size in (100, 8020, 1e6):
+        add_heat("heat", nu, size, [*BOTH, STEPPING[nu], "FFT"], target=TARGETS[nu, size])
+    add_heat("heat", nu, 1e7, ["initial values"] * (nu == "inf") + ["FFT"])  # a smoother would hold 8 GB
+    for n in (5000, 100_000):
+        add_heat("heat", nu, 8020, [*BOTH, STEPPING[nu], "FFT"], n)
+        add_heat("heat", nu, 1e6, [STEPPING[nu], "FFT"], n)
+    add_heat("time-varying heat", nu, 8020, [*BOTH, STEPPING[nu]])
+    add_heat("time-varying heat", nu, 1e5, [*BOTH, STEPPING[nu]])
+    add_heat("time-varying heat", nu, 1e5, [*BOTH, STEPPING[nu]], 5000)
+for size in (8020, 1e6):
+    add_heat("varying heat", "inf", size, [*BOTH * (size < 1e6), "initial values"])
+    add_heat("varying heat", "xi", size, [*BOTH, "Kalman"], target=3)
+    add_heat("varying heat", "1e14 xi", size, [*BOTH * (size < 1e6), "Kalman"], target=1)
 for size in (32, 512):
-    target = 1 if size == 512 else None
-    add("solves", "Poisson solve", size**2, poisson, size, 0, peers=["CHOLMOD", "SuperLU"], target=target)
-add("solves", "Poisson solve with a drift", 512**2, poisson, 512, 30, peers=["SuperLU"])
-add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, peers=CHOLMOD, target=1.5, bound=1e-3)
+    peers = ["CHOLMOD", "SuperLU", "PyAMG", "FFT"]
+    add("solves", "Poisson solve", size**2, poisson, size, 0, peers=peers, target=1 if size == 512 else None)
+add("solves", "Poisson solve with a drift", 512**2, poisson, 512, 30, peers=["SuperLU", "PyAMG", "FFT"])
+peers = ["CHOLMOD", "PyAMG", "FFT"]
+add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, by_boundary, peers=peers, target=6, bound=1e-3)
 for name, make, size, peers in (
     ("heat between walls", walls, 201000, BOTH),
-    ("heat on a torus", torus, 79879, CHOLMOD),
+    ("heat on a torus", torus, 79879, [*CHOLMOD, "FFT"]),
     ("heat in a box", box, 48773, CHOLMOD),
-    ("heat on a wide ring", wide, 101694, CHOLMOD),
+    ("heat on a wide ring", wide, 101694, [*CHOLMOD, "FFT"]),
     ("acoustic system", acoustics, 102000, CHOLMOD),
 ):
-    for label, ratio in (("inf", math.inf), ("xi", 1)):
-        add("solves", f"{name}, nu = {label}", size, fit, make, ratio, peers=peers, target=10, bound=1e-6)
+    for nu in ("inf", "xi"):
+        stepping = [STEPPING[nu]] * ("FFT" not in peers)  # dense steps of such wide levels are far behind the FFT
+        add(
+            "solves",
+            f"{name}, nu = {nu}",
+            size,
+            fit,
+            make,
+            RATIOS[nu],
+            peers=[*peers, *stepping],
+            target=10,
+            bound=1e-6,
+        )
 for size in (100, 1000, 10000):
     add(
         "solves",
