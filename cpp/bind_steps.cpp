@@ -6,20 +6,6 @@
 namespace pilr {
 namespace {
 
-template <class T>
-std::vector<T> copied(const py::handle& owner, const char* name) {
-    using Item = std::conditional_t<std::is_same_v<T, double>, double, Index>;
-    const auto array = owner.attr(name).cast<py::array_t<Item, py::array::c_style | py::array::forcecast>>();
-    require(array.nbytes() % sizeof(T) == 0, "an array has the wrong shape");
-    const T* first = reinterpret_cast<const T*>(array.data());
-    return {first, first + array.nbytes() / sizeof(T)};
-}
-
-Tape tape_of(const py::handle& tape) {
-    return {copied<std::array<Index, 3>>(tape, "operations"), copied<double>(tape, "constants"),
-            copied<Index>(tape, "outputs")};
-}
-
 // From a `SteppedTerm` of variety/stepper.py.
 Term term_of(const py::handle& term) {
     const py::object stencil = term.attr("stencil"), known = term.attr("known");

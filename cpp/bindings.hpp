@@ -10,6 +10,7 @@
 
 #include "matrix.hpp"
 #include "parallel.hpp"
+#include "tape.hpp"
 
 namespace py = pybind11;
 
@@ -39,6 +40,20 @@ inline Csr checked(const Sparse& sparse) {
 
 void find_blas_limiters();
 
+template <class T>
+std::vector<T> copied(const py::handle& owner, const char* name) {
+    using Item = std::conditional_t<std::is_same_v<T, double>, double, Index>;
+    const auto array = owner.attr(name).cast<py::array_t<Item, py::array::c_style | py::array::forcecast>>();
+    require(array.nbytes() % sizeof(T) == 0, "an array has the wrong shape");
+    const T* first = reinterpret_cast<const T*>(array.data());
+    return {first, first + array.nbytes() / sizeof(T)};
+}
+
+inline Tape tape_of(const py::handle& tape) {
+    return {copied<std::array<Index, 3>>(tape, "operations"), copied<double>(tape, "constants"),
+            copied<Index>(tape, "outputs")};
+}
+
 // Runs work(team) without the GIL, and lets Ctrl-C stop it.
 template <class Work>
 auto released(int threads, Work work) {
@@ -51,6 +66,7 @@ auto released(int threads, Work work) {
     return work(team);
 }
 
+void bind_stencils(py::module_& m);
 void bind_stepper(py::module_& m);
 void bind_levels(py::module_& m);
 

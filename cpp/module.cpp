@@ -332,6 +332,7 @@ PYBIND11_MODULE(_native, m) {
     bind_frontal(m);
     bind_lu(m);
     bind_modes(m);
+    bind_stencils(m);
     bind_stepper(m);
     bind_levels(m);
 }

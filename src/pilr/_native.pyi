@@ -17,6 +17,31 @@ def times(x: Array, matrix: _Sparse, /) -> Array: ...
 def norm_bound(matrix: _Sparse, /) -> float: ...
 def peel(matrix: _Sparse, least: float, /) -> tuple[int, Array]: ...
 def solve_peeled(matrix: _Sparse, pivots: Array, x: Array, /) -> None: ...
+def difference_weights(offsets: Array, order: int, /) -> Array: ...
+def stencils(
+    lattice: tuple[Array, ...], rules: Sequence[Any], positions: Array, admit: Callable[[float], None], threads: int, /
+) -> tuple[Array, Array, Array]: ...
+def merge(offsets: Array, weights: Array, jets: Array, /) -> tuple[Array, Array, Array, Array, Array, Array, Array]: ...
+def evaluate(
+    stencil: tuple[Array, ...],
+    tape: Any,
+    known: tuple[Array, ...],
+    jets: int,
+    w: Array,
+    first: int,
+    rows: int,
+    threads: int,
+    /,
+) -> Array: ...
+def assemble(
+    stencil: tuple[Array, ...],
+    factors: tuple[Array, ...],
+    rows: int,
+    width: int,
+    admit: Callable[[float], None],
+    threads: int,
+    /,
+) -> tuple[Array, Array, Array]: ...
 def factor_modes(
     bands: Array,
     diagonal: Array,

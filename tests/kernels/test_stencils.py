@@ -2,15 +2,14 @@ import numpy as np
 import pytest
 from reference import complex_step, difference_weights, error, heat_matrix, nonlinear_diffusion_residual
 
-from pilr import Axis, Condition, Equation, Grid, Variety, gallery
-from pilr._kernels.windows import fornberg
+from pilr import Axis, Condition, Equation, Grid, Variety, _native, gallery
 
 
 def test_weights_match_the_vandermonde_solve():
     rng = np.random.default_rng(0)
     for size in range(2, 8):
-        offsets, weights = (np.arange(size) - rng.uniform(0, 3) + 0.3 * rng.random(size), np.empty((size, size)))
-        fornberg(offsets, size, size - 1, weights)
+        offsets = np.arange(size) - rng.uniform(0, 3) + 0.3 * rng.random(size)
+        weights = _native.difference_weights(offsets, size - 1)
         assert all(error(weights[:, q], difference_weights(offsets, q)) < 1e-9 for q in range(size))
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pilr._kernels.interpreter import run
 from pilr._kernels.jit import kernel
-from pilr._kernels.tape import run
 from pilr._types import Array
 
 PIECE = 256

@@ -11,7 +11,6 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from pilr import _checks
-from pilr._kernels import tables
 from pilr._types import Array, Matrix
 from pilr.bases.points import (
     Local,
@@ -124,6 +123,8 @@ class Basis(ABC):
 
     def combine(self, points: Points, terms: Terms, out: Array, column: int) -> None:
         """Write sum_a factor_a * table(orders_a) to out[:, column : column + size]."""
+        from pilr._kernels import tables  # Numba is slow to import
+
         for k, (orders, factor) in enumerate(terms):
             table = _checks.kernel_array(as_dense(self.table(points, orders)))
             tables.outer_rows(np.broadcast_to(factor, len(out))[:, None].copy(), table, out, column, k > 0)
@@ -268,6 +269,8 @@ class Product(_Pair):
         return Local(columns.reshape(shape), (a.values[:, :, None] * b.values[:, None, :]).reshape(shape), self.size)
 
     def combine(self, points: Points, terms: Terms, out: Array, column: int) -> None:
+        from pilr._kernels import tables
+
         for k, (orders, factor) in enumerate(terms):
             a, b = (as_dense(part.table(points, _own(part, orders))) for part in (self.left, self.right))
             narrow = a if a.shape[1] <= b.shape[1] else b

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from pilr import _checks
+from pilr import _checks, _native
 from pilr._kernels import windows
 from pilr._kernels.windows import Lattice, Rule
-from pilr._threads import in_chunks
+from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.bases.axis import Axis
 from pilr.bases.base import Basis, axis_name
@@ -38,22 +38,8 @@ def lattice_of(axes: Sequence[Axis], mask: Array | None = None) -> Lattice:
 
 def stencils(lattice: Lattice, rules: Sequence[Rule], positions: Array) -> tuple[Array, Array, Array]:
     """Columns, weights and status (see `windows`) at fractional indices of shape (n, axes)."""
-    width = math.prod(
-        1 if rule.order == 0 and not rule.average and np.all(x == np.rint(x)) else rule.width
-        for rule, x in zip(rules, positions.T)
-    )
-    _checks.require_memory(16.0 * len(positions) * width, "A table of stencils", "lower the accuracy")
-    columns = np.zeros((len(positions), width), np.int64)
-    values = np.zeros((len(positions), width))
-    status = np.empty(len(positions), np.int8)
-    table = np.array(rules, np.float64)
-    positions = _checks.kernel_array(positions)
-
-    def work(a: int, b: int) -> None:
-        windows.tabulate(lattice, table, positions[a:b], columns[a:b], values[a:b], status[a:b])
-
-    in_chunks(work, len(positions), 2000)
-    return columns, values, status
+    admit = functools.partial(_checks.require_memory, what="A table of stencils", remedy="lower the accuracy")
+    return _native.stencils(lattice, rules, positions, admit, get_threads())
 
 
 def difference(axis: Axis, order: int) -> Array:

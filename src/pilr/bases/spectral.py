@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from pilr import _checks
-from pilr._kernels import tables
 from pilr._types import Array
 from pilr.bases.base import OneAxis
 from pilr.bases.points import chebyshev_points
@@ -23,6 +22,8 @@ class Fourier(OneAxis):
         self.period = self.length if period is None else _checks.number(period, "period", least=1e-300)
 
     def along(self, x: Array, order: int) -> Array:
+        from pilr._kernels import tables  # Numba is slow to import
+
         base = 2 * math.pi / self.period
         factors = (base * np.arange(1, self.modes + 1)) ** order
         on_cos, on_sin = ((1, 0), (0, 1), (-1, 0), (0, -1))[order % 4]
@@ -74,6 +75,8 @@ class Chebyshev(OneAxis):
         super().__init__(axis, bounds, _checks.count(size, "size"))
 
     def along(self, x: Array, order: int) -> Array:
+        from pilr._kernels import tables
+
         out = np.empty((len(x), self.size))
         tables.chebyshev(2 * (x - self.bounds[0]) / self.length - 1, order, (2 / self.length) ** order, out)
         return out

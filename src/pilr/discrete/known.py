@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pilr import _checks
-from pilr._kernels.windows import fornberg
+from pilr._native import difference_weights
 from pilr._types import Array, Matrix
 from pilr.bases import Basis
 from pilr.bases.points import Orders, Points, as_matrix
@@ -68,11 +68,8 @@ def _derivative(function: Callable[..., Any], points: Points, orders: Orders, ba
         size = POINTS + 2 * (order // 2)
         x = points[axis]
         step = (high - low) * STEP * order
-        weights = np.empty((size, size))
-        work = np.empty((size, order + 1))
-        for centre in range(size):
-            fornberg(np.arange(size, dtype=float) - centre, size, order, work)
-            weights[centre] = work[:, order] / step**order
+        nodes = np.arange(float(size))
+        weights = np.array([difference_weights(nodes - centre, order)[:, order] for centre in nodes]) / step**order
         below = np.clip(size // 2, size - 1 - np.floor((high - x) / step), np.floor((x - low) / step))
         below = np.clip(below, 0, size - 1).astype(int)
         choices.append([(axis, x + (k - below) * step, weights[below, k]) for k in range(size)])

@@ -1,6 +1,7 @@
 """The operators B_a that take coefficients to derivatives at the rows, sparse or dense."""
 
 import copy
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,18 +10,15 @@ from typing import Any, Protocol
 import numpy as np
 import scipy.sparse as sp
 
-from pilr import _checks
-from pilr._kernels import stencil as kernels
+from pilr import _checks, _native
 from pilr._kernels.stencil import Packed, Stencil
 from pilr._kernels.tape import Tape, broadcast
-from pilr._threads import in_chunks
+from pilr._threads import get_threads, in_chunks
 from pilr._types import Array, Matrix
 from pilr.bases.base import Basis
 from pilr.bases.points import Orders, Points, as_dense, count_of
-from pilr.linalg.matrices import INDEX_LIMIT
 
-#: A thread pays from this many sparse rows on, or from this many dense entries in at least so many rows.
-THREAD_ROWS = 30_000
+#: A thread pays from this many dense entries on, in at least so many rows.
 THREAD_ENTRIES = 2**17
 THREAD_DENSE_ROWS = 16
 #: On this many rows, in fewer segments than this, finding equal neighbouring segments takes less than it saves.
@@ -98,7 +96,7 @@ class SparseRows:
             segments = segments[np.append(starts, True)]
             offsets = offsets[kept]
             weights = weights[kept]
-        self.stencil = Stencil(line_anchor, line_class, segments, *kernels.merge(offsets, weights, jets))
+        self.stencil = Stencil(line_anchor, line_class, segments, *_native.merge(offsets, weights, jets))
 
     def take(self, chosen: Array) -> "SparseRows":
         """Some of the rows, in the given order, each as a line of its own."""
@@ -143,34 +141,12 @@ class SparseRows:
         if isinstance(known, Deferred):
             return known.outputs(tape, w, span)
         first, size = (0, self.size) if span is None else (span.start, len(span))
-        out = np.empty((len(tape.outputs), size))
-
-        def work(a: int, b: int) -> None:
-            kernels.evaluate(self.stencil, tape, known, self.jets, w, first + a, first + b, out, a)
-
-        if size:
-            in_chunks(work, size, THREAD_ROWS)
-        return out
+        return _native.evaluate(self.stencil, tape, known, self.jets, w, first, size, get_threads())
 
     def entries(self, factors: Sequence[Any]) -> tuple[Array, Array, Array]:
         """The CSR arrays of `assemble`: the start of each row, the columns and the values."""
-        size = self.size
-        packed = self.bind(factors)
-        entries = kernels.entries_before(self.stencil, size)
-        _checks.require_memory((8.0 + 4) * entries + 4 * size, "The constraint matrix", "use a coarser grid")
-        index = np.int32 if max(entries, self.width) < INDEX_LIMIT else np.int64
-        starts = np.empty(size + 1, index)
-        columns = np.empty(entries, index)
-        data = np.empty(entries)
-        starts[0] = 0
-
-        def work(a: int, b: int) -> None:
-            at = kernels.entries_before(self.stencil, a)
-            kernels.assemble(self.stencil, packed, a, b, at, starts[a + 1 : b + 1], columns, data)
-
-        if size:
-            in_chunks(work, size, THREAD_ROWS)
-        return starts, columns, data
+        admit = functools.partial(_checks.require_memory, what="The constraint matrix", remedy="use a coarser grid")
+        return _native.assemble(self.stencil, self.bind(factors), self.size, self.width, admit, get_threads())
 
     def assemble(self, factors: Sequence[Any]) -> Matrix:
         matrix = sp.csr_array(self.entries(factors)[::-1], shape=(self.size, self.width))

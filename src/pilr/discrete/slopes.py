@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pilr._kernels.windows import fornberg
+from pilr._native import difference_weights
 from pilr._types import Array
 
 #: Each try is a step, as a share of the value plus a number, and the side to which its points lie. Shares come first,
@@ -41,9 +41,7 @@ def _stencil(order: int, side: int) -> tuple[Array, Array, Array]:
     offsets = side * count if side else np.ceil(count / 2) * (-1) ** count
     weights = np.zeros((2, size))
     for row, used in zip(weights, (size, size - 2)):
-        work = np.empty((used, order + 1))
-        fornberg(offsets[:used].copy(), used, order, work)
-        row[:used] = work[:, order]
+        row[:used] = difference_weights(offsets[:used], order)[:, order]
     return offsets, weights[0], weights[0] - weights[1]
 
 

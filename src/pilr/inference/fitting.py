@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pilr import report
 from pilr.discrete.modes import mode_counts
 from pilr.discrete.system import System
-from pilr.inference import adam, classical
+from pilr.inference import classical
 from pilr.inference.checks import Doubts
 from pilr.inference.gauss_newton import GaussNewton, Guidance
 from pilr.inference.marginal import Tilt
@@ -155,6 +155,8 @@ class Fitter:
         settings = self.settings
         objective = objective or self.objective
         if settings.solver == "adam":
+            from pilr.inference import adam  # Numba is slow to import
+
             w, outcome = adam.fit(objective, hyper, settings.max_iter, settings.tol, settings.options, held_out)
             return Fit(Posterior(objective, hyper, Estimate.of(w, objective.system)), None, outcome)
         if objective.is_linear:

@@ -1,0 +1,163 @@
+// The bindings of stencils: their weights, their table, and the rows that it gives.
+#include "bindings.hpp"
+#include "stencil.hpp"
+#include "windows.hpp"
+
+namespace pilr {
+namespace {
+
+// An item of a tuple, which keeps it alive. `Item` is what the array holds, and T may be several of those.
+template <class T, class Item = T>
+Span<T> span_of(const py::tuple& tuple, int k) {
+    require(py::isinstance<Array<Item>>(tuple[k]), "an array has the wrong type or layout");
+    const auto array = py::reinterpret_borrow<py::array>(tuple[k]);
+    return {static_cast<const T*>(array.data()), Index(array.nbytes() / sizeof(T))};
+}
+
+Stencil stencil_of(const py::tuple& t) {
+    const Stencil stencil{span_of<Index>(t, 0), span_of<Index>(t, 1), span_of<Index>(t, 2),  span_of<Index>(t, 3),
+                          span_of<int>(t, 4),   span_of<Index>(t, 5), span_of<double>(t, 6), span_of<int>(t, 7),
+                          span_of<Index>(t, 8), span_of<Index>(t, 9)};
+    require(stencil.segment_start[0] == 0, "the first segment must start a line");
+    return stencil;
+}
+
+Packed packed_of(const py::tuple& t) {
+    const Packed packed{span_of<double>(t, 0), span_of<std::array<Index, 3>, Index>(t, 1)};
+    for (Index k = 0; k < packed.layout.size; ++k) require(unsigned(packed.layout[k][2]) < 2, "bad layout");
+    return packed;
+}
+
+Lattice lattice_of(const py::tuple& t) {
+    const auto shape = span_of<Index>(t, 0), numbering = span_of<Index>(t, 4);
+    const auto spacing = span_of<double>(t, 2), nodes = span_of<double>(t, 3);
+    const int axes = int(shape.size);
+    require(axes >= 1 && axes <= most_axes, "a grid has one to four axes");
+    Index size = 1;
+    for (int k = 0; k < axes; size *= shape[k++])
+        require(shape[k] > 0 && (spacing[k] != 0 || nodes.size / axes > shape[k] - !span_of<bool>(t, 1)[k]),
+                "an axis lacks nodes");
+    return {axes,
+            shape.data,
+            span_of<bool>(t, 1).part(0, axes),
+            spacing.data,
+            nodes.data,
+            nodes.size / axes,
+            numbering.size ? numbering.part(0, size) : nullptr};
+}
+
+// `admit` is told the bytes of the table, and may refuse by raising.
+py::tuple stencils(const py::tuple& grid, const std::vector<std::tuple<int, int, int, double, bool, bool>>& listed,
+                   const Array<double>& positions, const py::function& admit, int threads) {
+    const Lattice lattice = lattice_of(grid);
+    require(positions.ndim() == 2 && positions.shape(1) == lattice.axes && Index(listed.size()) == lattice.axes,
+            "one position and one rule for each axis");
+    const double* at = positions.data();
+    require(std::all_of(at, at + positions.size(), [](double x) { return std::abs(x) < 1e15; }), "bad position");
+    std::vector<Rule> rules;
+    for (const auto& [order, least, width, lean, symmetric, average] : listed) {
+        require(order >= 0 && width > 0 && std::max(least, width) < 1000, "bad rule");
+        rules.push_back({order, least, std::max(least, width), lean, symmetric, average});
+    }
+    const Index count = positions.shape(0), width = stencil_width(lattice, rules.data(), at, count);
+    admit(16.0 * double(count) * double(width));
+    Array<Index> columns({count, width});
+    Array<double> values({count, width});
+    Array<signed char> status(count);
+    const auto out = std::tuple(columns.mutable_data(), values.mutable_data(), (Status*)status.mutable_data());
+    released(threads, [&](Team& team) {
+        tabulate(lattice, rules.data(), at, count, width, std::get<0>(out), std::get<1>(out), std::get<2>(out), team);
+    });
+    return py::make_tuple(columns, values, status);
+}
+
+// The term and entry arrays of a Stencil, from one padded row for each pattern.
+py::tuple merge(const Array<Index>& offsets, const Array<double>& weights, const Array<Index>& jets) {
+    require(offsets.ndim() == 2 && weights.size() == offsets.size() && jets.size() == offsets.shape(1), "wrong shapes");
+    const Index patterns = offsets.shape(0), width = offsets.shape(1);
+    const Index total = weights.size() - std::count(weights.data(), weights.data() + weights.size(), 0.0);
+    Array<Index> term_start(patterns + 1), entry_start(patterns + 1), term_offset(total), entry_offset(total);
+    Array<int> term_jet(total), term_entry(total);
+    Array<double> term_weight(total);
+    Index *starts = term_start.mutable_data(), *entry_starts = entry_start.mutable_data();
+    Index *offset = term_offset.mutable_data(), *distinct = entry_offset.mutable_data();
+    int *jet = term_jet.mutable_data(), *entry = term_entry.mutable_data();
+    double* weight = term_weight.mutable_data();
+    Index terms = 0, entries = 0;
+    for (Index p = 0; p < patterns; ++p) {
+        starts[p] = terms, entry_starts[p] = entries;
+        for (Index k = 0; k < width; ++k) {
+            const Index own = offsets.data()[p * width + k];
+            if (weights.data()[p * width + k] == 0) continue;
+            Index at = terms++;
+            for (; at > starts[p] && offset[at - 1] > own; --at)
+                jet[at] = jet[at - 1], offset[at] = offset[at - 1], weight[at] = weight[at - 1];
+            jet[at] = int(jets.data()[k]), offset[at] = own, weight[at] = weights.data()[p * width + k];
+        }
+        for (Index t = starts[p]; t < terms; ++t) {
+            if (t == starts[p] || offset[t] != offset[t - 1]) distinct[entries++] = offset[t];
+            entry[t] = int(entries - 1 - entry_starts[p]);
+        }
+    }
+    starts[patterns] = terms, entry_starts[patterns] = entries;
+    std::fill(distinct + entries, distinct + total, 0);
+    return py::make_tuple(term_start, term_jet, term_offset, term_weight, term_entry, entry_start, entry_offset);
+}
+
+Array<double> evaluated(const py::tuple& table, const py::handle& recorded, const py::tuple& given, Index jets,
+                        const Array<double>& w, Index first, Index rows, int threads) {
+    const Stencil stencil = stencil_of(table);
+    const Packed known = packed_of(given);
+    const Tape tape = tape_of(recorded);
+    Index registers = jets + known.layout.size + Index(tape.constants.size());
+    for (const auto& [code, a, b] : tape.operations) {
+        require(unsigned(code) < Machine::codes && std::min(a, b) >= 0 && std::max(a, b) < registers, "bad operation");
+        ++registers;
+    }
+    for (Index output : tape.outputs) require(output >= 0 && output < registers, "bad output");
+    require(jets > 0 && first >= 0 && rows >= 0 && (!rows || stencil.length() > 0), "bad rows");
+    Array<double> out({Index(tape.outputs.size()), rows});
+    double* values = out.mutable_data();
+    const Span<double> state{w.data(), w.size()};
+    if (rows)
+        released(threads, [&](Team& team) { evaluate(stencil, tape, known, jets, state, first, rows, values, team); });
+    return out;
+}
+
+template <class Integer>
+py::tuple assembled_with(const Stencil& stencil, const Packed& factors, Index rows, Index entries, int threads) {
+    Array<Integer> starts(rows + 1), columns(entries);
+    Array<double> values(entries);
+    Integer *start = starts.mutable_data(), *column = columns.mutable_data();
+    double* value = values.mutable_data();
+    released(threads, [&](Team& team) { assemble(stencil, factors, rows, start, column, value, team); });
+    return py::make_tuple(starts, columns, values);
+}
+
+py::tuple assembled(const py::tuple& table, const py::tuple& given, Index rows, Index width, const py::function& admit,
+                    int threads) {
+    const Stencil stencil = stencil_of(table);
+    require(rows == 0 || (rows > 0 && stencil.length() > 0), "bad rows");
+    const Index entries = entries_before(stencil, rows);
+    admit(12.0 * double(entries) + 4.0 * double(rows));
+    return std::max(entries, width) <= INT_MAX
+               ? assembled_with<int>(stencil, packed_of(given), rows, entries, threads)
+               : assembled_with<Index>(stencil, packed_of(given), rows, entries, threads);
+}
+
+}  // namespace
+
+void bind_stencils(py::module_& m) {
+    m.def("difference_weights", [](const Array<double>& offsets, int order) {
+        require(offsets.size() > 0 && offsets.size() < 1000 && order >= 0 && order < 1000, "bad stencil");
+        Array<double> weights({Index(offsets.size()), Index(order + 1)});
+        fornberg(offsets.data(), int(offsets.size()), order, weights.mutable_data());
+        return weights;
+    });
+    m.def("stencils", stencils);
+    m.def("merge", merge);
+    m.def("evaluate", evaluated);
+    m.def("assemble", assembled);
+}
+
+}  // namespace pilr

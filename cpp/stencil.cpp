@@ -1,0 +1,268 @@
+#include "stencil.hpp"
+
+#include "program.hpp"
+
+namespace pilr {
+namespace {
+
+// A thread pays from this many rows on.
+constexpr Index grain = 30000;
+
+// Calls work(first, last) on one unbroken part for each thread, so that no two fault on the same huge page.
+template <class Work>
+void in_parts(Index rows, Team& team, Work work) {
+    const Index parts = std::clamp<Index>(rows / grain, 1, team.threads());
+    team.run(parts, [&](Index k, int) { work(rows * k / parts, rows * (k + 1) / parts); });
+}
+
+// Walks along the rows, in runs that have one pattern.
+struct Cursor {
+    const Stencil& stencil;
+    Index segments, line, place, segment;
+
+    Cursor(const Stencil& s, Index row) : stencil(s), segments(s.segments()), line(row / s.length()) {
+        place = row % s.length();
+        segment =
+            std::upper_bound(s.segment_start.data, s.segment_start.data + segments, place) - s.segment_start.data - 1;
+    }
+    PILR_INLINE Index left() const {
+        const Index rows = stencil.segment_start[segment + 1] - place;
+        if (rows < 1) throw std::invalid_argument("segments must ascend");
+        return rows;
+    }
+    PILR_INLINE Index pattern() const { return stencil.line_class[line] * segments + segment; }
+    PILR_INLINE Index anchor() const { return stencil.line_anchor[line] + place; }
+    PILR_INLINE void advance(Index rows) {
+        if ((place += rows) == stencil.segment_start.data[segment + 1] && ++segment == segments)
+            ++line, place = segment = 0;
+    }
+    // The values of a packed quantity at the next rows, which are layout[2] apart.
+    PILR_INLINE const double* read(const Packed& packed, const std::array<Index, 3>& layout, Index rows) const {
+        return packed.data.part(layout[0] + line * layout[1] + place * layout[2], (rows - 1) * layout[2] + 1);
+    }
+};
+
+// The terms of one pattern, by jet.
+struct Pattern {
+    struct Term {
+        Index offset;
+        double weight;
+    };
+    Index number = -1, lowest = 0, span = 0;
+    std::vector<Term> terms;
+    std::vector<int> ends;
+
+    void load(const Stencil& stencil, Index pattern, Index jets) {
+        const Index first = stencil.term_start[pattern], count = stencil.term_start[pattern + 1] - first;
+        const int* jet = stencil.term_jet.part(first, count);
+        const Index* offset = stencil.term_offset.part(first, count);
+        const double* weight = stencil.term_weight.part(first, count);
+        number = pattern, terms.clear(), ends.clear();
+        lowest = count ? *std::min_element(offset, offset + count) : 0;
+        span = count ? *std::max_element(offset, offset + count) - lowest + 1 : 0;
+        for (int k = 0; k < jets; ++k) {
+            for (Index t = 0; t < count; ++t)
+                if (jet[t] == k) terms.push_back({offset[t] - lowest, weight[t]});
+            ends.push_back(int(terms.size()));
+        }
+    }
+};
+
+// out[i] = the sum of weight * w[i + offset], for U vectors of rows.
+template <int W, int U>
+PILR_INLINE void weigh(const Pattern::Term* term, const Pattern::Term* end, const double* w, double* out) {
+    using V = typename Lanes<W>::Vector;
+    V sums[U] = {};
+    for (; term < end; ++term)
+        for (int u = 0; u < U; ++u) sums[u] += term->weight * ((const V*)(w + term->offset))[u];
+    for (int u = 0; u < U; ++u) ((V*)out)[u] = sums[u];
+}
+
+template <int W>
+PILR_INLINE void jets_of_run(const Pattern& pattern, const double* w, Index rows, const Program& program, Index at) {
+    const Pattern::Term* term = pattern.terms.data();
+    for (std::size_t k = 0; k < pattern.ends.size(); ++k) {
+        const Pattern::Term* end = pattern.terms.data() + pattern.ends[k];
+        double* out = program.input(Index(k)) + at;
+        Index i = 0;
+        for (; i + 4 * W <= rows; i += 4 * W) weigh<W, 4>(term, end, w + i, out + i);
+        for (; i < rows && rows >= W; i += W) {  // the last vector overlaps the one before
+            const Index from = std::min(i, rows - W);
+            weigh<W, 1>(term, end, w + from, out + from);
+        }
+        for (; i < rows; ++i) weigh<1, 1>(term, end, w + i, out + i);
+        term = end;
+    }
+}
+
+struct Evaluation {
+    const Stencil& stencil;
+    const Packed& known;
+    Index jets;
+    Span<double> w;
+    Index stride;
+};
+
+// For a pattern that serves one row, sorting its terms would cost more than it saves.
+PILR_INLINE void jets_of_row(const Evaluation& job, const Cursor& cursor, const Program& program, Index at) {
+    const Stencil& stencil = job.stencil;
+    const Index anchor = cursor.anchor(), pattern = cursor.pattern();
+    for (Index k = 0; k < job.jets; ++k) program.input(k)[at] = 0;
+    for (Index t = stencil.term_start[pattern], end = stencil.term_start[pattern + 1]; t < end; ++t) {
+        const Index jet = std::clamp<Index>(stencil.term_jet[t], 0, job.jets - 1);
+        program.input(jet)[at] += stencil.term_weight[t] * job.w[anchor + stencil.term_offset[t]];
+    }
+}
+
+template <int W>
+PILR_INLINE void evaluate_with(const Evaluation& job, const Program& program, Index first, Index rows, double* out) {
+    constexpr Index kept = 16;  // patterns
+    Pattern patterns[kept];
+    Cursor cursor(job.stencil, first);
+    const bool is_scattered =
+        cursor.segments == job.stencil.length() && (cursor.segments > kept || cursor.segments == 1);
+    for (Index done = 0; done < rows; done += Program::block) {
+        const Index size = std::min(Program::block, rows - done);
+        for (Index at = 0, n; at < size; at += n, cursor.advance(n)) {
+            n = std::min(cursor.left(), size - at);
+            if (is_scattered) {
+                jets_of_row(job, cursor, program, at);
+            } else {
+                Pattern& pattern = patterns[cursor.segment % kept];
+                if (pattern.number != cursor.pattern()) pattern.load(job.stencil, cursor.pattern(), job.jets);
+                const double* w =
+                    pattern.span ? job.w.part(cursor.anchor() + pattern.lowest, pattern.span + n - 1) : job.w.data;
+                jets_of_run<W>(pattern, w, n, program, at);
+            }
+            for (Index k = 0; k < job.known.layout.size; ++k) {
+                const auto& layout = job.known.layout.data[k];
+                if (!layout[1] && !layout[2]) continue;
+                const double* from = cursor.read(job.known, layout, n);
+                double* to = program.input(job.jets + k) + at;
+                layout[2] ? std::copy_n(from, n, to) : std::fill_n(to, n, *from);
+            }
+        }
+        program.run<W>(size, out + done, job.stride);
+    }
+}
+
+PILR_CLONES void evaluate_part(const Evaluation& job, const Program& program, Index first, Index rows, double* out,
+                               std::exception_ptr& error) {
+    try {  // GCC lets no exception leave a function that has clones
+        PILR_HAS_AVX512 ? evaluate_with<8>(job, program, first, rows, out)
+                        : evaluate_with<4>(job, program, first, rows, out);
+    } catch (...) {
+        error = std::current_exception();
+    }
+}
+
+// Rows of a matrix from entry `at` on, where ends[k] closes row k.
+template <class Integer>
+struct Writer {
+    const Stencil& stencil;
+    const Packed& factors;
+    Integer *ends, *columns;
+    double* values;
+    Index at;
+
+    void run(const Cursor& cursor, Index row, Index n) {
+        const Index pattern = cursor.pattern(), anchor = cursor.anchor();
+        const Index width = stencil.entry_start[pattern + 1] - stencil.entry_start[pattern];
+        const Index* offset = stencil.entry_offset.part(stencil.entry_start[pattern], width);
+        for (Index i = 0; i < n; ++i) {
+            for (Index e = 0; e < width; ++e) columns[at + i * width + e] = Integer(anchor + i + offset[e]);
+            ends[row + i] = Integer(at + (i + 1) * width);
+        }
+        std::fill_n(values + at, n * width, 0.0);
+        for (Index t = stencil.term_start[pattern], end = stencil.term_start[pattern + 1]; t < end; ++t) {
+            const auto layout = factors.layout[stencil.term_jet[t]];
+            const double *factor = cursor.read(factors, layout, n), weight = stencil.term_weight[t];
+            double* target = values + at + (Span<Index>{offset, width}.part(stencil.term_entry[t], 1) - offset);
+            for (Index i = 0; i < n; ++i) target[i * width] += weight * factor[i * layout[2]];
+        }
+        at += n * width;
+    }
+
+    // The line that starts at the row `model` again, with its columns shifted.
+    void copy(Index model, Index model_at, Index row, Integer shift) {
+        const Index length = stencil.length(), size = ends[model + length - 1] - model_at;
+        const Integer later = Integer(at - model_at);
+        std::copy_n(values + model_at, size, values + at);
+        std::transform(columns + model_at, columns + model_at + size, columns + at,
+                       [=](Integer j) { return j + shift; });
+        std::transform(ends + model, ends + model + length, ends + row, [=](Integer e) { return e + later; });
+        at += size;
+    }
+
+    void write(Index row, Index stop) {
+        constexpr Index longest_run = 512;  // its entries stay in cache
+        const auto* layouts = factors.layout.data;
+        const bool lines_alike = std::none_of(layouts, layouts + factors.layout.size, [](auto one) { return one[1]; });
+        const Index length = stencil.length();
+        Index model = -1, model_at = 0;  // a whole line already written, which later ones may copy
+        for (Cursor cursor(stencil, row); row < stop;) {
+            const bool is_whole = lines_alike && !cursor.place && stop - row >= length;
+            if (is_whole && model >= 0 && stencil.line_class[cursor.line] == stencil.line_class[model]) {
+                copy(model * length, model_at, row, Integer(cursor.anchor() - stencil.line_anchor[model]));
+                row += length, ++cursor.line;
+                continue;
+            }
+            if (is_whole) model = cursor.line, model_at = at;
+            const Index n = std::min({cursor.left(), stop - row, longest_run});
+            run(cursor, row, n);
+            row += n, cursor.advance(n);
+        }
+    }
+};
+
+}  // namespace
+
+void evaluate(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets, Span<double> w, Index first,
+              Index rows, double* out, Team& team) {
+    std::vector<char> varies(jets, true);
+    for (Index k = 0; k < known.layout.size; ++k) varies.push_back(known.layout[k][1] || known.layout[k][2]);
+    in_parts(rows, team, [&](Index a, Index b) {
+        Program program(tape, varies);
+        for (Index k = 0; k < known.layout.size; ++k)
+            if (!varies[jets + k]) program.set(jets + k, known.data[known.layout[k][0]]);
+        program.prepare();
+        std::exception_ptr error;
+        evaluate_part({stencil, known, jets, w, rows}, program, first + a, b - a, out + a, error);
+        if (error) std::rethrow_exception(error);
+    });
+}
+
+Index entries_before(const Stencil& stencil, Index row) {
+    const Index segments = stencil.segments(), length = stencil.length();
+    Index total = 0, known_class = -1, known = 0;
+    for (Index line = 0; line * length < row; ++line) {
+        const Index stop = std::min(length, row - line * length);
+        if (stencil.line_class[line] != known_class || stop < length) {
+            known_class = stencil.line_class[line], known = 0;
+            for (Index k = 0, pattern = known_class * segments; k < segments; ++k, ++pattern) {
+                const Index rows =
+                    std::min(stencil.segment_start[k + 1], stop) - std::min(stencil.segment_start[k], stop);
+                const Index width = stencil.entry_start[pattern + 1] - stencil.entry_start[pattern];
+                if (rows < 0 || width < 0) throw std::invalid_argument("segments and entries must ascend");
+                known += rows * width;
+            }
+        }
+        total += known;
+    }
+    return total;
+}
+
+template <class Integer>
+void assemble(const Stencil& stencil, const Packed& factors, Index rows, Integer* starts, Integer* columns,
+              double* values, Team& team) {
+    starts[0] = 0;
+    if (!rows) return;
+    in_parts(rows, team, [&](Index a, Index b) {
+        Writer<Integer>{stencil, factors, starts + 1, columns, values, entries_before(stencil, a)}.write(a, b);
+    });
+}
+
+template void assemble(const Stencil&, const Packed&, Index, int*, int*, double*, Team&);
+template void assemble(const Stencil&, const Packed&, Index, Index*, Index*, double*, Team&);
+
+}  // namespace pilr

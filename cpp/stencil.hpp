@@ -1,0 +1,54 @@
+// Residuals and CSR Jacobians of local bases, from the table of row patterns that _kernels/stencil.py describes.
+// Indices that come from the table are checked where they are used, since a call may read only a few of its rows.
+#pragma once
+#include <stdexcept>
+
+#include "parallel.hpp"
+#include "tape.hpp"
+
+namespace pilr {
+
+// Someone else's array.
+template <class T>
+struct Span {
+    const T* data;
+    Index size;
+
+    PILR_INLINE const T* part(Index first, Index count) const {
+        if (first < 0 || count < 0 || count > size - first) throw std::invalid_argument("a stencil is out of range");
+        return data + first;
+    }
+    PILR_INLINE T operator[](Index i) const { return *part(i, 1); }
+};
+
+struct Stencil {
+    Span<Index> line_anchor, line_class, segment_start, term_start;
+    Span<int> term_jet;
+    Span<Index> term_offset;
+    Span<double> term_weight;
+    Span<int> term_entry;
+    Span<Index> entry_start, entry_offset;
+
+    Index segments() const { return segment_start.size - 1; }
+    Index length() const { return segment_start[segments()]; }
+};
+
+struct Packed {
+    Span<double> data;
+    Span<std::array<Index, 3>> layout;
+};
+
+// Writes the tape's outputs for `rows` rows from `first` on, as the rows of `out`. Its inputs are the jets, then
+// `known`.
+void evaluate(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets, Span<double> w, Index first,
+              Index rows, double* out, Team& team);
+
+// The number of stored entries in the rows before this one.
+Index entries_before(const Stencil& stencil, Index row);
+
+// Writes the first rows of sum_a diag(factors[a]) B_a.
+template <class Integer>
+void assemble(const Stencil& stencil, const Packed& factors, Index rows, Integer* starts, Integer* columns,
+              double* values, Team& team);
+
+}  // namespace pilr
