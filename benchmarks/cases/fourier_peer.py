@@ -21,7 +21,7 @@ FEW = 1000
 #: Readings in a diagonal block of the kernel matrix, whose entries are found one by one.
 PANEL = 16
 #: The relative residual at which conjugate gradients stop. It leaves an error of under 1e-6.
-TOLERANCE = 1e-8
+TOLERANCE = 1e-10
 
 
 def transform_of(shape):
@@ -79,23 +79,38 @@ def _exact(a, b, levels, transform, Phi, y, xi):
     return transform(powers)
 
 
-def _prior_solver(a, b, levels, xi, nu):
-    """Applies (xi I + nu D'D)^-1 to modes, shape (levels, modes). It is tridiagonal in time."""
-    diagonal, beside = (np.repeat(x[:, None], levels, axis=1) for x in (xi + nu * (a * a + b * b), nu * a * b))
-    diagonal[:, 0], diagonal[:, -1], beside[:, -1] = xi + nu * b * b, xi + nu * a * a, 0
-    factors = lapack.dpttrf(diagonal.ravel(), beside.ravel()[:-1], overwrite_d=1, overwrite_e=1)[:2]
-    return lambda modes: lapack.dpttrs(*factors, modes.T.ravel(), overwrite_b=1)[0].reshape(-1, levels).T
+class Prior:
+    """xi I + nu D'D, for modes whose rows are a w[k + 1] + b w[k]. It is tridiagonal in time, and its inverse and its
+    factors have closed forms. Stored as a matrix, it would lose xi beside nu a^2."""
+
+    def __init__(self, a, b, levels, xi, nu):
+        self.root = np.sqrt((xi + nu * (a - b) ** 2) * (xi + nu * (a + b) ** 2))
+        self.pivot = (xi + nu * (a * a + b * b) + self.root) / 2  # of the factor, far from the ends
+        self.beside, self.leaving = nu * a * b, nu * b * b
+        self.powers = _powers(-self.beside / self.pivot, levels + 1)
+        # The reflections at the first and at the last level, in forms that do not cancel for a stable scheme.
+        middle = self.root + nu * (a - b) * (a + b)
+        self.start, self.end = (middle - xi) ** 2 / (4 * xi * nu * a * a), 4 * xi * nu * b * b / (middle + xi) ** 2
+
+    def solver(self):
+        """Applies the inverse to modes, shape (levels, modes)."""
+        growth = np.square(self.powers.T, order="C")
+        growth *= self.start[:, None]
+        growth += 1
+        pivots = growth[:, 1:] / growth[:, :-1]
+        pivots *= self.pivot[:, None]
+        pivots[:, -1] -= self.leaving
+        below = self.beside[:, None] / pivots
+        below[:, -1] = 0
+        factors = pivots.ravel(), below.ravel()[:-1]
+        return lambda modes: lapack.dpttrs(*factors, modes.T.ravel(), overwrite_b=1)[0].reshape(len(pivots), -1).T
 
 
-def _kernel(a, b, levels, xi, nu, level, modes):
+def _kernel(prior, level, modes):
     """The prior's covariance between taps. For levels i <= j, that of one mode is early(i) r^(j - i) late(j)."""
-    root = np.sqrt((xi + nu * (a - b) ** 2) * (xi + nu * (a + b) ** 2))
-    powers = _powers(-2 * nu * a * b / (xi + nu * (a * a + b * b) + root), levels)
-    # The reflections at the first and at the last level, in forms that do not cancel for a stable scheme.
-    middle = root + nu * (a * a - b * b)
-    start, end = (middle - xi) ** 2 / (4 * xi * nu * a * a), 4 * xi * nu * b * b / (middle + xi) ** 2
-    early = modes * (1 + start * powers[level] ** 2) / (root * (1 - start * end * powers[-1] ** 2))
-    late = modes * (1 + end * powers[levels - 1 - level] ** 2)
+    powers, start, end = prior.powers[:-1], prior.start, prior.end
+    early = modes * (1 + start * powers[level] ** 2) / (prior.root * (1 - start * end * powers[-1] ** 2))
+    late = modes * (1 + end * powers[-1 - level] ** 2)
     K = np.zeros((len(level), len(level)))
 
     def fill(low, high):
@@ -117,12 +132,13 @@ def _kernel(a, b, levels, xi, nu, level, modes):
 
 def _by_kernel(a, b, levels, transform, Phi, y, xi, nu):
     reading, level, modes = _taps(Phi, transform, len(a))
-    K = _kernel(a, b, levels, xi, nu, level, modes)
+    prior = Prior(a, b, levels, xi, nu)
+    K = _kernel(prior, level, modes)
     taps = np.arange(len(level))
     sums = sp.csr_array((np.ones(len(level)), (reading, taps)))
     weights = np.linalg.solve(sums @ (sums @ K).T + len(y) * np.eye(len(y)), y)
     pulls = sp.csr_array((weights[reading], (level, taps)), shape=(levels, len(level))) @ modes
-    return transform(_prior_solver(a, b, levels, xi, nu)(pulls))
+    return transform(prior.solver()(pulls))
 
 
 def _by_iteration(a, b, levels, transform, Phi, y, xi, nu):
@@ -131,7 +147,7 @@ def _by_iteration(a, b, levels, transform, Phi, y, xi, nu):
     d = Phi.shape[1]
     is_snapped = Phi.nnz == len(y)
     data = sp.diags_array(np.bincount(Phi.indices, minlength=d) / len(y)) if is_snapped else Phi.T @ Phi / len(y)
-    excess, solve = data - sp.eye_array(d) / d, _prior_solver(a, b, levels, xi + 1 / d, nu)
+    excess, solve = data - sp.eye_array(d) / d, Prior(a, b, levels, xi + 1 / d, nu).solver()
     residual = Phi.T @ y / len(y)
     w, direction, image, previous, first = np.zeros(d), np.zeros(d), np.zeros(d), math.inf, None
     for _ in range(d):
