@@ -145,6 +145,45 @@ py::tuple assembled(const py::tuple& table, const py::tuple& given, Index rows, 
                : assembled_with<Index>(stencil, packed_of(given), rows, entries, threads);
 }
 
+// The CSR arrays of a table with the same number of slots in each row. Zeros are dropped, and equal columns summed.
+template <class Integer>
+py::tuple compressed_with(const Array<Index>& slots, const Array<double>& weights, Index most) {
+    const Index rows = slots.shape(0), width = slots.shape(1);
+    Array<Integer> starts(rows + 1), columns(most);
+    Array<double> values(most);
+    Integer *start = starts.mutable_data(), *column = columns.mutable_data();
+    double* value = values.mutable_data();
+    const Index* slot = slots.data();
+    const double* weight = weights.data();
+    Index end = start[0] = 0;
+    for (Index i = 0; i < rows; start[++i] = Integer(end))
+        for (Index k = i * width; k < (i + 1) * width; ++k) {
+            if (weight[k] == 0) continue;
+            Index at = end;
+            while (at > start[i] && column[at - 1] > slot[k]) --at;
+            if (at > start[i] && column[at - 1] == slot[k]) {
+                value[at - 1] += weight[k];
+                continue;
+            }
+            for (Index e = end++; e > at; --e) column[e] = column[e - 1], value[e] = value[e - 1];
+            column[at] = Integer(slot[k]), value[at] = weight[k];
+        }
+    if (end < most) columns.resize({end}), values.resize({end});
+    return py::make_tuple(starts, columns, values);
+}
+
+py::tuple compressed(const Array<Index>& slots, const Array<double>& weights, Index width) {
+    require(slots.ndim() == 2 && weights.size() == slots.size(), "a table has a column for each of its values");
+    Index most = 0;
+    for (Index k = 0; k < slots.size(); ++k) {
+        if (weights.data()[k] == 0) continue;
+        require(slots.data()[k] >= 0 && slots.data()[k] < width, "a table has a column beyond its basis");
+        ++most;
+    }
+    return std::max(most, width) <= INT_MAX ? compressed_with<int>(slots, weights, most)
+                                            : compressed_with<Index>(slots, weights, most);
+}
+
 }  // namespace
 
 void bind_stencils(py::module_& m) {
@@ -155,6 +194,7 @@ void bind_stencils(py::module_& m) {
         return weights;
     });
     m.def("stencils", stencils);
+    m.def("compress", compressed);
     m.def("merge", merge);
     m.def("evaluate", evaluated);
     m.def("assemble", assembled);

@@ -1,4 +1,4 @@
-// A proof of full row rank from structure alone.
+// Triangles that the structure of a sparse matrix holds, which bound its rank from below.
 #pragma once
 #include <cmath>
 
@@ -42,20 +42,56 @@ inline Index peel(const Csr& a, double least, int* rows, int* columns) {
     return peeled;
 }
 
-// x <- (T'T)^-1 x for that triangle T, when every row was removed. x is indexed by column, and zero off T.
-inline void solve_peeled(const Csr& a, const int* rows, const int* columns, double* x) {
-    std::vector<double> z(a.rows), pivot(a.rows);
-    for (Index k = 0; k < a.rows; ++k) {
-        for (Index e = a.start[rows[k]]; e < a.start[rows[k] + 1]; ++e)
-            if (a.column[e] == columns[k]) pivot[k] = a.value[e];
-        z[k] = x[columns[k]] / pivot[k];
-        for (Index e = a.start[rows[k]]; e < a.start[rows[k] + 1]; ++e) x[a.column[e]] -= a.value[e] * z[k];
+// For each column, takes the best of the rows that end in it, or with `from_start` of those that begin there. The
+// other rows may be repeats or sums of these. The output is as that of `peel`.
+inline Index staircase(const Csr& a, double least, bool from_start, int* rows, int* columns) {
+    std::vector<std::pair<double, int>> best(a.cols);
+    for (int i = 0; i < a.rows; ++i) {
+        Index lead = -1;
+        double size = 0;
+        for (Index e = a.start[i]; e < a.start[i + 1]; ++e)
+            if (a.value[e] != 0) size += std::abs(a.value[e]), lead = from_start && lead >= 0 ? lead : e;
+        if (lead < 0 || !(std::abs(a.value[lead]) > least * size)) continue;
+        const double merit = a.value[lead] * a.value[lead] / size;
+        if (merit > best[a.column[lead]].first) best[a.column[lead]] = {merit, i};
     }
-    std::fill_n(x, a.cols, 0.0);
-    for (Index k = a.rows - 1; k >= 0; --k) {
-        for (Index e = a.start[rows[k]]; e < a.start[rows[k] + 1]; ++e) z[k] -= a.value[e] * x[a.column[e]];
-        x[columns[k]] = z[k] / pivot[k];
-    }
+    Index count = 0;
+    for (Index k = 0; k < a.cols; ++k)
+        if (const Index j = from_start ? k : a.cols - 1 - k; best[j].first > 0)
+            rows[count] = best[j].second, columns[count++] = int(j);
+    return count;
 }
+
+// Such a triangle T. Vectors are indexed by column.
+struct Echelon {
+    const Csr& a;
+    const int *rows, *columns;
+    Index count;
+
+    // Sets x on T so that its rows of a x are z, or zero if that is null.
+    void complete(const double* z, double* x) const {
+        for (Index k = count - 1; k >= 0; --k) {
+            double rest = z ? z[k] : 0, pivot = 0;
+            for (Index e = a.start[rows[k]]; e < a.start[rows[k] + 1]; ++e)
+                if (a.column[e] == columns[k])
+                    pivot = a.value[e];
+                else
+                    rest -= a.value[e] * x[a.column[e]];
+            x[columns[k]] = rest / pivot;
+        }
+    }
+
+    // x <- (T'T)^-1 x, which is zero off T.
+    void solve_normal(double* x) const {
+        std::vector<double> z(count);
+        for (Index k = 0; k < count; ++k) {
+            for (Index e = a.start[rows[k]]; e < a.start[rows[k] + 1]; ++e)
+                if (a.column[e] == columns[k]) z[k] = x[columns[k]] / a.value[e];
+            for (Index e = a.start[rows[k]]; e < a.start[rows[k] + 1]; ++e) x[a.column[e]] -= a.value[e] * z[k];
+        }
+        std::fill_n(x, a.cols, 0.0);
+        complete(z.data(), x);
+    }
+};
 
 }  // namespace pilr

@@ -97,25 +97,38 @@ void bind_sparse(py::module_& m) {
         released(1, [&](Team&) { magnitudes(a, x.data(), sums); });
         return out;
     });
-    m.def("peel", [](const Sparse& sparse, double least) {
+}
+
+void bind_echelon(py::module_& m) {
+    auto found_by = [](const Sparse& sparse, auto search) {
         const Csr a = checked(sparse);
-        Array<int> pivots({Index(2), a.rows});
-        int* out = pivots.mutable_data();
-        const Index count = released(1, [&](Team&) { return peel(a, least, out, out + a.rows); });
-        return py::make_tuple(count, pivots);
+        std::vector<int> rows(a.rows), columns(a.rows);
+        const Index count = released(1, [&](Team&) { return search(a, rows.data(), columns.data()); });
+        Array<int> pivots({Index(2), count});
+        std::copy_n(columns.data(), count, std::copy_n(rows.data(), count, pivots.mutable_data()));
+        return pivots;
+    };
+    m.def("peel", [=](const Sparse& sparse, double least) {
+        return found_by(sparse, [&](const Csr& a, auto... out) { return peel(a, least, out...); });
     });
-    m.def(
-        "solve_peeled",
-        [](const Sparse& sparse, const Array<int>& pivots, Array<double> x) {
+    m.def("staircase", [=](const Sparse& sparse, double least, bool from_start) {
+        return found_by(sparse, [&](const Csr& a, auto... out) { return staircase(a, least, from_start, out...); });
+    });
+    auto in_place = [](auto work) {
+        return [work](const Sparse& sparse, const Array<int>& pivots, Array<double> x) {
             const Csr a = checked(sparse);
-            require(pivots.size() == 2 * a.rows && x.size() == a.cols, "wrong sizes");
-            const int *rows = pivots.data(), *columns = rows + a.rows;
-            for (Index k = 0; k < a.rows; ++k)
-                require(unsigned(rows[k]) < a.rows && unsigned(columns[k]) < a.cols, "bad pivot");
+            const Echelon triangle{a, pivots.data(), pivots.data() + pivots.size() / 2, pivots.size() / 2};
+            require(x.size() == a.cols, "wrong size");
+            for (Index k = 0; k < triangle.count; ++k)
+                require(unsigned(triangle.rows[k]) < a.rows && unsigned(triangle.columns[k]) < a.cols, "bad pivot");
             double* values = x.mutable_data();
-            released(1, [&](Team&) { solve_peeled(a, rows, columns, values); });
-        },
-        py::arg(), py::arg(), py::arg().noconvert());
+            released(1, [&](Team&) { work(triangle, values); });
+        };
+    };
+    m.def("solve_echelon", in_place([](const Echelon& t, double* x) { t.solve_normal(x); }), py::arg(), py::arg(),
+          py::arg().noconvert());
+    m.def("complete_null_vector", in_place([](const Echelon& t, double* x) { t.complete(nullptr, x); }), py::arg(),
+          py::arg(), py::arg().noconvert());
 }
 
 using Numbers = std::vector<std::tuple<Array<double>, double, bool>>;
@@ -329,6 +342,7 @@ PYBIND11_MODULE(_native, m) {
     m.def("estimate_ranks", estimate_ranks);
     m.def("triangle", triangle);
     bind_sparse(m);
+    bind_echelon(m);
     bind_frontal(m);
     bind_lu(m);
     bind_modes(m);

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import sys
 from collections.abc import Iterable
 from numbers import Integral, Real
 from pathlib import Path
@@ -16,7 +17,7 @@ def real_array(value: Any, name: str, allow_nan: bool = False) -> Array:
     """`value` as a finite float64 array; not a copy if it is one already."""
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix; convert it with {name}.toarray()")
-    if np.ma.isMaskedArray(value):
+    if type(value) is not np.ndarray and np.ma.isMaskedArray(value):
         value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.asarray(value)
@@ -53,6 +54,8 @@ def kernel_array(array: Any, dtype: Any = np.float64) -> Array:
 
 def count(value: Any, name: str, least: int = 1) -> int:
     """`value` as an integer of at least `least`. A whole float, such as 1e4, is accepted."""
+    if type(value) is int and value >= least:  # the abstract classes are slow to ask
+        return value
     whole = isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer())
     if isinstance(value, bool) or not whole or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
@@ -61,6 +64,8 @@ def count(value: Any, name: str, least: int = 1) -> int:
 
 def number(value: Any, name: str, least: float = -math.inf, allow_inf: bool = False) -> float:
     """`value` as a float of at least `least`."""
+    if type(value) in (int, float) and least <= value < sys.float_info.max and value > -sys.float_info.max:
+        return float(value)
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, np.timedelta64):  # NumPy counts it as an integer, whatever its unit

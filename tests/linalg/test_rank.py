@@ -81,7 +81,7 @@ def test_sparse_structures_without_an_echelon_form():
     ring = sp.csr_array(np.roll(np.eye(70), 1, 0) + np.roll(np.eye(70), -1, 0) - 2 * np.eye(70))
     arrow = sp.hstack([heat[:, 20:], np.ones((40000, 1)), 2 * np.ones((40000, 1))])
     cases = [
-        (sp.vstack([heat, heat[::7]]), 40000),
+        (sp.vstack([heat, heat[::7]], format="csr")[:, np.random.default_rng(0).permutation(40020)], 40000),
         (heat_matrix(400, 30, 1, 0.5), 12000),
         (sp.kronsum(ring, ring), 4899),
     ]
@@ -143,3 +143,19 @@ def test_malformed_csr_reaches_no_kernel(part, index, value):
         rank(A)
     with pytest.raises(ValueError, match="malformed"):
         _native.peel((A.indptr.astype(np.int64), A.indices, A.data, 3), 0.0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_rows_that_a_triangle_implies_need_no_qr_and_others_are_not_lost(seed, is_reversed):
+    rng = np.random.default_rng(seed)
+    D = heat_matrix(40, 6).toarray()
+    mixtures = sp.random_array((60, len(D)), density=2 / len(D), random_state=rng).toarray()
+    A = np.vstack([D, D[::5], -3.7 * D[::9], mixtures @ D])[rng.permutation(len(D) + 48 + 27 + 60)]
+    A = A[:, ::-1] if is_reversed else A
+    found = rank(sp.csr_array(A))
+    assert (found.value, found.ambiguous, found.method) == (len(D), False, "echelon")
+    row = A[np.flatnonzero(A.any(axis=1))[0]]
+    for size in (1.0, 1e-7):
+        spoilt = np.vstack([A, row * (1 + size * rng.random(len(row)))])
+        assert rank(sp.csr_array(spoilt)).value == np.linalg.matrix_rank(spoilt) == len(D) + 1

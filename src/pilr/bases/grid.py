@@ -188,7 +188,8 @@ class Grid(Basis):
         return self.axis[axis].origin
 
     def overhang(self, axis: str) -> float:
-        return float(np.diff(self.axis[axis].ends[-2:])[0]) if self.interpolation == "constant" else 0.0
+        along = self.axis[axis]
+        return along.spacing or float(np.diff(along.ends)[-1]) if self.interpolation == "constant" else 0.0
 
     def check_combinable(self) -> None:
         if self.mask is not None or any(axis.is_stepped for axis in self.axis.values()):

@@ -6,11 +6,11 @@ from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import scipy.sparse as sp
 
-from pilr import _checks
+from pilr import _checks, _native
 from pilr._types import Array, Matrix
 from pilr.equation import dates
+from pilr.linalg.matrices import assembled
 
 Points: TypeAlias = Mapping[str, Array]
 Orders: TypeAlias = Mapping[str, int]
@@ -24,17 +24,7 @@ class Local(NamedTuple):
     size: int
 
     def csr(self) -> Matrix:
-        used = self.values != 0
-        index = np.int32 if max(used.size, self.size) <= np.iinfo(np.int32).max else np.int64
-        if used.all():
-            values, columns = self.values.flatten(), self.columns.astype(index).ravel()
-            starts = np.arange(len(used) + 1, dtype=index) * used.shape[1]
-        else:
-            values, columns = self.values[used], self.columns[used].astype(index)
-            starts = np.append(0, np.cumsum(used.sum(axis=1))).astype(index)
-        matrix = sp.csr_array((values, columns, starts), shape=(len(used), self.size))
-        matrix.sum_duplicates()
-        return matrix
+        return assembled(*_native.compress(self.columns, self.values, self.size), self.size)
 
 
 def as_matrix(table: Array | Local, factors: Array | None = None) -> Matrix:

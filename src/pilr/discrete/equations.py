@@ -61,6 +61,7 @@ class Discretiser:
             conditions = corners.trimmed(conditions, overlaps, self.params)
         system = System(self.statement, self.layout, len(self.scope.fields), equations + conditions, trims_corners)
         system.clash = clash
+        system.names = self.scope.fields
         return system
 
     def _checked(self, term: FormTerm) -> FormTerm:

@@ -113,12 +113,12 @@ def jumps_with_fields(ranges: Ranges, tape: Tape, atoms: Sequence[Atom], params:
 def singular_ends(form: Form, basis: Basis, params: Mapping[str, Any]) -> list[tuple[str, int]]:
     """The axes, each with 0 for its start or 1 for its stop, at whose end a coefficient or a source is infinite."""
     atoms = form.jets + form.known
-    line = np.tile(np.arange(len(CROSSINGS)), 4)
     found = []
     for axis in _varying_axes(atoms, params, basis.axes):
         if basis.wraps(axis):
             continue
         low, high = basis.domain[axis]
+        line = np.tile(np.arange(len(CROSSINGS)), 4)
         inside = INSIDE * (high - low)
         x = np.repeat([low, low + inside, high, high - inside], len(CROSSINGS))
         sizes = np.abs(_evaluate(form.gradient, atoms, params, _crossing(basis.domain, line) | {axis: x}))

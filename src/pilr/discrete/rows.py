@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import scipy.sparse as sp
 
 from pilr import _checks, _native
 from pilr._kernels.stencil import Packed, Stencil
@@ -17,6 +16,7 @@ from pilr._threads import get_threads, in_chunks
 from pilr._types import Array, Matrix
 from pilr.bases.base import Basis
 from pilr.bases.points import Orders, Points, as_dense, count_of
+from pilr.linalg.matrices import assembled
 
 #: A thread pays from this many dense entries on, in at least so many rows.
 THREAD_ENTRIES = 2**17
@@ -149,9 +149,7 @@ class SparseRows:
         return _native.assemble(self.stencil, self.bind(factors), self.size, self.width, admit, get_threads())
 
     def assemble(self, factors: Sequence[Any]) -> Matrix:
-        matrix = sp.csr_array(self.entries(factors)[::-1], shape=(self.size, self.width))
-        matrix.has_canonical_format = True
-        return matrix
+        return assembled(*self.entries(factors), self.width)
 
 
 class DenseRows:

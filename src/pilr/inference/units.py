@@ -164,9 +164,9 @@ def _within_range(system: System, measurements: Sequence[Measurement], units: Un
     that are still extreme are brought near 1."""
     leading = max(range(len(measurements)), key=lambda k: measurements[k].summary.n)
     size = measurements[leading].summary.size / units.reading_scale(leading)
-    lengths = np.ptp(list(system.basis.domain.values()), axis=1)
     scales = [size, *([] if units.field_scales is None else units.field_scales)]
-    if not (is_extreme(np.array(scales)).any() or is_extreme(lengths, ORDINARY_LENGTH).any()):
+    lengths = (high - low for low, high in system.basis.domain.values())
+    if not (any(map(is_extreme, scales)) or any(is_extreme(length, ORDINARY_LENGTH) for length in lengths)):
         return units
     unit = power_of_two(size)
     fields = unit * (np.ones(system.fields) if units.field_scales is None else units.field_scales)

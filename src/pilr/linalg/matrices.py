@@ -79,6 +79,13 @@ def csr(A: Matrix) -> Matrix:
     return A
 
 
+def assembled(starts: Array, columns: Array, values: Array, width: int) -> Matrix:
+    """The CSR matrix of arrays that a kernel made, in which the columns of each row ascend."""
+    matrix = sp.csr_array((values, columns, starts), shape=(len(starts) - 1, width))
+    matrix.has_canonical_format = True
+    return matrix
+
+
 def block_diagonal(blocks: Sequence[Matrix]) -> Matrix:
     if len(blocks) == 1:
         return blocks[0]

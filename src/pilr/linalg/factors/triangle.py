@@ -105,7 +105,7 @@ class Fronts:
     def unit_rows(self) -> tuple[Array, Array, float]:
         """Factors that normalise the rows of D, its values after that, and the size at which a row is dependent."""
         factors = reciprocal(row_norms(self.constraints))
-        independent = _native.peel(native(self.constraints), LEAST_PIVOT)[0] == len(factors)
+        independent = _native.peel(native(self.constraints), LEAST_PIVOT).shape[1] == len(factors)
         return factors, scaled(self.constraints, factors).data, FLUSH if independent else DEPENDENT
 
     def native(self, rows: Matrix) -> tuple[Array, Array, Array, int]:

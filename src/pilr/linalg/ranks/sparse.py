@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import scipy.linalg
@@ -13,9 +14,9 @@ from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.factors.triangle import solve_normal
 from pilr.linalg.limits import LEAST_PIVOT
-from pilr.linalg.matrices import csr, native, reciprocal, smallest_singular_value
+from pilr.linalg.matrices import csr, native, norm, reciprocal, smallest_singular_value
 from pilr.linalg.penalty import Penalty
-from pilr.linalg.ranks.decision import Rank, Rule, from_estimates
+from pilr.linalg.ranks.decision import ESTIMATE_SLACK, Rank, Rule, from_estimates
 from pilr.linalg.ranks.dense import by_svd
 from pilr.linalg.recurrence import Recurrence
 from pilr.linalg.solver import Solver
@@ -31,12 +32,44 @@ POWER_STEPS = 12
 POWER_GAIN = 1.04
 #: The QR drops what is below this however large the matrix, since rounding leaves that much of a dependent row.
 ROUNDING = 1e-14
+#: So many random null vectors are tried on the rows outside a triangle. Their mean understates a norm by more than that
+#: factor once in a million.
+PROBES = 7
+PROBE_SLACK = 12
 
 
 def echelon(A: Matrix) -> Array | None:
     """The rows and columns of a triangle that proves full row rank, if A has one."""
-    peeled, pivots = _native.peel(native(A), LEAST_PIVOT)
-    return pivots if peeled == A.shape[0] else None
+    pivots = _native.peel(native(A), LEAST_PIVOT)
+    return pivots if pivots.shape[1] == A.shape[0] else None
+
+
+def _by_triangle(A: Matrix, pivots: Array, tolerance: float, rng: np.random.Generator) -> Rank | None:
+    """The rank of a triangle within A, unless the other rows may add to it.
+
+    Its null vectors with independent normal values off the triangle are N z, where N stretches every vector. So the
+    mean square of A N z bounds the square of the next singular value.
+    """
+    arrays = native(A)
+    count = pivots.shape[1]
+    squares = 0.0
+    for _ in range(PROBES * (count < min(A.shape))):
+        x = rng.standard_normal(A.shape[1])
+        _native.complete_null_vector(arrays, pivots, x)
+        if not (left := norm(A @ x)) <= tolerance:
+            return None
+        squares += left**2 / PROBES
+    last = smallest_singular_value(lambda x: _native.solve_echelon(arrays, pivots, x), A.shape[1], rng)
+    found = from_estimates(count, last, math.sqrt(squares), tolerance, "echelon", (ESTIMATE_SLACK, PROBE_SLACK))
+    return None if found.ambiguous or not count else found
+
+
+def _triangles(A: Matrix) -> Iterator[Array]:
+    if (pivots := echelon(A)) is not None:
+        yield pivots
+        return
+    for from_start in (False, True):
+        yield _native.staircase(native(A), LEAST_PIVOT, from_start)
 
 
 def _leading_blocks(recurrence: Recurrence) -> Matrix:
@@ -110,13 +143,8 @@ def sparse_rank(A: Matrix, rule: Rule, rng: np.random.Generator, places: Array |
     unit = A / size
     unit_rule = rule.scaled(1 / size)
     tolerance = unit_rule(_largest(unit), math.sqrt(np.einsum("i,i", unit.data, unit.data)))
-    result = None
-    if (pivots := echelon(unit)) is not None:
-        arrays = native(unit)
-        last = smallest_singular_value(lambda x: _native.solve_peeled(arrays, pivots, x), A.shape[1], rng)
-        result = from_estimates(A.shape[0], last, 0.0, tolerance, "echelon")
-    if result is None or result.ambiguous:
-        result = _by_qr(unit, tolerance, places, rng)
+    found = (_by_triangle(unit, pivots, tolerance, rng) for pivots in _triangles(unit))
+    result = next((one for one in found if one is not None), None) or _by_qr(unit, tolerance, places, rng)
     if result.ambiguous:
         if max(A.shape) * min(A.shape) ** 2 <= SVD_BUDGET and math.prod(A.shape) <= SVD_ENTRIES:
             return by_svd(A.toarray(), rule)
