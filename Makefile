@@ -19,12 +19,13 @@ test: $(VENV)/built $(VENV)/with-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 # The same tests in a second environment, where each `>=` of pyproject.toml is `==`, the build's own included.
-# Old Matplotlib uses names that pyparsing 3.3 deprecates, and warnings are errors.
+# Warnings are errors, and later pyparsing and pytest deprecate what old Matplotlib and scikit-learn ask of them.
 test-lowest:
 	mkdir -p "$(LOWEST)"
 	$(PYTHON) -c "import tomllib; file = tomllib.load(open('pyproject.toml', 'rb')); project = file['project']; \
 		lists = file['build-system']['requires'], project['dependencies'], *project['optional-dependencies'].values(); \
-		print(*sorted({r.replace('>=', '==') for r in sum(lists, []) if '>=' in r}), 'pyparsing<3.3', sep='\n')" > "$(BOUNDS)"
+		print(*sorted({r.replace('>=', '==') for r in sum(lists, []) if '>=' in r}), 'pyparsing<3.3', 'pytest<9', \
+		sep='\n')" > "$(BOUNDS)"
 	PIP_CONSTRAINT="$(BOUNDS)" PIP_BUILD_CONSTRAINT="$(BOUNDS)" $(MAKE) test VENV="$(LOWEST)"
 
 # Leaves the sdist, and the repaired wheel built from it, in dist/. The wheel is then tried as a user would: outside the
