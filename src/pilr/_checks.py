@@ -5,11 +5,11 @@ import math
 import sys
 from collections.abc import Iterable
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pilr import _cgroups
 from pilr._types import Array, Seed
 
 
@@ -123,9 +123,7 @@ def free_memory() -> float:
     process = psutil.Process()
     if hasattr(psutil, "RLIMIT_AS") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
         free = min(free, cap - process.memory_info().vms)
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        free = min(free, int(limit) - process.memory_info().rss)
+    free = min(free, _cgroups.memory_left(process.memory_info().rss))
     return max(free, 0.0)
 
 

@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+from pilr import _cgroups
+
 #: OpenBLAS has 128 buffers and corrupts the heap when they run out. Its own pool may hold 64, and `cpp/blas.hpp` seats
 #: 48 callers from C++, which leaves this many for Python's threads.
 SEATS = 16
@@ -63,16 +65,18 @@ def set_threads(n: int | None) -> None:
     with _lock:
         _chosen = None if n is None else int(n)
         _pool = None
+    _cgroups.cpu_quota.cache_clear()
 
 
 def _default_threads() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = int(min(cpus, _cgroups.cpu_quota()))
     limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(cpus, int(limit)) if limit.isdigit() and int(limit) > 0 else cpus
 
 
 def get_threads() -> int:
-    """The thread count: by default the CPUs this process may use, capped by OMP_NUM_THREADS."""
+    """The thread count: by default the CPUs this process may use, capped by its CPU quota and OMP_NUM_THREADS."""
     return (_chosen or _default_threads()) // (len(_mine.crowd) or 1) or 1
 
 
