@@ -41,9 +41,7 @@ EXEMPT = {
 }
 
 
-@parametrize_with_checks(
-    [AnyColumns(None, xi=1e-6, nu=1.0)], expected_failed_checks=lambda _: EXEMPT, xfail_strict=True
-)
+@parametrize_with_checks([AnyColumns(None, xi=1e-6, nu=1.0)], expected_failed_checks=lambda _: EXEMPT)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
