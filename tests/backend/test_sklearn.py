@@ -38,6 +38,7 @@ EXEMPT = {
     "check_fit2d_predict1d": "a 1-D X is refused, in words that name the axes",
     "check_estimators_empty_data_messages": "empty data are refused, in words of our own",
     "check_dtype_object": "an X that holds no numbers gives a ValueError, like all bad input, not a TypeError",
+    "check_sample_weight_equivalence_on_sparse_data": "a sparse X is refused; scikit-learn 1.6 tries one regardless",
 }
 
 

@@ -85,7 +85,7 @@ def test_sparse_structures_without_an_echelon_form():
         (heat_matrix(400, 30, 1, 0.5), 12000),
         (sp.kronsum(ring, ring), 4899),
     ]
-    for A, expected in [*cases, (sp.vstack([arrow, arrow[:5]]), 40000)]:
+    for A, expected in [*cases, (sp.vstack([arrow, arrow.tocsr()[:5]]), 40000)]:
         found = rank(A)
         assert (found.value, found.ambiguous, found.method) == (expected, False, "sparse-qr")
     assert rank(heat).method == "echelon"

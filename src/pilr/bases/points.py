@@ -75,7 +75,8 @@ def chebyshev_points(bounds: tuple[float, float], size: int) -> Array:
 
 def labels_of(table: Any) -> dict[str, Any]:
     """The labels of a dict's or a DataFrame's columns, by their names without stray blanks. Others have none."""
-    labels = table if isinstance(table, Mapping) else getattr(table, "columns", ())
+    is_dict = isinstance(table, Mapping) and not hasattr(table, "toarray")  # a sparse DOK array is a dict too
+    labels = table if is_dict else getattr(table, "columns", ())
     return {label.strip("\ufeff \t"): label for label in labels if isinstance(label, str)}
 
 
