@@ -13,9 +13,9 @@
 
 namespace pilr::blas {
 
-enum Routine { dgemm, dgemv, dsyrk, dtrsm, dtrsv, dtrmv, dpotrf, dgetrf, dgeqrt, dgemqrt, routines };
-inline constexpr std::array<const char*, routines> names = {"dgemm", "dgemv",  "dsyrk",  "dtrsm",  "dtrsv",
-                                                            "dtrmv", "dpotrf", "dgetrf", "dgeqrt", "dgemqrt"};
+enum Routine { dgemm, dgemv, dsyrk, dtrsm, dtrsv, dtrmv, dtrmm, dpotrf, dgetrf, dgeqrt, routines };
+inline constexpr std::array<const char*, routines> names = {"dgemm", "dgemv", "dsyrk",  "dtrsm",  "dtrsv",
+                                                            "dtrmv", "dtrmm", "dpotrf", "dgetrf", "dgeqrt"};
 inline std::array<void*, routines> table;
 
 // The right to be inside BLAS. OpenBLAS has 128 buffers and corrupts the heap when they run out. Its own pool may hold

@@ -77,14 +77,14 @@ PILR_CLONES void extend_add(const Dense& child, const std::vector<int>& into, in
 Frontal::Frontal(std::shared_ptr<const Tree> shared, const std::vector<Block>& blocks, Team& team)
     : tree(std::move(shared)), pieces_(tree->fronts.size()), arenas_(team.threads()) {
     std::vector<Dense> matrices(pieces_.size());
-    std::vector<std::vector<Dense>> spare(team.threads());
+    std::vector<Spares> spare(team.threads());
     std::atomic<bool> failed{false};
     tree->upward(team, [&](int f, int worker) {
         if (failed) return;
         const Front& front = tree->fronts[f];
         const int size = front.size();
         Dense& a = matrices[f];
-        if (!spare[worker].empty()) a = std::move(spare[worker].back()), spare[worker].pop_back();
+        a.buffer = spare[worker].take(Index(size + 3) * (size + 16));
         a.shape(size + 3, size);
         for (int i = 0; i < size + 3; ++i) std::fill(a[i] + std::min<Index>(i / 8 * 8, a.stride), a[i] + a.stride, 0.0);
         for (Index r = front.row_begin; r < front.row_end; ++r) {
@@ -103,7 +103,7 @@ Frontal::Frontal(std::shared_ptr<const Tree> shared, const std::vector<Block>& b
             if (child < 0) continue;
             pieces_[child].into = tree->fronts[child].into;
             extend_add(matrices[child], pieces_[child].into, piece.columns.data(), a);
-            spare[worker].push_back(std::move(matrices[child]));
+            spare[worker].give(std::move(matrices[child].buffer));
         }
         if (!factor_front(a, front.own)) failed = true;
         piece.pivots = piece.passed = front.own;

@@ -56,7 +56,7 @@ std::vector<int> graph_places(const std::vector<Csr>& blocks, const std::vector<
 
 struct Dissector {
     Node* nodes;
-    int axes, width[max_axes];
+    int axes, favoured, width[max_axes];  // ties go to the first few axes, whose later cuts are the cheaper
 
     // Splits nodes[begin, end) into left, right and separator; returns where the last two start.
     std::pair<int, int> split(int begin, int end) const {
@@ -73,7 +73,7 @@ struct Dissector {
         double cheapest = HUGE_VAL;
         for (int k = 0; k < axes; ++k) {
             const double left = before[k], right = end - begin - within[k], separator = within[k] - before[k];
-            const double cost = (separator + 0.5) / (left * right);
+            const double cost = (separator + 0.5) / (left * right) * (k < favoured ? 0.95 : 1);
             if (left > 0 && right > 0 && separator < 2 * (left + right) && cost < cheapest) best = k, cheapest = cost;
         }
         if (best < 0) return {begin, begin};
@@ -126,10 +126,17 @@ std::vector<Front> dissect(const std::vector<Csr>& blocks, const int* places, in
         made = graph_places(blocks, degree, hub);
         places = made.data(), axes = max_axes;
     }
+    const int given = axes;
+    if (axes == 2) axes = 4;  // a stencil is a cross, which a diagonal cut parts with fewer columns for its length
+    int height = 0;
+    for (int j = 0; j < size && axes > given; ++j) height = std::max(height, places[2 * Index(j) + 1]);
     std::vector<Node> nodes(size);
     for (int j = 0; j < size; ++j) {
         nodes[j].column = j;
-        for (int k = 0; k < axes; ++k) nodes[j].at[k] = nodes[j].lowest[k] = places[Index(j) * axes + k];
+        int* at = nodes[j].at;
+        std::copy_n(places + Index(j) * given, given, at + axes - given);
+        if (axes > given) at[0] = at[2] + at[3], at[1] = at[2] + height - at[3];
+        std::copy_n(at, max_axes, nodes[j].lowest);
     }
     for (const Csr& a : blocks)
         for (Index i = 0; i < a.rows; ++i) {
@@ -142,7 +149,7 @@ std::vector<Front> dissect(const std::vector<Csr>& blocks, const int* places, in
                 for (int k = 0; k < max_axes; ++k)
                     nodes[a.column[e]].lowest[k] = std::min(nodes[a.column[e]].lowest[k], lowest[k]);
         }
-    Dissector dissector{nodes.data(), axes, {}};
+    Dissector dissector{nodes.data(), axes, axes - given, {}};
     for (int k = 0; k < axes; ++k) {
         int sample[31];
         for (int i = 0; i < 31; ++i) {

@@ -1,6 +1,7 @@
 // The matrix types that the kernels share.
 #pragma once
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <new>
 #include <utility>
@@ -31,6 +32,7 @@ public:
 #endif
     }
     double* data() const { return data_.get(); }
+    Index capacity() const { return capacity_; }
 
 private:
     struct Free {
@@ -38,6 +40,21 @@ private:
     };
     std::unique_ptr<double, Free> data_;
     Index capacity_ = 0;
+};
+
+// Buffers that wait to be used again, since fresh memory costs its page faults.
+class Spares {
+public:
+    // The smallest that is large enough, or a new one with room to spare.
+    Buffer take(Index size) {
+        const auto found = buffers_.lower_bound(size);
+        if (found == buffers_.end() || found->first > 4 * size) return Buffer(size + size / 8);
+        return std::move(buffers_.extract(found).mapped());
+    }
+    void give(Buffer buffer) { buffers_.emplace(buffer.capacity(), std::move(buffer)); }
+
+private:
+    std::multimap<Index, Buffer> buffers_;
 };
 
 // Hands out pieces of growing blocks, which live as long as it does.

@@ -3,6 +3,7 @@
 
 #include "bindings.hpp"
 #include "blas.hpp"
+#include "cyclic.hpp"
 #include "echelon.hpp"
 #include "frontal.hpp"
 #include "lu.hpp"
@@ -173,8 +174,9 @@ struct Places {
 Places places_of(const std::optional<Array<int>>& places, Index columns) {
     if (!places) return {};
     require(places->ndim() == 2 && places->shape(0) == columns && places->shape(1) <= max_axes, "bad places");
-    require(std::all_of(places->data(), places->data() + places->size(), [](int x) { return x >= 0 && x < INT_MAX; }),
-            "places must not be negative");
+    require(
+        std::all_of(places->data(), places->data() + places->size(), [](int x) { return x >= 0 && x < INT_MAX / 2; }),
+        "places must lie from 0 to 2^30");
     return {places->data(), int(places->shape(1))};
 }
 
@@ -280,6 +282,23 @@ Bands bands_of(Array<double>& r, Index modes) {
     return bands;
 }
 
+using Eliminations = std::vector<std::tuple<std::array<Index, 5>, Array<double>, Array<double>>>;
+
+Array<double> gram_of_links(const Eliminations& listed, Array<double> rows, Array<Index> nodes, int threads) {
+    require(rows.ndim() == 3 && rows.shape(1) == 2 && nodes.size() == 2 * rows.shape(0), "wrong shapes");
+    const Index n = rows.shape(0), size = rows.shape(2);
+    std::vector<Elimination> steps;
+    for (const auto& [at, root, gain] : listed) {
+        require(at[1] > 0 && root.size() == size * size && gain.size() == 2 * size * size, "bad step");
+        steps.push_back({at[0], at[1], at[2], at[3], at[4], root.data(), gain.data()});
+    }
+    Array<double> out({n, n});
+    double *values = rows.mutable_data(), *sums = out.mutable_data();
+    Index* ends = nodes.mutable_data();
+    released(threads, [&](Team& team) { cyclic_gram(steps, size, n, values, ends, sums, team); });
+    return out;
+}
+
 void bind_modes(py::module_& m) {
     using Rows = std::vector<std::tuple<Array<Complex>, Index, Index, std::optional<Array<Complex>>>>;
     m.attr("lanes") = lanes;
@@ -340,6 +359,7 @@ void pilr::find_blas_limiters() {
 PYBIND11_MODULE(_native, m) {
     load_blas();
     m.def("estimate_ranks", estimate_ranks);
+    m.def("gram_of_links", gram_of_links);
     m.def("triangle", triangle);
     bind_sparse(m);
     bind_echelon(m);

@@ -8,7 +8,7 @@ namespace pilr {
 
 class Program {
 public:
-    static constexpr Index strip = 64, block = 4 * strip;
+    static constexpr Index strip = 64, block = 8 * strip;
 
     // An input that `varies` has a block of values. Any other has one, which must be `set` before `prepare`.
     Program(const Tape& tape, const std::vector<char>& varies) : tape_(tape) {
@@ -49,15 +49,20 @@ public:
             steps_.push_back({int(code), reversed, a == latest, registers_[a], registers_[b], nullptr});
             latest = k;
         }
-        for (Index output : tape_.outputs) keep(output);
+        ends_at_output_ = tape_.outputs.size() == 1 && tape_.outputs[0] == latest;
+        for (Index output : tape_.outputs)
+            if (!ends_at_output_) keep(output);
     }
 
-    // Writes output k for the first `rows` of the block to out + k * stride.
+    // Writes output k for the first `rows` of the block to out + k * stride. Meanwhile as many values are fetched
+    // from the address `ahead`, since the memory would be idle.
     template <int W>
-    PILR_INLINE void run(Index rows, double* out, Index stride) const {
+    PILR_INLINE void run(Index rows, double* out, Index stride, std::uintptr_t ahead) const {
         using V = typename Lanes<W>::Vector;
+        alignas(64) double values[8 * W];
         for (Index first = 0; first < rows; first += 8 * W) {
             V x[8] = {};
+            for (int i = 0; i < W; ++i) __builtin_prefetch((const void*)(ahead + 8 * (first + 8 * i)), 0, 3);
             for (const Step& step : steps_) {
                 const V *a = (const V*)step.a.at(first), *b = (const V*)step.b.at(first);
 #define PILR_EACH(statement) _Pragma("GCC unroll 8") for (int i = 0; i < 8; ++i) statement
@@ -75,7 +80,6 @@ public:
                 } else if (step.code == 3) {
                     PILR_EACH(x[i] /= b[i]);
                 } else {
-                    alignas(64) double values[8 * W];
                     PILR_EACH(((V*)values)[i] = x[i]);
                     each(step.code, values, (const double*)b, std::min<Index>(8 * W, rows - first));
                     PILR_EACH(x[i] = ((V*)values)[i]);
@@ -85,10 +89,13 @@ public:
             for (std::size_t k = 0; k < tape_.outputs.size(); ++k) {
                 const double* from = registers_[tape_.outputs[k]].at(first);
                 double* to = out + Index(k) * stride + first;
-                if (rows - first < 8 * W)
-                    std::copy_n(from, rows - first, to);
-                else
-                    PILR_EACH(((V*)to)[i] = ((const V*)from)[i]);
+                if (!ends_at_output_) PILR_EACH(x[i] = ((const V*)from)[i]);
+                if (rows - first >= 8 * W) {
+                    PILR_EACH(((V*)to)[i] = x[i]);
+                } else {
+                    PILR_EACH(((V*)values)[i] = x[i]);
+                    std::copy_n(values, rows - first, to);
+                }
             }
 #undef PILR_EACH
         }
@@ -125,6 +132,7 @@ private:
     std::vector<Register> registers_;
     std::vector<char> is_fixed_;
     std::vector<Step> steps_;
+    bool ends_at_output_ = false;
 };
 
 }  // namespace pilr

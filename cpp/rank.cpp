@@ -183,8 +183,7 @@ Estimate estimate_rank(View a, Tolerance tolerance, Random& random, Team& team, 
         const bool sampled = nullity >= probes;
         for (Index k = 0; k < std::min<Index>(nullity, probes - 1); ++k)
             qr.null_vector(rank, sampled ? gaussian(nullity, random) : unit(k), x.data() + (k + 1) * a.cols);
-        Team serial;  // a wide matrix has BLAS on threads already
-        const auto squares = squares_of_product(a, x.data(), a.cols > 256 ? serial : team);
+        const auto squares = squares_of_product(a, x.data(), team);
         result.tolerance = tolerance(std::sqrt(squares[0]), result.norm);
         result.next = std::sqrt(std::accumulate(squares.begin() + 1, squares.end(), 0.0) / (sampled ? probes - 1 : 1));
         result.next_slack = sampled ? 10 : 1;

@@ -42,35 +42,23 @@ struct Cursor {
     }
 };
 
-// The terms of one pattern, by jet.
-struct Pattern {
-    struct Term {
-        Index offset;
-        double weight;
-    };
-    Index number = -1, lowest = 0, span = 0;
-    std::vector<Term> terms;
-    std::vector<int> ends;
+struct Evaluation {
+    const Stencil& stencil;
+    const Packed& known;
+    Index jets;
+    Span<double> w;
+    Index stride;
+    const Program& program;
+};
 
-    void load(const Stencil& stencil, Index pattern, Index jets) {
-        const Index first = stencil.term_start[pattern], count = stencil.term_start[pattern + 1] - first;
-        const int* jet = stencil.term_jet.part(first, count);
-        const Index* offset = stencil.term_offset.part(first, count);
-        const double* weight = stencil.term_weight.part(first, count);
-        number = pattern, terms.clear(), ends.clear();
-        lowest = count ? *std::min_element(offset, offset + count) : 0;
-        span = count ? *std::max_element(offset, offset + count) - lowest + 1 : 0;
-        for (int k = 0; k < jets; ++k) {
-            for (Index t = 0; t < count; ++t)
-                if (jet[t] == k) terms.push_back({offset[t] - lowest, weight[t]});
-            ends.push_back(int(terms.size()));
-        }
-    }
+struct Term {
+    Index offset;
+    double weight;
 };
 
 // out[i] = the sum of weight * w[i + offset], for U vectors of rows.
 template <int W, int U>
-PILR_INLINE void weigh(const Pattern::Term* term, const Pattern::Term* end, const double* w, double* out) {
+PILR_INLINE void weigh(const Term* term, const Term* end, const double* w, double* out) {
     using V = typename Lanes<W>::Vector;
     V sums[U] = {};
     for (; term < end; ++term)
@@ -78,79 +66,160 @@ PILR_INLINE void weigh(const Pattern::Term* term, const Pattern::Term* end, cons
     for (int u = 0; u < U; ++u) ((V*)out)[u] = sums[u];
 }
 
-template <int W>
-PILR_INLINE void jets_of_run(const Pattern& pattern, const double* w, Index rows, const Program& program, Index at) {
-    const Pattern::Term* term = pattern.terms.data();
-    for (std::size_t k = 0; k < pattern.ends.size(); ++k) {
-        const Pattern::Term* end = pattern.terms.data() + pattern.ends[k];
-        double* out = program.input(Index(k)) + at;
-        Index i = 0;
-        for (; i + 4 * W <= rows; i += 4 * W) weigh<W, 4>(term, end, w + i, out + i);
-        for (; i < rows && rows >= W; i += W) {  // the last vector overlaps the one before
-            const Index from = std::min(i, rows - W);
-            weigh<W, 1>(term, end, w + from, out + from);
-        }
-        for (; i < rows; ++i) weigh<1, 1>(term, end, w + i, out + i);
-        term = end;
+// The same for any number of rows, which are `step` apart.
+PILR_INLINE void weigh_each(const Term* term, const Term* end, const double* w, double* out, Index rows, Index step) {
+    Index i = 0;
+    for (; i + 4 <= rows; i += 4) {
+        double sums[4] = {};
+        for (const Term* t = term; t < end; ++t)
+            for (int u = 0; u < 4; ++u) sums[u] += t->weight * w[(i + u) * step + t->offset];
+        for (int u = 0; u < 4; ++u) out[(i + u) * step] = sums[u];
+    }
+    for (; i < rows; ++i) {
+        double sum = 0;
+        for (const Term* t = term; t < end; ++t) sum += t->weight * w[i * step + t->offset];
+        out[i * step] = sum;
     }
 }
 
-struct Evaluation {
-    const Stencil& stencil;
-    const Packed& known;
-    Index jets;
-    Span<double> w;
-    Index stride;
+// The terms of one pattern, by jet, so that each jet takes one pass.
+class Pattern {
+public:
+    PILR_INLINE const Pattern& of(const Evaluation& job, Index pattern) {
+        if (number_ != pattern) load(job.stencil, pattern, job.jets);
+        return *this;
+    }
+
+    Index highest() const { return highest_; }
+
+    PILR_INLINE bool fits(const Evaluation& job, Index anchor, Index rows) const {
+        return anchor + lowest_ >= 0 && anchor + highest_ + rows <= job.w.size;
+    }
+
+    // Sets the jets of `rows` rows from `at` on. They are `step` apart, both in the block and in w.
+    template <int W>
+    PILR_INLINE void apply(const Evaluation& job, Index anchor, Index at, Index rows, Index step = 1) const {
+        if (!terms_.empty()) job.w.part(anchor + lowest_, highest_ - lowest_ + (rows - 1) * step + 1);
+        const Term* term = terms_.data();
+        const double* w = job.w.data + anchor;
+        for (Index k = 0; k < job.jets; ++k) {
+            const Term* end = terms_.data() + ends_[k];
+            double* out = job.program.input(k) + at;
+            if (step > 1 || rows < W) {
+                weigh_each(term, end, w, out, rows, step);
+            } else {
+                Index i = 0;
+                for (; i + 8 * W <= rows; i += 8 * W) weigh<W, 8>(term, end, w + i, out + i);
+                for (; i < rows; i += W) {  // the last vector overlaps the one before
+                    const Index from = std::min(i, rows - W);
+                    weigh<W, 1>(term, end, w + from, out + from);
+                }
+            }
+            term = end;
+        }
+    }
+
+private:
+    void load(const Stencil& stencil, Index pattern, Index jets) {
+        const Index first = stencil.term_start[pattern], count = stencil.term_start[pattern + 1] - first;
+        const int* jet = stencil.term_jet.part(first, count);
+        const Index* offset = stencil.term_offset.part(first, count);
+        const double* weight = stencil.term_weight.part(first, count);
+        number_ = pattern, terms_.clear(), ends_.clear();
+        lowest_ = count ? *std::min_element(offset, offset + count) : 0;
+        highest_ = count ? *std::max_element(offset, offset + count) : 0;
+        for (int k = 0; k < jets; ++k) {
+            for (Index t = 0; t < count; ++t)
+                if (jet[t] == k) terms_.push_back({offset[t], weight[t]});
+            ends_.push_back(int(terms_.size()));
+        }
+    }
+
+    Index number_ = -1, lowest_ = 0, highest_ = 0;
+    std::vector<Term> terms_;
+    std::vector<int> ends_;
 };
 
+constexpr Index kept_patterns = 32;
+
 // For a pattern that serves one row, sorting its terms would cost more than it saves.
-PILR_INLINE void jets_of_row(const Evaluation& job, const Cursor& cursor, const Program& program, Index at) {
+PILR_INLINE void jets_of_row(const Evaluation& job, const Cursor& cursor, Index at) {
     const Stencil& stencil = job.stencil;
     const Index anchor = cursor.anchor(), pattern = cursor.pattern();
-    for (Index k = 0; k < job.jets; ++k) program.input(k)[at] = 0;
+    for (Index k = 0; k < job.jets; ++k) job.program.input(k)[at] = 0;
     for (Index t = stencil.term_start[pattern], end = stencil.term_start[pattern + 1]; t < end; ++t) {
         const Index jet = std::clamp<Index>(stencil.term_jet[t], 0, job.jets - 1);
-        program.input(jet)[at] += stencil.term_weight[t] * job.w[anchor + stencil.term_offset[t]];
+        job.program.input(jet)[at] += stencil.term_weight[t] * job.w[anchor + stencil.term_offset[t]];
     }
+}
+
+PILR_INLINE void read_known(const Evaluation& job, const Cursor& cursor, Index at, Index rows) {
+    for (Index k = 0; k < job.known.layout.size; ++k) {
+        const auto& layout = job.known.layout.data[k];
+        if (!layout[1] && !layout[2]) continue;
+        const double* from = cursor.read(job.known, layout, rows);
+        double* to = job.program.input(job.jets + k) + at;
+        layout[2] ? std::copy_n(from, rows, to) : std::fill_n(to, rows, *from);
+    }
+}
+
+// Short lines that follow each other in w and have the same patterns, as on a ring, are taken together: the `longest`
+// segment's pattern runs over them all, and the rows at their ends are then put right. Returns the rows that it took.
+template <int W>
+PILR_INLINE Index take_lines(const Evaluation& job, Cursor& cursor, Pattern* patterns, Index longest, Index most) {
+    const Stencil& stencil = job.stencil;
+    const Index length = stencil.length(), anchor = cursor.anchor(), first = cursor.pattern();
+    Index lines = 1;
+    while ((lines + 1) * length <= most && stencil.line_class[cursor.line + lines] == stencil.line_class[cursor.line] &&
+           stencil.line_anchor[cursor.line + lines] == anchor + lines * length)
+        ++lines;
+    const Pattern& inner = patterns[longest].of(job, first + longest);
+    if (!inner.fits(job, anchor, lines * length)) --lines;
+    if (lines < 2 || !inner.fits(job, anchor, lines * length)) return 0;
+    inner.apply<W>(job, anchor, 0, lines * length);
+    for (Index k = 0; k < cursor.segments; ++k)
+        for (Index i = stencil.segment_start[k]; i < stencil.segment_start[k + 1] && k != longest; ++i)
+            patterns[k].of(job, first + k).apply<W>(job, anchor + i, i, lines, length);
+    for (Index k = 0; k < lines; ++k, ++cursor.line) read_known(job, cursor, k * length, length);
+    return lines * length;
 }
 
 template <int W>
-PILR_INLINE void evaluate_with(const Evaluation& job, const Program& program, Index first, Index rows, double* out) {
-    constexpr Index kept = 16;  // patterns
-    Pattern patterns[kept];
+PILR_INLINE void evaluate_with(const Evaluation& job, Index first, Index rows, double* out) {
+    Pattern patterns[kept_patterns];
     Cursor cursor(job.stencil, first);
-    const bool is_scattered =
-        cursor.segments == job.stencil.length() && (cursor.segments > kept || cursor.segments == 1);
-    for (Index done = 0; done < rows; done += Program::block) {
-        const Index size = std::min(Program::block, rows - done);
-        for (Index at = 0, n; at < size; at += n, cursor.advance(n)) {
+    const Index length = job.stencil.length(), *cuts = job.stencil.segment_start.data;
+    const bool is_scattered = cursor.segments == length && (length > kept_patterns || length == 1);
+    const Span<Index>& anchors = job.stencil.line_anchor;
+    const bool is_short = !is_scattered && 2 * length <= Program::block && cursor.segments <= kept_patterns &&
+                          anchors.size > 1 && anchors[1] - anchors[0] == length;
+    Index longest = 0;
+    for (Index k = 0; k < cursor.segments && is_short; ++k) {
+        if (cuts[k + 1] <= cuts[k]) throw std::invalid_argument("segments must ascend");
+        if (cuts[k + 1] - cuts[k] > cuts[longest + 1] - cuts[longest]) longest = k;
+    }
+    for (Index done = 0, at; done < rows; done += at) {
+        Index size = std::min(Program::block, rows - done);
+        at = is_short && !cursor.place ? take_lines<W>(job, cursor, patterns, longest, size) : 0;
+        if (is_short) size = at ? at : std::min(size, length - cursor.place);
+        for (Index n; at < size; at += n, cursor.advance(n)) {
             n = std::min(cursor.left(), size - at);
-            if (is_scattered) {
-                jets_of_row(job, cursor, program, at);
-            } else {
-                Pattern& pattern = patterns[cursor.segment % kept];
-                if (pattern.number != cursor.pattern()) pattern.load(job.stencil, cursor.pattern(), job.jets);
-                const double* w =
-                    pattern.span ? job.w.part(cursor.anchor() + pattern.lowest, pattern.span + n - 1) : job.w.data;
-                jets_of_run<W>(pattern, w, n, program, at);
-            }
-            for (Index k = 0; k < job.known.layout.size; ++k) {
-                const auto& layout = job.known.layout.data[k];
-                if (!layout[1] && !layout[2]) continue;
-                const double* from = cursor.read(job.known, layout, n);
-                double* to = program.input(job.jets + k) + at;
-                layout[2] ? std::copy_n(from, n, to) : std::fill_n(to, n, *from);
-            }
+            if (is_scattered)
+                jets_of_row(job, cursor, at);
+            else
+                patterns[cursor.segment % kept_patterns]
+                    .of(job, cursor.pattern())
+                    .apply<W>(job, cursor.anchor(), at, n);
+            read_known(job, cursor, at, n);
         }
-        program.run<W>(size, out + done, job.stride);
+        const Index next = done + size < rows ? cursor.anchor() + patterns[longest].highest() + Program::block : 0;
+        job.program.run<W>(size, out + done, job.stride, std::uintptr_t(job.w.data) + 8 * std::uintptr_t(next));
     }
 }
 
-PILR_CLONES void evaluate_part(const Evaluation& job, const Program& program, Index first, Index rows, double* out,
-                               std::exception_ptr& error) {
+PILR_CLONES void evaluate_part(const Evaluation& job, Index first, Index rows, double* out, std::exception_ptr& error) {
     try {  // GCC lets no exception leave a function that has clones
-        PILR_HAS_AVX512 ? evaluate_with<8>(job, program, first, rows, out)
-                        : evaluate_with<4>(job, program, first, rows, out);
+        PILR_HAS_AVX512 ? evaluate_with<8>(job, first, rows, out) : evaluate_with<4>(job, first, rows, out);
     } catch (...) {
         error = std::current_exception();
     }
@@ -227,7 +296,7 @@ void evaluate(const Stencil& stencil, const Tape& tape, const Packed& known, Ind
             if (!varies[jets + k]) program.set(jets + k, known.data[known.layout[k][0]]);
         program.prepare();
         std::exception_ptr error;
-        evaluate_part({stencil, known, jets, w, rows}, program, first + a, b - a, out + a, error);
+        evaluate_part({stencil, known, jets, w, rows, program}, first + a, b - a, out + a, error);
         if (error) std::rethrow_exception(error);
     });
 }

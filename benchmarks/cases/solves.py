@@ -111,6 +111,12 @@ def fit(make, nu_over_xi, n=200, structured=by_levels):
     return Work({"pilr": ours, "CHOLMOD": cholmod, "pbsv": pbsv} | knowing, check)
 
 
+def refit(size):
+    """Here pilr too is given its problem, as the peers are: a Variety that it has fitted before."""
+    variety = heat(*HEAT_SIZES[size]).variety
+    return fit(lambda: variety, math.inf)
+
+
 #: The coefficient of heat, by the name of its case.
 COEFFICIENTS = {
     "heat": 1.0,
@@ -319,6 +325,8 @@ for nu in ("inf", "xi"):
     add_heat("time-varying heat", nu, 8020, [*BOTH, STEPPING[nu]])
     add_heat("time-varying heat", nu, 1e5, [*BOTH, STEPPING[nu]])
     add_heat("time-varying heat", nu, 1e5, [*BOTH, STEPPING[nu]], 5000)
+for size in (100, 8020):
+    add("solves", "heat fit again, nu = inf", size, refit, size, peers=[*BOTH, "initial values", "FFT"], bound=1e-6)
 for size in (8020, 1e6):
     add_heat("varying heat", "inf", size, [*BOTH * (size < 1e6), "initial values"])
     add_heat("varying heat", "xi", size, [*BOTH, "Kalman"], target=3)

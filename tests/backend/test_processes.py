@@ -72,15 +72,21 @@ def test_children_after_a_fit(method, tmp_path):
     assert output(python(code, PYTHONPATH=str(tmp_path))) == "True"
 
 
+def test_a_fit_on_a_grid_needs_no_compiler():
+    code = JOB + "job(0); job(1); import sys; print('numba' in sys.modules)"
+    assert output(python(code)) == "False"
+
+
 def test_two_processes_fill_an_empty_cache(tmp_path):
     code = (
         "from pilr import gallery; "
-        "print(gallery.heat(30, 6).variety.matrix().data.sum(), gallery.heat(9, 4).variety.dimension().value)"
+        "print(gallery.oscillator(3).variety.dimension().value, "
+        "gallery.diffusion(2, trials=(5, 9)).variety.dimension().value)"
     )
     pair = [python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
-    assert [output(process) for process in pair] == ["0.0 4"] * 2
+    assert [output(process) for process in pair] == ["2 5"] * 2
     written = sorted(tmp_path.rglob("*.nbc"))
-    assert output(python(code.replace("(30, 6)", "(70, 8, 0.5)"), NUMBA_CACHE_DIR=str(tmp_path))) == "0.0 4"
+    assert output(python(code.replace("(3)", "(7)"), NUMBA_CACHE_DIR=str(tmp_path))) == "2 5"
     assert written and written == sorted(tmp_path.rglob("*.nbc"))  # other sizes and numbers compile nothing
 
 
@@ -157,6 +163,7 @@ def test_dask_even_when_a_worker_is_killed():
             [
                 model.cv_results_["error"],
                 seeds,
+                PILR(problem.variety, n_jobs=n_jobs).fit(X, y, runs=np.arange(60) % 3).coef_.ravel(),
                 variety.sample(4, 0, n_jobs=n_jobs).ravel(),
                 variety.dimension(n_jobs=n_jobs).per_sample,
             ]

@@ -43,7 +43,8 @@ def compare(posterior, residuals, start):
     variance = 2 * found.cost / (len(found.fun) - len(start))
     count = len(posterior.estimate.theta)
     assert posterior.estimate.theta == pytest.approx(found.x[:count], rel=1e-6)
-    assert error(posterior.theta_covariance(), variance * np.linalg.inv(found.jac.T @ found.jac)[:count, :count]) < 1e-4
+    root = posterior.theta_root
+    assert error(root @ root.T, variance * np.linalg.inv(found.jac.T @ found.jac)[:count, :count]) < 1e-4
     assert posterior.freedoms.sum() == pytest.approx(len(start), abs=1e-6)
 
 

@@ -10,12 +10,12 @@ from pilr._types import Array
 
 @kernel
 def fourier(angles: Array, on_cos: Array, on_sin: Array, out: Array) -> None:
-    """Columns 2j and 2j + 1 from the end of the constant: a derivative of cos and sin of (j + 1) * angle.
+    """Columns 2j and 2j + 1 of out[k], from the end of the constant: a derivative of cos and sin of (j + 1) * angle.
 
-    The derivative takes cos to on_cos[j] * cos - on_sin[j] * sin, and sin to on_sin[j] * cos + on_cos[j] * sin.
+    It takes cos to on_cos[k, j] * cos - on_sin[k, j] * sin, and sin to on_sin[k, j] * cos + on_cos[k, j] * sin.
     """
-    modes = len(on_cos)
-    skip = out.shape[1] - 2 * modes
+    modes = on_cos.shape[1]
+    skip = out.shape[2] - 2 * modes
     # Rotation is a chain of dependent products, so a few points advance side by side.
     state = np.empty((4, 16))
     for first in range(0, len(angles), 16):
@@ -24,10 +24,14 @@ def fourier(angles: Array, on_cos: Array, on_sin: Array, out: Array) -> None:
             state[0, i] = state[2, i] = math.cos(angles[first + i])
             state[1, i] = state[3, i] = math.sin(angles[first + i])
         for j in range(modes):
-            a, b, column = on_cos[j], on_sin[j], np.uint64(skip + 2 * j)
+            column = np.uint64(skip + 2 * j)
+            for k in range(np.uint64(len(out))):
+                a, b = on_cos[k, j], on_sin[k, j]
+                for i in range(n):
+                    c, s, row = state[2, i], state[3, i], np.uint64(first + i)
+                    out[k, row, column], out[k, row, column + np.uint64(1)] = a * c - b * s, b * c + a * s
             for i in range(n):
-                c, s, row = state[2, i], state[3, i], np.uint64(first + i)
-                out[row, column], out[row, column + np.uint64(1)] = a * c - b * s, b * c + a * s
+                c, s = state[2, i], state[3, i]
                 state[2, i], state[3, i] = c * state[0, i] - s * state[1, i], s * state[0, i] + c * state[1, i]
 
 
@@ -49,17 +53,24 @@ def chebyshev(x: Array, order: int, scale: float, out: Array) -> None:
 
 
 @kernel
-def outer_rows(left: Array, right: Array, out: Array, column: int, add: bool) -> None:
-    """out[i, column + p * n + q] gets (or gains) left[i, p] * right[i, q], where right has n columns."""
-    n, width = np.uint64(right.shape[1]), np.uint64(out.shape[1])
+def outer_rows(left: Array, right: Array, factors: Array, out: Array, column: int) -> None:
+    """out[i, column + p * n + q] is the sum over k of factors[k, i] * left[k, i, p] * right[k, i, q], for q < n."""
+    terms, rows, n = right.shape
     # Flat arrays with unsigned indices are what Numba vectorises without checks at each short row.
     source, target = right.reshape(-1), out.reshape(-1)
-    for i in range(np.uint64(len(left))):
-        for p in range(np.uint64(left.shape[1])):
-            factor, at, start = left[i, p], i * width + np.uint64(column) + p * n, i * n
-            if add:
-                for q in range(n):
-                    target[at + q] += factor * source[start + q]
+    for i in range(rows):
+        for p in range(left.shape[2]):
+            at = np.uint64(i * out.shape[1] + column + p * n)
+            last = terms - 1
+            a, first = factors[0, i] * left[0, i, p], np.uint64(i * n)
+            b, second = factors[last, i] * left[last, i, p], np.uint64((last * rows + i) * n)
+            if last:
+                for q in range(np.uint64(n)):
+                    target[at + q] = a * source[first + q] + b * source[second + q]
             else:
-                for q in range(n):
-                    target[at + q] = factor * source[start + q]
+                for q in range(np.uint64(n)):
+                    target[at + q] = a * source[first + q]
+            for k in range(1, last):
+                a, first = factors[k, i] * left[k, i, p], np.uint64((k * rows + i) * n)
+                for q in range(np.uint64(n)):
+                    target[at + q] += a * source[first + q]

@@ -69,6 +69,15 @@ def _compress(root: Matrix) -> Matrix:
     return sp.csr_array(np.tril(scipy.linalg.qr(np.vstack([floor, root.toarray()]), mode="r")[0][:size], band))
 
 
+def _combine(left: Array, right: Array, terms: Terms, out: Array, column: int) -> None:
+    from pilr._kernels.tables import outer_rows  # Numba is slow to import
+
+    factors = np.empty(right.shape[:2])
+    for row, (_, factor) in zip(factors, terms):
+        row[:] = factor
+    outer_rows(left, right, factors, out, column)
+
+
 class Basis(ABC):
     """A finite set of functions of named axes. `a * b` is the tensor product and `a + b` the concatenation.
 
@@ -121,13 +130,15 @@ class Basis(ABC):
         free = [axis for axis in self.axes if axis not in fixed]
         return tensor({axis: chebyshev_points(self.domain[axis], self.resolution(axis) + 4)} for axis in free)
 
+    def tables(self, points: Points, orders: Sequence[Orders]) -> Array:
+        """Several derivatives, which may share work, as one dense array of shape (derivatives, points, size)."""
+        found = [as_dense(self.table(points, one)) for one in orders]
+        return _checks.kernel_array(found[0][None] if len(found) == 1 else found)
+
     def combine(self, points: Points, terms: Terms, out: Array, column: int) -> None:
         """Write sum_a factor_a * table(orders_a) to out[:, column : column + size]."""
-        from pilr._kernels import tables  # Numba is slow to import
-
-        for k, (orders, factor) in enumerate(terms):
-            table = _checks.kernel_array(as_dense(self.table(points, orders)))
-            tables.outer_rows(np.broadcast_to(factor, len(out))[:, None].copy(), table, out, column, k > 0)
+        right = self.tables(points, [orders for orders, _ in terms])
+        _combine(np.ones((*right.shape[:2], 1)), right, terms, out, column)
 
     def quadrature(self) -> tuple[Points, Array]:
         """Points, and weights that sum to 1, for the mean over the domain."""
@@ -269,13 +280,8 @@ class Product(_Pair):
         return Local(columns.reshape(shape), (a.values[:, :, None] * b.values[:, None, :]).reshape(shape), self.size)
 
     def combine(self, points: Points, terms: Terms, out: Array, column: int) -> None:
-        from pilr._kernels import tables
-
-        for k, (orders, factor) in enumerate(terms):
-            a, b = (as_dense(part.table(points, _own(part, orders))) for part in (self.left, self.right))
-            narrow = a if a.shape[1] <= b.shape[1] else b
-            narrow.T[:] *= factor
-            tables.outer_rows(a, b, out, column, k > 0)
+        left, right = (part.tables(points, [_own(part, one) for one, _ in terms]) for part in (self.left, self.right))
+        _combine(left, right, terms, out, column)
 
     def default_points(self, orders: Orders, fixed: Collection[str], tight: bool) -> Points:
         return tensor(part.default_points(orders, fixed, tight) for part in (self.left, self.right))

@@ -1,6 +1,7 @@
 """Bases of smooth functions that span the whole interval."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,10 @@ import numpy as np
 from pilr import _checks
 from pilr._types import Array
 from pilr.bases.base import OneAxis
-from pilr.bases.points import chebyshev_points
+from pilr.bases.points import Orders, Points, chebyshev_points
+
+#: The cosines and the sines of the angles by which derivatives of each order turn a wave.
+QUARTER_TURNS = np.array([[1, 0, -1, 0], [0, 1, 0, -1]])
 
 
 class Fourier(OneAxis):
@@ -22,13 +26,22 @@ class Fourier(OneAxis):
         self.period = self.length if period is None else _checks.number(period, "period", least=1e-300)
 
     def along(self, x: Array, order: int) -> Array:
+        return self._derivatives(x, np.array([order]))[0]
+
+    def tables(self, points: Points, orders: Sequence[Orders]) -> Array:
+        if type(self).along is not Fourier.along:  # a subclass with other functions
+            return super().tables(points, orders)
+        return self._derivatives(points[self.axis], np.array([one.get(self.axis, 0) for one in orders]))
+
+    def _derivatives(self, x: Array, orders: Array) -> Array:
         from pilr._kernels import tables  # Numba is slow to import
 
         base = 2 * math.pi / self.period
-        factors = (base * np.arange(1, self.modes + 1)) ** order
-        on_cos, on_sin = ((1, 0), (0, 1), (-1, 0), (0, -1))[order % 4]
-        out = np.empty((len(x), self.size))
-        out[:, 0] = order == 0
+        factors = (base * np.arange(1, self.modes + 1)) ** orders[:, None]
+        on_cos, on_sin = QUARTER_TURNS[:, orders % 4, None]
+        out = np.empty((len(orders), len(x), self.size))
+        if self.size > 2 * self.modes:
+            out[:, :, 0] = orders[:, None] == 0
         tables.fourier(base * x, on_cos * factors, on_sin * factors, out)
         return out
 

@@ -152,4 +152,5 @@ class SystemPenalty(Penalty):
 
     @functools.cached_property
     def recurrence(self) -> Recurrence | None:
-        return recurrence_of(self.system, self.order, self.weights, self.scales)
+        found = functools.partial(recurrence_of, self.system, self.order, self.weights, self.scales)
+        return remembered(self.shared, ("recurrence", self.order), found)

@@ -24,8 +24,8 @@ THREAD_DENSE_ROWS = 16
 #: On this many rows, in fewer segments than this, finding equal neighbouring segments takes less than it saves.
 MANY_ROWS = 10**5
 FEW_SEGMENTS = 100
-#: A dense matrix is built in pieces of this many entries (2 MB), but of enough rows to spread Python's overhead.
-PIECE_ENTRIES = 2**18
+#: A dense matrix is built in pieces of this many entries (4 MB), but of enough rows to spread Python's overhead.
+PIECE_ENTRIES = 2**19
 PIECE_ROWS = 64
 #: Dense tables are kept between calls up to this many entries (128 MB).
 KEPT_ENTRIES = 2**24

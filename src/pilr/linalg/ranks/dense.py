@@ -13,9 +13,8 @@ from pilr._types import TINY, Array
 from pilr.linalg.matrices import svd, triangle
 from pilr.linalg.ranks.decision import Rank, Rule, from_estimates, from_spectrum
 
-#: BLAS gains by threads on the SVD of this many entries, and on the QR of this many columns.
+#: BLAS gains by threads on the SVD of this many entries.
 THREADED_SVD = 200_000
-THREADED_QR = 256
 #: From this ratio of its sides on, a matrix is sketched, and so never copied.
 TALL = 3
 #: Between this norm and its reciprocal, the squares of a matrix's entries and of their rounding are normal numbers.
@@ -35,7 +34,7 @@ def _estimates(matrices: Sequence[Array], rules: Sequence[Rule], seed: int, kern
     shape = max((A.shape for A in matrices), key=math.prod)
     if max(shape) < TALL * min(shape):
         _checks.require_memory((8.0 + 1) * math.prod(shape), f"The rank of a matrix of shape {shape}", "pass it sparse")
-    with blas_threads(len(matrices) == 1 and min(shape) > THREADED_QR):
+    with blas_threads(False):
         return _native.estimate_ranks(matrices, rules, seed, kernel, get_threads())
 
 

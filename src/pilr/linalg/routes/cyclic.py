@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
+from pilr import _native
+from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Prior, Unsuitable
 from pilr.linalg.factors.kernel import KernelPrior, KernelRoute, kernel_obstacle
@@ -212,38 +214,17 @@ class CyclicPrior(KernelPrior):
         return np.array(found)
 
     def kernel_matrix(self) -> Array:
-        """Each observation is a row on one link, which grows as nodes are eliminated. Those that share the node gain
-        its part of their covariance."""
         first, template = self.observed
         n = len(first)
         earlier = np.minimum(first // self.depth, self.count - 2)
         rows = np.zeros((n, 2, self.size))
-        nodes = np.column_stack([earlier + 1, earlier])
         later, level = np.divmod(template.level + (first - earlier * self.depth)[template.row], self.depth)
         rows[template.row, 1 - later, level * self.width + template.place] = template.value
-        turn = np.empty(self.count, int)
-        K = np.zeros((n, n))
-        shared = []
-        for k, step in enumerate(self.steps):
-            turn[step.at()] = k
-        for k, step in enumerate(self.steps):
-            hit, end = np.nonzero(turn[nodes] == k)
-            own = rows[hit, end]
-            node = nodes[hit, end]
-            rows[hit, end] = 0
-            rows[hit] -= (own @ step.gain).reshape(len(hit), 2, self.size)
-            nodes[hit] = node[:, None] + step.offsets
-            whitened = np.zeros((n, self.size))
-            whitened[hit] = own @ step.root
-            if len(step.nodes) == 1:
-                shared.append(whitened)
-                continue
-            group = np.zeros(n, np.int32)
-            group[hit] = node
-            products = whitened @ whitened.T.copy()
-            products *= group[:, None] == group
-            K += products
-        return K + (whitened := np.hstack(shared)) @ whitened.T
+        order = earlier.argsort(kind="stable")
+        steps = [((s.nodes.start, s.nodes.step, len(s.nodes), *s.offsets), s.root, s.gain) for s in self.steps]
+        K = _native.gram_of_links(steps, rows[order], earlier[order, None] + [1, 0], get_threads())
+        rank = order.argsort()
+        return K[rank].take(rank, axis=1)
 
 
 class Cyclic(KernelRoute):

@@ -84,6 +84,16 @@ class _Stepper:
         if not (np.abs(in_value).max() <= DRIFT * size and np.linalg.norm(in_norm) <= ROUGH_DRIFT):
             raise Unsuitable("rounding drifts over the levels")
 
+    def orthonormal(self, norm: list[Template]) -> Array:
+        """The first states of a basis of the variety that is orthonormal under L'L."""
+        if not self.starts.size:
+            return self.starts
+        root = self.root_on_starts(norm)
+        first = scipy.linalg.blas.dtrsm(1.0, root, self.starts, side=1)
+        if self.depth > 1:
+            self.check_drift(first @ np.cos(np.arange(first.shape[1]) ** 2), root)
+        return first
+
     def root_on_starts(self, root: list[Template]) -> Array:
         """R with R'R = (LN)'(LN)."""
         if len(root) == 1 and self.depth == 1:  # L = I, so the Gram matrix is no smaller than I
@@ -225,15 +235,8 @@ class SteppedPrior(BasisPrior):
         self.penalty = penalty
         self.stepper = remembered(penalty.shared, "stepper", lambda: _Stepper(recurrence))
         self.dimension = self.stepper.starts.shape[1]
-        templates = recurrence.root()
-        self.is_graded = len(templates) > 1
-        # The first states of a basis of the variety that is orthonormal under L'L.
-        self.first = self.stepper.starts
-        if self.dimension:
-            root = self.stepper.root_on_starts(templates)
-            self.first = scipy.linalg.blas.dtrsm(1.0, root, self.first, side=1)
-            if self.stepper.depth > 1:
-                self.stepper.check_drift(self.first @ np.cos(np.arange(self.dimension) ** 2), root)
+        self.is_graded = penalty.is_smoothed
+        self.first = remembered(penalty.shared, recurrence.root, lambda: self.stepper.orthonormal(recurrence.root()))
 
     def whiten(self, rows: Matrix) -> Array:
         stepper = self.stepper

@@ -1,0 +1,59 @@
+// A team whose threads stay awake between many short rounds of tasks, for which starting them would take too long.
+#pragma once
+#include "parallel.hpp"
+
+namespace pilr {
+
+class Crew {
+public:
+    // Calls lead(crew) on one thread, while up to `most` - 1 others wait for its rounds.
+    template <class Lead>
+    static void gather(Team& team, Index most, Lead lead) {
+        Crew crew;
+        team.run(std::clamp<Index>(most, 1, team.threads()), [&](Index k, int) {
+            if (k) {
+                for (; !crew.is_over_; team.poll())
+                    if (!crew.take_one()) std::this_thread::yield();
+                return;
+            }
+            const Ending ending{crew.is_over_};
+            lead(crew);
+        });
+    }
+
+    // Calls task(i) for each i below `count`, which start in that order.
+    void run(Index count, const std::function<void(Index)>& task) {
+        task_ = &task, first_ = limit_;
+        limit_ += count;
+        while (done_ < limit_)
+            if (!take_one()) std::this_thread::yield();
+        if (error_) std::rethrow_exception(error_);
+    }
+
+private:
+    struct Ending {
+        std::atomic<bool>& is_over;
+        ~Ending() { is_over = true; }
+    };
+
+    // Tasks are numbered through all the rounds, so a thread that is late cannot take one of an earlier round.
+    bool take_one() {
+        Index ticket = next_;
+        if (ticket >= limit_ || !next_.compare_exchange_strong(ticket, ticket + 1)) return false;
+        try {
+            (*task_)(ticket - first_);
+        } catch (...) {
+            if (!failed_.exchange(true)) error_ = std::current_exception();
+        }
+        ++done_;
+        return true;
+    }
+
+    const std::function<void(Index)>* task_ = nullptr;
+    Index first_ = 0;
+    std::atomic<Index> next_{0}, limit_{0}, done_{0};
+    std::atomic<bool> is_over_{false}, failed_{false};
+    std::exception_ptr error_;
+};
+
+}  // namespace pilr
