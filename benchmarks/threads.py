@@ -21,7 +21,7 @@ KERNELS = {
     "streamed QR": "streamed fit, 101 functions, 1e+07",
     "frontal Cholesky": "Laplace fit, nu = xi, 262144",
     "frontal LU": "Poisson solve with a drift, 262144",
-    "frontal QR": "Burgers with open ends, one step, 102100",
+    "frontal QR": "exact Laplace fit, 65536",
     "banded modes": "heat fit, nu = xi, 1e+07",
     "sweep, linear": "self-tuned midpoint heat, c(t), 128200",
     "sweep, KdV": "KdV from a cosine, 25728",

@@ -156,10 +156,13 @@ private:
         for (Index begin = first + total * part / parts_; begin < end; begin += chunk_rows) {
             const int rows = int(std::min<Index>(chunk_rows, end - begin));
             int start[chunk_rows + 1] = {};
-            entries.clear();
-            for (int r = 0; r < rows; start[++r] = int(entries.size()))
-                for (Index i = rows_.items[begin + r], e = l_->start[i]; e < l_->start[i + 1]; ++e)
-                    entries.push_back({r, int(plan_.slot[l_->column[e]] & mask_), l_->value[e]});
+            const int* chosen = &rows_.items[begin];
+            for (int r = 0; r < rows; ++r)
+                start[r + 1] = start[r] + int(l_->start[chosen[r] + 1] - l_->start[chosen[r]]);
+            if (int(entries.size()) < start[rows]) entries.resize(start[rows]);
+            for (int r = 0; r < rows; ++r)
+                for (Index k = start[r], e = l_->start[chosen[r]]; k < start[r + 1]; ++k, ++e)
+                    entries[k].slot = int(plan_.slot[l_->column[e]] & mask_), entries[k].value = l_->value[e];
             for (Index panel = 0; panel < panels_; ++panel) {
                 const T* x = reinterpret_cast<const T*>(rings_.data() + panel * stride_);
                 for (int r = 0; r < rows; ++r) {

@@ -88,7 +88,7 @@ std::shared_ptr<Tree> FrontalLU::tree_of(const Csr& a, const int* places, int ax
 FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const Csr& a, Team& team)
     : tree(std::move(shared)), pieces_(tree->fronts.size()), arenas_(team.threads()) {
     std::vector<Buffer> rests(pieces_.size());
-    std::vector<std::vector<Buffer>> spare(team.threads());
+    std::vector<Spares> spare(team.threads());
     std::atomic<bool> failed{false};
     const std::vector<int>& place = tree->patterns[0].place;
     tree->upward(team, [&](int f, int worker) {
@@ -98,8 +98,7 @@ FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const Csr& a, Team& tea
         Piece& piece = pieces_[f];
         piece.left = arenas_[worker].take(own * (size + border));
         piece.right = piece.left + own * size;
-        if (!spare[worker].empty()) rests[f] = std::move(spare[worker].back()), spare[worker].pop_back();
-        rests[f].reserve(std::max<Index>(border * border, 8));
+        rests[f] = spare[worker].take(std::max<Index>(border * border, 8));
         const Parts parts{piece.left, piece.right, rests[f].data(), own, size};
         std::fill_n(parts.left, own * (size + border), 0.0);
         std::fill_n(parts.rest, border * border, 0.0);
@@ -110,7 +109,7 @@ FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const Csr& a, Team& tea
         for (int child : front.child) {
             if (child < 0) continue;
             extend_add(rests[child].data(), tree->fronts[child].into, parts);
-            spare[worker].push_back(std::move(rests[child]));
+            spare[worker].give(std::move(rests[child]));
         }
         piece.exchanged.resize(own);
         if (!own) return;

@@ -1,5 +1,7 @@
 #include "tree.hpp"
 
+#include <deque>
+
 namespace pilr {
 
 Tree::Tree(const std::vector<Csr>& blocks, const int* places, int axes, Team& team) {
@@ -12,14 +14,19 @@ Tree::Tree(const std::vector<Csr>& blocks, const int* places, int axes, Team& te
         for (int child : fronts[f].child)
             if (child >= 0) fronts[child].parent = f;
     }
-    for (std::vector<int> pending{count - 1}; !pending.empty();) {
-        const int f = pending.back();
+    for (std::deque<int> pending{count - 1}; !pending.empty(); pending.pop_front()) {
+        const int f = pending.front();
         const Front& front = fronts[f];
-        pending.pop_back();
         const bool large = front.first - fronts[front.begin].first > std::max(size / 64, 500);
         (large ? trunk : subtrees).push_back(f);
         if (large) pending.insert(pending.end(), front.child, front.child + 2);
     }
+    // Each thread's share of the columns is taken in order, so that few results wait for their parents. The shares take
+    // turns, so that the large fronts at their tops come at the same time.
+    const int share = size / team.threads() + 1;
+    std::sort(subtrees.begin(), subtrees.end(), [&](int f, int g) {
+        return std::pair(fronts[f].first % share, f) < std::pair(fronts[g].first % share, g);
+    });
 
     // A row belongs to the front of its earliest column. Until the borders are known, `place` holds
     // positions.
@@ -30,12 +37,16 @@ Tree::Tree(const std::vector<Csr>& blocks, const int* places, int axes, Team& te
         patterns[b].start.assign(a.start, a.start + a.rows + 1);
         patterns[b].place.resize(a.start[a.rows]);
         owner[b].resize(a.rows);
-        for (Index i = 0; i < a.rows; ++i) {
-            int earliest = size - 1;
-            for (Index e = a.start[i]; e < a.start[i + 1]; ++e)
-                earliest = std::min(earliest, patterns[b].place[e] = position[a.column[e]]);
-            if (a.start[i + 1] > a.start[i]) ++fronts[owner[b][i] = front_at[earliest]].row_end;
-        }
+        constexpr Index chunk = 1 << 15;
+        team.run((a.rows + chunk - 1) / chunk, [&](Index task, int) {
+            for (Index i = task * chunk; i < std::min(a.rows, (task + 1) * chunk); ++i) {
+                int earliest = size - 1;
+                for (Index e = a.start[i]; e < a.start[i + 1]; ++e)
+                    earliest = std::min(earliest, patterns[b].place[e] = position[a.column[e]]);
+                owner[b][i] = front_at[earliest];
+            }
+        });
+        for (Index i = 0; i < a.rows; ++i) fronts[owner[b][i]].row_end += a.start[i + 1] > a.start[i];
     }
     Index total = 0;
     for (Front& front : fronts) front.row_begin = total, total += std::exchange(front.row_end, total);

@@ -40,7 +40,7 @@ struct Tree {
     std::vector<Front> fronts;
     std::vector<Front::Row> rows;  // grouped by front
     std::vector<Pattern> patterns;
-    std::vector<int> subtrees, trunk;  // roots of the parallel tasks, and the fronts above them
+    std::vector<int> subtrees, trunk;  // roots of the parallel tasks, and the fronts above them, top first
     double entries = 0, flops = 0;     // of the Cholesky factor
 
     Tree(const std::vector<Csr>& blocks, const int* places, int axes, Team& team);
@@ -62,9 +62,14 @@ struct Tree {
     // The same, parents first.
     template <class Visit>
     void downward(Team& team, Visit visit) const {
-        for (int f : trunk) visit(f, 0);
-        team.run(subtrees.size(), [&](Index task, int worker) {
-            for (int f = subtrees[task]; f >= fronts[subtrees[task]].begin; --f) visit(f, worker);
+        std::vector<std::atomic<bool>> is_done(fronts.size());
+        const Index above = Index(trunk.size());
+        team.run(above + Index(subtrees.size()), [&](Index task, int worker) {
+            const int top = task < above ? trunk[task] : subtrees[task - above];
+            // The parent's task came earlier, so some thread has it.
+            for (; fronts[top].parent >= 0 && !is_done[fronts[top].parent]; team.poll()) std::this_thread::yield();
+            for (int f = top; f >= (task < above ? top : fronts[top].begin); --f) visit(f, worker);
+            is_done[top] = true;
         });
     }
 };

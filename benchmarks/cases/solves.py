@@ -130,8 +130,15 @@ def heat_fit(size, nu_over_xi, kind="heat", n=200):
     return fit(lambda: heat(*HEAT_SIZES[size], c=COEFFICIENTS[kind]).variety, nu_over_xi, n, structured)
 
 
-def laplace():
-    return Variety(Equation("u_xx + u_yy = 0"), Grid(x=Axis(0, 1, 511), y=Axis(0, 1, 511)))
+def laplace(size=512):
+    return Variety(Equation("u_xx + u_yy = 0"), Grid(x=Axis(0, 1, size - 1), y=Axis(0, 1, size - 1)))
+
+
+def exact_laplace(size):
+    """CHOLMOD solves at nu = xi. The figure is how far our fit is from the one at a nu that is all but infinite."""
+    work = fit(lambda: laplace(size), math.inf, 2000, None)
+    stiff = fit(lambda: laplace(size), 1e6, 2000, None).runs["pilr"]
+    return Work(work.runs, lambda found: disagreement({"pilr": found["pilr"].coef_, "stiff": stiff().coef_}))
 
 
 def poisson(size, drift):
@@ -335,6 +342,7 @@ for size in (32, 512):
     peers = ["CHOLMOD", "SuperLU", "PyAMG", "FFT"]
     add("solves", "Poisson solve", size**2, poisson, size, 0, peers=peers, target=1 if size == 512 else None)
 add("solves", "Poisson solve with a drift", 512**2, poisson, 512, 30, peers=["SuperLU", "PyAMG", "FFT"])
+add("solves", "exact Laplace fit", 256**2, exact_laplace, 256, peers=CHOLMOD, bound=1e-6)
 peers = ["CHOLMOD", "PyAMG", "FFT"]
 add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, by_boundary, peers=peers, target=6, bound=1e-3)
 for name, make, size, peers in (

@@ -112,9 +112,11 @@ class GridRows:
         return line
 
     def _keep_rows_that_fit(self, on: Array | None) -> None:
-        table = _table(self.positions)
-        if on is not None:
-            table = table[on[tuple((np.rint(table).astype(int) % self.grid.shape).T)]]
+        if on is None:
+            table = _table(self.positions)
+        else:
+            chosen = np.nonzero(on[tuple(np.rint(x).astype(int) % n for x, n in zip(self.positions, on.shape))])
+            table = np.column_stack([x.ravel()[k] for x, k in zip(self.positions, chosen)])
         spans = {tuple((jet.orders[k], _outer(jet, k)) for k in range(len(self.axes))) for jet in self.form.jets}
         for span in spans:
             rules = [self._rule(k, inner + outer, 0) for k, (inner, outer) in enumerate(span)]
