@@ -10,7 +10,7 @@ LOWEST := $(VENV)-lowest
 BOUNDS := $(abspath $(LOWEST))/bounds.txt
 TRIAL := PATH="$$trial/bin" PYTHONPATH= "$$trial/bin/python"
 
-.PHONY: demo test test-lowest wheel lint calibration bench sanitize fuzz
+.PHONY: demo test test-lowest wheel lint calibration bench bench-threads sanitize fuzz
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
@@ -56,6 +56,9 @@ calibration: $(VENV)/built $(VENV)/with-test
 bench: $(VENV)/built $(VENV)/with-bench
 	-sh benchmarks/install_peers.sh $(BIN)/python
 	$(BIN)/python -m benchmarks.table $(ARGS)
+
+bench-threads: $(VENV)/built
+	$(BIN)/python -m benchmarks.threads $(ARGS)
 
 sanitize: $(VENV)/built $(VENV)/with-test $(VENV)/with-lint
 	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r src/pilr build/sanitize && rm build/sanitize/pilr/_native*.so

@@ -1,64 +1,109 @@
-"""The cases as asv benchmarks. The contender is a parameter."""
+"""The cases as asv benchmarks. Each is measured once, with its peers in the same process and by turns, so that a slow
+spell of the machine falls on them all. The benchmarks then report the parts of that measurement."""
 
 import ctypes
 import gc
+import json
 import math
 import re
+import statistics
 import time
 from pathlib import Path
 
 from .cases import CASES
 from .cases.registry import is_installed
 
+#: A contender that takes longer than this runs once. The others run for that long in each of so many rounds.
+SLOW = 4.0
+TURN = 0.25
+ROUNDS = 3
+#: BLAS's idle threads spin for about this long, against whoever runs next.
+SPIN = 0.12
+
 
 def _resident(key):
     return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-class Time:
-    params = [f"{name}: {who}" for name, case in CASES.items() for who in ("pilr", *case.peers)]
-    param_names = ["contender"]
-    timeout, rounds, repeat, min_run_count, sample_time, warmup_time = 1200, 1, (1, 15, 2.0), 1, 0.05, 0
-
-    def setup(self, contender):
-        name, who = contender.rsplit(": ", 1)
-        if not is_installed(who):
-            raise NotImplementedError
-        first = not CASES[name].prepare.cache_info().currsize
-        self.run = CASES[name].prepare().runs[who]
-        if first and CASES[name].is_quick(who):  # loading kernels and modules is no part of the work
-            until = time.perf_counter() + 0.2
-            while time.perf_counter() < until:
-                self.run()
-
-    def time_work(self, contender):
-        self.run()
+def _watched(run):
+    """The result, the seconds, and the peak memory beyond the input and the libraries."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far
+    time.sleep(SPIN)
+    before, start = _resident("VmRSS"), time.perf_counter()
+    result = run()
+    return result, time.perf_counter() - start, _resident("VmHWM") - before
 
 
-class Quality:
-    params = [name for name, case in CASES.items() if case.area not in ("start", "inverse")]
-    param_names = ["case"]
+def _turn(run):
+    time.sleep(SPIN)
+    times = []
+    while sum(times) < TURN:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def measure(case):
+    """The median seconds of each contender, pilr's peak memory, and the figure of quality."""
+    work = case.prepare()
+    runs = {who: work.runs[who] for who in ("pilr", *case.peers) if is_installed(who)}
+    first = {who: _watched(run) for who, run in runs.items()}
+    # A first run loads modules and kernels, or in JAX compiles, which is no part of the work.
+    quick = {who: run for who, run in runs.items() if first[who][1] < SLOW or who == "JAX"}
+    times = {who: [] if who in quick else [first[who][1]] for who in runs}
+    for _ in range(ROUNDS):
+        for who, run in quick.items():
+            times[who] += _turn(run)
+    memory = (_watched(runs["pilr"]) if "pilr" in quick else first["pilr"])[2]
+    error = float(work.check({who: result for who, (result, *_) in first.items()}))
+    return {"seconds": {who: statistics.median(each) for who, each in times.items()}, "memory": memory, "error": error}
+
+
+class _Measured:
     timeout = 1200
 
+    def setup_cache(self):
+        """asv then runs all the benchmarks in one temporary folder, where the measurements are kept."""
+
+    def load(self, name):
+        path = Path(f"{list(CASES).index(name)}.json")
+        if not path.exists():
+            path.write_text(json.dumps(measure(CASES[name])))
+        self.found = json.loads(path.read_text())
+
+
+class Time(_Measured):
+    params = [f"{name}: {who}" for name, case in CASES.items() for who in ("pilr", *case.peers)]
+    param_names = ["contender"]
+
+    def setup(self, contender):
+        name, self.who = contender.rsplit(": ", 1)
+        if not is_installed(self.who):
+            raise NotImplementedError
+        self.load(name)
+
+    def track_seconds(self, contender):
+        return self.found["seconds"][self.who]
+
+    track_seconds.unit = "seconds"
+
+
+class Quality(_Measured):
+    params = [name for name, case in CASES.items() if case.area != "start"]
+    param_names = ["case"]
+
     def setup(self, name):
-        self.case, self.work = CASES[name], CASES[name].prepare()
+        self.load(name)
 
     def track_error(self, name):
         """Each case's figure of quality, which for most is the difference from the peers' answers."""
-        found = {who: self.work.runs[who]() for who in ("pilr", *self.case.peers) if is_installed(who)}
-        figure = self.work.check(found)
-        assert not math.isnan(figure), "the check is NaN, which asv would take for a skip"
-        return figure
+        assert not math.isnan(self.found["error"]), "the check is NaN, which asv would take for a skip"
+        return self.found["error"]
 
     def track_peak_memory(self, name):
-        """Beyond the input and the libraries."""
-        if self.case.is_quick("pilr"):
-            self.work.runs["pilr"]()
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would be reused unseen
-        Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far
-        before = _resident("VmRSS")
-        self.work.runs["pilr"]()
-        return _resident("VmHWM") - before
+        return self.found["memory"]
 
     track_peak_memory.unit = "bytes"

@@ -1,4 +1,5 @@
-"""Runs asv on the working tree and prints one table. An argument is a regular expression that picks cases."""
+"""Runs asv on the working tree and prints one table. An argument is a regular expression that picks cases.
+A run of them all also draws docs/scaling.png."""
 
 import ast
 import json
@@ -11,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from .cases import CASES
-from .cases.registry import NEEDS, is_installed
+from .cases.registry import NEEDS, SPECIALISTS, is_installed
+from .scaling import draw
 
 
 def measure(pattern):
@@ -21,7 +23,7 @@ def measure(pattern):
         subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip(),
     )
     subprocess.run([*asv, "machine", "--yes"], check=True, stdout=subprocess.DEVNULL)
-    picked = [f"--bench={each}" for each in (pattern, r"time_work\('(copy|fresh copy|dgemm),")] if pattern else []
+    picked = [f"--bench={each}" for each in (pattern, r"track_seconds\('(copy|fresh copy|dgemm),")] if pattern else []
     for stale in Path(".asv/results").glob(f"*/{commit[:8]}-*.json"):  # asv would merge them with the new results
         stale.unlink()
     status = subprocess.run(
@@ -53,21 +55,26 @@ def whole(value):
     return f"{value:.0f}" if value >= 10 else f"{value:.2g}"
 
 
+def beside(peer, ours):
+    return [f"{seconds(peer[0])}, {peer[1]}", whole(peer[0] / ours)] if peer else ["", ""]
+
+
 def rows(results, flop_rate, bandwidth):
-    times, errors, memory = (results.get(key, {}) for key in ("time_work", "track_error", "track_peak_memory"))
+    times, errors, memory = (results.get(key, {}) for key in ("track_seconds", "track_error", "track_peak_memory"))
     for name, case in CASES.items():
         if case.area == "limits" or (ours := times.get(f"{name}: pilr")) is None:
             continue
-        peer = min(((times[f"{name}: {who}"], who) for who in case.peers if f"{name}: {who}" in times), default=None)
+        peers = sorted((times[f"{name}: {who}"], who) for who in case.peers if f"{name}: {who}" in times)
+        peer, specialist = (next((p for p in peers if (p[1] in SPECIALISTS) == kind), None) for kind in (False, True))
         share = (case.flops / flop_rate + case.traffic / bandwidth) / ours
         verdict = "" if name not in errors else f"{errors[name]:.1g}" + " WRONG" * (not errors[name] <= case.bound)
         yield [
             case.work,
             f"{case.size:,.0f}",
             seconds(ours),
-            f"{seconds(peer[0])}, {peer[1]}" if peer else "",
-            whole(peer[0] / ours) if peer else "",
+            *beside(peer, ours),
             f"{case.target:g}" + " missed" * (peer[0] / ours < case.target) if peer and case.target else "",
+            *beside(specialist, ours),
             whole(max(memory[name], 0) // 1e6) if name in memory else "",
             f"{share:.0%}" if share else "",
             verdict,
@@ -90,6 +97,8 @@ def main():
     results, crashed = measure(sys.argv[1] if len(sys.argv) > 1 else None)
     try:
         is_right = show(results)
+        if len(sys.argv) == 1:
+            draw(results["track_seconds"], Path(__file__).parents[1] / "docs" / "scaling.png")
     finally:  # a crash may leave too little for a table
         for name in crashed:
             print(f"CRASHED: {name}", file=sys.stderr)
@@ -98,13 +107,13 @@ def main():
 
 def show(results):
     """Prints the table, and returns whether every check holds."""
-    times = results["time_work"]
+    times = results["track_seconds"]
     limits = {
         case.work: (case.flops + case.traffic) / times[f"{name}: pilr"]
         for name, case in CASES.items()
         if case.area == "limits"
     }
-    header = ["work", "size", "pilr", "fastest peer", "ratio", "aim", "peak MB", "of limit", "check"]
+    header = ["work", "size", "pilr", "peer", "ratio", "aim", "specialist", "ratio", "peak MB", "of limit", "check"]
     table = list(rows(results, limits["dgemm"], limits["copy"]))
     for row in [header, ["---"] * len(header), *table]:
         print("| " + " | ".join(row) + " |")

@@ -22,7 +22,11 @@ def stored(time, error):
     """As asv writes them."""
     names = ["copy, 6.71089e+07", "fresh copy, 6.71089e+07", "dgemm, 3000", "dense fit, 100", "dense fit, 1000"]
     return {
-        "suite.Time.time_work": [[1.0, 1.0, 1.0, time, math.nan], [[repr(f"{name}: pilr") for name in names]], "hash"],
+        "suite.Time.track_seconds": [
+            [1.0, 1.0, 1.0, time, math.nan],
+            [[repr(f"{name}: pilr") for name in names]],
+            "hash",
+        ],
         "suite.Quality.track_error": [error, [["'dense fit, 100'"]], "hash"],
     }
 
@@ -31,16 +35,25 @@ def stored(time, error):
     ("time", "error", "said"),
     [
         (1.0, [0.0], None),
-        (None, [0.0], "CRASHED: time_work('dense fit, 100: pilr')"),
+        (None, [0.0], "CRASHED: track_seconds('dense fit, 100: pilr')"),
         (1.0, None, "CRASHED: track_error('dense fit, 100')"),
         (1.0, [1.0], "WRONG"),
     ],
 )
 def test_a_crash_or_a_wrong_answer_fails_the_run_and_a_skip_does_not(table, monkeypatch, capsys, time, error, said):
     monkeypatch.setattr(table, "measure", lambda pattern: table.read(stored(time, error)))
+    monkeypatch.setattr("sys.argv", ["table", "dense"])
     with pytest.raises(SystemExit) as ending:
         table.main()
     assert ending.value.code == bool(said) and (said or "dense fit") in "".join(capsys.readouterr())
+
+
+def test_the_named_cases_exist(table, tmp_path):
+    threads, scaling = (importlib.import_module(f"benchmarks.{name}") for name in ("threads", "scaling"))
+    assert set(threads.KERNELS.values()) <= set(table.CASES)
+    assert {work for _, works in scaling.PANELS.values() for work in works} <= {c.work for c in table.CASES.values()}
+    scaling.draw({f"{name}: pilr": case.size for name, case in table.CASES.items()}, tmp_path / "scaling.png")
+    assert (tmp_path / "scaling.png").stat().st_size > 10_000
 
 
 @pytest.fixture

@@ -82,8 +82,8 @@ def one_step(n_t):
     )
 
 
-def inverse_problem(name, tolerance, options):
-    """These are too slow to run again for a check, so the timed run fails if a coefficient is off."""
+def inverse_problem(name, options):
+    """The figure is the largest relative error of a coefficient."""
     import waves
 
     variety, X, y, truth = waves.problem(name, data_file(waves.FILES[name]), seed=0)
@@ -91,11 +91,9 @@ def inverse_problem(name, tolerance, options):
     def run():
         with warnings.catch_warnings(action="error"):
             warnings.filterwarnings("ignore", "the grid is too coarse")
-            found = PILR(variety, **options).fit(X, y).params_
-        np.testing.assert_allclose([found[key] for key in truth], list(truth.values()), tolerance)
-        return 0
+            return PILR(variety, **options).fit(X, y).params_
 
-    return Work({"pilr": run}, equal_to(0))
+    return Work({"pilr": run}, lambda found: max(abs(found["pilr"][key] / truth[key] - 1) for key in truth))
 
 
 def many_levels():
@@ -114,7 +112,9 @@ def start_up(cold):
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | ({"NUMBA_CACHE_DIR": cache} if cold else {})
             environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-            return subprocess.run([sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL).returncode
+            return subprocess.run(
+                [sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL, check=True
+            ).returncode
 
     return Work({"pilr": run}, equal_to(0))
 
@@ -129,9 +129,9 @@ add(
     102100,
     inverse_problem,
     "burgers",
-    0.02,
     {"xi": 2e-13, "nu": math.inf, "smoothness": 2},
+    bound=0.02,
 )
-add("inverse", "Burgers with open ends, self-tuned", 102100, inverse_problem, "burgers", 0.02, {})
+add("inverse", "Burgers with open ends, self-tuned", 102100, inverse_problem, "burgers", {}, bound=0.02)
 add("start", "README example, warm cache", 8020, start_up, False)
 add("start", "README example, first run", 8020, start_up, True)

@@ -21,6 +21,10 @@ NEEDS = {
 }
 
 
+#: The peers that are written for one kind of problem, and use its structure.
+SPECIALISTS = ("initial values", "Kalman", "FFT", "PyAMG")
+
+
 class Work(NamedTuple):
     """`runs` are the contenders by name. `check` takes their results by name, and returns a figure of quality."""
 
@@ -33,17 +37,11 @@ class Case(NamedTuple):
     work: str
     size: float
     peers: tuple[str, ...]
-    target: float | None  # the least ratio to the fastest peer
+    target: float | None  # the least ratio to the fastest peer that is no specialist
     bound: float  # on the figure of quality
     flops: float  # that the work needs, where it is bound by arithmetic
     traffic: float  # bytes that it must read and write, where it is bound by memory
     prepare: Callable[[], Work]
-
-    def is_quick(self, who):
-        """Whether a run is short enough for its first-time costs to show."""
-        if who == "pilr":
-            return self.area not in ("inverse", "large") and self.flops < 1e11
-        return who == "JAX" or (self.size < 2e5 and self.flops < 5e9)  # JAX compiles at its first run
 
 
 CASES: dict[str, Case] = {}
