@@ -156,3 +156,13 @@ def test_streamed_rows_keep_the_gram_matrix(threads):
     A = np.random.default_rng(0).standard_normal((150_001, 31))
     R = compress_rows(lambda a, b: A[a:b], *A.shape)
     assert error(R.T @ R, A.T @ A) < 1e-13
+
+
+@pytest.mark.parametrize("text", ["u_t = 0.1*u_xx", "u_tt = 0.3*u_xx - u_t"])
+@pytest.mark.parametrize("n", [700, 9000])
+def test_many_readings_are_stepped_back_as_the_frontal_route_fits_them(text, n):
+    variety = Variety(Equation(text), Grid(t=Axis(0, 1, 300, scheme="midpoint"), x=Axis(0, 1, 7, periodic=True)))
+    X = np.random.default_rng(n).random((n, 2))
+    y = np.cos(5 * X[:, 0] + 7 * X[:, 1])
+    ours, other = (PILR(variety, xi=1e-6, nu=np.inf, solver=solver).fit(X, y) for solver in ("auto", "frontal"))
+    assert ours.report_.route == "stepping" and error(ours.coef_, other.coef_) < 1e-9

@@ -32,6 +32,9 @@ NODE_SECONDS = 1e-8
 CUBE_SECONDS = 2e-9
 #: A row takes one product for each level that it spans. The widest stencil spans fewer than this.
 LONGEST_ROW = 48
+#: A power is worth forming for this many rows for each value of the state, and that many more for Python's overhead.
+ROWS_PER_POWER = 3
+LEAST_GROUP = 100
 #: Entries of a power below this are dropped, since their products would be slow subnormal numbers.
 NEGLIGIBLE = 1e-100
 #: Up to this norm, which bounds its condition number, a Gram matrix keeps eleven digits in its Cholesky factor.
@@ -185,10 +188,22 @@ class _Stepper:
         return self.advance(total, np.full(len(total), start))
 
     def advance(self, rows: Array, levels: Array) -> Array:
-        """Rows on the state at these levels, as rows on the first state."""
-        bits = np.arange(int(levels.max(initial=0)).bit_length())
-        for moved, power in zip((levels >> bits[:, None] & 1).astype(bool), self.powers):
-            rows[moved] = rows.compress(moved, axis=0) @ power
+        """Rows on the state at these levels, as rows on the first state. Each digit of a level takes one product, and
+        many rows make it worth forming the powers for a larger radix."""
+        bits = int(levels.max(initial=0)).bit_length()
+        most = max((len(rows) // (ROWS_PER_POWER * self.state + LEAST_GROUP)).bit_length() - 1, 1)
+        width = -(-bits // -(-bits // most)) if bits else 1
+        if width == 1:
+            for moved, power in zip((levels >> np.arange(bits)[:, None] & 1).astype(bool), self.powers):
+                rows[moved] = rows.compress(moved, axis=0) @ power
+            return rows
+        for shift in range(0, bits, width):
+            digits = (levels >> shift & (1 << width) - 1).astype(np.min_scalar_type(2**width))
+            power = np.eye(self.state)
+            for group in np.split(digits.argsort(kind="stable"), np.bincount(digits).cumsum()[:-1])[1:]:
+                power = power @ self.powers[shift]
+                power[np.abs(power) < NEGLIGIBLE] = 0
+                rows[group] = rows[group] @ power
         return rows
 
     def march(self, first: Array) -> Array:
