@@ -13,6 +13,7 @@ from pilr.inference.fitting import Fitter, Settings
 from pilr.inference.measurements import Measurement, Readings, field_measurements
 from pilr.inference.noise import Noise
 from pilr.inference.objective import Hyperparameters
+from pilr.inference.selection import tuned_fit
 from pilr.inference.tuning import Candidates
 from pilr.linalg.matrices import scaled
 
@@ -100,9 +101,9 @@ def test_a_slab_seen_through_its_flux_and_its_heat_tunes_itself(unit):
         ),
         measured(variety, f"-{unit}*k*u_x", places, unit * (-0.2 * np.pi * level + rng.normal(0, 0.02, 40)), 80),
     ]
-    posterior = (
-        Fitter.of(variety.system, measurements, Settings(), True).tuned(Candidates(None, [np.inf], [2, 3])).posterior
-    )
+    posterior = tuned_fit(
+        Fitter.of(variety.system, measurements, Settings(), True), Candidates(None, [np.inf], [2, 3])
+    ).posterior
     middle = variety.design(np.c_[t, 0.5 + 0 * t])[10:]
     assert error(middle @ posterior.estimate.w, level[10:]) < 0.01
     assert posterior.noise == pytest.approx([0.002, 0.02 * unit], rel=0.25)

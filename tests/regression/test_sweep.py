@@ -8,7 +8,7 @@ import pytest
 import pilr
 from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety, _checks
 from pilr.discrete.modes import level_modes
-from pilr.inference import fitting, relaxation, truncation
+from pilr.inference import fitting, relaxation, selection, truncation
 from pilr.inference.measurements import field_measurements
 from pilr.inference.objective import Estimate
 from pilr.inference.twins import twin_of
@@ -162,7 +162,7 @@ def reacting(nodes, steps, text="u_t = c*(u_xx + u_yy) + u*(1 - u)"):
 def test_a_coarser_fit_guides_a_large_one_to_the_same_answer(monkeypatch):
     variety, X, y = reacting(24, 12)
     plain = PILR(variety).fit(X, y)
-    monkeypatch.setattr(fitting, "GUIDED", 5000)
+    monkeypatch.setattr(selection, "GUIDED", 5000)
     guided = PILR(variety).fit(X, y)
     assert plain.report_.starts[0].endswith("on a grid of 9 x 16 x 16 nodes")
     assert guided.report_.starts[-1] == "the fit on a grid of 9 x 12 x 12 nodes"

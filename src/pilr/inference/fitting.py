@@ -1,53 +1,29 @@
-"""One fit from start to finish: units, tuning, and the linear solve or Gauss-Newton."""
+"""A fit at given hyperparameters, by one linear solve, Gauss-Newton or Adam. `selection` chooses among such fits."""
 
-import contextlib
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pilr import report
-from pilr.discrete.modes import mode_counts
 from pilr.discrete.system import System
-from pilr.inference import classical
 from pilr.inference.checks import Doubts
 from pilr.inference.gauss_newton import GaussNewton, Guidance
 from pilr.inference.marginal import Tilt
 from pilr.inference.measurements import Measurement
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
+from pilr.inference.objective import Estimate, Hyperparameters, Linearizer, Objective
 from pilr.inference.posterior import Posterior
-from pilr.inference.relaxation import Relaxation, is_suspect
 from pilr.inference.search import Shot
 from pilr.inference.starter import Starter
-from pilr.inference.truncation import Ladder, Rung, Verdict
-from pilr.inference.tuning import Candidates, Scored, Tuner
+from pilr.inference.truncation import Rung
 from pilr.inference.turns import TURNS, Turn, stands_still, takes_turns
-from pilr.inference.twins import twin_of
 from pilr.inference.units import units_of
-from pilr.linalg.matrices import norm
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
 
 #: The defaults of `max_iter` and `tol`. Gains fall fast at the end, so the tolerance costs about one step.
 STEPS = 100
 TOLERANCE = 1e-7
-#: A nonlinear fit is tuned up to this many times more, after searches to this loose tolerance, until xi moves by less
-#: than this factor, which barely changes a fit.
-RETUNINGS = 4
-ROUGH_TOLERANCE = 1e-2
-SAME_XI = 1.7
-#: A move of this share of the fit will not change the best order of smoothness.
-SMALL_MOVE = 0.05
-#: A marginal likelihood is maximised to this share of one reading's variance, about a thirtieth of a standard error. It
-#: is tuned again if the unknowns changed the misfit by more than that share.
+#: A marginal likelihood is maximised to this share of one reading's variance, about a thirtieth of a standard error.
 MARGINAL_GAIN = 1e-3
-SAME_MISFIT = 0.1
-#: Measurements are reweighted up to this many times, until their noises agree to this share.
-REWEIGHTINGS = 3
-SAME_NOISE = 0.1
-#: A nonlinear fit in the plane is guided by a coarser one if it has more values than this.
-GUIDED = 150_000
-#: Of two fits, the later is kept if its misfit is lower by this share.
-BETTER = 1e-4
 
 
 class Settings(NamedTuple):
@@ -93,24 +69,6 @@ class Fit(NamedTuple):
         return self.outcome is None or self.outcome.converged
 
 
-def _is_same(hyper: Hyperparameters, other: Hyperparameters) -> bool:
-    is_near = other.xi / SAME_XI <= hyper.xi <= SAME_XI * other.xi
-    return is_near and (hyper.nu, hyper.order) == (other.nu, other.order)
-
-
-def _lowered(hyper: Hyperparameters, objective: Objective, at: Estimate) -> Hyperparameters:
-    """With an xi at which the norm is no larger than the misfit."""
-    v = objective.units.to_v(at.w)
-    largest = objective.misfit(v, at.theta) / (objective.roughness(v, hyper.order) or math.inf)
-    return hyper._replace(xi=min(hyper.xi, largest or hyper.xi))
-
-
-def _better(first: Fit, later: Fit) -> Fit:
-    """A search that has not converged may be off the variety, so its misfit cannot win."""
-    margin = -BETTER if first.converged else BETTER
-    return later if later.converged and later.posterior.misfit < (1 + margin) * first.posterior.misfit else first
-
-
 class Fitter:
     """Fits of one system to one set of measurements. Candidates that follow each other share what they can.
 
@@ -122,7 +80,7 @@ class Fitter:
         self.settings = settings
         self.natural = natural
         self.tick = tick
-        self._linearize = Linearizer()
+        self.linearize = Linearizer()
         limits = (settings.max_iter or STEPS, settings.tol or TOLERANCE)
         self.starter = Starter(self.objective, natural, limits, tick)
 
@@ -140,6 +98,10 @@ class Fitter:
         units = units_of(system, measurements, natural, settings.keeps_nu)
         family = "auto" if settings.solver == "adam" else settings.solver
         return cls(Objective(system, measurements, units, family, uses), settings, natural, tick)
+
+    def on(self, objective: Objective) -> "Fitter":
+        """With the same settings, and nothing else shared."""
+        return Fitter(objective, self.settings, self.natural, self.tick)
 
     @report.stage("solving")
     def given(
@@ -160,13 +122,13 @@ class Fitter:
             w, outcome = adam.fit(objective, hyper, settings.max_iter, settings.tol, settings.options, held_out)
             return Fit(Posterior(objective, hyper, Estimate.of(w, objective.system)), None, outcome)
         if objective.is_linear:
-            problem = self._linearize(objective, None).weighted(hyper.term_weights)
+            problem = self.linearize(objective, None).weighted(hyper.term_weights)
             v, factor, itinerary = problem.solve(hyper)
             posterior = Posterior(objective, hyper, Estimate.of(objective.units.to_w(v), objective.system))
             posterior.reuse(problem, factor)
             return Fit(posterior, itinerary)
         tol = tol or settings.tol or max(TOLERANCE, hyper.is_marginal * MARGINAL_GAIN / objective.n)
-        search = GaussNewton(objective, hyper, tol, self.tick, self._linearize, guidance)
+        search = GaussNewton(objective, hyper, tol, self.tick, self.linearize, guidance)
         estimate, outcome = search.minimize(start or self.starter.start(hyper.nu), settings.max_iter or STEPS)
         step = search.latest
         assert step is not None
@@ -176,121 +138,23 @@ class Fitter:
             posterior.reuse(step.problem, step.factor, step.reduced)
         return Fit(posterior, step.itinerary, outcome, tilt=search.tilt)
 
-    @report.stage("tuning")
-    def _likeliest(
-        self,
-        problem: Linearization,
-        candidates: Candidates,
-        estimate: Estimate | None,
-        near: Hyperparameters | None = None,
-    ) -> Hyperparameters:
-        """On the curved variety of a nonlinear ODE, the norm's tangent says far more about the few free values than
-        the norm itself does. So there it is kept from outweighing the data."""
-        hyper = Tuner(problem, self.tick).tune(candidates, near).hyper
-        objective = problem.objective
-        system = objective.system
-        is_curved = not system.is_linear and len(system.basis.axes) == 1 and hyper.nu == math.inf
-        return _lowered(hyper, objective, estimate) if is_curved and estimate and candidates.xi is None else hyper
-
-    def _marginal(self, hyper: Hyperparameters, objective: Objective, candidates: Candidates, start: Estimate) -> Fit:
-        """The unknowns and xi in turn, both by marginal likelihood."""
-        for _ in range(RETUNINGS):
-            fit = self.given(hyper._replace(is_marginal=True), objective, start)
-            before = objective.misfit(objective.units.to_v(start.w), start.theta)
-            start = fit.posterior.estimate
-            if math.isclose(fit.posterior.misfit, before, rel_tol=SAME_MISFIT) or not fit.converged:
-                break
-            previous = hyper
-            hyper = self._likeliest(self._linearize(objective, start), candidates, start, hyper)
-            if _is_same(hyper, previous):
-                break
-        return fit
-
-    def _tuned(
-        self, objective: Objective, candidates: Candidates, start: Estimate | None, first: Hyperparameters | None = None
-    ) -> Fit:
-        """An "auto" nu is infinite here. A nonlinear fit is tuned on its linearisation until the choice stands.
-        The `first` choice may be known."""
-        if candidates._replace(nu=candidates.nu or [math.inf]).is_fixed:
-            return self.given(candidates.product()[0], objective, start)
-        if objective.is_linear:
-            return self.given(first or self._likeliest(self._linearize(objective, None), candidates, None), objective)
-        units = objective.units
-        estimate = start or self.starter.start(max(candidates.nu or [math.inf]))
-        hyper = first or self._likeliest(self._linearize(objective, estimate), candidates, estimate)
-        is_marginal = candidates.xi is None and objective.system.unknowns.size > 0
-        for _ in range(RETUNINGS):
-            before = estimate
-            rough = _lowered(hyper, objective, before) if is_marginal else hyper  # or the norm would drag the unknowns
-            estimate = self.given(rough, objective, before, tol=ROUGH_TOLERANCE).posterior.estimate
-            if norm(estimate.w - before.w) < SMALL_MOVE * norm(units.stretch(units.to_v(estimate.w))):
-                candidates = candidates._replace(orders=[hyper.order])
-            previous = hyper
-            hyper = self._likeliest(self._linearize(objective, estimate), candidates, estimate, hyper)
-            if _is_same(hyper, previous):
-                break
-        if is_marginal:
-            return self._marginal(hyper, objective, candidates, estimate)
-        return self.given(hyper, objective, estimate)
-
     @report.stage("solving")
-    def _at_optimum(self, hyper: Hyperparameters, objective: Objective, shot: Shot) -> Fit:
+    def at_optimum(self, hyper: Hyperparameters, objective: Objective, shot: Shot) -> Fit:
         """An exact trajectory needs no more steps, but only its factor."""
         posterior = Posterior(objective, hyper, shot.estimate)
         _, posterior.factor, itinerary = posterior.problem.solve(hyper)
         return Fit(posterior, itinerary, shot.outcome)
 
-    def _classical(self, candidates: Candidates) -> Fit | None:
-        """Least squares over exact solutions, if few values are free and the data determine them."""
-        objective = self.objective
-        if candidates.xi is not None or not candidates.is_exact:
-            return None
-        if (freedom := classical.few_free_values(objective, self.starter.start)) is None:
-            return None
-
-        def polished(objective: Objective, start: Estimate) -> Fit:
-            return self.given(classical.weights(objective, freedom, start, candidates.orders), objective, start)
-
-        if (shot := self.starter.shot()) is None:
-            fit = polished(objective, self.starter.curve(math.inf))
-        else:
-            objective = objective.changed(units=objective.units._replace(trust=shot.trust))
-            hyper = classical.weights(objective, freedom, shot.estimate, candidates.orders)
-            is_optimum = shot.is_exact and hyper[:2] == (0, math.inf)
-            fit = self._at_optimum(hyper, objective, shot) if is_optimum else polished(objective, shot.estimate)
-            fit = fit._replace(doubts=shot.doubts)
-            if not (shot.is_trusted and fit.converged) and (start := self.starter.curve_if_finite()):
-                with contextlib.suppress(ValueError):
-                    fit = _better(fit, polished(objective, start))
-        if freedom.values and fit.posterior.factor.trace() < freedom.values - 0.5:
-            report.note("the data do not determine every initial value, so the norm serves as their prior")
-            return None
-        return self._reweighted(fit, polished)._replace(is_classical=True, doubts=fit.doubts)
-
-    def _reweighted(self, fit: Fit, refit: Callable[[Objective, Estimate], Fit]) -> Fit:
-        """Measurements are first trusted alike, and then each according to its own noise."""
-        for _ in range(REWEIGHTINGS * (fit.posterior.objective.units.reading_scales is not None)):
-            objective = fit.posterior.objective
-            if (units := objective.trusting(fit.posterior.noise, SAME_NOISE)) is None:
-                break
-            fit = refit(objective.changed(units=units), fit.posterior.estimate)
-        if fit.posterior.objective.units.trust is not None:
-            report.note("each measurement was weighted by its own noise")
-        return fit
-
-    def followed(self, fit: Fit, candidates: Candidates | None = None) -> Fit:
-        """The fit once the weights have followed it, for noise that is not Gaussian and for priors. With `candidates`,
-        the first turns choose xi again."""
+    def followed(self, fit: Fit, retuned: Callable[[Turn, Posterior], Hyperparameters] | None = None) -> Fit:
+        """The fit once the weights have followed it, for noise that is not Gaussian and for priors. A turn keeps the
+        hyperparameters of the last posterior, unless they are `retuned`."""
         if not (takes_turns(fit.posterior.objective) and fit.converged):
             return fit
 
         def refit(turn: Turn) -> Posterior | None:
             nonlocal fit
-            hyper, start = fit.posterior.hyper, fit.posterior.estimate
-            if candidates and candidates.xi is None and turn.number < RETUNINGS:
-                xi = self._likeliest(self._linearize(turn.objective, start), candidates, start, hyper)
-                hyper = xi._replace(is_marginal=hyper.is_marginal)
-            found = self.given(hyper, turn.objective, start)
+            hyper = retuned(turn, fit.posterior) if retuned else fit.posterior.hyper
+            found = self.given(hyper, turn.objective, fit.posterior.estimate)
             fit = fit._replace(posterior=found.posterior, itinerary=found.itinerary, outcome=found.outcome)
             return fit.posterior if fit.converged else None
 
@@ -298,89 +162,3 @@ class Fitter:
             fit = fit._replace(outcome=Outcome(Status.UNSTEADY, TURNS))
         self.objective = fit.posterior.objective.changed(modes=None)
         return fit
-
-    @report.stage("tuning")
-    def tuned(self, candidates: Candidates) -> Fit:
-        """The fit at the likeliest of the candidates."""
-        plain = self._classical(candidates)
-        if plain and (plain.converged or ((shot := self.starter.shot()) and shot.is_exact)):
-            return self.followed(plain)
-        fit = self._with_prior(candidates)
-        if plain and not fit.converged:
-            return plain
-        shot = self.starter.trusted
-        return fit._replace(doubts=shot.doubts) if shot and not fit.is_relaxed else fit
-
-    def _guided(self, candidates: Candidates, counts: Sequence[int]) -> Fit | None:
-        """A large fit in the plane takes its start, its order and its modes from the fit with steps twice as long."""
-        system = self.objective.system
-        twin = twin_of(self.objective, 2) if len(system.basis.axes) > 2 and system.width > GUIDED else None
-        if twin is None:
-            return None
-        with report.stage("start"):
-            fit = Fitter(twin.objective, self.settings, self.natural, self.tick)._resolved(candidates)
-        report.current().starts.append(f"the fit {twin.words}")
-        assert fit.tilt is not None
-        hyper, start = fit.posterior.hyper, twin.lifted(fit.posterior.estimate)
-        candidates = candidates._replace(orders=[hyper.order])
-        guidance = Guidance(fit.tilt.carried(), lambda problem: self._likeliest(problem, candidates, None).xi)
-        modes = fit.posterior.objective.modes or counts[min(len(mode_counts(twin.objective.system)), len(counts) - 1)]
-        rung = Rung(self.objective.changed(modes=modes), verdict=fit.rung.verdict if fit.rung else Verdict.SETTLED)
-        del fit, twin  # they are large
-        return self.given(hyper, rung.objective, start, guidance=guidance)._replace(rung=rung)
-
-    def _resolved(self, candidates: Candidates) -> Fit:
-        """The tuned fit with as few modes as will do."""
-        is_exact = candidates.is_exact
-        counts = mode_counts(self.objective.system, not is_exact) if candidates.allows_modes else []
-        start = None
-        if counts and not self.objective.is_linear:
-            if is_exact and (fit := self._guided(candidates, counts)):
-                if fit.stands:
-                    return fit
-                start = fit.posterior.estimate
-                candidates = candidates._replace(orders=[fit.posterior.hyper.order])
-                counts = counts[counts.index(fit.posterior.objective.modes or counts[0]) :]
-                del fit
-            start = start or self.starter.start(max(candidates.nu or [math.inf]))
-
-        def tune(problem: Linearization, last: Hyperparameters | None) -> Scored:
-            return Tuner(problem, self.tick).tune(
-                candidates._replace(orders=[last.order]) if last else candidates, last
-            )
-
-        for rung in Ladder(self.objective, counts, start, self._linearize, is_exact).promising(tune):
-            if (fit := self._tuned(rung.objective, candidates, start, rung.hyper)._replace(rung=rung)).stands:
-                return fit
-        return self._tuned(self.objective, candidates, start)
-
-    def _relaxed(self, exact: Fit, candidates: Candidates) -> Fit | None:
-        """The fit at a finite nu, if the data call for one. It is sought among the exact fit's modes or more, and with
-        all of them if that fails."""
-        objective, estimate, hyper = exact.posterior.objective, exact.posterior.estimate, exact.posterior.hyper
-        before = Tuner(self._linearize(objective, estimate), self.tick).likelihood(hyper.order, math.inf).at(hyper.xi)
-        counts = mode_counts(objective.system, True) if candidates.allows_modes else []
-        counts = [count for count in counts if count >= (objective.modes or 0)]
-        search = Relaxation(candidates, before, exact.is_swept, self.tick)
-
-        def fitted(objective: Objective, weights: Hyperparameters) -> Fit:
-            fit = self.given(weights._replace(is_marginal=hyper.is_marginal), objective, estimate)
-            return fit._replace(is_relaxed=True)
-
-        for rung in Ladder(self.objective, counts, estimate, self._linearize, False).promising(search.with_modes):
-            if rung.hyper and (fit := fitted(rung.objective, rung.hyper)._replace(rung=rung)).stands:
-                return fit
-        if search.is_vain and objective.modes:
-            return None
-        found = search.with_all(self._linearize(self.objective, estimate))
-        return None if found is None else fitted(self.objective, found.hyper)
-
-    def _with_prior(self, candidates: Candidates) -> Fit:
-        fit = self.followed(self._resolved(candidates), candidates)
-        if candidates.nu is None and is_suspect(fit.posterior) and (relaxed := self._relaxed(fit, candidates)):
-            fit = self.followed(relaxed)
-        if fit.rung and fit.is_swept:
-            fit.rung.report()
-        if fit.posterior.hyper.nu < math.inf:
-            return fit
-        return self._reweighted(fit, lambda objective, start: self._tuned(objective, candidates, start))

@@ -10,10 +10,11 @@ from pilr import report
 from pilr._types import Array
 from pilr.discrete.unknowns import Unknowns
 from pilr.inference import classical
-from pilr.inference.fitting import STEPS, Fitter, Settings
+from pilr.inference.fitting import STEPS, Settings
 from pilr.inference.joint import Joint, Place, fitted_at
 from pilr.inference.members import Member, Shot, Stepped
 from pilr.inference.pooling import Pool
+from pilr.inference.selection import tuned_fit
 from pilr.inference.tuning import Candidates
 from pilr.inference.turns import STILL, TURNS
 from pilr.linalg.newton import Outcome, Status
@@ -26,7 +27,7 @@ UNUSUAL = 5
 
 
 def _alone(member: Member, candidates: Candidates) -> Stepped:
-    return Stepped.alone(member, functools.partial(Fitter.tuned, candidates=candidates))
+    return Stepped.alone(member, functools.partial(tuned_fit, candidates=candidates))
 
 
 class Runs(Joint):

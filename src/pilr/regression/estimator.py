@@ -19,6 +19,7 @@ from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.profile import quantile
 from pilr.inference.radius import within_radius
 from pilr.inference.room import require_room
+from pilr.inference.selection import tuned_fit
 from pilr.inference.tuning import Candidates
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
@@ -214,7 +215,7 @@ class PILR(RegressorMixin, BaseEstimator):
             free, scores = (
                 validated(fitter, columns, data, request, splits, self.refit, self.n_jobs)
                 if splits
-                else (fitter.tuned(request), None)
+                else (tuned_fit(fitter, request), None)
             )
             fit = within_radius(fitter, free)
         with report.stage("checks"):

@@ -16,6 +16,7 @@ from pilr.inference.fitting import Fit, Fitter, Settings
 from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
 from pilr.inference.objective import Hyperparameters, Objective
 from pilr.inference.radius import within_radius
+from pilr.inference.selection import tuned_fit
 from pilr.inference.tuning import Candidates
 from pilr.regression.labels import labels_by_row, read_labels
 from pilr.regression.results import SeveralRuns
@@ -116,7 +117,7 @@ def validated(
     listed = request.product()
     tuned = None
     if request.xi is None or request.nu is None:
-        tuned = fitter.tuned(request)
+        tuned = tuned_fit(fitter, request)
         likeliest = tuned.posterior.hyper
         xi = request.xi or [likeliest.xi * factor for factor in ([1] if tuned.is_classical else AROUND)]
         around = Candidates(xi, request.nu or [likeliest.nu], request.orders if request.xi else [likeliest.order])
