@@ -6,7 +6,7 @@ from reference import error
 
 from pilr import PILR, Axis, Condition, Equation, Grid, Variety, report
 from pilr.discrete.penalty import SystemPenalty
-from pilr.linalg.matrices import triangle
+from pilr.linalg.decompositions import triangle
 from pilr.linalg.solver import Solver
 from pilr.linalg.streaming import compress_rows
 

@@ -17,7 +17,8 @@ from pilr.discrete.terms import FormTerm
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Condition, Equation
 from pilr.equation.scope import scope_of
-from pilr.linalg.matrices import block_diagonal, csr, root_of, row_norms
+from pilr.linalg.decompositions import root_of
+from pilr.linalg.matrices import block_diagonal, csr, row_norms
 from pilr.trials import Collocation, Quadrature, Weak
 
 #: Trial functions whose product is below this share of their squares are orthogonal but for rounding.

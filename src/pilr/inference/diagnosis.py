@@ -21,7 +21,8 @@ from pilr.errors import AccuracyWarning
 from pilr.inference import unknowns
 from pilr.inference.posterior import Posterior
 from pilr.inference.shapes import misshapen
-from pilr.linalg.matrices import row_norms, span
+from pilr.linalg.decompositions import span
+from pilr.linalg.matrices import row_norms
 
 #: How often each of the two tests on the residuals may fire on a true equation with independent noise.
 FALSE_ALARMS = 0.003

@@ -16,7 +16,7 @@ from pilr.inference.fitting import STEPS, Settings
 from pilr.inference.members import Member, Stepped
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.posterior import Posterior
-from pilr.linalg.matrices import span, triangle
+from pilr.linalg.decompositions import span, triangle
 from pilr.linalg.newton import Outcome, Step, damped_newton
 
 #: The search ends with a step of under this share of a standard error. One of under that many is taken on trust, since

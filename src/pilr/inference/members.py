@@ -13,7 +13,7 @@ from pilr.inference.fitting import STEPS, TOLERANCE, Fit, Fitter, Settings
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.search import PLAUSIBLE, Search
 from pilr.inference.shooting import Optimum
-from pilr.linalg.matrices import span, triangle
+from pilr.linalg.decompositions import span, triangle
 from pilr.linalg.newton import Outcome, Status
 from pilr.variety.trajectories import trajectories_of
 

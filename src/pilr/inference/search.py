@@ -15,7 +15,8 @@ from pilr.inference.residuals import WHITE, highest_score
 from pilr.inference.shooting import Optimum, Shooting
 from pilr.inference.starts import initial_guess, modal_guess
 from pilr.inference.units import field_sizes
-from pilr.linalg.matrices import row_norms, span
+from pilr.linalg.decompositions import span
+from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome
 from pilr.variety.trajectories import Trajectories
 

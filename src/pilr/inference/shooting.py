@@ -14,7 +14,8 @@ from pilr.discrete.quantities import PointValues
 from pilr.discrete.system import System
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
-from pilr.linalg.matrices import DEPENDENT, csr, native, reciprocal, row_norms, span, svd
+from pilr.linalg.decompositions import DEPENDENT, span, svd
+from pilr.linalg.matrices import csr, native, reciprocal, row_norms
 from pilr.linalg.newton import Outcome, Status, Step, damped_newton
 from pilr.variety.trajectories import Trajectories
 

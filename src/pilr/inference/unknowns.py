@@ -16,7 +16,8 @@ from pilr.equation import UnknownField
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.inference.scans import minimize
 from pilr.linalg.contract import Factor
-from pilr.linalg.matrices import DEPENDENT, apply, dense, is_extreme, power_of_two, rooted, row_norms, svd, triangle
+from pilr.linalg.decompositions import DEPENDENT, svd, triangle
+from pilr.linalg.matrices import apply, dense, is_extreme, power_of_two, rooted, row_norms
 
 #: If doubling an unknown moves the rows by under this share of their terms, that is rounding, and it has no effect.
 NO_EFFECT = 1e-13

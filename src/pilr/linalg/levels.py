@@ -11,7 +11,8 @@ from pilr import _checks, _native
 from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Unsuitable, remembered
-from pilr.linalg.matrices import apply, csr, native, reciprocal, row_norms, scaled, svd, times
+from pilr.linalg.decompositions import svd
+from pilr.linalg.matrices import apply, csr, native, reciprocal, row_norms, scaled, times
 from pilr.linalg.penalty import Penalty, Sources
 
 #: Conditions and one-sided stencils may tie up to this many first levels together.

@@ -9,7 +9,8 @@ import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._types import Array
-from pilr.linalg.matrices import apply, checked, csr, root_of
+from pilr.linalg.decompositions import root_of
+from pilr.linalg.matrices import apply, checked, csr
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.solver import Solver, require_consistent
 

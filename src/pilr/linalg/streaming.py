@@ -6,8 +6,8 @@ import numpy as np
 
 from pilr._threads import in_chunks
 from pilr._types import Array
+from pilr.linalg.decompositions import triangle
 from pilr.linalg.limits import LARGE_SQUARE
-from pilr.linalg.matrices import triangle
 
 #: A piece has this many entries (2 MB, which stays in cache), but enough rows that merging triangles costs little.
 PIECE = 2**18

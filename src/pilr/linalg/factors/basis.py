@@ -9,8 +9,9 @@ import numpy as np
 from pilr._threads import blas_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Resolution, Score
+from pilr.linalg.decompositions import svd
 from pilr.linalg.limits import LARGE_SQUARE
-from pilr.linalg.matrices import apply, row_norms, svd
+from pilr.linalg.matrices import apply, row_norms
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.route import Need, Route
 

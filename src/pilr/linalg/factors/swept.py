@@ -10,10 +10,11 @@ import scipy.linalg
 
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Resolution, Unsuitable, remembered
+from pilr.linalg.decompositions import triangle
 from pilr.linalg.factors.basis import BasisPrior, Ridge
 from pilr.linalg.levels import Steps
 from pilr.linalg.limits import DRIFT, GROWTH, PROJECTIONS, ROUGH_DRIFT
-from pilr.linalg.matrices import apply, csr, identity, rooted, row_norms, times, triangle
+from pilr.linalg.matrices import apply, csr, identity, rooted, row_norms, times
 from pilr.linalg.penalty import Penalty
 
 #: A level is nearly singular if a rough side of the rows' own size has a solution this large.

@@ -10,10 +10,11 @@ from pilr import _checks, _native
 from pilr._threads import blas_threads, get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Unsuitable
+from pilr.linalg.decompositions import smallest_singular_value
 from pilr.linalg.factors.refinement import refine
 from pilr.linalg.factors.stretching import Stretched, long_rows
 from pilr.linalg.limits import BENIGN, LEAST_PIVOT
-from pilr.linalg.matrices import csr, identity, native, reciprocal, row_norms, scaled, smallest_singular_value, times
+from pilr.linalg.matrices import csr, identity, native, reciprocal, row_norms, scaled, times
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
 

@@ -10,7 +10,7 @@ import scipy.linalg
 from pilr import _checks, _native
 from pilr._threads import blas_threads, blas_work, get_threads
 from pilr._types import TINY, Array
-from pilr.linalg.matrices import svd, triangle
+from pilr.linalg.decompositions import svd, triangle
 from pilr.linalg.ranks.decision import Rank, Rule, from_estimates, from_spectrum
 
 #: BLAS gains by threads on the SVD of this many entries.

@@ -12,9 +12,10 @@ import scipy.sparse as sp
 from pilr import _checks, _native
 from pilr._threads import get_threads
 from pilr._types import Array, Matrix
+from pilr.linalg.decompositions import smallest_singular_value
 from pilr.linalg.factors.triangle import solve_normal
 from pilr.linalg.limits import LEAST_PIVOT
-from pilr.linalg.matrices import csr, native, norm, reciprocal, smallest_singular_value
+from pilr.linalg.matrices import csr, native, norm, reciprocal
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.ranks.decision import ESTIMATE_SLACK, Rank, Rule, from_estimates
 from pilr.linalg.ranks.dense import by_svd

@@ -17,9 +17,10 @@ from pilr import _native
 from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Prior, Unsuitable
+from pilr.linalg.decompositions import triangle
 from pilr.linalg.factors.kernel import KernelPrior, KernelRoute, kernel_obstacle
 from pilr.linalg.limits import KERNEL_PAYS
-from pilr.linalg.matrices import csr, triangle
+from pilr.linalg.matrices import csr
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.recurrence import NOT_A_RECURRENCE, Recurrence, first_levels
 from pilr.linalg.route import Need

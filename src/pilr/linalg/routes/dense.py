@@ -12,12 +12,13 @@ from pilr import _checks
 from pilr._threads import blas_threads
 from pilr._types import EPS, TINY, Array, Matrix
 from pilr.linalg.contract import Factor, Prior, Unsuitable, remembered
+from pilr.linalg.decompositions import svd, triangle
 from pilr.linalg.factors.basis import BasisPrior, BasisRoute
 from pilr.linalg.factors.frontal import LeastNormFactor, QRFactor
 from pilr.linalg.factors.refinement import refine
 from pilr.linalg.factors.triangle import Fronts
 from pilr.linalg.limits import LEAST_ROUNDINGS, PRECISE, REFINABLE, SECONDS_PER_FLOP
-from pilr.linalg.matrices import dense, reciprocal, rooted, row_norms, scaled, svd, triangle
+from pilr.linalg.matrices import dense, reciprocal, rooted, row_norms, scaled
 from pilr.linalg.penalty import Penalty, equilibration
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.route import Need, Route, Task

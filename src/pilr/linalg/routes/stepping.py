@@ -13,9 +13,10 @@ import scipy.linalg
 
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Prior, Unsuitable, remembered
+from pilr.linalg.decompositions import svd, triangle
 from pilr.linalg.factors.basis import BasisPrior, BasisRoute
 from pilr.linalg.limits import DRIFT, GROWTH, LEAST_ROUNDINGS, PROJECTIONS, ROUGH_DRIFT
-from pilr.linalg.matrices import csr, reciprocal, row_norms, smoothed, svd, triangle
+from pilr.linalg.matrices import csr, reciprocal, row_norms, smoothed
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.recurrence import NOT_A_RECURRENCE, Recurrence, Template, first_levels
