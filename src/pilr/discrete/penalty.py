@@ -112,9 +112,8 @@ class SystemPenalty(Penalty):
     @property
     def level_count(self) -> int:  # type: ignore[override]
         grid = self.system.basis
-        if not (isinstance(grid, Grid) and self.system.is_on_nodes) or grid.wraps(grid.axes[self._time]):
-            return 0
-        return grid.shape[self._time] if len(grid.axes) == 1 or self.system.layout.time is not None else 0
+        time = self.system.axis_of_levels
+        return grid.shape[time] if isinstance(grid, Grid) and time is not None else 0
 
     @property
     def kept_freedom(self) -> int:

@@ -82,6 +82,15 @@ class System:
         return self.kept is None and self.statement.trials is None and isinstance(self.basis, Grid)
 
     @property
+    def axis_of_levels(self) -> int | None:
+        """The stepped axis of a grid with its own rows, or its only axis if that has ends."""
+        grid = self.basis
+        if not (isinstance(grid, Grid) and self.is_on_nodes):
+            return None
+        time = 0 if len(grid.axes) == 1 else self.layout.time
+        return None if time is None or grid.wraps(grid.axes[time]) else time
+
+    @property
     def ordering(self) -> dict[str, Any]:
         return self._cache.setdefault("ordering", {})
 

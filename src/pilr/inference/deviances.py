@@ -10,7 +10,7 @@ import scipy.special
 
 from pilr._types import Array, Matrix
 from pilr.inference.measurements import Measurement
-from pilr.inference.noise import LEAST_COUNT, LEAST_SHARE, Lognormal, Noise, Poisson
+from pilr.inference.noise import Lognormal, Noise, Poisson
 from pilr.linalg.matrices import scaled
 
 #: Within this share of its count, a mean's deviance would cancel, and Pearson's residual is as good.
@@ -40,13 +40,13 @@ class Deviance(Noise):
 
 class Logarithms(Deviance):
     def _tangent(self, predicted: Array) -> tuple[Array, Array, Array]:
-        mean = np.maximum(predicted, LEAST_SHARE * self.values)
+        mean = Lognormal.floored(predicted, self.values)
         return mean, np.log(mean / self.values), 1 / mean
 
 
 class Counts(Deviance):
     def _tangent(self, predicted: Array) -> tuple[Array, Array, Array]:
-        mean = np.maximum(predicted, np.maximum(LEAST_SHARE * self.values, LEAST_COUNT))
+        mean = Poisson.floored(predicted, self.values)
         excess = mean - self.values
         is_near = np.abs(excess) <= NEAR_COUNT * mean
         root = np.sqrt(2 * np.abs(scipy.special.kl_div(self.values, mean)))

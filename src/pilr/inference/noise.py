@@ -131,8 +131,12 @@ class Lognormal(Adaptive):
         super().__init__(given, values, places)
         self._follow(values, values, 0)
 
+    @staticmethod
+    def floored(mean: Array, values: Array) -> Array:
+        return np.maximum(mean, LEAST_SHARE * values)
+
     def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
-        mean = np.maximum(predicted, LEAST_SHARE * values)
+        mean = self.floored(predicted, values)
         least = mean.min()
         self._weigh((least / mean) ** 2, mean * (1 + np.log(values / mean)))
         self.unit /= least
@@ -151,8 +155,12 @@ class Poisson(Adaptive):
         super().__init__(given, values, places)
         self._weigh(1 / (values + max(FIRST_SHARE * values.mean(), 1)), values)
 
+    @staticmethod
+    def floored(mean: Array, values: Array) -> Array:
+        return np.maximum(mean, np.maximum(LEAST_SHARE * values, LEAST_COUNT))
+
     def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
-        self._weigh(1 / np.maximum(np.abs(predicted), np.maximum(LEAST_SHARE * values, LEAST_COUNT)), values)
+        self._weigh(1 / self.floored(np.abs(predicted), values), values)
 
     @classmethod
     def refused(cls, values: Array) -> tuple[Any, str]:

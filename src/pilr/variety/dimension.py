@@ -22,7 +22,6 @@ from pilr.linalg.ranks.decision import Rank, Rule, default_rule
 from pilr.linalg.ranks.dense import dense_null_space
 from pilr.linalg.ranks.sparse import echelon, has_independent_rows, sparse_null_space
 from pilr.variety import projection, sampling
-from pilr.variety.free_values import axis_of_levels
 from pilr.variety.level_ranks import rank_by_levels
 
 #: Random points at which a nonlinear variety is examined. Almost every one is regular, so a few are enough.
@@ -95,7 +94,7 @@ def _finite_jacobian(system: System, w: Array | None) -> Matrix:
 def _ranks(system: System, points: list[Array | None], tol: float | None, rng: np.random.Generator) -> list[Rank]:
     proof = Rank(system.size, False, math.inf, 0.0, "echelon")
     settled = list[Rank | None]()
-    time = axis_of_levels(system) if tol is None else None
+    time = system.axis_of_levels if tol is None else None
 
     def by_levels() -> bool:
         return bool((recurrence := recurrence_of(system)) and has_independent_rows(recurrence))

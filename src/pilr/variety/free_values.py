@@ -6,7 +6,6 @@ import numpy as np
 import scipy.sparse as sp
 
 from pilr._types import Array, Matrix
-from pilr.bases import Grid
 from pilr.discrete.forward import Forward
 from pilr.discrete.initial import initial_rows
 from pilr.discrete.pitfalls import high_index
@@ -16,15 +15,6 @@ from pilr.variety.stepper import Stepper
 
 #: A solution that outgrows its start by this factor is blowing up, or its scheme is unstable, so it is no fair sample.
 MOST_GROWTH = 1e3
-
-
-def axis_of_levels(system: System) -> int | None:
-    """The stepped axis of a grid with its own rows, or its only axis if that has ends."""
-    grid = system.basis
-    if not (isinstance(grid, Grid) and system.is_on_nodes):
-        return None
-    time = 0 if len(grid.axes) == 1 else system.layout.time
-    return None if time is None or grid.wraps(grid.axes[time]) else time
 
 
 def _free_rows(forward: Forward) -> Iterator[Matrix]:
@@ -67,7 +57,7 @@ class FreeValues:
 
 def free_values(system: System) -> FreeValues | None:
     """None unless they close the system, so that stepping from them can reach all of the variety."""
-    time = axis_of_levels(system)
+    time = system.axis_of_levels
     if (
         time is None
         or system.equations != system.fields
