@@ -57,7 +57,7 @@ def one_step(n_t):
     """One Gauss-Newton step with an exact constraint, from the solution of the linear problem."""
     try:
         from pilr.inference.gauss_newton import GaussNewton
-        from pilr.inference.measurements import Readings, field_measurements
+        from pilr.inference.measurements import Column, Readings, measurements_of
         from pilr.inference.objective import Estimate, Hyperparameters, Objective
         from pilr.inference.units import Units
     except ImportError:
@@ -66,7 +66,8 @@ def one_step(n_t):
     variety, rng = gallery.nonlinear_diffusion(n_t).variety, np.random.default_rng(0)
     X, (t, x) = rng.uniform((0, -1), 1, (50, 2)), variety.basis.nodes.T
     readings = Readings(variety.basis.read(X), [np.cos(math.pi * X[:, 1])], None)
-    objective = Objective(variety.system, field_measurements(variety.basis, readings), Units())
+    measurements = measurements_of(variety.system, [Column("u", "u", "gaussian")], readings)
+    objective = Objective(variety.system, measurements, Units())
     start = Estimate.of(np.exp(-t) * np.cos(math.pi * x), variety.system)
 
     def run():

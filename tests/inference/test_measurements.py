@@ -10,7 +10,7 @@ from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, Unknown, V
 from pilr.discrete.quantities import expression_term
 from pilr.equation.scope import scope_of
 from pilr.inference.fitting import Fitter, Settings
-from pilr.inference.measurements import Measurement, Readings, field_measurements
+from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
 from pilr.inference.noise import Noise
 from pilr.inference.objective import Hyperparameters
 from pilr.inference.selection import tuned_fit
@@ -81,7 +81,7 @@ class Logarithmic(Noise):
 def test_a_noise_model_is_one_class(basis):
     variety = Variety(Equation("u_t = -k*u", {"k": Unknown(0.5)}), basis)
     y = 2 * np.exp(-0.6 * TIMES + np.random.default_rng(0).normal(0, 0.05, 20))
-    (plain,) = field_measurements(basis, Readings({"t": TIMES}, [y], None))
+    (plain,) = measurements_of(variety.system, [Column("u", "u", "gaussian")], Readings({"t": TIMES}, [y], None))
     fitter = Fitter.of(variety.system, [plain._replace(noise=Logarithmic())], Settings(tol=1e-13), natural=False)
     compare(fitter.given(EXACT).posterior, lambda p: p[1] - p[0] * TIMES - np.log(y), [1, 1])
 

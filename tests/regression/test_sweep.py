@@ -9,7 +9,7 @@ import pilr
 from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety, _checks
 from pilr.discrete.modes import level_modes
 from pilr.inference import fitting, relaxation, selection, truncation
-from pilr.inference.measurements import field_measurements
+from pilr.inference.measurements import Column, measurements_of
 from pilr.inference.objective import Estimate
 from pilr.inference.twins import twin_of
 from pilr.linalg.routes import sweep
@@ -195,9 +195,8 @@ def test_a_masked_grid_with_an_array_has_a_coarse_twin_that_reads_the_same_data(
     equation = Equation("u_t = r*u*(1 - u)", {"r": np.linspace(1, 2, 41)[None, :, None]})
     variety = Variety(equation, grid)
     X = np.random.default_rng(0).uniform(0.35, 0.65, (30, 3))
-    stated = fitting.Fitter.of(
-        variety.system, field_measurements(grid, read(variety, X, X[:, 1], None)), fitting.Settings(), True
-    ).objective
+    measurements = measurements_of(variety.system, [Column("u", "u", "gaussian")], read(variety, X, X[:, 1], None))
+    stated = fitting.Fitter.of(variety.system, measurements, fitting.Settings(), True).objective
     twin = twin_of(stated, 2)
     coarse = twin.objective.system
     t, x, y = coarse.basis.nodes.T

@@ -190,19 +190,6 @@ def _measured(
     return plain._whole(noise=noise, summary=Summary.of(readings._replace(weights=total * noise.factors**2), total))
 
 
-def _parts(readings: Readings) -> tuple[list[Readings], float]:
-    parts = [readings.of_column(k) for k in range(len(readings.columns))]
-    if not (total := sum(part.weight for part in parts)):
-        raise ValueError("there are no observations: X is empty, or every y is NaN, or every sample_weight is zero")
-    return parts, total
-
-
-def field_measurements(basis: Basis, readings: Readings) -> list[Measurement]:
-    """One measurement for each field, from its values at the points."""
-    parts, total = _parts(readings)
-    return [_field_values(basis, part, total, field, len(parts)) for field, part in enumerate(parts)]
-
-
 def measurements_of(
     system: System,
     columns: Sequence[Column],
@@ -215,7 +202,9 @@ def measurements_of(
 
     It `checks` that every unknown enters one of them, or the system.
     """
-    parts, total = _parts(readings)
+    parts = [readings.of_column(k) for k in range(len(readings.columns))]
+    if not (total := sum(part.weight for part in parts)):
+        raise ValueError("there are no observations: X is empty, or every y is NaN, or every sample_weight is zero")
     runs = [None if run is None else run[readings.is_read(k)] for k in range(len(parts))]
     found = [_measured(system, columns[k], part, total, runs[k], any(keeps[k : k + 1])) for k, part in enumerate(parts)]
     forms = [term.form for term in [*system.terms, *(one.term for one in found)] if isinstance(term, FormTerm)]
