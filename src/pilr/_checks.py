@@ -46,9 +46,9 @@ def real_array(value: Any, name: str, allow_nan: bool = False) -> Array:
     return array
 
 
-def kernel_array(array: Any, dtype: Any = np.float64) -> Array:
+def kernel_array(array: Any) -> Array:
     """A contiguous, writable array: any other layout would make Numba compile a kernel again."""
-    array = np.ascontiguousarray(array, dtype=dtype)
+    array = np.ascontiguousarray(array, dtype=np.float64)
     return array if array.flags.writeable else array.copy()
 
 

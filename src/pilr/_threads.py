@@ -1,7 +1,7 @@
-"""The thread setting, the pool that runs Numba kernels, and the share that BLAS gets.
+"""The thread setting, the pool for work that Python splits into chunks, and the share that BLAS gets.
 
-Kernels are serial and release the GIL. Numba's own threading layers are avoided: one kills forked
-children and the other aborts on concurrent calls.
+C++ kernels are given the thread count and start their own workers. Numba's kernels are serial and release the GIL: of
+its threading layers, one kills forked children and the other aborts on concurrent calls.
 """
 
 import ctypes

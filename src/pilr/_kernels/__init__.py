@@ -1,1 +1,4 @@
-"""Numba kernels for tabulation and stencils. None depends on an equation, so each compiles once."""
+"""Numba's kernels for tabulation and Adam, and the tapes and stencil tables that they share with cpp/.
+
+No kernel depends on an equation, so each compiles once.
+"""

@@ -1,7 +1,7 @@
-"""Pointwise functions as tapes: lists of array operations that one fixed kernel interprets.
+"""Pointwise functions as tapes: lists of array operations, so that a new equation needs no compiler.
 
-Each operation runs over a block of rows that stays in cache, so the cost of interpreting is spread
-over the block, and a new equation needs no compiler.
+`broadcast` interprets one with NumPy. The C++ stencils and stepper read it through cpp/tape.hpp, and Numba's kernels
+through `interpreter`.
 """
 
 from collections.abc import Sequence
