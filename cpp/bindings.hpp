@@ -66,6 +66,13 @@ auto released(int threads, Work work) {
     return work(team);
 }
 
+void bind_dense(py::module_& m);
+void bind_sparse(py::module_& m);
+void bind_echelon(py::module_& m);
+void bind_frontal(py::module_& m);
+void bind_lu(py::module_& m);
+void bind_modes(py::module_& m);
+void bind_links(py::module_& m);
 void bind_stencils(py::module_& m);
 void bind_stepper(py::module_& m);
 void bind_levels(py::module_& m);
