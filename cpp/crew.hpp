@@ -6,6 +6,8 @@ namespace pilr {
 
 class Crew {
 public:
+    using Task = std::function<void(Index, int)>;
+
     // Calls lead(crew) on one thread, while up to `most` - 1 others wait for its rounds.
     template <class Lead>
     static void gather(Team& team, Index most, Lead lead) {
@@ -13,7 +15,7 @@ public:
         team.run(std::clamp<Index>(most, 1, team.threads()), [&](Index k, int) {
             if (k) {
                 for (; !crew.is_over_; team.poll())
-                    if (!crew.take_one()) std::this_thread::yield();
+                    if (!crew.take_one(int(k))) std::this_thread::yield();
                 return;
             }
             const Ending ending{crew.is_over_};
@@ -21,12 +23,12 @@ public:
         });
     }
 
-    // Calls task(i) for each i below `count`, which start in that order.
-    void run(Index count, const std::function<void(Index)>& task) {
+    // Calls task(i, worker) for each i below `count`, which start in that order. The leader is worker 0.
+    void run(Index count, const Task& task) {
         task_ = &task, first_ = limit_;
         limit_ += count;
         while (done_ < limit_)
-            if (!take_one()) std::this_thread::yield();
+            if (!take_one(0)) std::this_thread::yield();
         if (error_) std::rethrow_exception(error_);
     }
 
@@ -37,11 +39,11 @@ private:
     };
 
     // Tasks are numbered through all the rounds, so a thread that is late cannot take one of an earlier round.
-    bool take_one() {
+    bool take_one(int worker) {
         Index ticket = next_;
         if (ticket >= limit_ || !next_.compare_exchange_strong(ticket, ticket + 1)) return false;
         try {
-            (*task_)(ticket - first_);
+            (*task_)(ticket - first_, worker);
         } catch (...) {
             if (!failed_.exchange(true)) error_ = std::current_exception();
         }
@@ -49,7 +51,7 @@ private:
         return true;
     }
 
-    const std::function<void(Index)>* task_ = nullptr;
+    const Task* task_ = nullptr;
     Index first_ = 0;
     std::atomic<Index> next_{0}, limit_{0}, done_{0};
     std::atomic<bool> is_over_{false}, failed_{false};

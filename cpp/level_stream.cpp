@@ -2,14 +2,17 @@
 // block are then applied, a chunk at a time, and their products summed while they are in cache.
 #include <numeric>
 
+#include "crew.hpp"
 #include "level_factors.hpp"
 
 namespace pilr {
 namespace {
 
 constexpr int panel_width = 16;
-// A block has about this many entries, which makes starting the threads cheap beside its work.
-constexpr Index block_entries = 1 << 19;
+// A block has about this many entries, so that it fits in a core's cache.
+constexpr Index block_entries = 1 << 17;
+// The rows of L are sorted into blocks in tasks of this many.
+constexpr Index task_rows = 1 << 15;
 constexpr int chunk_rows = 128;
 // The Gram matrix is summed in up to this many parts, whatever the threads, and those have up to that many entries.
 constexpr Index most_parts = 16;
@@ -80,18 +83,8 @@ public:
                 for (Index e = a.start[i]; e < a.start[i + 1]; ++e)
                     take(block_of[plan_.slot[a.column[e]]], Entry{i, plan_.slot[a.column[e]], a.value[e]});
         });
-        Index reach = factors.reach_;
+        Index reach = l ? std::max(factors.reach_, sort_rows(block_of)) : factors.reach_;
         for (Index b = 0; b < blocks; ++b) reach = std::max(reach, slot_at(b + 1) - slot_at(b));
-        std::vector<int> block_of_row(l ? l->rows : 0);
-        for (Index i = 0; i < Index(block_of_row.size()); ++i) {
-            int low = int(plan_.columns), high = 0;
-            for (Index e = l->start[i]; e < l->start[i + 1]; ++e)
-                low = std::min(low, plan_.slot[l->column[e]]), high = std::max(high, plan_.slot[l->column[e]]);
-            reach = std::max(reach, slot_at((block_of_row[i] = block_of[high]) + 1) - low);
-        }
-        rows_ = Buckets<int>(blocks, [&](auto take) {
-            for (int i = 0; i < int(block_of_row.size()); ++i) take(block_of_row[i], i);
-        });
         mask_ = ring_size(reach) - 1;
         stride_ = (mask_ + 1 + 5) * panel_width;  // the spare rows keep the panels out of each other's cache sets
         room_ = std::max(factors.room_ * panel_width, chunk_rows * width_);
@@ -102,10 +95,16 @@ public:
     }
 
     void run(double* seen, double* gram) {
-        for (Index b = 0; b + 1 < Index(blocks_.size()); ++b) {
-            team_.run(panels_, [&](Index panel, int worker) { advance_panel(b, panel, worker); });
-            if (l_) team_.run(parts_, [&](Index part, int worker) { sum_part(b, part, worker); });
-        }
+        const Index blocks = Index(blocks_.size()) - 1;
+        Crew::gather(team_, std::max(panels_, l_ ? parts_ : 0), [&](Crew& crew) {
+            for (Index b = 0; b < blocks; ++b) {
+                const Index rows = l_ ? rows_.start[b + 1] - rows_.start[b] : 0;
+                const Index parts = std::min(parts_, (rows + chunk_rows - 1) / chunk_rows);
+                crew.run(panels_, [&](Index panel, int worker) { advance_panel(b, panel, worker); });
+                crew.run(parts, [&](Index part, int worker) { sum_part(b, part, parts, worker); });
+                team_.poll();
+            }
+        });
         for (Index i = 0; i < seen_rows_; ++i)
             for (Index c = 0; c < count_; ++c)
                 seen[i * count_ + c] = seen_[(c / panel_width * seen_rows_ + i) * panel_width + c % panel_width];
@@ -119,6 +118,28 @@ public:
 
 private:
     Index slot_at(Index block) const { return plan_.first[blocks_[block]]; }
+
+    // Gives the most slots from the first entry of a row to the end of its block.
+    Index sort_rows(const std::vector<int>& block_of) {
+        const Index tasks = (l_->rows + task_rows - 1) / task_rows;
+        std::vector<int> block_of_row(l_->rows);
+        std::vector<Index> reaches(tasks + 1);
+        team_.run(tasks, [&](Index task, int) {
+            Index reach = 0;
+            for (Index i = task * task_rows; i < std::min(l_->rows, (task + 1) * task_rows); ++i) {
+                int low = int(plan_.columns), high = 0;
+                for (Index e = l_->start[i]; e < l_->start[i + 1]; ++e)
+                    low = std::min(low, plan_.slot[l_->column[e]]), high = std::max(high, plan_.slot[l_->column[e]]);
+                block_of_row[i] = block_of[high];
+                reach = std::max(reach, slot_at(block_of[high] + 1) - low);
+            }
+            reaches[task] = reach;
+        });
+        rows_ = Buckets<int>(Index(blocks_.size()) - 1, [&](auto take) {
+            for (int i = 0; i < l_->rows; ++i) take(block_of_row[i], i);
+        });
+        return *std::max_element(reaches.begin(), reaches.end());
+    }
 
     template <class T>
     PILR_INLINE void advance(Index block, Index panel, T* work) {
@@ -148,12 +169,12 @@ private:
     }
 
     template <int Tile, class T>
-    PILR_INLINE void sum(Index block, Index part, T* chunk) {
+    PILR_INLINE void sum(Index block, Index part, Index parts, T* chunk) {
         const Index first = rows_.start[block], total = rows_.start[block + 1] - first;
-        const Index end = first + total * (part + 1) / parts_;
+        const Index end = first + total * (part + 1) / parts;
         double* gram = &grams_[part * width_ * width_];
         std::vector<Entry> entries;
-        for (Index begin = first + total * part / parts_; begin < end; begin += chunk_rows) {
+        for (Index begin = first + total * part / parts; begin < end; begin += chunk_rows) {
             const int rows = int(std::min<Index>(chunk_rows, end - begin));
             int start[chunk_rows + 1] = {};
             const int* chosen = &rows_.items[begin];
@@ -187,10 +208,10 @@ private:
                         : advance(block, panel, reinterpret_cast<Panel<4>*>(work));
     }
 
-    PILR_CLONES void sum_part(Index block, Index part, int worker) {
+    PILR_CLONES void sum_part(Index block, Index part, Index parts, int worker) {
         double* work = work_.data() + worker * room_;
-        PILR_HAS_AVX512 ? sum<8>(block, part, reinterpret_cast<Panel<8>*>(work))
-                        : sum<2>(block, part, reinterpret_cast<Panel<4>*>(work));
+        PILR_HAS_AVX512 ? sum<8>(block, part, parts, reinterpret_cast<Panel<8>*>(work))
+                        : sum<2>(block, part, parts, reinterpret_cast<Panel<4>*>(work));
     }
 
     const LevelFactors& factors_;

@@ -57,7 +57,7 @@ private:
     template <class Work, class Other = void (*)()>
     void by_slabs(Index start, Work work, Other other = [] {}) {
         const Index slab = std::clamp<Index>((n - start) / 48 * 8 + 8, 32, 1024);
-        crew.run(1 + (n - start + slab - 1) / slab, [&](Index k) {
+        crew.run(1 + (n - start + slab - 1) / slab, [&](Index k, int) {
             const Index first = start + (k - 1) * slab;
             k ? work(first, std::min(slab, n - first)) : other();
         });
@@ -91,7 +91,7 @@ private:
     // Leaves the reflections as I - V T V'. Returns whether every pivot is above the floor.
     bool factor_panel(Index j, double floor) {
         const Index rows = std::max<Index>(m / 16 * 8 + 8, 256);
-        crew.run((m + rows - 1) / rows, [&](Index k) {
+        crew.run((m + rows - 1) / rows, [&](Index k, int) {
             double* top = a + k * rows;
             for (const auto& [left, right] : exchanges)
                 swap_columns(top + left * m, top + right * m, std::min(rows, m - k * rows));
