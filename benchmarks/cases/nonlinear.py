@@ -105,9 +105,9 @@ def many_levels():
     return Work(runs, lambda found: float(np.ptp(found["pilr"][1] ** 2 / 2 - np.cos(found["pilr"][0]))))
 
 
-def start_up(cold):
-    """The README's example as a process of its own."""
-    code = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+def start_up(number, cold):
+    """One of the README's examples, counted from 1, as a process of its own."""
+    code = (ROOT / "README.md").read_text().split("```python\n")[number].split("```")[0]
 
     def run():
         with tempfile.TemporaryDirectory() as cache:
@@ -134,5 +134,6 @@ add(
     bound=0.02,
 )
 add("inverse", "Burgers with open ends, self-tuned", 102100, inverse_problem, "burgers", {}, bound=0.02)
-add("start", "README example, warm cache", 8020, start_up, False)
-add("start", "README example, first run", 8020, start_up, True)
+for number, (name, size) in enumerate((("fronts", 14400), ("heat", 8020)), 1):
+    add("start", f"README example of {name}, warm cache", size, start_up, number, False)
+    add("start", f"README example of {name}, first run", size, start_up, number, True)
