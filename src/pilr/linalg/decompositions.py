@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from pilr import _checks, _native
 from pilr._threads import get_threads
-from pilr._types import Array, Matrix
+from pilr._types import EPS, Array, Matrix
 from pilr.linalg.limits import WORTH_A_THREAD
 from pilr.linalg.matrices import dense, reciprocal, row_norms
 
@@ -23,8 +23,8 @@ ROUNDING = 1e-15
 #: Unit columns are dependent along a direction under this singular value, which is about half the digits.
 DEPENDENT = 1e-7
 #: A matrix is tall from this ratio of its sides on. Its QR takes blocks of that many columns.
-TALL = 8
-REFLECTORS = 24
+TALL = 3
+REFLECTORS = 32
 
 
 def triangle(A: Array, threads: int | None = None) -> Array:
@@ -36,24 +36,46 @@ def triangle(A: Array, threads: int | None = None) -> Array:
     )
 
 
-def _tall_svd(A: Array) -> tuple[Array, Array, Array]:
-    """LAPACK's own SVD begins with a QR too, but not with the recursive one, which is twice as fast."""
-    width = A.shape[1]
-    reflectors, blocks, _ = scipy.linalg.lapack.dgeqrt(REFLECTORS, A)
-    left = np.zeros(A.shape, order="F")
-    left[:width], values, right = svd(np.triu(reflectors[:width]))
-    return scipy.linalg.lapack.dgemqrt(reflectors, blocks, left, overwrite_c=True)[0], values, right
-
-
 def svd(A: Array, full: bool = False) -> tuple[Array, Array, Array]:
     if not A.size:
         return np.eye(len(A), len(A) * full), np.empty(0), np.eye(A.shape[1] * full, A.shape[1])
-    if not full and len(A) >= TALL * A.shape[1] and A.shape[1] >= REFLECTORS:
-        return _tall_svd(A)
     try:
         return scipy.linalg.svd(A, full_matrices=full, check_finite=False)
     except np.linalg.LinAlgError:  # divide and conquer now and then fails to converge
         return scipy.linalg.svd(A, full_matrices=full, lapack_driver="gesvd")
+
+
+class Spectrum:
+    """An SVD, without the values that are rounding.
+
+    A tall matrix keeps the reflections of its QR. Forming the left vectors from them would cost twice the QR itself.
+    """
+
+    def __init__(self, A: Array) -> None:
+        self._reflections = None
+        square = A
+        if len(A) >= TALL * A.shape[1] and A.shape[1] >= REFLECTORS:
+            self._reflections = scipy.linalg.lapack.dgeqrt(REFLECTORS, A)[:2]
+            square = np.triu(self._reflections[0][: A.shape[1]])
+        left, values, right = svd(square)
+        kept = np.count_nonzero(values > 4 * EPS * math.sqrt(max(A.shape)) * values.max(initial=0))
+        self._left, self.values, self.right = left[:, :kept], values[:kept], right[:kept]
+
+    def _rotated(self, vectors: Array) -> Array:
+        if self._reflections is None or not vectors.size:
+            return vectors
+        columns = np.atleast_2d(vectors).T
+        return scipy.linalg.lapack.dgemqrt(*self._reflections, columns, trans="T")[0].T.reshape(vectors.shape)
+
+    def along(self, vectors: Array) -> Array:
+        """The coordinates of each vector in the left vectors."""
+        return self._rotated(vectors)[..., : len(self._left)] @ self._left
+
+    def split(self, vectors: Array) -> tuple[Array, Array]:
+        """Those coordinates, and the squared norm of the rest."""
+        head, tail = np.split(self._rotated(vectors), [len(self._left)], axis=-1)
+        along = head @ self._left
+        return along, np.sum((head - along @ self._left.T) ** 2, axis=-1) + np.sum(tail**2, axis=-1)
 
 
 def span(A: Array) -> Array:

@@ -144,6 +144,15 @@ def times(vectors: Array, A: Matrix) -> Array:
     return _native.times(vectors, native(csr(A))) if sp.issparse(A) else vectors @ A
 
 
+def times_triangle(A: Array, R: Array) -> Array:
+    """A @ R for an upper triangle, in half the arithmetic. The result is laid out as A is."""
+    if not A.size:
+        return A
+    if A.flags.c_contiguous:
+        return scipy.linalg.blas.dtrmm(1.0, R, A.T, trans_a=1).T
+    return scipy.linalg.blas.dtrmm(1.0, R, A, side=1)
+
+
 def apply(A: Matrix, vectors: Array) -> Array:
     """A times each of the rows of `vectors`."""
     if not sp.issparse(A):

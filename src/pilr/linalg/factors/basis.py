@@ -9,7 +9,7 @@ import numpy as np
 from pilr._threads import blas_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Resolution, Score
-from pilr.linalg.decompositions import svd
+from pilr.linalg.decompositions import Spectrum
 from pilr.linalg.limits import LARGE_SQUARE
 from pilr.linalg.matrices import apply, row_norms
 from pilr.linalg.problem import LeastSquares
@@ -52,12 +52,10 @@ class BasisPrior(Prior):
         return self.dimension
 
     @functools.cached_property
-    def spectrum(self) -> tuple[Array, Array, Array]:
-        """The SVD of AB, without the values that are rounding."""
+    def spectrum(self) -> Spectrum:
+        """That of AB."""
         with blas_threads(min(self.design.shape[0], self.dimension) > LARGE_SQUARE):
-            left, values, right = svd(self.whiten(self.design))
-        kept = values > 4 * EPS * math.sqrt(max(len(left), self.dimension)) * values.max(initial=0)
-        return left[:, kept], values[kept], right[kept]
+            return Spectrum(self.whiten(self.design))
 
 
 class BasisRoute(Route):
@@ -74,11 +72,10 @@ class BasisRoute(Route):
 
 class RidgeCurve(Curve):
     def __init__(self, prior: BasisPrior, misfit: Array) -> None:
-        left, values, _ = prior.spectrum
-        along = misfit @ left
-        self.squares = values**2
+        along, beside = prior.spectrum.split(misfit)
+        self.squares = prior.spectrum.values**2
         self.along = along**2
-        self.beside = float(np.sum((misfit - left @ along) ** 2))
+        self.beside = float(beside)
 
     def score(self, xi: float) -> Score:
         energy = self.beside + float(self.along @ (xi / (self.squares + xi)))
@@ -98,23 +95,25 @@ class Ridge(Factor):
 
     def _vouch(self, answer: Answer, misfit: Array | None = None) -> Answer:
         """Faint directions harm a fit only by the part of the data along them."""
-        left, values, _ = self.prior.spectrum
-        largest = values.max(initial=0)
+        spectrum = self.prior.spectrum
+        largest = spectrum.values.max(initial=0)
         if self.prior.is_graded and self.xi < (FAINT * largest) ** 2:
-            clear = left[:, values > FAINT * largest]
+            clear = np.count_nonzero(spectrum.values > FAINT * largest)
             lost = EPS / max(math.sqrt(self.xi) / largest, EPS)
             if misfit is None:
                 matters = lost > SPREAD_ERROR
             else:
-                matters = any(lost * row_norms(misfit - misfit @ clear @ clear.T) > FIT_ERROR * row_norms(misfit))
-            if matters and clear.shape[1] < min(len(left), self.prior.dimension):
+                along, beside = spectrum.split(misfit)
+                faint = np.sqrt(row_norms(along[:, clear:]) ** 2 + beside)
+                matters = any(lost * faint > FIT_ERROR * row_norms(misfit))
+            if matters and clear < min(self.design.shape[0], self.prior.dimension):
                 raise Doubtful(answer, BasisRoute.form)
         return answer
 
     def coordinates(self, misfit: Array) -> Array:
         """The z that explains each row."""
-        left, values, right = self.prior.spectrum
-        return (misfit @ left * (values / (values**2 + self.xi))) @ right
+        spectrum = self.prior.spectrum
+        return (spectrum.along(misfit) * (spectrum.values / (spectrum.values**2 + self.xi))) @ spectrum.right
 
     def solve(self, y: Array, b: Array | None) -> Array:
         mean = None if b is None else self.prior.mean(b)
@@ -123,7 +122,7 @@ class Ridge(Factor):
         return self._vouch(w if mean is None else w + mean, misfit)
 
     def variances(self, rows: Matrix) -> Array:
-        _, values, right = self.prior.spectrum
+        values, right = self.prior.spectrum.values, self.prior.spectrum.right
         out = np.empty(rows.shape[0])
         step = max(self.prior.piece // max(self.prior.dimension, 1), 1)
         for a in range(0, len(out), step):
@@ -142,10 +141,11 @@ class Ridge(Factor):
         return self.prior.resolution(self.xi, w, residuals)
 
     def logdet(self) -> float:
-        values = np.pad(self.prior.spectrum[1], (0, self.prior.dimension - len(self.prior.spectrum[1])))
+        values = self.prior.spectrum.values
+        values = np.pad(values, (0, self.prior.dimension - len(values)))
         with np.errstate(divide="ignore"):
             return self._vouch(float(np.log(values**2 + self.xi).sum()) + self.prior.logdet)
 
     def trace(self) -> float:
-        squares = self.prior.spectrum[1] ** 2
+        squares = self.prior.spectrum.values**2
         return self._vouch(float(np.sum(squares / (squares + self.xi))))

@@ -14,7 +14,7 @@ from pilr.linalg.decompositions import triangle
 from pilr.linalg.factors.basis import BasisPrior, Ridge
 from pilr.linalg.levels import Steps
 from pilr.linalg.limits import DRIFT, GROWTH, PROJECTIONS, ROUGH_DRIFT
-from pilr.linalg.matrices import apply, csr, identity, rooted, row_norms, times
+from pilr.linalg.matrices import apply, csr, identity, rooted, row_norms, times, times_triangle
 from pilr.linalg.penalty import Penalty
 
 #: A level is nearly singular if a rough side of the rows' own size has a solution this large.
@@ -80,10 +80,10 @@ class SweptPrior(BasisPrior):
             if failed:
                 break
             step = scipy.linalg.lapack.dtrtri(R)[0] / sizes[:, None]
-            self.whitening = self.whitening @ step
-            self.whitened = step.T @ self.whitened
+            self.whitening = times_triangle(self.whitening, step)
+            self.whitened = times_triangle(self.whitened.T, step).T
             if not is_rough:
-                return seen @ step
+                return times_triangle(seen, step)
         raise Unsuitable("rounding drifts over the levels")
 
     def _probe(self) -> None:
@@ -201,8 +201,8 @@ class RelaxedPrior(SweptPrior):
         defects = np.vstack([plain.whitened[:, len(plain.steps.free) :].T, spare])
         R = triangle(np.vstack([math.sqrt(ratio) * defects[defects.any(axis=1)], np.eye(self.dimension)]))
         step = scipy.linalg.lapack.dtrtri(R)[0]
-        self.whitened = step.T @ plain.whitened
-        self.seen = plain.seen @ step
+        self.whitened = times_triangle(plain.whitened.T, step).T
+        self.seen = times_triangle(plain.seen, step)
 
     def _tail(self, first: int, xi: float, w: Array, residuals: Array) -> Array:
         return residuals @ self.seen[:, first:] / xi
