@@ -118,7 +118,7 @@ class Shooting:
 
 FRONTS = Settings(lattice=64, steps=32, substeps=1, scheme=midpoint, smooth=1.75, reach=8)
 NAVIER_STOKES = Settings(lattice=64, steps=32, substeps=2, scheme=midpoint, smooth=4, reach=2)
-KDV = Settings(lattice=512, steps=200, substeps=1, scheme=runge_kutta, smooth=25.2, reach=1)
+KDV = Settings(lattice=512, steps=200, substeps=1, scheme=runge_kutta, smooth=12.6, reach=1)
 
 
 def fronts(problem, settings=FRONTS):
