@@ -245,10 +245,11 @@ def test_the_last_modes_that_can_be_swept_stand_with_a_warning(monkeypatch):
     assert "25 modes of each free level are the most that can be swept" in str(caught[0].message)
 
 
-def test_a_large_fit_keeps_the_modes_that_twice_as_many_do_not_move(monkeypatch):
+@pytest.mark.parametrize("limit", ["SLOW_BASIS", "LARGE_BASIS"])
+def test_a_large_fit_keeps_the_modes_that_twice_as_many_do_not_move(monkeypatch, limit):
     variety, X, y = reacting(20, 8)
     settled = PILR(variety).fit(X, y)
-    monkeypatch.setattr(truncation, "LARGE_BASIS", 0)
+    monkeypatch.setattr(truncation, limit, 0)
     model = PILR(variety).fit(X, y)
     assert model.report_.notes == ["the smoothest 81 modes of each free level give the same fit as twice as many"]
     agree(model, settled, X)

@@ -14,11 +14,13 @@ from pilr.inference.objective import Estimate, Hyperparameters, Linearization, L
 from pilr.inference.tuning import Scored
 from pilr.linalg.contract import Resolution
 
-#: Past this many entries in a basis of all the solutions, it takes seconds to factor. Fewer modes are then kept if
-#: twice as many move the fitted values by under this share of their standard errors, in the root mean square; or else
-#: if they are likelier by that much in twice the log-likelihood.
-LARGE_BASIS = 2e7
+#: Past this many entries in a basis of all the solutions, a fit with it takes seconds. Fewer modes are then kept if
+#: twice as many move the fitted values by under this share of their standard errors, in the root mean square.
+SLOW_BASIS = 4e6
 SAME_FIT = 0.1
+#: Past this many the problem is large, and they are also kept if they are likelier by that much in twice the
+#: log-likelihood.
+LARGE_BASIS = 2e7
 LIKELIER = 6.0
 #: What later doublings would move is extrapolated. Each moves no less than this share of the last, in squares.
 FASTEST_FALL = 1 / 8
@@ -81,8 +83,8 @@ def _tried(problem: Linearization, scored: Scored) -> _Trial:
     return _Trial(Rung(problem.objective, hyper), deviance, residuals, spread, factor.resolution(v, residuals))
 
 
-def _verdict(before: _Trial | None, trial: _Trial, axes: int) -> Rung | None:
-    """Whether a trial, or the one with half its modes, will do for a large problem with so many space axes."""
+def _verdict(before: _Trial | None, trial: _Trial, axes: int, is_large: bool) -> Rung | None:
+    """Whether a trial, or the one with half its modes, will do for a problem with so many space axes."""
     if before is None or trial.rung.hyper is None:
         return None
     moved = np.sum((trial.residuals - before.residuals) ** 2) / SAME_FIT**2
@@ -90,7 +92,7 @@ def _verdict(before: _Trial | None, trial: _Trial, axes: int) -> Rung | None:
         return before.rung._replace(verdict=Verdict.SAME)
     if all(trial.resolution):
         return None
-    if before.resolution.misses_nothing and before.deviance + LIKELIER < trial.deviance:
+    if is_large and before.resolution.misses_nothing and before.deviance + LIKELIER < trial.deviance:
         return before.rung._replace(verdict=Verdict.LIKELIER)
     fall = max(2 ** (1 - 2 * trial.rung.hyper.order / axes), FASTEST_FALL)  # of the prior's variance beyond the modes
     is_near = trial.resolution.misses_nothing and moved * fall <= trial.spread * (1 - fall)
@@ -115,24 +117,25 @@ class Ladder(NamedTuple):
         """The rungs that are worth a whole fit. `tune` chooses the weights, or gives up. A large problem tells it those
         of the rung before."""
         system = self.objective.system
-        is_large = system.width * (system.width - system.size) > LARGE_BASIS
-        is_large = is_large if self.is_exact else system.width > LARGE_RELAXED
+        entries = system.width * (system.width - system.size)
+        is_large = entries > LARGE_BASIS if self.is_exact else system.width > LARGE_RELAXED
+        is_slow = is_large or (self.is_exact and entries > SLOW_BASIS)
         before: _Trial | None = None
         for modes in self.counts:
             if (problem := self.problem(cut := self.objective.changed(modes=modes))) is None:
-                if before is not None or (not self.is_exact and modes > self.counts[0]):
+                if (is_large and before) or (not self.is_exact and modes > self.counts[0]):
                     break
                 yield Rung(cut)
                 continue
-            if (scored := tune(problem, before.rung.hyper if before else None)) is None:
+            if (scored := tune(problem, before.rung.hyper if is_large and before else None)) is None:
                 return
             trial = _tried(problem, scored)
             del problem  # it is large
-            if rung := _verdict(before, trial, len(system.basis.axes) - 1):
+            if rung := _verdict(before, trial, len(system.basis.axes) - 1, is_large):
                 yield rung
             if all(trial.resolution):
                 yield trial.rung
-            before = trial if is_large else None
-        is_vast = system.width > MOST_FACTORED[len(system.basis.axes) > 2]
+            before = trial if is_slow else None
+        is_vast = is_large and system.width > MOST_FACTORED[len(system.basis.axes) > 2]
         if before and is_vast and not (self.is_exact and self.problem(self.objective.changed(modes=None))):
             yield before.rung._replace(verdict=Verdict.MOST)
