@@ -1,4 +1,4 @@
-"""Which fit to make: classical or with a prior, at which weights, with how many modes, and whether to relax it."""
+"""Which fit to make: classical or with a prior, at which weights, with how many modes, and what to weaken."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from pilr.discrete.modes import mode_counts
 from pilr.inference import classical
 from pilr.inference.fitting import Fit, Fitter
 from pilr.inference.gauss_newton import Guidance
+from pilr.inference.leaning import leaning
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.relaxation import Relaxation, is_suspect
@@ -234,6 +235,21 @@ class _Selector:
         hyper = self._likeliest(self.linearize(turn.objective, last.estimate), candidates, last.estimate, last.hyper)
         return hyper._replace(is_marginal=last.hyper.is_marginal)
 
+    def _weakened(self, fit: Fit) -> Fit:
+        """The fit under a weaker prior, if its unknowns lean on the tuned one."""
+        tuned = fit.posterior
+        if (found := leaning(tuned)) is None:
+            return fit
+        if found.is_worth_a_fit:
+            weaker = self.fitter.followed(self.fitter.given(found.hyper, tuned.objective, tuned.estimate))
+            if weaker.converged and found.is_confirmed_by(weaker.posterior):
+                report.note(
+                    f"the unknowns leaned on the likeliest prior, at xi = {tuned.hyper.xi:.3g}, so it was weakened"
+                )
+                return weaker._replace(rung=fit.rung)
+        found.warn()
+        return fit
+
     def _with_prior(self, candidates: Candidates) -> Fit:
         fit = self.fitter.followed(self._resolved(candidates), functools.partial(self._retuned, candidates))
         if candidates.nu is None and is_suspect(fit.posterior) and (relaxed := self._relaxed(fit, candidates)):
@@ -242,7 +258,8 @@ class _Selector:
             fit.rung.report()
         if fit.posterior.hyper.nu < math.inf:
             return fit
-        return self._reweighted(fit, lambda objective, start: self._tuned(objective, candidates, start))
+        fit = self._reweighted(fit, lambda objective, start: self._tuned(objective, candidates, start))
+        return self._weakened(fit) if fit.converged else fit
 
     def best(self, candidates: Candidates) -> Fit:
         plain = self._classical(candidates)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr import report
-from pilr._types import Array
+from pilr._types import TINY, Array
 from pilr.errors import AccuracyWarning
+from pilr.inference import unknowns
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.inference.tuning import Scored
 from pilr.linalg.contract import Resolution
@@ -19,9 +20,10 @@ from pilr.linalg.contract import Resolution
 SLOW_BASIS = 4e6
 SAME_FIT = 0.1
 #: Past this many the problem is large, and they are also kept if they are likelier by that much in twice the
-#: log-likelihood.
+#: log-likelihood, and twice as many would move no unknown by this many standard errors.
 LARGE_BASIS = 2e7
 LIKELIER = 6.0
+SAME_UNKNOWN = 1.0
 #: What later doublings would move is extrapolated. Each moves no less than this share of the last, in squares.
 FASTEST_FALL = 1 / 8
 #: Under a finite nu a problem is large past this many values.
@@ -73,14 +75,27 @@ class _Trial(NamedTuple):
     residuals: Array
     spread: float
     resolution: Resolution
+    prospect: unknowns.Prospect | None
+
+    def has_unknowns_of(self, other: "_Trial") -> bool:
+        if self.prospect is None or other.prospect is None:
+            return True
+        errors = self.prospect.widths * math.sqrt(np.mean(self.residuals**2) or TINY)
+        return bool((np.abs(self.prospect.theta - other.prospect.theta) <= SAME_UNKNOWN * errors).all())
 
 
-def _tried(problem: Linearization, scored: Scored) -> _Trial:
+def _tried(problem: Linearization, scored: Scored, at: Estimate | None) -> _Trial:
+    """The unknowns are examined if it is told the estimate `at` which the problem is linearised."""
     deviance, _, hyper = scored
-    v, factor, _ = problem.weighted(hyper.term_weights).solve(hyper)
+    problem = problem.weighted(hyper.term_weights)
+    v, factor, _ = problem.solve(hyper)
     residuals = problem.data.y - problem.data.design @ v
     spread = factor.trace() * float(np.mean(residuals**2))
-    return _Trial(Rung(problem.objective, hyper), deviance, residuals, spread, factor.resolution(v, residuals))
+    resolution = factor.resolution(v, residuals)
+    prospect = (
+        unknowns.prospect(problem, factor, hyper, at, v) if at and len(at.theta) and not all(resolution) else None
+    )
+    return _Trial(Rung(problem.objective, hyper), deviance, residuals, spread, resolution, prospect)
 
 
 def _verdict(before: _Trial | None, trial: _Trial, axes: int, is_large: bool) -> Rung | None:
@@ -92,7 +107,8 @@ def _verdict(before: _Trial | None, trial: _Trial, axes: int, is_large: bool) ->
         return before.rung._replace(verdict=Verdict.SAME)
     if all(trial.resolution):
         return None
-    if is_large and before.resolution.misses_nothing and before.deviance + LIKELIER < trial.deviance:
+    is_likelier = is_large and before.deviance + LIKELIER < trial.deviance
+    if is_likelier and before.resolution.misses_nothing and trial.has_unknowns_of(before):
         return before.rung._replace(verdict=Verdict.LIKELIER)
     fall = max(2 ** (1 - 2 * trial.rung.hyper.order / axes), FASTEST_FALL)  # of the prior's variance beyond the modes
     is_near = trial.resolution.misses_nothing and moved * fall <= trial.spread * (1 - fall)
@@ -129,7 +145,7 @@ class Ladder(NamedTuple):
                 continue
             if (scored := tune(problem, before.rung.hyper if is_large and before else None)) is None:
                 return
-            trial = _tried(problem, scored)
+            trial = _tried(problem, scored, self.start if is_large else None)
             del problem  # it is large
             if rung := _verdict(before, trial, len(system.basis.axes) - 1, is_large):
                 yield rung

@@ -189,6 +189,22 @@ def covariance_root(R: Array, prior: Array) -> tuple[Array, Array]:
     return right[:rank].T / values[:rank] / sizes[:, None], is_paired
 
 
+class Prospect(NamedTuple):
+    """Where one step would take the unknowns, and their widths at unit variance. Only those of numbers are finite."""
+
+    theta: Array
+    widths: Array
+
+
+def prospect(problem: Linearization, factor: Factor, hyper: Hyperparameters, at: Estimate, v: Array) -> Prospect:
+    """For the solution v of a problem that is linearised `at` an estimate."""
+    specs = problem.system.unknowns
+    R = reduce(problem, factor, hyper._replace(is_marginal=False), at.w, v).R
+    root, lost = covariance_root(R, at.theta_penalty)
+    move = best_move(R, at, specs, problem.objective.n, np.zeros(specs.size))[0]
+    return Prospect(at.theta + move, np.where(specs.is_number & ~lost.diagonal(), row_norms(root), np.inf))
+
+
 def field_prior(unknowns: Unknowns, R: Array, theta: Array, n: int) -> Array:
     """Rows that penalise the roughness of each UnknownField, weighted by marginal likelihood. Levels stay free."""
     chosen: dict[str, Array] = {}
