@@ -30,5 +30,6 @@ def draw(times, path):
             ax.loglog(*zip(*sorted(points)), "o-" if label.startswith("pilr") else "s--", label=label)
         ax.set(title=title, xlabel=size, ylabel="seconds")
         ax.grid(alpha=0.3)
-        ax.legend()
+        ax.margins(y=0.15)
+        ax.legend(loc="upper left", fontsize="small")
     figure.savefig(path, dpi=90)

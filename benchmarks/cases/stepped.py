@@ -37,7 +37,8 @@ for change, options in problems.HEAT_CHANGES.items():
     add("stepped", f"self-tuned midpoint heat, {change}", 128200, fitted, heat, bound=0.02)
 add("stepped", "Lorenz over 27 Lyapunov times", 90003, fitted, problems.chaos, bound=0.01)
 add("stepped", "fronts in the plane", 33792, against_jax, "fronts", peers=["JAX"], target=3, bound=0.02)
-for steps in (100, 1000):
+add("stepped", "fronts in the plane", 135168, fitted, functools.partial(problems.fronts, 64), bound=0.02)
+for steps in (100, 300, 1000):
     wave = functools.partial(problems.viscous_wave, steps=steps)
     add("stepped", "viscous wave, 1000 readings", 128 * (steps + 1), fitted, wave, bound=0.01)
 wave = functools.partial(problems.viscous_wave, readings=10_000)
