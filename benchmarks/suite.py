@@ -13,8 +13,10 @@ from pathlib import Path
 from .cases import CASES
 from .cases.registry import is_installed
 
-#: A contender that takes longer than this runs once. The others run for that long in each of so many rounds.
+#: A contender whose first run takes longer than this is timed on one more, or past that on the first alone.
 SLOW = 4.0
+VERY_SLOW = 20.0
+#: The others run for this long in each of so many rounds.
 TURN = 0.25
 ROUNDS = 3
 #: BLAS's idle threads spin for about this long, against whoever runs next.
@@ -53,7 +55,9 @@ def measure(case):
     first = {who: _watched(run) for who, run in runs.items()}
     # A first run loads modules and kernels, or in JAX compiles, which is no part of the work.
     quick = {who: run for who, run in runs.items() if first[who][1] < SLOW or who == "JAX"}
-    times = {who: [] if who in quick else [first[who][1]] for who in runs}
+    times = {who: [] for who in runs}
+    for who in [who for who in runs if who not in quick]:
+        times[who] = _turn(runs[who]) if first[who][1] < VERY_SLOW else [first[who][1]]
     for _ in range(ROUNDS):
         for who, run in quick.items():
             times[who] += _turn(run)
