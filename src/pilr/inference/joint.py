@@ -17,6 +17,7 @@ from pilr.inference.members import Member, Stepped
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.posterior import Posterior
 from pilr.linalg.decompositions import span, triangle
+from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Step, damped_newton
 
 #: The search ends with a step of under this share of a standard error. One of under that many is taken on trust, since
@@ -52,9 +53,9 @@ class _JointStep(Step[Place]):
         if is_first and not runs.specs.is_number.all():
             place = place._replace(penalty=unknowns.field_prior(runs.specs, R, place.theta, n))
         self.start = place
-        tilt = sum(one.tilt / gain**2 for one, gain in zip(place.members, runs.gains)) * runs.is_shared
+        tilt = sum(runs.tilt(one) / gain**2 for one, gain in zip(place.members, runs.gains)) * runs.is_shared
         at = Estimate(np.empty(0), place.theta, place.penalty)
-        self.move, self.tilt = unknowns.best_move(R, at, runs.specs, n, tilt)
+        self.move, self.tilt = unknowns.best_move(R, at, runs.specs, n, tilt, len(place.members))
         self.promise = float(np.sum((np.vstack([R[:, :-1], place.penalty]) @ self.move) ** 2))
         self.merit = self._merit(place)
         self.size = math.sqrt(self.promise * n / max(R[-1, -1] ** 2, n * runs.row_noise**2))  # in standard errors
@@ -127,6 +128,14 @@ class Joint:
             blocks.append((member.R - own @ (own.T @ member.R)) * np.append(self.is_shared, 1) / gain)
         return triangle(np.vstack(blocks))
 
+    def tilt(self, member: Member) -> Any:
+        """The run's tilt in the shared unknowns, which its own follow."""
+        if not (np.any(member.tilt) and (own := self._own(member)).any()):
+            return member.tilt
+        root = unknowns.covariance_root(member.R * np.append(own, 1), np.empty((0, len(own))))[0]
+        slopes = member.R[:, :-1]
+        return member.tilt - slopes @ root @ (member.tilt * own @ root) @ slopes
+
     def _followed(self, member: Member, theta: Array) -> Array:
         """The run's theta, to first order, once the shared unknowns have these values."""
         move = (theta - member.estimate.theta) * self.is_shared
@@ -137,6 +146,16 @@ class Joint:
     def at(self, place: Place, theta: Array) -> Place | None:
         members = self.map(fitted_at, place.members, [self._followed(member, theta) for member in place.members])
         return None if None in members else place._replace(members=members, theta=theta)
+
+    def prospect(self, place: Place, run: int) -> unknowns.Prospect:
+        """Of one run's theta, from members that need not be at their optima."""
+        member = place.members[run]
+        move = _JointStep(self, place, False).move * self.is_shared
+        own = self._own(member)
+        move[own] = unknowns.solution(member.R[:, :-1][:, own], -member.R @ np.append(move, 1))
+        roots, is_lost = self.roots(place)
+        widths = np.where(self.specs.is_number & ~is_lost[run], row_norms(roots[run]), np.inf)
+        return unknowns.Prospect(np.clip(member.estimate.theta + move, *member.bounds), widths)
 
     def freedom(self, place: Place) -> float:
         """The degrees of freedom that the fit spends."""

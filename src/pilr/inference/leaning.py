@@ -12,9 +12,11 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array
+from pilr.discrete.unknowns import Unknowns
 from pilr.errors import AccuracyWarning
 from pilr.inference import unknowns
-from pilr.inference.objective import Hyperparameters
+from pilr.inference.diagnosis import PRECISE
+from pilr.inference.objective import Hyperparameters, Objective
 from pilr.inference.posterior import Posterior
 from pilr.linalg.matrices import row_norms
 
@@ -28,51 +30,68 @@ SHIFTS = (1.5, 2.5)
 #: errors of the step.
 WIDER = 1.2
 CONFIRMED = 1.0
-#: A fit that is right to this share of the data's size, or an unknown to this share of its value, needs no better.
-PRECISE = 1e-5
+
+
+def weakened(hyper: Hyperparameters) -> Hyperparameters:
+    return hyper._replace(xi=WEAKER * hyper.xi, is_marginal=False, is_weakened=True)
+
+
+def restored(hyper: Hyperparameters) -> Hyperparameters:
+    """Those that were weakened to these."""
+    return hyper._replace(xi=hyper.xi / WEAKER, is_marginal=True, is_weakened=False)
+
+
+def may_lean(objective: Objective, hyper: Hyperparameters, misfit: float) -> bool:
+    is_judged = hyper.is_marginal and hyper.nu == math.inf and objective.system.unknowns.is_number.any()
+    return bool(is_judged and math.sqrt(misfit) > PRECISE * objective.size)
 
 
 class Leaning(NamedTuple):
     """The unknowns after the step under the weaker prior, and their errors. That at `worst` has moved the most."""
 
-    fit: Posterior
-    hyper: Hyperparameters
     theta: Array
     errors: Array
     worst: int
+    is_worth_a_fit: bool
 
-    @property
-    def is_worth_a_fit(self) -> bool:
-        is_judged = np.isfinite(self.errors)
-        return bool((self.errors <= WIDER * row_norms(self.fit.theta_root))[is_judged].all())
+    def is_confirmed_by(self, theta: Array) -> bool:
+        return bool((np.abs(theta - self.theta) <= CONFIRMED * self.errors).all())
 
-    def is_confirmed_by(self, weaker: Posterior) -> bool:
-        return bool((np.abs(weaker.estimate.theta - self.theta) <= CONFIRMED * self.errors).all())
-
-    def warn(self) -> None:
+    def warn(self, specs: Unknowns, whose: str = "") -> None:
         j = self.worst
-        name = next(name for name, part in self.fit.objective.system.unknowns.slices.items() if part.start == j)
+        name = next(name for name, part in specs.slices.items() if part.start == j)
         report.warn(
-            f"{name!r} leans on the smoothness prior, which its error bar leaves out: under a weaker prior it is about "
-            f"{self.theta[j]:.4g} +- {self.errors[j]:.2g}. Add readings, or give the initial values as a Condition",
+            f"{name!r}{whose} leans on the smoothness prior, which its error bar leaves out: under a weaker prior it "
+            f"is about {self.theta[j]:.4g} +- {self.errors[j]:.2g}. Add readings, or give the initial values as a "
+            "Condition",
             AccuracyWarning,
         )
 
 
-def leaning(fit: Posterior) -> Leaning | None:
-    """Hausman's test: under a true prior, the variance of a move is what the weaker prior adds to the unknown's."""
-    objective = fit.objective
-    is_judged = fit.hyper.is_marginal and objective.system.unknowns.is_number.any()
-    if not (is_judged and math.sqrt(fit.misfit) > PRECISE * objective.size):
-        return None
-    errors = row_norms(fit.theta_root)
-    hyper = fit.hyper._replace(xi=WEAKER * fit.hyper.xi, is_marginal=False)
-    v, factor, _ = fit.problem.solve(hyper)
-    theta, widths = unknowns.prospect(fit.problem, factor, hyper, fit.anchor, v)
-    moves = np.abs(theta - fit.estimate.theta)
-    with np.errstate(all="ignore"):  # an unknown that is not determined never counts
-        wider = widths * np.sqrt(fit.variance)
+def note_weakened(tuned: Hyperparameters) -> None:
+    report.note(f"the unknowns leaned on the likeliest prior, at xi = {tuned.xi:.3g}, so it was weakened")
+
+
+def compared(theta: Array, errors: Array, stepped: Array, wider: Array) -> Leaning | None:
+    """Hausman's test: under a true prior, the variance of a move is what the weaker prior adds to the unknown's.
+
+    `stepped` and `wider` are theta and its errors under the weaker prior. An infinite one of those never counts.
+    """
+    moves = np.abs(stepped - theta)
+    with np.errstate(all="ignore"):
         chance = np.sqrt(np.maximum((wider / errors) ** 2 - 1, 0))
         shifts = moves / errors
-        leans = (shifts > np.clip(BEYOND_CHANCE * chance, *SHIFTS)) & (moves > PRECISE * np.abs(theta))
-    return Leaning(fit, hyper, theta, wider, int(np.where(leans, shifts, 0).argmax())) if leans.any() else None
+        leans = (shifts > np.clip(BEYOND_CHANCE * chance, *SHIFTS)) & (moves > PRECISE * np.abs(stepped))
+    is_narrow = bool((wider <= WIDER * errors)[np.isfinite(wider)].all())
+    return Leaning(stepped, wider, int(np.where(leans, shifts, 0).argmax()), is_narrow) if leans.any() else None
+
+
+def leaning(fit: Posterior) -> Leaning | None:
+    if not may_lean(fit.objective, fit.hyper, fit.misfit):
+        return None
+    errors = row_norms(fit.theta_root)
+    hyper = weakened(fit.hyper)
+    v, factor, _ = fit.problem.solve(hyper)
+    theta, widths = unknowns.prospect(fit.problem, factor, hyper, fit.anchor, v)
+    with np.errstate(invalid="ignore"):
+        return compared(fit.estimate.theta, errors, theta, widths * np.sqrt(fit.variance))

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from pilr._types import Array
+from pilr.inference import unknowns
 from pilr.inference.fitting import STEPS, TOLERANCE, Fit, Fitter, Settings
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.search import PLAUSIBLE, Search
@@ -134,6 +135,12 @@ class Stepped(Member):
 
     def weighted(self, objective: Objective) -> Self:
         return self.changed(objective=objective.changed(modes=self.objective.modes))
+
+    def under(self, hyper: Hyperparameters) -> Self:
+        """With the R of other hyperparameters, which are not marginal, before it is fitted to them."""
+        problem = self.objective.linearize(self.estimate, hyper.term_weights)
+        v, factor, _ = problem.solve(hyper)
+        return self.changed(hyper=hyper, R=unknowns.reduce(problem, factor, hyper, self.estimate.w, v).R, tilt=0.0)
 
     def at(self, theta: Array) -> Self | None:
         objective = self.objective.changed(system=self.objective.system.holding(self.is_shared, theta))

@@ -40,6 +40,7 @@ class Hyperparameters(NamedTuple):
     order: int  # of the smoothness norm
     term_weights: Array | None = None  # one for each equation and condition
     is_marginal: bool = False  # whether the unknowns maximise the marginal likelihood, or minimise the objective
+    is_weakened: bool = False  # whether xi was lowered from the likeliest, since the unknowns leaned on it
 
     @property
     def ratio(self) -> float:

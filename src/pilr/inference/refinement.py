@@ -1,6 +1,7 @@
 """The same fit on a finer grid, which shows how much of each unknown is the scheme's error."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,11 +16,14 @@ from pilr.equation import Unknown, UnknownField
 from pilr.errors import AccuracyWarning
 from pilr.inference.fitting import Fitter, Settings
 from pilr.inference.joint import Pooled
+from pilr.inference.leaning import restored
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.restating import restated
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Status
+
+Start = tuple[Objective, Estimate, Hyperparameters]
 
 
 def _factors(system: System, grid: Grid) -> list[int]:
@@ -66,9 +70,16 @@ def _shift(spec: Unknown | UnknownField, move: Array, root: Array) -> float:
     return float(shifts[np.abs(shifts).argmax()])
 
 
-def _refined(posterior: Posterior, made: dict[int, System]) -> tuple[Objective, Estimate, Hyperparameters]:
-    """The fit's problem and its estimate on the finer grid. `made` keeps the finer systems, which runs may share."""
-    system = posterior.objective.system
+def _likeliest(posterior: Posterior) -> Start:
+    """A weakened prior would not hold the values that a finer grid frees, so grids are compared under the likeliest."""
+    hyper = posterior.hyper
+    return posterior.objective, posterior.estimate, restored(hyper) if hyper.is_weakened else hyper
+
+
+def _refined(start: Start, made: dict[int, System]) -> Start:
+    """The same on the finer grid. `made` keeps the finer systems, which runs may share."""
+    objective, estimate, hyper = start
+    system = objective.system
     grid = system.basis
     if not (isinstance(grid, Grid) and system.is_on_nodes):
         raise ValueError(
@@ -79,16 +90,15 @@ def _refined(posterior: Posterior, made: dict[int, System]) -> tuple[Objective, 
     assert isinstance(finer.basis, Grid)
     smooth = Grid(interpolation="cubic", mask=grid.mask, **grid.axis)
     table = as_matrix(smooth.table(dict(zip(grid.axes, finer.basis.nodes.T)), {}))
-    start = posterior.estimate._replace(w=finer.for_each_field(table) @ posterior.estimate.w)
-    hyper = posterior.hyper._replace(nu=posterior.hyper.nu * system.size / finer.size)  # nu weighs a sum over the rows
-    return restated(posterior.objective, finer), start, hyper
+    estimate = estimate._replace(w=finer.for_each_field(table) @ estimate.w)
+    hyper = hyper._replace(nu=hyper.nu * system.size / finer.size)  # nu weighs a sum over the rows
+    return restated(objective, finer), estimate, hyper
 
 
-def _shifts(posterior: Posterior, theta: Array | None) -> dict[str, float]:
+def _shifts(posterior: Posterior, move: Array | None) -> dict[str, float]:
     unknowns = posterior.objective.system.unknowns
-    if theta is None:
+    if move is None:
         return dict.fromkeys(unknowns.specs, math.nan)
-    move = theta - posterior.estimate.theta
     return {
         name: _shift(unknowns.specs[name], move[part], posterior.theta_root[part])
         for name, part in unknowns.slices.items()
@@ -98,33 +108,48 @@ def _shifts(posterior: Posterior, theta: Array | None) -> dict[str, float]:
 def _has_converged(outcome: Outcome | None) -> bool:
     if outcome is None or outcome.converged:
         return True
-    message = f"the fit on the finer grid {outcome.sentence}, so the shifts are NaN; fit on that grid yourself"
+    message = f"a fit of check_grid {outcome.sentence}, so the shifts are NaN; fit on the finer grid yourself"
     report.warn(message, AccuracyWarning)
     return False
 
 
-def grid_shifts(posterior: Posterior) -> dict[str, float]:
-    """For each unknown, its value on the finer grid less the fitted one, in standard errors."""
-    objective, start, hyper = _refined(posterior, {})
-    if not len(start.theta):
-        return {}
+def _fitted(objective: Objective, start: Estimate, hyper: Hyperparameters) -> Array | None:
+    """theta, if the fit converges."""
     fitter = Fitter(objective, Settings(), True, lambda: None)
     fit = fitter.followed(fitter.given(hyper, start=start))
-    return _shifts(posterior, fit.posterior.estimate.theta if _has_converged(fit.outcome) else None)
+    return fit.posterior.estimate.theta if _has_converged(fit.outcome) else None
+
+
+def grid_shifts(posterior: Posterior) -> dict[str, float]:
+    """For each unknown, its value on the finer grid less that on its own, in standard errors."""
+    refined = _refined(start := _likeliest(posterior), {})
+    if not len(posterior.estimate.theta):
+        return {}
+    before = _fitted(*start) if posterior.hyper.is_weakened else posterior.estimate.theta
+    after = None if before is None else _fitted(*refined)
+    return _shifts(posterior, None if after is None else after - before)
+
+
+def _jointly_fitted(pooled: Pooled, starts: Sequence[Start]) -> Array | None:
+    """Each run's theta, if the fit converges."""
+    joint = pooled.joint()
+    start = pooled.place([one[:2] for one in starts])
+    members = [one.changed(hyper=hyper) for one, (*_, hyper) in zip(start.members, starts)]
+    place = joint.at(start._replace(members=members), start.theta)
+    place, outcome = joint.solved(place) if place else (start, Outcome(Status.NOT_FINITE, 0))
+    is_sound = _has_converged(outcome) and all(_has_converged(one.outcome) for one in place.members)
+    return np.array([one.estimate.theta for one in place.members]) if is_sound else None
 
 
 def joint_grid_shifts(pooled: Pooled) -> list[dict[str, float]]:
     """The same for each of several runs, at the weights that they have."""
+    posteriors = pooled.posteriors
     made: dict[int, System] = {}
-    refined = [_refined(one, made) for one in pooled.posteriors]
-    if not pooled.specs.size or np.isnan(pooled.posteriors[0].variance):
-        return [_shifts(one, one.estimate.theta) for one in pooled.posteriors]
-    joint = pooled.joint()
-    start = pooled.place([one[:2] for one in refined])
-    members = [one.changed(hyper=hyper) for one, (*_, hyper) in zip(start.members, refined)]
-    place = joint.at(start._replace(members=members), start.theta)
-    place, outcome = joint.solved(place) if place else (start, Outcome(Status.NOT_FINITE, 0))
-    is_sound = _has_converged(outcome) and all(_has_converged(one.outcome) for one in place.members)
-    return [
-        _shifts(one, new.estimate.theta if is_sound else None) for one, new in zip(pooled.posteriors, place.members)
-    ]
+    starts = [_likeliest(one) for one in posteriors]
+    refined = [_refined(start, made) for start in starts]
+    thetas = np.array([one.estimate.theta for one in posteriors])
+    if not pooled.specs.size or np.isnan(posteriors[0].variance):
+        return [_shifts(one, 0 * theta) for one, theta in zip(posteriors, thetas)]
+    before = _jointly_fitted(pooled, starts) if posteriors[0].hyper.is_weakened else thetas
+    after = None if before is None else _jointly_fitted(pooled, refined)
+    return [_shifts(one, None if after is None else (after - before)[k]) for k, one in enumerate(posteriors)]

@@ -9,14 +9,15 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.discrete.unknowns import Unknowns
-from pilr.inference import classical
+from pilr.inference import classical, leaning
 from pilr.inference.fitting import STEPS, Settings
 from pilr.inference.joint import Joint, Place, fitted_at
 from pilr.inference.members import Member, Shot, Stepped
 from pilr.inference.pooling import Pool
-from pilr.inference.selection import tuned_fit
+from pilr.inference.selection import likeliest_fit
 from pilr.inference.tuning import Candidates
 from pilr.inference.turns import STILL, TURNS
+from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Status
 from pilr.variety.trajectories import initial_keys, trajectories_of
 
@@ -27,7 +28,7 @@ UNUSUAL = 5
 
 
 def _alone(member: Member, candidates: Candidates) -> Stepped:
-    return Stepped.alone(member, functools.partial(tuned_fit, candidates=candidates))
+    return Stepped.alone(member, functools.partial(likeliest_fit, candidates=candidates))
 
 
 class Runs(Joint):
@@ -129,7 +130,31 @@ class Runs(Joint):
             members = [one.weighted(self.pool.objective(k)) for k, one in enumerate(members)]
             stepped = self.map(_alone, members, [exact] * len(members))
         report.current().starts.append("the fit of each run alone")
-        return *self._polished((place or self._pooled(stepped))._replace(members=stepped)), False
+        place, outcome = self._polished((place or self._pooled(stepped))._replace(members=stepped))
+        return *((outcome.converged and self._weakened(place)) or (place, outcome)), False
+
+    def _weakened(self, place: Place) -> tuple[Place, Outcome] | None:
+        """The fit under weaker priors, if the unknowns of the run with the most readings lean on the likeliest."""
+        pool, members = self.pool, place.members
+        run = int(np.argmax([one.objective.n for one in members]))
+        pool.measure([one.objective for one in members], [one.estimate for one in members], self.freedom(place))
+        if not leaning.may_lean(pool.whole, members[run].hyper, pool.variance * self.n):
+            return None
+        weak = place._replace(members=self.map(Stepped.under, members, [leaning.weakened(m.hyper) for m in members]))
+        theta, widths = self.prospect(weak, run)
+        roots, is_lost = self.roots(place)
+        noise = math.sqrt(pool.variance)
+        errors = np.where(is_lost[run], np.inf, noise * row_norms(roots[run]))
+        if (found := leaning.compared(members[run].estimate.theta, errors, theta, noise * widths)) is None:
+            return None
+        if found.is_worth_a_fit and (start := self.at(weak, place.theta)):
+            weaker, outcome = self.solved(start, self.settings.max_iter or STEPS)
+            is_sound = outcome.converged and all(one.outcome.converged for one in weaker.members)
+            if is_sound and found.is_confirmed_by(weaker.members[run].estimate.theta):
+                leaning.note_weakened(members[0].hyper)
+                return self.solve(weaker)
+        found.warn(self.specs, "" if self.is_shared[found.worst] else ", in the run with the most readings,")
+        return None
 
     def _polished(self, place: Place) -> tuple[Place, Outcome]:
         if (found := self.at(place, place.theta)) is None:

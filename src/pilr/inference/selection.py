@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 
 from pilr import report
 from pilr.discrete.modes import mode_counts
-from pilr.inference import classical
+from pilr.inference import classical, leaning
 from pilr.inference.fitting import Fit, Fitter
 from pilr.inference.gauss_newton import Guidance
-from pilr.inference.leaning import leaning
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.relaxation import Relaxation, is_suspect
@@ -235,21 +234,6 @@ class _Selector:
         hyper = self._likeliest(self.linearize(turn.objective, last.estimate), candidates, last.estimate, last.hyper)
         return hyper._replace(is_marginal=last.hyper.is_marginal)
 
-    def _weakened(self, fit: Fit) -> Fit:
-        """The fit under a weaker prior, if its unknowns lean on the tuned one."""
-        tuned = fit.posterior
-        if (found := leaning(tuned)) is None:
-            return fit
-        if found.is_worth_a_fit:
-            weaker = self.fitter.followed(self.fitter.given(found.hyper, tuned.objective, tuned.estimate))
-            if weaker.converged and found.is_confirmed_by(weaker.posterior):
-                report.note(
-                    f"the unknowns leaned on the likeliest prior, at xi = {tuned.hyper.xi:.3g}, so it was weakened"
-                )
-                return weaker._replace(rung=fit.rung)
-        found.warn()
-        return fit
-
     def _with_prior(self, candidates: Candidates) -> Fit:
         fit = self.fitter.followed(self._resolved(candidates), functools.partial(self._retuned, candidates))
         if candidates.nu is None and is_suspect(fit.posterior) and (relaxed := self._relaxed(fit, candidates)):
@@ -258,8 +242,7 @@ class _Selector:
             fit.rung.report()
         if fit.posterior.hyper.nu < math.inf:
             return fit
-        fit = self._reweighted(fit, lambda objective, start: self._tuned(objective, candidates, start))
-        return self._weakened(fit) if fit.converged else fit
+        return self._reweighted(fit, lambda objective, start: self._tuned(objective, candidates, start))
 
     def best(self, candidates: Candidates) -> Fit:
         plain = self._classical(candidates)
@@ -273,6 +256,22 @@ class _Selector:
 
 
 @report.stage("tuning")
-def tuned_fit(fitter: Fitter, candidates: Candidates) -> Fit:
+def likeliest_fit(fitter: Fitter, candidates: Candidates) -> Fit:
     """The fit at the likeliest of the candidates."""
     return _Selector(fitter).best(candidates)
+
+
+@report.stage("tuning")
+def tuned_fit(fitter: Fitter, candidates: Candidates) -> Fit:
+    """That, or the fit under a weaker prior if its unknowns lean on the likeliest."""
+    fit = likeliest_fit(fitter, candidates)
+    tuned = fit.posterior
+    if not (found := fit.converged and leaning.leaning(tuned)):
+        return fit
+    if found.is_worth_a_fit:
+        weaker = fitter.followed(fitter.given(leaning.weakened(tuned.hyper), tuned.objective, tuned.estimate))
+        if weaker.converged and found.is_confirmed_by(weaker.posterior.estimate.theta):
+            leaning.note_weakened(tuned.hyper)
+            return weaker._replace(rung=fit.rung, doubts=fit.doubts)
+    found.warn(tuned.objective.system.unknowns)
+    return fit

@@ -151,9 +151,10 @@ def solution(A: Array, b: Array) -> Array:
     return np.linalg.lstsq(matrix, b, rcond=DEPENDENT)[0] / sizes
 
 
-def best_move(R: Array, at: Estimate, unknowns: Unknowns, n: int, tilt: Array) -> tuple[Array, Array]:
+def best_move(R: Array, at: Estimate, unknowns: Unknowns, n: int, tilt: Array, runs: int = 1) -> tuple[Array, Array]:
     """The delta that minimises |R @ (delta, 1)|^2 + |P (theta + delta)|^2 + tilt @ delta within the bounds, but is
-    damped where n readings barely determine it; and the part of the tilt that it heeds."""
+    damped where n readings barely determine it; and the part of the tilt that it heeds. The tilts of several
+    `runs` add up, so their sum is limited by the errors of one."""
     _, theta, prior = at
     noise = abs(R[-1, -1]) / math.sqrt(n)
     reach = REACH * np.maximum(np.abs(theta), np.abs(unknowns.start)) * unknowns.is_number
@@ -163,7 +164,7 @@ def best_move(R: Array, at: Estimate, unknowns: Unknowns, n: int, tilt: Array) -
     if tilt.any():
         rows = len(matrix) - len(theta)
         shift = np.linalg.lstsq(matrix[:rows].T, tilt / sizes / 2, rcond=FLAT_TILT)[0]
-        shift *= min(1.0, LARGEST_TILT * noise / (np.linalg.norm(shift) or 1.0))
+        shift *= min(1.0, LARGEST_TILT * math.sqrt(runs) * noise / (np.linalg.norm(shift) or 1.0))
         target[:rows] -= shift
         tilt = 2 * shift @ matrix[:rows] * sizes
     size = np.linalg.norm(target) or 1.0

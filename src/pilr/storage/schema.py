@@ -140,6 +140,7 @@ def _one_run(model: PILR, run: OneRun) -> Fields:
             "term_weights": hyper.term_weights,
             "modes": objective.modes,
             "marginal": hyper.is_marginal,
+            "weakened": hyper.is_weakened,
             "estimate": _estimate(posterior.estimate),
             "linearised_at": None if posterior.anchor is posterior.estimate else _estimate(posterior.anchor),
             "solver_asked": objective.family,
@@ -299,6 +300,7 @@ def _read_run(fields: Fields, variety: Variety, model: PILR) -> OneRun:
         _checks.count(fit["smoothness"], "the order", 0),
         _optional(fit["term_weights"], "its weights", len(variety.system.terms)),
         bool(fit["marginal"]),
+        bool(fit.get("weakened")),
     )
     objective = Objective(variety.system, measurements, units, _checks.choice(fit["solver_asked"], "solver", FAMILIES))
     if fit["modes"] is not None and not mode_counts(variety.system, hyper.nu < np.inf):
