@@ -239,3 +239,22 @@ def test_cv_scores_each_candidate_on_held_out_rows():
         squares = [np.mean((one.predict(t[b], runs=run[b]) - y[b]) ** 2) for one, (_, b) in zip(fits, folds)]
         assert error == pytest.approx(np.mean(squares))
     assert model.xi_ == 1e-8
+
+
+@pytest.mark.filterwarnings("ignore:.*the data contradict the equation")  # the bounds exclude the truth
+@pytest.mark.parametrize("bounds", [(0, 0.7), (0.6, 0.9), (0.41, None), (0.37, 1.03)])
+def test_own_unknowns_at_their_bounds_leave_the_shared_one_at_its_optimum(bounds):
+    rng, run, t = design()
+
+    def curve(p):
+        return p[0] * (1 - np.exp(-p[1:][run] * t))
+
+    y = curve(np.array([2, 0.5, 0.8, 1.1, 0.3])) + rng.normal(0, 0.02, len(t))
+    low, high = [-np.inf, *[bounds[0]] * 4], [np.inf, *[bounds[1] or np.inf] * 4]
+    best = scipy.optimize.least_squares(lambda p: curve(p) - y, [1, *[0.65] * 4], bounds=(low, high), ftol=1e-14)
+    error = np.sqrt(2 * best.cost / (len(y) - 5) * np.linalg.inv(best.jac.T @ best.jac)[0, 0])  # it ignores bounds
+    params = {"top": Unknown(1), "k": PerRun(Unknown(0.65, bounds=bounds))}
+    variety = Variety(Equation("u_t = k*(top - u)", params), GRID, conditions=Condition("u = 0", t=0))
+    model = PILR(variety).fit(t, y, runs=run)
+    assert model.params_["top"] == pytest.approx(best.x[0], abs=0.05 * error)
+    assert model.params_std_["top"] == pytest.approx(error, rel=0.01)

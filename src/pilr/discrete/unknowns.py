@@ -10,6 +10,10 @@ from pilr._types import Array
 from pilr.discrete.known import Expansion
 from pilr.equation import Unknown, UnknownField
 
+#: An unknown is at a bound within this share of its value; or, since that may be zero, within that share of its start.
+AT_BOUND = 1e-5
+ROUNDING = 1e-14
+
 
 class Unknowns:
     """The Unknowns and the coefficients of the UnknownFields, as one vector theta."""
@@ -52,6 +56,10 @@ class Unknowns:
                 f"the basis of {name!r} cannot hold its start, the constant {spec.start:g}; add a constant function"
             )
         return spec.start * constant
+
+    def is_at_bound(self, theta: Array) -> Array:
+        """For each entry. A search that ends on a bound may miss it by rounding."""
+        return np.isclose(self.bounds, theta, AT_BOUND, ROUNDING * np.abs(self.start)).any(axis=0)
 
     def holding(self, is_held: Array, theta: Array | float) -> "Unknowns":
         """With the bounds of some closed on these values."""

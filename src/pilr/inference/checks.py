@@ -158,5 +158,5 @@ def check_unknowns(posterior: Posterior, doubts: Doubts) -> None:
         )
     for message in messages:
         report.warn(message, AccuracyWarning)
-    for name in dict.fromkeys(names[np.isclose(specs.bounds, theta, atol=0).any(axis=0) & specs.is_number].tolist()):
+    for name in dict.fromkeys(names[specs.is_at_bound(theta) & specs.is_number].tolist()):
         report.note(f"{name!r} is at its bound, which its standard error ignores")

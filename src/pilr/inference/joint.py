@@ -118,13 +118,13 @@ class Joint:
 
     def _own(self, member: Member) -> Array:
         """Which unknowns the run moves by itself."""
-        return ~self.is_shared & (member.bounds != member.estimate.theta).all(axis=0)
+        return ~(self.is_shared | self.specs.is_at_bound(member.estimate.theta))
 
-    def reduced(self, place: Place) -> Array:
+    def reduced(self, place: Place, heeds_bounds: bool = True) -> Array:
         """The R of all the runs together, whose own unknowns follow the shared ones."""
         blocks = [np.zeros((self.specs.size + 1,) * 2), self.priors(place.theta)]
         for member, gain in zip(place.members, self.gains):
-            own = span(member.R[:, :-1][:, self._own(member)])
+            own = span(member.R[:, :-1][:, self._own(member) if heeds_bounds else ~self.is_shared])
             blocks.append((member.R - own @ (own.T @ member.R)) * np.append(self.is_shared, 1) / gain)
         return triangle(np.vstack(blocks))
 
@@ -177,7 +177,7 @@ class Joint:
         """For each run, C with C C' the covariance of its theta at unit variance. Its first columns, as many as there
         are unknowns, are the same random numbers in every run. And which unknowns each run leaves undetermined."""
         size = self.specs.size
-        shared, lost = unknowns.covariance_root(self.reduced(place), place.penalty)
+        shared, lost = unknowns.covariance_root(self.reduced(place, heeds_bounds=False), place.penalty)
         shared = np.pad(shared, ((0, 0), (0, size - shared.shape[1])))
         roots, is_lost = [], []
         for member, gain in zip(place.members, self.gains):
