@@ -258,3 +258,19 @@ def test_own_unknowns_at_their_bounds_leave_the_shared_one_at_its_optimum(bounds
     model = PILR(variety).fit(t, y, runs=run)
     assert model.params_["top"] == pytest.approx(best.x[0], abs=0.05 * error)
     assert model.params_std_["top"] == pytest.approx(error, rel=0.01)
+
+
+def test_a_shared_unknown_that_the_own_ones_absorb_is_undetermined():
+    rng, run, t = design()
+    y = 0.5 + np.exp(-np.array([0.5, 0.8, 1.1, 0.3])[run] * t) + rng.normal(0, 0.01, len(t))
+
+    def fitted(rate, **more):
+        params = {"k": PerRun(Unknown(1)), "floor": Unknown(0.3)} | more
+        return PILR(Variety(Equation(f"u_t = {rate}*(floor - u)", params), GRID)).fit(t, y, runs=run)
+
+    with pytest.warns(pilr.AccuracyWarning, match="do not determine"):
+        model = fitted("a*k", a=Unknown(1))
+    plain = fitted("k")
+    assert np.isinf([model.params_std_["a"], *model.params_std_["k"].values()]).all()
+    assert model.params_std_["floor"] == pytest.approx(plain.params_std_["floor"], rel=1e-3)
+    assert model.effective_dimension_ == pytest.approx(plain.effective_dimension_)

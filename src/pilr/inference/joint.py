@@ -16,7 +16,7 @@ from pilr.inference.fitting import STEPS, Settings
 from pilr.inference.members import Member, Stepped
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.posterior import Posterior
-from pilr.linalg.decompositions import span, triangle
+from pilr.linalg.decompositions import DEPENDENT, span, triangle
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Step, damped_newton
 
@@ -118,14 +118,16 @@ class Joint:
 
     def _own(self, member: Member) -> Array:
         """Which unknowns the run moves by itself."""
-        return ~(self.is_shared | self.specs.is_at_bound(member.estimate.theta))
+        return ~(self.is_shared | member.objective.system.unknowns.is_at_bound(member.estimate.theta))
 
     def reduced(self, place: Place, heeds_bounds: bool = True) -> Array:
         """The R of all the runs together, whose own unknowns follow the shared ones."""
         blocks = [np.zeros((self.specs.size + 1,) * 2), self.priors(place.theta)]
         for member, gain in zip(place.members, self.gains):
             own = span(member.R[:, :-1][:, self._own(member) if heeds_bounds else ~self.is_shared])
-            blocks.append((member.R - own @ (own.T @ member.R)) * np.append(self.is_shared, 1) / gain)
+            rest = member.R - own @ (own.T @ member.R)
+            is_left = row_norms(rest.T) > DEPENDENT * row_norms(member.R.T)  # or else the own unknowns absorb it
+            blocks.append(rest * np.append(self.is_shared & is_left[:-1], 1) / gain)
         return triangle(np.vstack(blocks))
 
     def tilt(self, member: Member) -> Any:
@@ -177,7 +179,8 @@ class Joint:
         """For each run, C with C C' the covariance of its theta at unit variance. Its first columns, as many as there
         are unknowns, are the same random numbers in every run. And which unknowns each run leaves undetermined."""
         size = self.specs.size
-        shared, lost = unknowns.covariance_root(self.reduced(place, heeds_bounds=False), place.penalty)
+        whole = self.reduced(place, heeds_bounds=False)
+        shared, lost = unknowns.covariance_root(whole, place.penalty)
         shared = np.pad(shared, ((0, 0), (0, size - shared.shape[1])))
         roots, is_lost = [], []
         for member, gain in zip(place.members, self.gains):
@@ -185,6 +188,8 @@ class Joint:
             own, missing = unknowns.covariance_root(R * np.append(~self.is_shared, 1), np.empty((0, size)))
             common = shared - own @ (R[:, :-1] @ own).T @ R[:, :-1] @ shared
             roots.append(np.hstack([common, own]))
+            if lost.diagonal()[self.is_shared].any():  # its own may follow those
+                missing = unknowns.covariance_root(np.vstack([whole, R]), place.penalty)[1]
             is_lost.append(np.where(self.is_shared, lost.diagonal(), missing.diagonal()))
         return roots, np.array(is_lost, bool).reshape(len(roots), size)
 
