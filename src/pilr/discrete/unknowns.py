@@ -1,6 +1,7 @@
 """The unknown parameters of a problem, as one vector."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,13 +33,13 @@ class Unknowns:
             np.reshape([s.bounds for s in self.specs.values()], (-1, 2)), [len(s) for s in starts[1:]], 0
         ).T
 
-    @property
+    @functools.cached_property
     def is_number(self) -> Array:
         """For each entry of theta, whether it is an Unknown, and no coefficient of a field."""
         sizes = [part.stop - part.start for part in self.slices.values()]
         return np.repeat(np.array([isinstance(spec, Unknown) for spec in self.specs.values()], bool), sizes)
 
-    @property
+    @functools.cached_property
     def precisions(self) -> Array:
         """For each entry of theta, the reciprocal of its prior's standard deviation, or 0."""
         sizes = [part.stop - part.start for part in self.slices.values()]
@@ -59,7 +60,7 @@ class Unknowns:
 
     def is_at_bound(self, theta: Array) -> Array:
         """For each entry. A search that ends on a bound may miss it by rounding."""
-        return np.isclose(self.bounds, theta, AT_BOUND, ROUNDING * np.abs(self.start)).any(axis=0)
+        return np.abs(self.bounds - theta).min(axis=0) <= AT_BOUND * np.abs(theta) + ROUNDING * np.abs(self.start)
 
     def holding(self, is_held: Array, theta: Array | float) -> "Unknowns":
         """With the bounds of some closed on these values."""

@@ -126,7 +126,7 @@ class Joint:
         for member, gain in zip(place.members, self.gains):
             own = span(member.R[:, :-1][:, self._own(member) if heeds_bounds else ~self.is_shared])
             rest = member.R - own @ (own.T @ member.R)
-            is_left = row_norms(rest.T) > DEPENDENT * row_norms(member.R.T)  # or else the own unknowns absorb it
+            is_left = np.abs(rest).sum(axis=0) > DEPENDENT * np.abs(member.R).sum(axis=0)  # or its own absorb it
             blocks.append(rest * np.append(self.is_shared & is_left[:-1], 1) / gain)
         return triangle(np.vstack(blocks))
 
