@@ -16,7 +16,7 @@ from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.inference.measurements import LEAST_READINGS, Measurement
 from pilr.inference.units import Units
-from pilr.linalg.matrices import csr, magnitudes, norm, roughness, scaled
+from pilr.linalg.matrices import csr, magnitudes, multiplied, norm, roughness, scaled
 from pilr.linalg.route import Itinerary
 from pilr.linalg.solver import RoutedFactor, Solver
 
@@ -223,7 +223,7 @@ class Objective:
             predicted = term.value(w)
             weight = self.units.weight(k)
             design = measurement.noise.rows(term.jacobian(w), predicted)
-            designs.append(design if weight == 1 else design * weight)
+            designs.append(design if weight == 1 else multiplied(design, weight))
             sides.append(-weight * measurement.noise.residuals(predicted, measurement.values))
             if has_unknowns:
                 slopes.append(weight * measurement.noise.rows(term.sensitivity(unknowns, w), predicted))

@@ -133,6 +133,11 @@ def scaled(A: Matrix, rows: Array | None = None, columns: Array | None = None) -
     return _with_data(A, data if columns is None else data * columns[A.indices])
 
 
+def multiplied(A: Matrix, factor: float) -> Matrix:
+    """factor * A, with the same pattern if A is CSR."""
+    return _with_data(A, factor * A.data) if isinstance(A, sp.csr_array) else factor * A
+
+
 def reciprocal(sizes: Array) -> Array:
     """1 / sizes, where a zero counts as the smallest of the others."""
     least = sizes.min(where=sizes > 0, initial=np.inf)
