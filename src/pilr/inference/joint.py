@@ -35,6 +35,11 @@ def fitted_at(member: Member, theta: Array) -> Member | None:
     return member.at(theta)
 
 
+def _root_within(R: Array, is_free: Array) -> tuple[Array, Array]:
+    """`covariance_root` for some of a run's unknowns, with the others held."""
+    return unknowns.covariance_root(R * np.append(is_free, 1), np.empty((0, len(is_free))))
+
+
 class Place(NamedTuple):
     """All the runs, fitted at the shared entries of theta. `penalty` is that of the UnknownFields."""
 
@@ -134,7 +139,7 @@ class Joint:
         """The run's tilt in the shared unknowns, which its own follow."""
         if not (np.any(member.tilt) and (own := self._own(member)).any()):
             return member.tilt
-        root = unknowns.covariance_root(member.R * np.append(own, 1), np.empty((0, len(own))))[0]
+        root = _root_within(member.R, own)[0]
         slopes = member.R[:, :-1]
         return member.tilt - slopes @ root @ (member.tilt * own @ root) @ slopes
 
@@ -155,9 +160,12 @@ class Joint:
         move = _JointStep(self, place, False).move * self.is_shared
         own = self._own(member)
         move[own] = unknowns.solution(member.R[:, :-1][:, own], -member.R @ np.append(move, 1))
+        return unknowns.Prospect(np.clip(member.estimate.theta + move, *member.bounds), self.widths(place, run))
+
+    def widths(self, place: Place, run: int) -> Array:
+        """Of one run's theta at unit variance. Only those of numbers that the data determine are finite."""
         roots, is_lost = self.roots(place)
-        widths = np.where(self.specs.is_number & ~is_lost[run], row_norms(roots[run]), np.inf)
-        return unknowns.Prospect(np.clip(member.estimate.theta + move, *member.bounds), widths)
+        return np.where(self.specs.is_number & ~is_lost[run], row_norms(roots[run]), np.inf)
 
     def freedom(self, place: Place) -> float:
         """The degrees of freedom that the fit spends."""
@@ -185,7 +193,7 @@ class Joint:
         roots, is_lost = [], []
         for member, gain in zip(place.members, self.gains):
             R = member.R / gain
-            own, missing = unknowns.covariance_root(R * np.append(~self.is_shared, 1), np.empty((0, size)))
+            own, missing = _root_within(R, ~self.is_shared)
             common = shared - own @ (R[:, :-1] @ own).T @ R[:, :-1] @ shared
             roots.append(np.hstack([common, own]))
             if lost.diagonal()[self.is_shared].any():  # its own may follow those

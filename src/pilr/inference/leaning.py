@@ -37,8 +37,8 @@ def weakened(hyper: Hyperparameters) -> Hyperparameters:
 
 
 def restored(hyper: Hyperparameters) -> Hyperparameters:
-    """Those that were weakened to these."""
-    return hyper._replace(xi=hyper.xi / WEAKER, is_marginal=True, is_weakened=False)
+    """Those that were weakened to these, if any were."""
+    return hyper._replace(xi=hyper.xi / WEAKER, is_marginal=True, is_weakened=False) if hyper.is_weakened else hyper
 
 
 def may_lean(objective: Objective, hyper: Hyperparameters, misfit: float) -> bool:

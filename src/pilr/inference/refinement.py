@@ -72,8 +72,7 @@ def _shift(spec: Unknown | UnknownField, move: Array, root: Array) -> float:
 
 def _likeliest(posterior: Posterior) -> Start:
     """A weakened prior would not hold the values that a finer grid frees, so grids are compared under the likeliest."""
-    hyper = posterior.hyper
-    return posterior.objective, posterior.estimate, restored(hyper) if hyper.is_weakened else hyper
+    return posterior.objective, posterior.estimate, restored(posterior.hyper)
 
 
 def _refined(start: Start, made: dict[int, System]) -> Start:
@@ -152,4 +151,5 @@ def joint_grid_shifts(pooled: Pooled) -> list[dict[str, float]]:
         return [_shifts(one, 0 * theta) for one, theta in zip(posteriors, thetas)]
     before = _jointly_fitted(pooled, starts) if posteriors[0].hyper.is_weakened else thetas
     after = None if before is None else _jointly_fitted(pooled, refined)
-    return [_shifts(one, None if after is None else (after - before)[k]) for k, one in enumerate(posteriors)]
+    moves = [None] * len(posteriors) if after is None else after - before
+    return [_shifts(one, move) for one, move in zip(posteriors, moves)]

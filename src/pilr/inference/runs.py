@@ -17,7 +17,6 @@ from pilr.inference.pooling import Pool
 from pilr.inference.selection import likeliest_fit
 from pilr.inference.tuning import Candidates
 from pilr.inference.turns import STILL, TURNS
-from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Status
 from pilr.variety.trajectories import initial_keys, trajectories_of
 
@@ -142,9 +141,8 @@ class Runs(Joint):
             return None
         weak = place._replace(members=self.map(Stepped.under, members, [leaning.weakened(m.hyper) for m in members]))
         theta, widths = self.prospect(weak, run)
-        roots, is_lost = self.roots(place)
         noise = math.sqrt(pool.variance)
-        errors = np.where(is_lost[run], np.inf, noise * row_norms(roots[run]))
+        errors = noise * self.widths(place, run)
         if (found := leaning.compared(members[run].estimate.theta, errors, theta, noise * widths)) is None:
             return None
         if found.is_worth_a_fit and (start := self.at(weak, place.theta)):
