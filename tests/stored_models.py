@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import pilr
 from pilr import (
@@ -22,6 +23,8 @@ from pilr import (
     Equation,
     Functions,
     Grid,
+    Integral,
+    PerRun,
     RandomFeatures,
     Unknown,
     UnknownField,
@@ -100,6 +103,36 @@ def stepped(text, params=None, conditions=(), scheme="backward", **x):
     return Variety(Equation(text, params), grid, conditions=conditions)
 
 
+def in_runs():
+    params = {"c": Unknown(0.2, std=0.5), "k": PerRun(Unknown(0.5)), "q": PerRun({"a": 0.1, 2: 0.2})}
+    return stepped("u_t = c*u_xx - k*u + q", params, WALLS)
+
+
+def logged():
+    """The log is finer than the grid. The profile has the length of its axis and does not cover it."""
+    times = pd.Index(np.linspace(0, 1, 41), name="t")
+    profile = pd.Series(np.linspace(1, 2, 8), pd.Index(np.arange(8) / 10, name="x"))
+    log = pd.Series(1.0 * (np.arange(41) % 5 < 2), times)
+    return stepped("u_t = 0.1*u_xx + q", {"q": log, "p": profile}, Condition("u = p", t=0))
+
+
+def dated():
+    grid = Grid(t=Axis("2024-03-01 00:00:00+01:00", "2024-03-01 00:00:01+01:00", 8, scheme="midpoint"), x=Axis(0, 1, 7))
+    return Variety(Equation("u_t = c*u_xx", {"c": Unknown(0.2)}), grid, conditions=WALLS)
+
+
+def uneven_ring():
+    ring = Axis.from_nodes(np.linspace(0, 1, 9) ** 1.3, periodic=True)
+    return Variety(Equation("u_t = diff(0.1*u_x + u, x)"), Grid(t=Axis(0, 1, 8, scheme="backward"), x=ring))
+
+
+def unknown_fields():
+    params = {"k": UnknownField(BSpline("x", (0, 1), 4), 0.1), "f": UnknownField(BSpline("u", (-1, 1), 4))}
+    return stepped("u_t = diff(k*u_x, x) + f", params, WALLS)
+
+
+WALLS = [Condition("u_x = 0", x=0), Condition("u_x + 0.4*u = 0", x=1)]
+RUNS = np.array(["a", 2] * 30, object)
 FIXED = {"xi": 1e-4, "nu": 1e-2}
 CLASHING = [Condition("u = 0", t=0), Condition("u = 1", x=0), Condition("u = 0", x=1)]
 #: Each is a variety and the estimator's arguments.
@@ -125,6 +158,21 @@ MODELS = {
     "bath": (lambda: stepped("u_t = u_xx", conditions=Condition("u_t = -u", on="boundary"), scheme="midpoint"), FIXED),
     "spline corner": (lambda: Variety(Equation("u_t = 0.1*u_xx"), splines(), conditions=CLASHING), FIXED),
     "own basis": (lambda: Variety(Equation("u_t = 0.1*u_xx"), Chebyshev("t", (0, 1), 5) * Cosines("x", (0, 1), 4)), {}),
+    "walls": (lambda: stepped("u_t = c*u_xx", {"c": Unknown(0.2)}, WALLS), {}),
+    "storage": (lambda: stepped("diff(u + u^3, t) = 0.1*u_xx"), FIXED),
+    "logged": (logged, FIXED),
+    "dated": (dated, {}),
+    "uneven ring": (uneven_ring, FIXED),
+    "from rest": (lambda: stepped("u_tt = 0.1*u_xx", None, Condition("u_t = 0", t=0), "forward"), FIXED),
+    "unknown fields": (unknown_fields, {}),
+    "undetermined": (lambda: stepped("u_t = a*b*u_xx", {"a": Unknown(0.2), "b": Unknown(1)}, WALLS), {}),
+    "runs": (in_runs, {}),
+    "robust runs": (in_runs, {"noise": "robust"}),
+    "observed": (lambda: stepped("u_t = 0.1*u_xx"), {"observe": {"total": Integral("u", over="x")}}),
+    **{
+        noise: (lambda: stepped("u_t = c*u_xx", {"c": Unknown(0.2)}), {"noise": noise, "observe": {"y": "exp(u)"}})
+        for noise in ("lognormal", "poisson", "robust", "ar1")
+    },
 }
 
 
@@ -132,16 +180,37 @@ def fitted(name):
     make, options = MODELS[name]
     variety, rng = make(), np.random.default_rng(0)
     X = 0.85 * rng.random((60, 2))
+    X[:, 1] = X[:, 1].round(1) if name == "ar1" else X[:, 1]
     noise = 0.01 * rng.standard_normal((60, len(variety.fields))) * [1, 5][: len(variety.fields)]
+    y = np.exp(-X[:, :1]) * np.cos(3 * X[:, 1:]) + noise
+    y = np.exp(y) if "y" in options.get("observe", ()) else y
     with warnings.catch_warnings(action="ignore"):
-        return PILR(variety, **options).fit(X, np.exp(-X[:, :1]) * np.cos(3 * X[:, 1:]) + noise)
+        return PILR(variety, **options).fit(X, y, **({"runs": RUNS} if "runs" in name else {}))
+
+
+def other_objects():
+    """What else a user may have pickled, each with a question whose answer is a list of numbers."""
+    x = np.linspace(0, 1, 3)
+    w = np.cos(np.arange(72) ** 2.0)
+    return {
+        "variety": (lambda: MODELS["walls"][0](), lambda one: one.with_params(c=0.3).simulate(lambda x: x)),
+        "selected variety": (lambda: MODELS["storage"][0]().select(slice(5)), lambda one: one.residual(w)),
+        "unfitted": (lambda: PILR(dated(), xi=1e-4), lambda one: one.variety.residual(w)),
+        "equation": (lambda: logged().equation, lambda one: np.asarray(one.params["q"])),
+        "function": (lambda: fitted("unknown fields").params_["k"], lambda one: one(x)),
+        "band": (lambda: fitted("unknown fields").params_std_["k"], lambda one: one(x)),
+        "summary": (lambda: fitted("walls").summary(), lambda one: [*one.std, len(str(one)) > 0]),
+        "report": (lambda: fitted("walls").report_, lambda one: [one.steps, len(str(one)) > 0]),
+        "kernel": (lambda: pilr.PIKernel(stepped("u_t = u_xx", None, WALLS), 1e-3, 1.0), lambda one: one(PROBES)),
+        "dimension": (lambda: stepped("u_t = u_xx").dimension(), lambda one: [one.value, one.ambiguous]),
+    }
 
 
 def answers(model):
     """All that a user can ask of a model, as lists of numbers."""
     w = np.cos(np.arange(model.variety.n_coefficients) ** 2.0)
     found = {
-        "prediction": model.predict(PROBES, return_std=True),
+        "prediction": model.predict(PROBES, return_std=True, **({"runs": RUNS[:3]} if hasattr(model, "runs_") else {})),
         "hyperparameters": [model.xi_, min(model.nu_, 1e300), model.smoothness_],
         "fit": [model.effective_dimension_, model.n_iter_, model.converged_],
         "noise": model.noise_,
@@ -153,9 +222,16 @@ def answers(model):
 
 def write(folder, names):
     folder.mkdir(exist_ok=True)
+    if "objects" in folder.name:
+        for name, (make, ask) in other_objects().items():
+            stem, one = name.replace(" ", "_"), make()
+            (folder / f"{stem}.json").write_text(json.dumps(np.ravel(ask(one)).astype(float).tolist()) + "\n")
+            (folder / f"{stem}.pickle").write_bytes(pickle.dumps(one))
+        return
     for name in names or MODELS:
         model, stem = fitted(name), name.replace(" ", "_")
-        (folder / f"{stem}.json").write_text(json.dumps({"solver": model.solver_, **answers(model)}) + "\n")
+        route = {"route": model.report_.route} if hasattr(model, "report_") else {}
+        (folder / f"{stem}.json").write_text(json.dumps({"solver": model.solver_, **route, **answers(model)}) + "\n")
         if "pickle" in folder.name:
             (folder / f"{stem}.pickle").write_bytes(pickle.dumps(model))
         elif name != "own basis":

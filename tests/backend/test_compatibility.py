@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from public_names import interface
-from stored_models import answers, layers, source
+from stored_models import answers, layers, other_objects, source
 
 import pilr
 
 STORED = Path(__file__).with_name("stored")
-FILES = sorted([*STORED.glob("*/*.npz"), *STORED.glob("*/*.pickle")])
+FILES = sorted([*STORED.glob("format*/*.npz"), *STORED.glob("pickle*/*.pickle")])
+OBJECTS = sorted(STORED.glob("objects*/*.pickle"))
 #: The one default that differs from the released one. It changes no result, and nothing in piped output.
 RELEASED, PRESENT = ["verbose", "KEYWORD_ONLY", "False"], ["verbose", "KEYWORD_ONLY", "'auto'"]
 
@@ -53,9 +54,18 @@ def test_stored_models_give_the_answers_that_they_gave(path, tmp_path):
         pilr.save(model, tmp_path / "again")
         copies.append(pilr.load(tmp_path / "again", callables(path)))
     for copy in copies:
-        assert copy.solver_ == copy.report_.route == expected["solver"]
+        assert copy.solver_ == expected["solver"] and copy.report_.route == expected.get("route", copy.solver_)
         for key, found in answers(copy).items():
             assert found == pytest.approx(expected[key], rel=1e-6, abs=1e-9, nan_ok=True), key
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("path", OBJECTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_other_pickled_objects_give_the_answers_that_they_gave(path):
+    ask = other_objects()[path.stem.replace("_", " ")][1]
+    stored = pickle.loads(path.read_bytes())
+    for copy in stored, pickle.loads(pickle.dumps(stored)):
+        assert np.ravel(ask(copy)) == pytest.approx(json.loads(path.with_suffix(".json").read_text()), 1e-6, 1e-9)
 
 
 def test_a_fit_under_faulty_stencils_opens_with_a_warning():
