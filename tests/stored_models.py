@@ -109,9 +109,11 @@ def in_runs():
 
 
 def logged():
-    """The log is finer than the grid. The profile has the length of its axis and does not cover it."""
+    """The log is finer than the grid. For pilr 0.1.0 the profile is an array, since it does not cover its axis."""
     times = pd.Index(np.linspace(0, 1, 41), name="t")
-    profile = pd.Series(np.linspace(1, 2, 8), pd.Index(np.arange(8) / 10, name="x"))
+    profile = pd.Series(
+        np.linspace(1, 2, 8), pd.Index(np.arange(8) / (10 if pilr.__version__ == "0.1.0" else 7), name="x")
+    )
     log = pd.Series(1.0 * (np.arange(41) % 5 < 2), times)
     return stepped("u_t = 0.1*u_xx + q", {"q": log, "p": profile}, Condition("u = p", t=0))
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from pilr.trials import Collocation, Weak
     from pilr.variety import Dimension, Variety
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "PILR",
     "AccuracyWarning",

@@ -69,7 +69,7 @@ def test_the_midpoint_rule_says_that_it_rings_after_a_jump():
 BASES = {
     "grid": Grid(x=Axis(0, 1, 30)),
     "uneven": Grid(x=Axis.from_nodes(np.linspace(0, 1, 30) ** 1.3)),
-    "fourth order": Grid(x=Axis(0, 1, 8, accuracy=4)),
+    "fourth order": Grid(x=Axis(0, 1, 7, accuracy=4)),
     "splines": BSpline("x", (0, 1), 20),
     "Chebyshev": Chebyshev("x", (0, 1), 6),
 }
@@ -124,7 +124,8 @@ def test_a_mismatch_is_refused_at_every_accuracy(accuracy):
 def test_a_neumann_problem_that_takes_newton_steps(text, params, flux):
     def fit(last):
         ends = [Condition(f"{flux} = 1", x=0), Condition(f"{flux} = {last}", x=1)]
-        return PILR(Variety(Equation(text, params), BASES["uneven"], conditions=ends), nu=np.inf).fit(X, y)
+        grid = Grid(x=Axis.from_nodes(np.linspace(0, 1, 16) ** 1.1))  # coarse enough for the mismatch to show
+        return PILR(Variety(Equation(text, params), grid, conditions=ends), nu=np.inf).fit(X, y)
 
     X = np.linspace(0, 1, 9)[:, None]
     y = np.exp(X[:, 0]) + 1e-3 * np.cos(40 * X[:, 0])

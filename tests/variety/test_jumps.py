@@ -88,4 +88,4 @@ def test_a_smooth_basis_names_the_jump(basis):
 
 def test_a_grid_never_differentiates_a_step_to_zero():
     with pytest.raises(ValueError, match=r"differentiates a jump at t = 0\.5"):
-        Variety(Equation("diff((1 + heaviside(t - 0.5))*u, t) = 0"), Grid(t=Axis(0, 1, 9, scheme="backward")))
+        Variety(Equation("diff((1 + heaviside(t - 0.5))*u_t, t) = 0"), Grid(t=Axis(0, 1, 9, scheme="backward")))

@@ -42,6 +42,7 @@ def total(f, basis):
         (series(index=DATES), dated()),
         (series(index=DATES.tz_convert("Asia/Tokyo")), dated()),
         (series(index=DATES.astype(str)), dated()),
+        (series(index=pd.to_timedelta(KNOTS, "s")), dated()),
         (series().astype("Int64"), grid()),
         (series([*VALUES[:-1], np.nan]), grid()),
         (series(np.interp(NODES, KNOTS, VALUES), NODES * (1 - 1e-15)), grid()),
@@ -66,6 +67,16 @@ def test_an_equation_may_differentiate_a_fine_log():
     assert np.allclose(w, np.gradient(f, 1 / 2000)[::2])
 
 
+def test_a_profile_at_the_nodes_of_a_ring_goes_round_it():
+    ring = Axis(0, 1, 8, periodic=True)
+    basis, values = Grid(t=Axis(0, 1, 4, scheme="backward"), x=ring), np.cos(7 * ring.nodes)
+    logged, given = (
+        Variety(Equation("u_t = diff(k*u, x)", {"k": k}), basis).matrix()
+        for k in (series(values, ring.nodes, "x"), values[None])
+    )
+    assert np.allclose(logged.toarray(), given.toarray())
+
+
 def test_it_is_copied():
     f = series()
     equation = Equation("u_t = f", {"f": f})
@@ -88,19 +99,9 @@ def test_along_each_axis_and_in_conditions():
     assert np.allclose(w, basis.nodes[:, 0] + basis.nodes[:, 1] ** 2)
 
 
-@pytest.mark.parametrize(
-    ("index", "name"),
-    [
-        (np.arange(9), None),
-        (np.arange(9), "row"),
-        (NODES / 2, "t"),
-        (NODES[::-1] + 1, "t"),
-        (list("abcdefghi"), "t"),
-        (pd.date_range("2024", periods=9), "t"),
-        (pd.date_range("2024", periods=9), None),
-    ],
-)
-def test_any_other_is_an_array(index, name):
+@pytest.mark.parametrize("name", [None, "row"])
+def test_any_other_is_an_array(name):
+    index = np.arange(9)
     assert np.array_equal(total(series(NODES**2, index, name), grid()).rhs(), total(NODES**2, grid()).rhs())
 
 
@@ -122,6 +123,17 @@ def test_any_other_is_an_array(index, name):
         (series(index=list("abcdef")), grid(), "row 0, 'a'"),
         (series(name="time"), grid(), r"named 'time'.*f.rename_axis\('t'\)"),
         (series(index=DATES, name=None), dated(), "rename_axis"),
+        # Each of these has a value for each node, which does not make it an array.
+        (series(NODES, NODES / 2), grid(), r"ends at t = 2, so it does not cover.*f.to_numpy\(\)"),
+        (series(NODES, NODES[::-1] + 1), grid(), "not sorted"),
+        (series(NODES, list("abcdefghi")), grid(), "row 0, 'a'"),
+        (series(NODES, pd.date_range("2024", periods=9)), grid(), "holds dates, but the axis t has none"),
+        (series(NODES, pd.date_range("2024", periods=9), None), grid(), "holds dates or durations.*rename_axis"),
+        (series(NODES, pd.date_range("2024", periods=9).date, "day"), dated(), "named 'day'"),
+        (series(NODES, pd.date_range("2024", periods=9).astype(str), None), dated(), "rename_axis"),
+        (series(NODES, pd.period_range("2024", periods=9, freq="D"), None), dated(), "rename_axis"),
+        (series(NODES, pd.to_timedelta(NODES, "s"), None), dated(), "rename_axis"),
+        (series(NODES, pd.to_timedelta(NODES, "s")), grid(), "holds durations, but the axis t has no dates"),
     ],
 )
 def test_a_bad_one_is_named(f, basis, message):

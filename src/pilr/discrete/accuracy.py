@@ -23,7 +23,7 @@ CENTRED = (1 / 12, 1 / 6)
 
 def on_basis(system: System, basis: Basis) -> System:
     """The statement on another basis, with the same corners and the same values of its unknowns."""
-    discretiser = Discretiser(system.statement._replace(basis=basis), system.layout.rules)
+    discretiser = Discretiser(system.statement._replace(basis=basis), system.layout.rules, like=system.basis)
     return discretiser.system(system.has_trimmed_corners).at(system.theta)
 
 

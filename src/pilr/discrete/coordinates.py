@@ -5,6 +5,7 @@ from datetime import datetime
 
 from pilr.bases import Basis
 from pilr.discrete.logged import Logged, on_axes, require_cover
+from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement
 from pilr.equation import Condition, dates
 from pilr.equation.series import Series
@@ -21,7 +22,7 @@ def _placed(condition: Condition, basis: Basis) -> Condition:
     return Condition(condition.text, condition.on, **where)
 
 
-def in_coordinates(statement: Statement) -> Statement:
+def in_coordinates(statement: Statement, rules: Rules) -> Statement:
     """Dates become seconds, and each Series a callable or an array.
 
     The result may be restated on other nodes, with dates or without. Its logged inputs must cover those too.
@@ -31,7 +32,7 @@ def in_coordinates(statement: Statement) -> Statement:
     series = {}
     for name, value in equation.params.items():
         if isinstance(value, Series):
-            series[name] = on_axes(name, value, basis, is_used=name in re.findall(r"\w+", texts))
+            series[name] = on_axes(name, value, basis, bool(re.search(rf"\b{name}(_\w+)?\b", texts)), rules)
         elif isinstance(value, Logged) and value.axis in basis.domain:
             require_cover(name, value.knots, basis, value.axis)
     return statement._replace(

@@ -21,6 +21,7 @@ from pilr.discrete.placement import ROW, Scattered
 from pilr.discrete.terms import FormTerm
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Condition
+from pilr.equation.form import Form
 from pilr.linalg.matrices import reciprocal, row_norms, scaled
 
 #: Spare rows agree with the rest if they miss by under this share of the values. It is well under what fits allow.
@@ -32,15 +33,25 @@ SOLVES = 3
 SHIFT = 0.137
 
 
-def held_fields(terms: Sequence[FormTerm], conditions: Sequence[Condition]) -> list[str]:
-    """The field that each condition sets: its most differentiated one that no earlier condition sets at that place."""
+def set_by(form: Form) -> list[str]:
+    """The fields that a condition may set, from the most differentiated on."""
+    return [jet.name for jet in sorted(form.jets, key=lambda jet: -sum(jet.total_orders))]
+
+
+def candidates(term: FormTerm) -> list[str]:
+    """The same for a term, which on a wall sets the field of its equation."""
+    field = term.placement.field if isinstance(term.placement, GridRows) else None
+    return set_by(term.form) if field is None else [field]
+
+
+def held_fields(fields: Sequence[list[str]], conditions: Sequence[Condition]) -> list[str]:
+    """The field that each condition sets: the first of its `fields` that no earlier condition sets at that place."""
     taken: dict[Hashable, list[str]] = defaultdict(list)
     held = []
-    for term, condition in zip(terms, conditions):
+    for names, condition in zip(fields, conditions):
         here = taken[
             tuple(condition.where.items()), condition.on if isinstance(condition.on, str) else id(condition.on)
         ]
-        names = [jet.name for jet in sorted(term.form.jets, key=lambda jet: -sum(jet.orders))]
         held.append(next((name for name in names if name not in here), names[0]))
         here.append(held[-1])
     return held
@@ -85,7 +96,7 @@ def overlaps(terms: Sequence[FormTerm], conditions: Sequence[Condition], layout:
     basis = terms[0].placement.basis
     time = layout.time
     faces = [face_of(basis, condition) for condition in conditions]
-    held = held_fields(terms, conditions)
+    held = held_fields(list(map(candidates, terms)), conditions)
     orders = [highest_orders(term.form) for term in terms]
     in_time = [0 if time is None else order[time] for order in orders]
     groups: dict[tuple[tuple[int, int], str], list[int]] = defaultdict(list)

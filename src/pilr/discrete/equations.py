@@ -1,12 +1,12 @@
 """From a statement to its terms: where the rows of each equation and condition sit, and against which trials."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from pilr._kernels.tape import Tape
 from pilr._types import Array
-from pilr.bases import Axis, Grid
+from pilr.bases import Axis, Basis, Grid
 from pilr.bases.points import Points, tensor
 from pilr.discrete import corners, jumps, probes
 from pilr.discrete.coordinates import in_coordinates
@@ -16,10 +16,11 @@ from pilr.discrete.placement import ROW, Scattered, array_on_grid
 from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement, System
 from pilr.discrete.terms import FormTerm, form_of
+from pilr.discrete.volumes.closing import Closing, Terms
 from pilr.discrete.weak import weak_term
 from pilr.equation import Condition, dates, syntax
+from pilr.equation.differencing import Differencing
 from pilr.equation.form import Form
-from pilr.equation.lowering import Differencing
 from pilr.equation.scope import Atom, scope_of
 from pilr.trials import Weak
 
@@ -30,11 +31,16 @@ DIFFERENCED = 0.005
 
 
 class Discretiser:
-    """Makes the terms of one statement, under these rules."""
+    """Makes the terms of one statement, under these rules.
 
-    def __init__(self, statement: Statement, rules: Rules) -> None:
-        self.statement = statement = in_coordinates(statement)
+    For an estimate of the error on another basis, `like` is that one. The rows are then laid out as they are there, and
+    no axis is lowered for the sake of a balance.
+    """
+
+    def __init__(self, statement: Statement, rules: Rules, like: Basis | None = None) -> None:
+        self.statement = statement = in_coordinates(statement, rules)
         self.rules = rules
+        self.like = like
         self.basis = statement.basis
         self.params = statement.equation.params
         self.scope = scope_of(statement.equation, self.basis.axes)
@@ -48,24 +54,53 @@ class Discretiser:
         """The equations' highest derivative along axis k."""
         return max(highest_orders(self.form_at_points(text))[k] for text in self.statement.equation.texts)
 
+    def terms(self, implied: Sequence[Condition] = ()) -> Terms:
+        """With all their rows at corners. The `implied` conditions follow those that are stated."""
+        equations = [self.equation_term(text) for text in self.statement.equation.texts]
+        conditions = [*self.statement.conditions, *implied]
+        terms = Terms(equations, [self._condition_term(condition, equations) for condition in conditions], conditions)
+        if self.rules.fluxes_balance and isinstance(self.basis, Grid) and self.statement.trials is None:
+            terms = Closing(self, self.basis, terms).terms()
+        for term in terms.of_conditions:  # only now, since a wall takes a dose that a plain row could not
+            self._checked(term)
+        return terms
+
     def system(self, trims_corners: bool | None = None) -> System:
         """Conditions give way at corners if `trims_corners`, and by default only if they clash there."""
-        equations = [self.equation_term(text) for text in self.statement.equation.texts]
-        conditions = [self.condition_term(condition, equations) for condition in self.statement.conditions]
-        overlaps = corners.overlaps(conditions, self.statement.conditions, self.layout)
+        equations, terms, conditions = self.terms()
+        overlaps = corners.overlaps(terms, conditions, self.layout)
         clash = 0.0
         if trims_corners is None and self.rules.corners_give_way:
-            clash = corners.clash(conditions, overlaps, self.params, len(self.scope.fields) * self.basis.size)
+            clash = corners.clash(terms, overlaps, self.params, len(self.scope.fields) * self.basis.size)
         trims_corners = bool(trims_corners or not clash <= corners.AGREE)
         if trims_corners:
-            conditions = corners.trimmed(conditions, overlaps, self.params)
-        system = System(self.statement, self.layout, len(self.scope.fields), equations + conditions, trims_corners)
+            terms = corners.trimmed(terms, overlaps, self.params)
+        system = System(self.statement, self.layout, len(self.scope.fields), equations + terms, trims_corners)
         system.clash = clash
         system.names = self.scope.fields
+        system.conditions = conditions
         return system
+
+    def _refuse_early_impulses(self, term: FormTerm) -> None:
+        """An equation of the second order has no row for its first half step, where an initial rate is taken."""
+        for k, atoms, tape in term.form.stored:
+            rows = term.placement
+            assert isinstance(rows, GridRows)
+            name, axis = self.basis.axes[k], rows.axes[k]
+            if rows.highest[k] < 2 or axis.periodic:
+                continue
+            end = float(axis.coordinate(np.array(axis.row_rule(1, rows.highest[k]).width - 0.5)))
+            ranges = self.basis.domain | {name: (2 * axis.start - axis.ends[1], end)}
+            at = probes.jump_along(name, ranges, tape, atoms, self.params)
+            if at is not None and at > axis.start - AT_END * (axis.stop - axis.start):
+                raise ValueError(
+                    f"{syntax.quoted(term.form.text)} has an impulse before {name} = {end:.6g}, within the steps that "
+                    "hold the initial values. Give it as an initial rate, start the axis earlier, or take more steps"
+                )
 
     def _checked(self, term: FormTerm) -> FormTerm:
         """Refuses a jump that the chain rule would turn into zero."""
+        self._refuse_early_impulses(term)
         if not (self.rules.jumps_are_averaged and term.form.differentiated):
             return term
         ranges = {}
@@ -77,11 +112,13 @@ class Discretiser:
             axis = self.basis.axes[k]
             at = probes.jump_along(axis, ranges, tape, atoms, self.params)
             if at is not None or probes.jumps_with_fields(ranges, tape, atoms, self.params):
+                form = f"diff(k*u_{axis}, {axis}) on a Grid whose {axis} is central"
+                if k == self.layout.time:
+                    form = f"diff(heaviside({axis} - 1), {axis}) beside a field's own rate, on a Grid"
                 raise ValueError(
                     f"{syntax.quoted(term.form.text)} differentiates a jump "
                     f"{'in a step of the fields' if at is None else f'at {axis} = {at:.6g}'}, which the chain rule "
-                    f"cannot. Write it as diff(k*u_{axis}, {axis}) on a Grid whose {axis} is central, or smooth the "
-                    "jump, as with tanh"
+                    f"cannot. Write it as {form}, or smooth the jump, as with tanh"
                 )
         return term
 
@@ -110,16 +147,28 @@ class Discretiser:
             points[axis] = points[axis] + moves * (-inward if end else inward)
         return points
 
-    def _grid_form(self, text: str, schemes: Mapping[int, Axis]) -> Form:
+    def _levels(self, text: str, axes: Sequence[Axis]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Along each stepped axis, the levels in a difference and the text's order; and 0 along the others."""
+        is_stepped = [a.is_stepped and k not in self.layout.upwind for k, a in enumerate(axes)]
+        orders = [0] * len(axes)
+        if self.rules.storage_is_differenced and any(is_stepped):
+            orders = [order * is_own for order, is_own in zip(highest_orders(self.form_at_points(text)), is_stepped)]
+        return tuple(order and axis.row_rule(1, order).width for order, axis in zip(orders, axes)), tuple(orders)
+
+    def differencing(self, text: str, axes: Sequence[Axis]) -> Differencing:
+        """That of an equation on a grid whose axes take these schemes."""
         assert isinstance(self.basis, Grid)
-        axes = [schemes.get(k, axis) for k, axis in enumerate(self.basis.axis.values())]
         upwind = self.layout.upwind
-        differencing = Differencing(
-            tuple(0 if a.is_stepped and k not in upwind else a.accuracy + a.accuracy % 2 for k, a in enumerate(axes)),
+        levels, orders = self._levels(text, axes)
+        return Differencing(
+            tuple(
+                n if a.is_stepped and k not in upwind else a.accuracy + a.accuracy % 2
+                for k, (a, n) in enumerate(zip(axes, levels))
+            ),
             tuple((1 + axis.accuracy) * (k in upwind) for k, axis in enumerate(self.basis.axis.values())),
             self.rules.jumps_are_averaged,
+            stepped=orders,
         )
-        return form_of(text, self.scope, self.params, differencing)
 
     def _is_layered(self, k: int, atoms: Sequence[Atom], tape: Tape) -> bool:
         basis = self.basis
@@ -130,15 +179,18 @@ class Discretiser:
             return True
         return probes.jump_along(basis.axes[k], basis.domain, tape, atoms, self.params) is not None
 
-    def _grid_term(self, text: str, grid: Grid) -> FormTerm:
-        """A solution has a kink where its conductivity jumps, so that axis is differenced at the second order only."""
+    def grid_term(self, text: str, grid: Grid, lowered: Collection[int] = ()) -> FormTerm:
+        """The axes `lowered` are differenced at the second order at most. So is one along which a conductivity jumps,
+        since the solution has a kink there."""
         axes = list(grid.axis.values())
-        form = self._grid_form(text, {})
+        form = form_of(text, self.scope, self.params, self.differencing(text, axes))
         layered = [
             part.axis for part in form.conductivities if axes[part.axis].accuracy > 2 and self._is_layered(*part)
         ]
-        if schemes := {k: axes[k].with_scheme(axes[k].scheme, 2) for k in layered}:
-            form = self._grid_form(text, schemes)
+        schemes = {k: axes[k].with_scheme(axes[k].scheme, 2) for k in [*layered, *lowered] if axes[k].accuracy > 2}
+        if schemes:
+            axes = [schemes.get(k, axis) for k, axis in enumerate(axes)]
+            form = form_of(text, self.scope, self.params, self.differencing(text, axes))
         singular = probes.singular_ends(form, grid, self.params)
         rows = GridRows(
             grid, form, self.scope.fields, self.layout, {}, None, schemes, singular, self.rules.jumps_are_averaged
@@ -149,7 +201,7 @@ class Discretiser:
         basis = self.basis
         trials = self.statement.trials
         if trials is None and isinstance(basis, Grid):
-            return self._checked(self._grid_term(text, basis))
+            return self._checked(self.grid_term(text, basis))
         form = self.form_at_points(text)
         if isinstance(trials, Weak):
             return self._checked(weak_term(form, basis, trials, self.scope, self.params))
@@ -179,7 +231,7 @@ class Discretiser:
             fixed[axis] = x if basis.wraps(axis) else min(max(x, low), high)
         return fixed
 
-    def _nodes(self, grid: Grid, on: object, equations: Sequence[FormTerm]) -> Array | None:
+    def nodes_on(self, grid: Grid, on: object, equations: Sequence[FormTerm]) -> Array | None:
         """The boundary is where the stencils of the equations lack a neighbour."""
         if not isinstance(on, str):
             return None if on is None else grid.selection(on, "on")
@@ -200,17 +252,31 @@ class Discretiser:
         self, condition: Condition, equations: Sequence[FormTerm], steady: int | None = None
     ) -> FormTerm:
         """The rows of one condition beside the `equations`. Derivatives along the axis `steady` are left out."""
+        return self._checked(self._condition_term(condition, equations, steady))
+
+    def _condition_term(
+        self, condition: Condition, equations: Sequence[FormTerm], steady: int | None = None
+    ) -> FormTerm:
         basis = self.basis
         fixed = self._fixed(condition)
         form = form_of(condition.text, self.scope, self.params, Differencing(steady=steady))
         placement: GridRows | Scattered
         if isinstance(basis, Grid):
-            on = self._nodes(basis, condition.on, equations)
-            is_initial = self.layout.time is not None and basis.axes[self.layout.time] in fixed
+            on = self.nodes_on(basis, condition.on, equations)
+            time = self.layout.time
+            is_initial = time is not None and basis.axes[time] in fixed
             schemes = {} if is_initial else self._time_scheme(basis, form, equations)
-            placement = GridRows(basis, form, self.scope.fields, self.layout, fixed, on, schemes)
+            is_dynamic = not (time is None or is_initial) and highest_orders(form)[time or 0] > 0
+            if has_steps := is_dynamic and self.rules.storage_is_differenced:
+                axes = [schemes.get(k, axis) for k, axis in enumerate(basis.axis.values())]
+                levels, orders = (
+                    tuple(n * (k == time) for k, n in enumerate(part)) for part in self._levels(condition.text, axes)
+                )
+                differencing = Differencing(levels, (0,) * len(axes), True, stepped=orders)
+                form = form_of(condition.text, self.scope, self.params, differencing)
+            placement = GridRows(basis, form, self.scope.fields, self.layout, fixed, on, schemes, has_cells=has_steps)
         elif condition.on is None:
             placement = Scattered(basis, self._default_points(form, fixed), form.jets, self.scope.fields)
         else:
             raise ValueError(f"{condition!r} uses `on`, which needs a Grid; give a coordinate, as in x=0")
-        return self._checked(FormTerm(form, placement, self.params))
+        return FormTerm(form, placement, self.params)

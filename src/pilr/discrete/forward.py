@@ -17,6 +17,7 @@ from pilr.discrete.outflow import Opening
 from pilr.discrete.structure import multipliers, paired_fields, time_orders
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm
+from pilr.discrete.volumes.rows import WallRows
 from pilr.equation import Condition
 from pilr.equation.form import Form
 
@@ -47,20 +48,34 @@ class Forward:
         #: The highest time derivative of each field.
         self.orders = dict(zip(self.fields, time_orders(self.forms, self.fields, time).max(axis=0).clip(0).tolist()))
         self.multipliers = [] if time is None else multipliers(self.forms, self.fields, time)
-        self.conditions = list(stated.statement.conditions)
+        self.conditions = list(stated.conditions)
         self.terms = stated.terms[stated.equations :]  # those of the conditions
         self.openings: list[Opening] = []
         self.system = stated
         if stated.kept is None:
             self._close()
 
+    @property
+    def given(self) -> set[tuple[str, int]]:
+        """The fields and the orders in time that conditions at some level hold."""
+        assert self.time is not None
+        conditions = (one for one in self.stated.statement.conditions if self.basis.axes[self.time] in one.where)
+        return {
+            (jet.name, jet.orders[self.time]) for c in conditions for jet in self.stated.form_at_points(c.text).jets
+        }
+
     def _close(self) -> None:
         discretiser = self.discretiser
-        if self.stated.has_trimmed_corners:
-            self.terms = [discretiser.condition_term(condition, self.equations) for condition in self.conditions]
-        if self.stated.statement.trials is None:
-            self._add_regularity()
-        self.held = corners.held_fields(self.terms, self.conditions)
+        poles = self._open_poles() if self.stated.statement.trials is None else []
+        poles = self._balance_poles(poles)
+        for text, pole in poles:
+            axis = self.basis.axes[pole.axis]
+            steady = self.time if pole.is_steady else None
+            self.terms.append(
+                discretiser.condition_term(Condition(text, **{axis: pole.inside}), self.equations, steady)
+            )
+            self.conditions.append(Condition(text, **{axis: self.basis.domain[axis][pole.end]}))
+        self.held = corners.held_fields(list(map(corners.candidates, self.terms)), self.conditions)
         spare = corners.overlaps(self.terms, self.conditions, discretiser.layout)
         self.terms = corners.trimmed(self.terms, spare, discretiser.params)
         terms = self.equations + self.terms
@@ -69,23 +84,40 @@ class Forward:
         if terms != self.stated.terms:
             self.system = System(self.stated.statement, self.stated.layout, len(self.fields), terms, True)
 
-    def _add_regularity(self) -> None:
-        """At the centre of a disc or a ball only bounded solutions exist. The equation itself, just inside, picks
-        them."""
-        basis = self.basis
+    def _open_poles(self) -> list[tuple[str, probes.Pole]]:
+        """At the centre of a disc or a ball only bounded solutions exist, so it needs no condition. These have none,
+        and the equation itself, just inside, picks those solutions."""
         discretiser = self.discretiser
-        held = corners.held_fields(self.terms, self.conditions)
-        taken = {(corners.face_of(basis, condition), field) for condition, field in zip(self.conditions, held)}
-        for index, text in enumerate(self.stated.statement.equation.texts):
-            if not self.forms[index].varies:
-                continue
-            for pole in probes.poles(discretiser.form_at_points(text), basis, discretiser.params, self.time):
-                axis = basis.axes[pole.axis]
-                if ((pole.axis, pole.end), pole.field) not in taken:
-                    inside = Condition(text, **{axis: pole.inside})
-                    steady = self.time if pole.is_steady else None
-                    self.terms.append(discretiser.condition_term(inside, self.equations, steady))
-                    self.conditions.append(Condition(text, **{axis: basis.domain[axis][pole.end]}))
+        poles = [
+            (form.text, pole)
+            for form in self.forms
+            if form.varies
+            for pole in probes.poles(discretiser.form_at_points(form.text), self.basis, discretiser.params, self.time)
+        ]
+        conditions = self.stated.statement.conditions if poles else ()
+        held = corners.held_fields([corners.set_by(discretiser.form_at_points(c.text)) for c in conditions], conditions)
+        taken = {(corners.face_of(self.basis, condition), field) for condition, field in zip(conditions, held)}
+        return [(text, pole) for text, pole in poles if ((pole.axis, pole.end), pole.field) not in taken]
+
+    def _balance_poles(self, poles: list[tuple[str, probes.Pole]]) -> list[tuple[str, probes.Pole]]:
+        """Takes the terms with all their rows at corners. A pole opposite a wall becomes a wall that
+        nothing passes, where that closes its cell. Returns the other poles."""
+        walled = {k for term in self.terms if isinstance(term.placement, WallRows) for k in term.placement.faces}
+        implied = {}
+        for _, pole in poles if self.stated.is_on_nodes else ():
+            if pole.axis in walled:
+                axis = self.basis.axes[pole.axis]
+                implied[pole] = Condition(
+                    f"diff({pole.field}, {axis}) = 0", **{axis: self.basis.domain[axis][pole.end]}
+                )
+        while implied or self.stated.has_trimmed_corners:
+            equations, terms, conditions = self.discretiser.terms(list(implied.values()))
+            if not (unclosed := [pole for pole, condition in implied.items() if condition in conditions]):
+                self.equations = equations if implied else self.equations
+                self.terms, self.conditions = terms, conditions
+                break
+            implied = {pole: condition for pole, condition in implied.items() if pole not in unclosed}
+        return [(text, pole) for text, pole in poles if pole not in implied]
 
     @property
     def grid(self) -> Grid:
@@ -104,7 +136,7 @@ class Forward:
     def inertial_jets(self, form: Form) -> list[bool]:
         """Which are left as a step shrinks to nothing: in a row with time derivatives, only the highest."""
         assert self.time is not None
-        is_highest = [jet.orders[self.time] == self.orders[jet.name] > 0 for jet in form.jets]
+        is_highest = [jet.order(self.time) == self.orders[jet.name] > 0 for jet in form.jets]
         return is_highest if any(is_highest) else [True] * len(is_highest)
 
     def _no_nodes(self) -> Array:

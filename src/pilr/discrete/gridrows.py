@@ -15,21 +15,17 @@ from pilr.bases import Axis, Basis, Grid
 from pilr.bases.grid import lattice_of, stencils
 from pilr.bases.points import Points
 from pilr.discrete import jumps
-from pilr.discrete.layout import Layout
+from pilr.discrete.layout import AT_END, Layout
 from pilr.discrete.placement import array_on_grid
 from pilr.discrete.rows import SparseRows
 from pilr.equation import syntax
+from pilr.equation.differencing import flux_points
 from pilr.equation.form import Form
-from pilr.equation.lowering import flux_points
 from pilr.equation.scope import Atom, Site
 
 
-def _outer(atom: Atom, axis: int) -> int:
-    """The order of the flux difference that the atom stands in, along an axis."""
-    return sum(order for k, order, _ in atom.site if k == axis)
-
-
-def _table(positions: Sequence[Array]) -> Array:
+def table_of(positions: Sequence[Array]) -> Array:
+    """Positions that broadcast against each other, in the shape (points, axes)."""
     table = np.empty((*np.broadcast_shapes(*(x.shape for x in positions)), len(positions)))
     for k, x in enumerate(positions):
         table[..., k] = x
@@ -38,12 +34,12 @@ def _table(positions: Sequence[Array]) -> Array:
 
 def spanned_axes(form: Form) -> set[tuple[int, ...]]:
     """For each jet, the axes along which its stencil extends."""
-    return {tuple(k for k, order in enumerate(jet.orders) if order + _outer(jet, k)) for jet in form.jets}
+    return {tuple(k for k, order in enumerate(jet.total_orders) if order) for jet in form.jets}
 
 
 def highest_orders(form: Form) -> list[int]:
     """The form's highest derivative along each axis."""
-    return [max(jet.orders[k] + _outer(jet, k) for jet in form.jets) for k in range(len(form.jets[0].orders))]
+    return [max(jet.order(k) for jet in form.jets) for k in range(len(form.jets[0].orders))]
 
 
 class GridRows:
@@ -52,6 +48,9 @@ class GridRows:
     `fixed` pins axes to coordinates, and `on` is a boolean array that picks nodes. `schemes` replaces some of the
     grid's axes, by index. At its `singular` ends, coefficients are read half a step inside.
     """
+
+    #: The field that the rows set, if their form does not tell.
+    field: str | None = None
 
     def __init__(
         self,
@@ -113,11 +112,11 @@ class GridRows:
 
     def _keep_rows_that_fit(self, on: Array | None) -> None:
         if on is None:
-            table = _table(self.positions)
+            table = table_of(self.positions)
         else:
             chosen = np.nonzero(on[tuple(np.rint(x).astype(int) % n for x, n in zip(self.positions, on.shape))])
             table = np.column_stack([x.ravel()[k] for x, k in zip(self.positions, chosen)])
-        spans = {tuple((jet.orders[k], _outer(jet, k)) for k in range(len(self.axes))) for jet in self.form.jets}
+        spans = {tuple((jet.orders[k], jet.outer(k)) for k in range(len(self.axes))) for jet in self.form.jets}
         for span in spans:
             rules = [self._rule(k, inner + outer, 0) for k, (inner, outer) in enumerate(span)]
             lowest = [self._lowest(k, rule) for k, rule in enumerate(rules)]
@@ -148,10 +147,15 @@ class GridRows:
         lean = self.axes[k].lean(self.highest[k]) if is_equation else rule.lean
         return rule._replace(width=rule.least, lean=lean, symmetric=False)
 
+    def _has_levels(self, k: int) -> bool:
+        return self.axes[k].is_stepped and k not in self.upwind
+
     def _rule(self, k: int, order: int, outer: int) -> Rule:
         axis = self.axes[k]
         if self.pinned[k]:
             return axis.point_rule(order)
+        if outer and self._has_levels(k):
+            return Rule(0, 1, 1)
         if k in self.upwind and order == 1 and not outer:
             return self.upwind[k].row_rule(1, 1)
         # Differencing a flux amplifies the change of stencil near an edge, so the flux needs spare accuracy.
@@ -159,15 +163,15 @@ class GridRows:
         return axis.row_rule(order, self.highest[k], outer % 2 == 1, 0 if smooth else outer + outer % 2)
 
     def _rules(self, atom: Atom) -> list[Rule]:
-        return [self._rule(k, order, _outer(atom, k)) for k, order in enumerate(atom.orders)]
+        return [self._rule(k, order, atom.outer(k)) for k, order in enumerate(atom.orders)]
 
     def _flux(self, k: int, order: int, is_upwind: bool) -> tuple[Array, Array]:
         """The positions and weights, shape (rows..., points), that difference a flux along axis k."""
         if (k, order, is_upwind) not in self._fluxes:
             axis = self.axes[k]
-            half = 0 if is_upwind else order % 2 / 2
+            half = 0 if is_upwind or self._has_levels(k) else order % 2 / 2
             along, lattice = (0, lattice_of([axis])) if self.is_box else (k, self.grid.lattice)
-            places = self.positions[k].reshape(-1, 1) if self.is_box else _table(self.positions)
+            places = self.positions[k].reshape(-1, 1) if self.is_box else table_of(self.positions)
             kept = self.grid.mask
             if half:  # the flux lives halfway between nodes, which is a lattice of its own
                 shape = lattice.shape.copy()
@@ -189,6 +193,8 @@ class GridRows:
             rules[along] = Rule(order, order + 1, flux_points(order, axis.accuracy), symmetric=axis.accuracy > 2)
             if is_upwind:
                 rules[along] = self.upwind[k].row_rule(1, 1)
+            elif self._has_levels(k):
+                rules[along] = axis.row_rule(order, self.highest[k])
             nearest = np.where(np.arange(places.shape[1]) == along, places, np.floor(places))
             columns, weights, _ = stencils(lattice, rules, nearest)
             columns = np.where(weights == 0, columns[:, :1], columns)
@@ -218,11 +224,22 @@ class GridRows:
         centre = self._positions(atom.site)[k]
         if (sites := [point for along, _, point in atom.site if along == k]) and sites[0] < 0:
             return None
+        if sites and self._has_levels(k) and not axis.periodic:
+            return self._around_levels(k, centre)
         if not sites and (axis.scheme == "midpoint" or axis.accuracy == 1):
             centre = centre + axis.lean(self.highest[k])
         centre = centre % axis.size if axis.periodic else centre
         low, high = (np.interp(centre + side, np.arange(axis.steps + 1), axis.ends) for side in (-0.5, 0.5))
         return low, high
+
+    def _around_levels(self, k: int, levels: Array) -> tuple[Array, Array]:
+        """A jump's mean over these is shared between two steps, by its time. The first and the last level are read
+        just before their time, so every jump from the start on, and before the end, is delivered whole."""
+        axis = self.axes[k]
+        ends = axis.ends - AT_END * (axis.stop - axis.start)
+        edges = np.concatenate([ends[[0, 0]], (axis.ends[1:-2] + axis.ends[2:-1]) / 2, ends[[-1, -1]]])
+        index = levels.astype(int)
+        return (ends[index],) * 2 if axis.steps == 1 else (edges[index], edges[index + 1])
 
     def points(self, atom: Atom) -> Points:
         positions = dict(zip(self.grid.axes, self._positions(atom.site)))
@@ -238,8 +255,12 @@ class GridRows:
         ((k, order, point),) = atom.site
         return self._flux(k, order, point < 0)[1][..., point]
 
+    def _face_of(self, atom: Atom) -> Mapping[str, float]:
+        """The coordinates that an array of the atom's values may leave out."""
+        return self.fixed
+
     def read_array(self, atom: Atom, values: Array) -> Array:
-        values = array_on_grid(atom.name, values, self.grid, self.fixed)
+        values = array_on_grid(atom.name, values, self.grid, self._face_of(atom))
         if atom.power and any(jumps.is_layered(values, k) for k, _, _ in atom.site):
             return self._interpolated(atom, values**-atom.power) ** (-1 / atom.power)
         return self._interpolated(atom, values)
@@ -248,7 +269,7 @@ class GridRows:
         rules = self._rules(atom)
         positions = self._positions(atom.site)
         if not self.is_box:
-            columns, weights, _ = stencils(self.grid.lattice, rules, _table(positions))
+            columns, weights, _ = stencils(self.grid.lattice, rules, table_of(positions))
             return (self.grid.flatten(values)[columns] * weights).sum(axis=1, where=weights != 0)
         for k, (axis, rule, x) in enumerate(zip(self.axes, rules, positions)):
             if values.shape[k] == 1:
@@ -266,8 +287,8 @@ class GridRows:
         axis = self.axes[k]
         rows = self.shape[k]
         extent = max(
-            self._rule(k, jet.orders[k], _outer(jet, k)).width
-            + flux_points(_outer(jet, k), axis.accuracy) * bool(_outer(jet, k))
+            self._rule(k, jet.orders[k], jet.outer(k)).width
+            + flux_points(jet.outer(k), axis.accuracy) * bool(jet.outer(k))
             for jet in self.form.jets
         )
         # The rows that an end can touch: half a centred stencil, but all of one that leans.
@@ -296,8 +317,8 @@ class GridRows:
             positions = self._positions(jet.site)
             if self.is_box:
                 positions = [x.take(c, k) for k, (x, c) in enumerate(zip(positions, chosen))]
-            columns, weights, status = stencils(self.grid.lattice, self._rules(jet), _table(positions))
-            if status.max() == windows.IMPOSSIBLE:
+            columns, weights, status = stencils(self.grid.lattice, self._rules(jet), table_of(positions))
+            if status.max() == windows.IMPOSSIBLE and self.field is None:  # a spike on a mask has no gradient across it
                 raise ValueError(
                     f"the grid is too thin for {syntax.quoted(self.form.text)}; add steps or lower the accuracy"
                 )

@@ -10,7 +10,7 @@ import numpy as np
 from pilr import _checks
 from pilr._native import difference_weights
 from pilr._types import Array, Matrix
-from pilr.bases import Basis
+from pilr.bases import Basis, Grid
 from pilr.bases.points import Orders, Points, as_matrix
 from pilr.bases.sampling import axes_taken, call
 from pilr.discrete import jumps
@@ -115,6 +115,22 @@ def _with_jumps_averaged(function: Callable[..., Any], atom: Atom, placement: Pl
     return values
 
 
+def _logged(log: Logged, atom: Atom, placement: Placement) -> Array:
+    """Its mean over each step or cell, which along a flux is the harmonic one. A level reads it at its own time, and so
+    does a node if the log has nothing between the nodes."""
+    grid = placement.basis
+    x = placement.points(atom)[log.axis]
+    k = grid.axes.index(log.axis)
+    if not isinstance(grid, Grid) or (cell := placement.cell(atom, k)) is None:
+        return log(x)
+    axis = grid.axis[log.axis]
+    is_step = axis.is_stepped and not atom.outer(k)
+    knots = log.knots[(axis.start < log.knots) & (log.knots < axis.stop)]
+    if not is_step and ((axis.is_stepped and not atom.power) or not (axis.position(knots) % 1).any()):
+        return log(x)
+    return log.mean(*cell, -atom.power if atom.power and atom.outer(k) and log.values.min() > 0 else 1.0)
+
+
 def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> Any:
     """The atom at the rows. An unknown takes its start, and a law has no value until there is a state."""
     if atom.kind == "law":
@@ -136,6 +152,8 @@ def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> 
         return value.slope(placement.points(atom)[value.axis])
     if not callable(value):
         return _checks.real_array(placement.read_array(atom, value), atom.name)
+    if isinstance(value, Logged) and value.is_averaged and not any(atom.orders):
+        return _logged(value, atom, placement)
     if any(atom.orders):
         return _derivative(value, placement.points(atom), orders_of(atom, placement.basis), placement.basis, what)
     return _with_jumps_averaged(value, atom, placement, what)

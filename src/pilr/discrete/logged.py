@@ -8,6 +8,7 @@ import numpy as np
 from pilr._types import Array
 from pilr.bases import Basis, Grid
 from pilr.discrete.layout import AT_END
+from pilr.discrete.rules import Rules
 from pilr.equation.dates import Dates, shown
 from pilr.equation.series import Series
 
@@ -18,7 +19,10 @@ AT_KNOT = 1e-6
 class Logged:
     """The broken line through `values` at the increasing coordinates `knots`, as a callable of one axis."""
 
-    def __init__(self, axis: str, knots: Array, values: Array) -> None:
+    is_averaged = False
+
+    def __init__(self, axis: str, knots: Array, values: Array, is_averaged: bool) -> None:
+        self.is_averaged = is_averaged
         self.axis = axis
         self.knots = knots
         self.values = values
@@ -30,6 +34,17 @@ class Logged:
 
     def __call__(self, x: Array, /) -> Array:
         return np.interp(x, self.knots, self.values)
+
+    def mean(self, low: Array, high: Array, power: float = 1.0) -> Array:
+        """The root of the mean of this power, from each `low` to its `high`."""
+        values = self.values**power
+        integrals = np.append(0, np.cumsum(np.diff(self.knots) * (values[1:] + values[:-1]) / 2))
+        first, last = (np.clip(np.searchsorted(self.knots, x), 1, len(values) - 1) for x in (low, high))
+        at_low, at_high = (np.interp(x, self.knots, values) for x in (low, high))
+        head = (self.knots[first] - low) * (at_low + values[first]) / 2
+        tail = (high - self.knots[last - 1]) * (values[last - 1] + at_high) / 2
+        whole = (head + (integrals[last - 1] - integrals[first]) + tail) / (high - low)
+        return np.where(first == last, (at_low + at_high) / 2, whole) ** (1 / power)
 
     def slope(self, x: Array) -> Array:
         """The derivative. At a knot, but for rounding, it is the mean of the two sides."""
@@ -66,7 +81,8 @@ def require_cover(name: str, knots: Array, basis: Basis, axis: str) -> None:
         found = f"ends at {axis} = {shown(knots[-1], origin)}"
     low, high = (shown(x, origin) for x in basis.domain[axis])
     raise ValueError(
-        f"the Series {name!r} {found}, so it does not cover {axis} in [{low}, {high}]; extend it, or shorten the axis"
+        f"the Series {name!r} {found}, so it does not cover {axis} in [{low}, {high}]; extend it, shorten the "
+        f"axis, or pass {name}.to_numpy() for one value at each node"
     )
 
 
@@ -112,26 +128,47 @@ def _is_masked(knots: Array, values: Array, basis: Basis, axis: str) -> bool:
     """Whether these are values at the nodes with NaN, which an array may hold where a mask hides it."""
     if not isinstance(basis, Grid) or basis.mask is None or not np.isnan(values).any():
         return False
-    return np.array_equal(basis.axis[axis].position(knots), np.arange(len(knots)))
+    return np.array_equal(basis.axis[axis].position(knots), np.arange(basis.axis[axis].size))
 
 
-def on_axes(name: str, series: Series, basis: Basis, is_used: bool) -> Logged | Array:
-    """The Series interpolated along the axis that its index is named after. It is an array if there is no such axis,
-    or if it has the axis's length and does not cover it."""
+def _ends_a_step_short(knots: Array, low: float, high: float) -> bool:
+    """Whether a log goes round a ring but for its last step, as the ring's own nodes do."""
+    rounding = AT_END * (high - low)
+    return bool(abs(knots[0] - low) <= rounding < high - knots[-1] <= np.diff(knots).max(initial=0) + rounding)
+
+
+def _was_an_array(name: str, series: Series, basis: Basis, axis: str) -> bool:
+    """Without the rule `series_keep_their_index`."""
+    if not isinstance(basis, Grid) or len(series) != basis.axis[axis].size:
+        return False
+    origin = basis.origin_of(axis)
+    if origin is None and not isinstance(series.index, np.ndarray):
+        return True
+    return not _covers(series.coordinates(name, axis, origin), basis, axis)
+
+
+def on_axes(name: str, series: Series, basis: Basis, is_used: bool, rules: Rules) -> Logged | Array:
+    """The Series interpolated along the axis that its index stands for; or an array, if it stands for none."""
     axis = series.along
     if axis is None or axis not in basis.domain:
+        is_timed = series.is_timed or isinstance(series.index, Dates)
+        if is_timed and is_used and rules.series_keep_their_index:
+            likely = max(basis.axes, key=lambda axis: basis.origin_of(axis) is not None)
+            raise ValueError(
+                f"the index of the Series {name!r} holds dates or durations, and is named {axis!r}, which is none of "
+                f"the axes ({', '.join(basis.axes)}); name it after its axis, as with {name}.rename_axis({likely!r})"
+            )
         return _as_array(name, series, basis, is_used)
+    if not rules.series_keep_their_index and _was_an_array(name, series, basis, axis):
+        return series.values
     origin = basis.origin_of(axis)
-    fits_nodes = isinstance(basis, Grid) and len(series) == basis.axis[axis].size
-    if fits_nodes and origin is None and not isinstance(series.index, np.ndarray):
-        return series.values
-    if series.index is None:
-        raise ValueError(series.flaw)
-    index = series.index
-    knots = index.seconds(origin, f"the index of {name!r}", axis) if isinstance(index, Dates) else index
-    if fits_nodes and (not _covers(knots, basis, axis) or _is_masked(knots, series.values, basis, axis)):
-        return series.values
+    knots, values = series.coordinates(name, axis, origin), series.values
+    if _is_masked(knots, values, basis, axis):
+        return values
     _require_increasing(name, knots, axis, origin)
+    low, high = basis.domain[axis]
+    if basis.wraps(axis) and len(knots) and _ends_a_step_short(knots, low, high):
+        knots, values = np.append(knots, knots[0] + high - low), np.append(values, values[0])
     require_cover(name, knots, basis, axis)
-    kept = _unbroken(name, knots, series.values, basis, axis)
-    return Logged(axis, knots[kept], series.values[kept])
+    kept = _unbroken(name, knots, values, basis, axis)
+    return Logged(axis, knots[kept], values[kept], rules.logs_are_averaged)

@@ -32,7 +32,7 @@ def _smooth_jumps(system: System) -> Iterator[str]:
             "the conditions clash at a corner, and a smooth basis follows such a jump poorly, even far from it. "
             "Use a Grid, or make the conditions agree there"
         )
-    for term, condition in zip(system.terms, [None] * system.equations + list(system.statement.conditions)):
+    for term, condition in zip(system.terms, [None] * system.equations + list(system.conditions)):
         if isinstance(term.placement, GridRows) or term.quadrature is not None:
             continue
         form = term.form
@@ -53,7 +53,7 @@ def _loose_field(forms: Sequence[Form], fields: Sequence[str], k: int, time: int
 
     def is_loose(field: str) -> bool:
         jets = [(jet, steady) for form, steady in zip(forms, is_steady) for jet in form.jets if jet.name == field]
-        return not any(jet.orders[k] > 1 or jet.site or (steady and not any(jet.orders)) for jet, steady in jets)
+        return not any(jet.orders[k] > 1 or jet.outer(k) or (steady and not any(jet.orders)) for jet, steady in jets)
 
     for inner, outer in itertools.permutations(range(len(forms)), 2):
         for f, g in itertools.product(differenced[inner] if is_steady[inner] else (), differenced[outer]):

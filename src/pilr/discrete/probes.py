@@ -137,6 +137,7 @@ class Pole(NamedTuple):
     inside: float
     #: Whether time derivatives are negligible there, as at the centre of a disc.
     is_steady: bool
+    power: float  # the m of u_rr + m u_r / r
 
 
 def poles(form: Form, basis: Basis, params: Mapping[str, Any], time: int | None) -> Iterator[Pole]:
@@ -158,7 +159,8 @@ def poles(form: Form, basis: Basis, params: Mapping[str, Any], time: int | None)
             x = (low, high)[end] + inward * np.repeat([1, 2], len(CROSSINGS))
             slopes = _evaluate(form.partials, atoms, params, _crossing(basis.domain, line) | {axis: x})
             with np.errstate(all="ignore"):
-                is_pole = (inward * slopes[first] / slopes[second] > LEAST_POLE)[: len(CROSSINGS)].all()
+                powers = (inward * slopes[first] / slopes[second])[: len(CROSSINGS)]
                 near, far = np.split(np.abs(slopes[rates]).sum(axis=0) / np.abs(slopes[first]), 2)
-            if is_pole:
-                yield Pole(field, k, end, float(x[0]), bool(rates) and bool((far > FADING * near).all()))
+            if (powers > LEAST_POLE).all():
+                is_steady = not rates or bool((far > FADING * near).all())
+                yield Pole(field, k, end, float(x[0]), is_steady, float(powers.mean()))

@@ -33,9 +33,9 @@ def statement_on(
     statement = system.statement
     params = statement.equation.params
     kept = [statement.conditions[k] for k in conditions]
-    terms = system.terms[: system.equations] + [system.terms[system.equations + k] for k in conditions]
+    forms = [term.form for term in system.terms[: system.equations]] + [system.form_at_points(c.text) for c in kept]
     places: list[dict[str, float]] = [{}] * system.equations + [condition.where for condition in kept]
-    used = {atom.name: where for term, where in zip(terms, places) for atom in term.form.known}
+    used = {atom.name: where for form, where in zip(forms, places) for atom in form.known}
     if also is None and isinstance(old := system.basis, Grid):
         also = [
             name

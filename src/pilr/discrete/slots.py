@@ -35,11 +35,11 @@ def labels(system: System, time: int) -> Labels:
     for k, term in enumerate(system.terms):
         rows = term.placement
         assert isinstance(rows, GridRows)
-        field = paired.get(k) or paired_fields([term.form], names, time)[0]
+        field = paired.get(k) or rows.field or paired_fields([term.form], names, time)[0]
         nodes = [np.floor(x + 0.5).astype(np.int64) % size for x, size in zip(rows.positions, grid.shape)]
         homes.append(np.broadcast_to(rank_at(grid, time, nodes) * len(names) + names.index(field), rows.shape).ravel())
     if not system.has_trimmed_corners:
-        for k, spare in overlaps(system.terms[system.equations :], system.statement.conditions, system.layout).items():
+        for k, spare in overlaps(system.terms[system.equations :], system.conditions, system.layout).items():
             homes[system.equations + k] = np.where(spare.ravel(), -1, homes[system.equations + k])
     level = grid.index_along(time)
     floating = gauge_fields(forms, names, time)

@@ -19,7 +19,7 @@ def time_orders(forms: Sequence[Form], fields: Sequence[str], time: int | None) 
     orders = np.full((len(forms), len(fields)), -1)
     for row, form in zip(orders, forms):
         for jet in form.jets:
-            row[fields.index(jet.name)] = max(row[fields.index(jet.name)], 0 if time is None else jet.orders[time])
+            row[fields.index(jet.name)] = max(row[fields.index(jet.name)], 0 if time is None else jet.order(time))
     return orders
 
 
@@ -29,7 +29,8 @@ def paired_fields(forms: Sequence[Form], fields: Sequence[str], time: int | None
         return {0: fields[0]}
     orders = time_orders(forms, fields, time)
     defines = [
-        [any(jet.name == field and not any(jet.orders) for jet in form.jets) for field in fields] for form in forms
+        [any(jet.name == field and not any(jet.total_orders) for jet in form.jets) for field in fields]
+        for form in forms
     ]
     scores = BY_TIME_ORDER * orders.clip(0) + BY_DEFINITION * (defines & (orders.max(axis=1) < 1)[:, None])
     equations, chosen = scipy.optimize.linear_sum_assignment(scores + (orders >= 0), maximize=True)

@@ -16,6 +16,7 @@ from pilr.discrete.layout import Layout
 from pilr.discrete.terms import FormTerm
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Condition, Equation
+from pilr.equation.form import Form, compile_form
 from pilr.equation.scope import scope_of
 from pilr.linalg.decompositions import root_of
 from pilr.linalg.matrices import block_diagonal, csr, row_norms
@@ -72,6 +73,16 @@ class System:
         return scope_of(self.statement.equation, self.basis.axes).fields
 
     @functools.cached_property
+    def conditions(self) -> Sequence[Condition]:
+        """That of each term after the equations. One that closes walls may have several, each `on` its own nodes."""
+        return self.statement.conditions
+
+    def form_at_points(self, text: str) -> Form:
+        """A text in this problem's names, with every derivative taken by the chain rule."""
+        equation = self.statement.equation
+        return compile_form(text, scope_of(equation, self.basis.axes), equation.params)
+
+    @functools.cached_property
     def theta(self) -> Array:
         """The values that the unknowns have in the terms."""
         return self.unknowns.start
@@ -100,6 +111,12 @@ class System:
     def _changed(self, **changes: Any) -> "System":
         other = copy.copy(self)
         other.__dict__.update(changes, _cache=self._cache)
+        return other
+
+    def with_terms(self, terms: Sequence[FormTerm]) -> "System":
+        """The same statement, with terms that stand for the same conditions."""
+        other = System(self.statement, self.layout, self.fields, terms, self.has_trimmed_corners)
+        other.conditions = self.conditions
         return other
 
     def without_unknowns(self) -> "System":

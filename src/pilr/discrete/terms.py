@@ -19,8 +19,8 @@ from pilr.discrete.placement import Placement
 from pilr.discrete.rows import DenseRows, Rows, SparseRows
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import UnknownField, syntax
+from pilr.equation.differencing import Differencing
 from pilr.equation.form import AT_POINTS, Form, compile_form
-from pilr.equation.lowering import Differencing
 from pilr.equation.scope import Scope
 from pilr.linalg.matrices import dense
 

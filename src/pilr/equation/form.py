@@ -10,8 +10,9 @@ import numpy as np
 import sympy
 
 from pilr._kernels.tape import CODES, Tape
+from pilr.equation.differencing import Differencing
 from pilr.equation.functions import PRIMITIVES, Abs, Expr, Group, Positive
-from pilr.equation.lowering import Differencing, Lowering
+from pilr.equation.lowering import Lowering
 from pilr.equation.scope import Atom, Scope
 
 _NAMES = {function: name for name, function in PRIMITIVES.items()} | {sympy.exp: "exp"}  # as in the slope of erf
@@ -43,6 +44,7 @@ class Form(NamedTuple):
     differentiated: tuple[Part, ...] = ()  # by the chain rule
     conductivities: tuple[Part, ...] = ()  # the factors of gradients in differenced fluxes
     denominators: Tape | None = None  # those that depend on the fields, if any do
+    stored: tuple[Part, ...] = ()  # those that are differenced between levels
 
     @property
     def is_linear(self) -> bool:
@@ -163,7 +165,7 @@ def _compile(text: str, scope: Scope, differencing: Differencing) -> Form:
         known = lowering.symbols_in(expr, "axis", "constant", "varying", "weight")
         named = [s for s in known + lowering.laws_in(expr) if lowering.atoms[s].kind != "axis"]
         unknown = [s for s in named if lowering.atoms[s].name in scope.unknown]
-        slopes = [lowering.partial(expr, {s: sympy.S.One}) for s in jets + unknown]
+        slopes = [lowering.slope(expr, s) for s in jets + unknown]
         partials = slopes[: len(jets)]
         known += lowering.laws_in(expr, *partials)
         inputs = jets + known
@@ -183,6 +185,7 @@ def _compile(text: str, scope: Scope, differencing: Differencing) -> Form:
             differentiated=tuple(_part(lowering, *found) for found in lowering.differentiated),
             conductivities=tuple(_part(lowering, *found) for found in lowering.conductivities),
             denominators=_tape(sorted(below, key=sympy.default_sort_key), inputs) if below else None,
+            stored=tuple(_part(lowering, *found) for found in lowering.stored),
         )
     except RecursionError:
         raise lowering.error("the nesting is too deep", "simplify or split it") from None

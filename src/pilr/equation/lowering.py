@@ -3,18 +3,19 @@
 import ast
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import sympy
 
 from pilr._checks import closest
-from pilr.equation import steps, syntax
+from pilr.equation import balance, steps, syntax
+from pilr.equation.differencing import Differencing, flux_points
 from pilr.equation.functions import FUNCTIONS, Expr, Group, Law, Positive, Sign
 from pilr.equation.notation import SOLE_AXIS
-from pilr.equation.scope import Atom, Scope, split_derivative
+from pilr.equation.scope import Atom, Point, Scope, split_derivative
 
-#: For each axis, the accuracy at which fluxes are differenced along it; 0 takes the chain rule.
+#: `Differencing.flux` for a part of a text. Within a difference along an axis, that axis takes the chain rule.
 FluxAccuracy: TypeAlias = tuple[int, ...]
 #: A power above this keeps its base whole. A square of each factor overflows no sooner than the fit's own squares.
 OPENED_POWER = 2
@@ -22,20 +23,6 @@ OPENED_POWER = 2
 #: zero. This is added to the base in its slopes, so that they are zero there too.
 ZERO_BASE = sympy.Float(1e-300)
 KNOWN = ("constant", "varying")
-
-
-class Differencing(NamedTuple):
-    """How a grid's own rows read a text. The default is the chain rule at points."""
-
-    flux: FluxAccuracy = ()
-    upwind: tuple[int, ...] = ()  # for each axis, the points in the one-sided difference of a flux; or 0
-    has_cells: bool = False  # whether jumps are averaged over cells
-    steady: int | None = None  # an axis along which the fields' derivatives are left out
-
-
-def flux_points(order: int, accuracy: int) -> int:
-    """Points in the difference of a flux. Above accuracy 2 one is spare, for rows near an edge."""
-    return order + 1 if accuracy == 2 else order + accuracy
 
 
 def _size(expr: Expr, seen: dict[Expr, int]) -> int:
@@ -53,6 +40,8 @@ class Lowering:
         #: By axis, expressions that may jump: those that the chain rule was applied to, and the factors of gradients.
         self.differentiated: dict[tuple[int, Expr], None] = {}
         self.conductivities: dict[tuple[int, Expr], None] = {}
+        #: Likewise those that are differenced between levels, whose jumps are instant doses.
+        self.stored: dict[tuple[int, Expr], None] = {}
         self.scope = scope
         self.atoms: dict[Expr, Atom] = {}
         self._symbols: dict[Atom, Expr] = {}
@@ -65,11 +54,24 @@ class Lowering:
         """The whole text."""
         differencing = self.differencing
         expr = self.lower(syntax.parse(self.text, self.scope.names), differencing.flux or self._plain)
+        if differencing.volumes:
+            expr = balance.in_flux_form(self, expr)
+        if differencing.walls is not None:
+            expr = balance.closed(self, expr, differencing.walls)
         if differencing.steady is not None:
             expr = expr.xreplace(
                 {s: 0 for s in self.symbols_in(expr, "field") if self.atoms[s].orders[differencing.steady]}
             )
         return steps.averaged(self, expr) if differencing.has_cells else expr
+
+    def condition(self, text: str) -> Expr:
+        """Another text, read at the same levels, with the chain rule along the other axes."""
+        flux = tuple(p * bool(self.differencing.levels_along(k)) for k, p in enumerate(self.differencing.flux))
+        return self.lower(syntax.parse(text, self.scope.names), flux)
+
+    def along(self, axis: int, order: int) -> tuple[int, ...]:
+        """The orders of a derivative along one axis."""
+        return tuple(order * (k == axis) for k in range(len(self._plain)))
 
     def error(self, problem: str, remedy: str) -> ValueError:
         return ValueError(f"{problem} in {syntax.quoted(self.text)}; {remedy}")
@@ -107,7 +109,7 @@ class Lowering:
                 f"the parameter {name!r} is a function of {others[0]!r}, which is neither a field nor an axis",
                 f"name its arguments after {', '.join(names)}",
             )
-        return self._law(name, (0,) * len(arguments), [self._name(argument) for argument in arguments])
+        return self._law(name, (0,) * len(arguments), [self._name(argument, self._plain) for argument in arguments])
 
     def degree(self, expr: Expr) -> float:
         """The degree of `expr` as a polynomial in the fields; infinite if it is none."""
@@ -126,7 +128,7 @@ class Lowering:
         if isinstance(node, ast.Constant):
             result = sympy.Float(float(str(node.value)))  # through text, a huge integer becomes inf
         elif isinstance(node, ast.Name):
-            result = self._name(node.id)
+            result = self._name(node.id, flux)
         elif isinstance(node, ast.UnaryOp):
             result = self.lower(node.operand, flux) * (-1 if isinstance(node.op, ast.USub) else 1)
         elif isinstance(node, ast.BinOp):
@@ -139,7 +141,7 @@ class Lowering:
             raise self.error(f"{syntax.quoted(ast.unparse(node))} is not finite and real", "check its numbers")
         return result
 
-    def _name(self, name: str) -> Expr:
+    def _name(self, name: str, flux: FluxAccuracy) -> Expr:
         if name in self._values:
             return sympy.Float(self._values[name])
         if arguments := dict(self.scope.laws).get(name):
@@ -149,7 +151,12 @@ class Lowering:
         split = split_derivative(name, self.scope.axes)
         if split is None or self.scope.kind(split[0]) not in ("field", "varying", "constant"):
             raise self.scope.unknown_name(name, self.text)
-        return self.differentiate(self._name(split[0]), split[1])
+        expr = self._name(split[0], flux)
+        orders = list(split[1])
+        for axis, order in enumerate(orders):
+            if self._is_stored(expr, axis, order, flux):
+                expr, orders[axis] = self._between_levels(expr, axis, order, flux), 0
+        return self.differentiate(expr, tuple(orders))
 
     def _binary(self, operator: ast.operator, a: Expr, b: Expr) -> Expr:
         if isinstance(operator, ast.Add | ast.Sub):
@@ -219,48 +226,89 @@ class Lowering:
             order = order + inner_order
         if order > syntax.MAX_ORDER:
             raise self.error(f"a derivative has order {order}", f"the limit is {syntax.MAX_ORDER}")
-        inner = self.lower(node, tuple(0 if k == axis else p for k, p in enumerate(flux)))
+        differencing = self.differencing
+        if order and axis == differencing.steady:
+            return sympy.S.Zero
+        within = differencing.volumes if axis in differencing.volumes else (axis,)
+        inner = self.lower(node, tuple(0 if k in within else p for k, p in enumerate(flux)))
+        if self._is_stored(inner, axis, order, flux):
+            return self._between_levels(inner, axis, order, flux)
         degree = self.degree(inner)
-        plain = degree == 0 or (degree == 1 and not self.symbols_in(inner, "axis", "varying"))
-        if (plain and not (self.differencing.has_cells and inner.has(Sign))) or not flux[axis] or not order:
-            return self.differentiate(inner, tuple(order * (k == axis) for k in range(len(flux))))
+        is_linear = degree == 1 and not self.symbols_in(inner, "axis", "varying")
+        is_plain = degree == 0 or (inner.is_Symbol if axis in differencing.volumes else is_linear)
+        is_differenced = flux[axis] and order and not differencing.levels_along(axis)
+        if not is_differenced or (is_plain and not (differencing.has_cells and inner.has(Sign))):
+            return self.differentiate(inner, self.along(axis, order))
+        if axis in differencing.volumes:
+            if is_linear and order > 1:
+                inner, order = self.differentiate(inner, self.along(axis, order - 1)), 1
+            return self._bounded(balance.divergence(self, inner, axis, order))
         carried = sympy.S.Zero
-        if order == 1 and self.differencing.upwind and (points := self.differencing.upwind[axis]):
-            carried, inner = inner.as_independent(*self._gradients(inner, axis), as_Add=True)
-            carried = self._difference(carried, [(axis, order, -1 - point) for point in range(points)])
-        if order == 1 and self.differencing.has_cells:
-            inner = self._conducted(inner, axis)
+        if order == 1:
+            carried, inner = self.carried(inner, axis)
+            carried = self._difference(carried, [(axis, 1, -1 - point) for point in range(differencing.upwind[axis])])
+            inner = self.conducted(inner, axis)
         sites = [(axis, order, point) for point in range(flux_points(order, flux[axis]))]
         return self._bounded(carried + self._difference(inner, sites))
+
+    def _is_stored(self, expr: Expr, axis: int, order: int, flux: FluxAccuracy) -> bool:
+        """Whether its derivative is a difference between levels, which the chain rule would not add up to."""
+        is_stepped = flux[axis] and 0 < order <= self.differencing.levels_along(axis)
+        if not is_stepped or axis == self.differencing.steady or self._gradients(expr, axis):
+            return False
+        degree = self.degree(expr)
+        varies = self.symbols_in(expr, "varying", *["axis"] * bool(degree))
+        return degree > 1 or bool(varies) or expr.has(Sign)
+
+    def _between_levels(self, expr: Expr, axis: int, order: int, flux: FluxAccuracy) -> Expr:
+        self.stored[axis, expr] = None
+        return self._bounded(self._difference(expr, [(axis, order, point) for point in range(flux[axis])]))
+
+    def carried(self, flux: Expr, axis: int) -> tuple[Expr, Expr]:
+        """The part of a flux that is read upwind, and the rest."""
+        if not self.differencing.upwind[axis]:
+            return sympy.S.Zero, flux
+        return flux.as_independent(*self._gradients(flux, axis), as_Add=True)
 
     def _gradients(self, expr: Expr, axis: int) -> list[Expr]:
         return [s for s in self.symbols_in(expr, "field") if self.atoms[s].orders[axis]]
 
-    def _conducted(self, flux: Expr, axis: int) -> Expr:
+    def conducted(self, flux: Expr, axis: int) -> Expr:
         """The flux, with the factor of each gradient as its harmonic mean over the cell."""
+        if not self.differencing.has_cells:
+            return flux
         total = sympy.S.Zero
         gradients = self._gradients(flux, axis)
         for gradient in gradients:
-            factor = self.partial(flux, {gradient: sympy.S.One})
+            factor = self.slope(flux, gradient)
             if factor.has(*gradients):
                 return flux
             self.conductivities[axis, factor] = None
             powers = {}
             for s in self.symbols_in(factor, "varying"):
                 if self.atoms[s].name not in self.scope.unknown and not any(self.atoms[s].orders):
-                    power = s * self.partial(factor, {s: sympy.S.One}) / factor
+                    power = s * self.slope(factor, s) / factor
                     powers[s] = self.symbol(self.atoms[s]._replace(power=float(power) if power.is_Number else 1.0))
             total += steps.in_series(self, factor.xreplace(powers), self.scope.axes[axis]) * gradient
         return total + flux.xreplace(dict.fromkeys(gradients, sympy.S.Zero))
 
-    def _difference(self, flux: Expr, sites: list[tuple[int, int, int]]) -> Expr:
+    def moved(self, expr: Expr, *points: Point) -> Expr:
+        """The expression, read at these points of differences."""
+
+        def there(atom: Atom) -> Expr:
+            return self.symbol(atom._replace(site=tuple(sorted((*atom.site, *points), key=lambda point: point[0]))))
+
+        return expr.xreplace({s: there(self.atoms[s]) for s in self.symbols_in(expr, "field", "axis", "varying")})
+
+    def weight(self, *points: Point) -> Expr:
+        """That of the first point in its difference, which is taken at the others."""
+        return self.symbol(Atom("weight", "", self._plain, points))
+
+    def _difference(self, flux: Expr, sites: list[Point]) -> Expr:
         terms = []
         for here in sites:
-            moved = {
-                s: self.symbol(self.atoms[s]._replace(site=tuple(sorted((*self.atoms[s].site, here)))))
-                for s in self.symbols_in(flux, "field", "axis", "varying")
-            }
-            terms.append(self.symbol(Atom("weight", "", self._plain, (here,))) * flux.xreplace(moved))
+            moved = self.moved(flux, here)
+            terms.append(self.weight(here) * moved)
         return sympy.Add(*terms)
 
     def _bounded(self, expr: Expr) -> Expr:
@@ -270,6 +318,10 @@ class Lowering:
                 "name an inner expression as a second field",
             )
         return expr
+
+    def slope(self, expr: Expr, symbol: Expr) -> Expr:
+        """The derivative in one symbol."""
+        return self.partial(expr, {symbol: sympy.S.One})
 
     def partial(self, expr: Expr, rates: dict[Expr, Expr]) -> Expr:
         """The derivative of `expr` when each symbol in `rates` changes at that rate."""

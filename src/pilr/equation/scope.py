@@ -9,9 +9,11 @@ from pilr.equation import syntax
 from pilr.equation.statement import Equation, Unknown, UnknownField
 
 Kind: TypeAlias = Literal["field", "axis", "constant", "varying", "weight", "law"]
-#: Where a flux is read: for each differenced axis (axis, order of the difference, which of its points). The
-#: points of a one-sided difference are numbered -1, -2, ...
-Site: TypeAlias = tuple[tuple[int, int, int], ...]
+#: A point of a difference: the axis, the order of the difference, and which of its points. Those of a one-sided
+#: difference are numbered -1, -2, ...
+Point: TypeAlias = tuple[int, int, int]
+#: Where a flux is read, in the order of the axes. A node from which a face takes its flux comes before that face.
+Site: TypeAlias = tuple[Point, ...]
 
 
 class Atom(NamedTuple):
@@ -25,6 +27,22 @@ class Atom(NamedTuple):
     side: int = 0  # of a coordinate: -1 and 1 are the edges of the cell
     power: float = 0.0  # with which a parameter enters the factor of a gradient in a flux
     arguments: tuple[Any, ...] = ()  # of a law: the atoms of its fields and coordinates
+
+    def outer(self, axis: int) -> int:
+        """The order of the difference that it stands in, along an axis."""
+        return sum(order for k, order, _ in self.site if k == axis)
+
+    def order(self, axis: int) -> int:
+        """That of its derivative, with the difference that it stands in."""
+        return self.orders[axis] + self.outer(axis)
+
+    @property
+    def total_orders(self) -> tuple[int, ...]:
+        return tuple(map(self.order, range(len(self.orders))))
+
+    def without_site(self, point: int) -> "Atom":
+        """No longer read at the points of this number."""
+        return self._replace(site=tuple(one for one in self.site if one[2] != point))
 
 
 class Scope(NamedTuple):

@@ -46,7 +46,7 @@ def _term_changes(system: System, w: Array) -> Array:
         factors = list(term.factors(w))
         groups = defaultdict(list)
         for j, jet in enumerate(term.form.jets):
-            groups[jet.name, jet.orders].append(j)
+            groups[jet.name, jet.total_orders].append(j)
         parts = [term.rows.assemble([f * (j in kept) for j, f in enumerate(factors)]) @ w for kept in groups.values()]
         for part in [np.ones(len(parts[0])), *parts]:
             rows = [term.weigh(part) if i == k else np.zeros(other.size) for i, other in enumerate(system.terms)]

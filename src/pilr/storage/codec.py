@@ -45,13 +45,13 @@ def _axis(start: float, stop: float, steps: int, nodes: Array | None, origin: An
     return axis
 
 
-def _series(along: str | None, index: Any, values: Array, flaw: str | None) -> Series:
+def _series(along: str | None, index: Any, values: Array, flaw: str | None, **kind: bool) -> Series:
     values = _checks.real_array(values, "a Series", allow_nan=True)
     if index is not None:
         knots = _checks.real_array(index.microseconds if isinstance(index, Dates) else index, "the index of a Series")
         if knots.shape != (len(values),):
             raise ValueError(f"a Series of shape {values.shape} has an index of shape {knots.shape}")
-    return Series(along, index, values, flaw)
+    return Series(along, index, values, flaw, **kind)
 
 
 def _per_run(labels: list[Any] | None, values: Any) -> PerRun:
@@ -114,7 +114,7 @@ _TYPES = {
     ),
     "UnknownField": _Type(UnknownField, UnknownField, "basis start bounds"),
     "Expansion": _Type(Expansion, Expansion, "basis coefficients"),
-    "Series": _Type(Series, _series, "along index values flaw"),
+    "Series": _Type(Series, _series, "along index values flaw is_elapsed is_timed"),
     "Dates": _Type(Dates, Dates, "microseconds is_zoned"),
     "date": _Type(datetime, lambda text: date(text, "a stored date"), "text", {"text": datetime.isoformat}),
     "csr_array": _Type(sp.csr_array, _csr, "data indices indptr shape"),

@@ -20,15 +20,10 @@ MOST_GROWTH = 1e3
 def _free_rows(forward: Forward) -> Iterator[Matrix]:
     assert forward.time is not None
     grid = forward.grid
-    stated = {
-        (jet.name, jet.orders[forward.time])
-        for term, condition in zip(forward.terms, forward.conditions)
-        for jet in (term.form.jets if grid.axes[forward.time] in condition.where else ())
-    }
     unstepped = ~forward.stepped_nodes()
     for index, field in enumerate(forward.fields):
         yield from (
-            initial_rows(forward, field, k)[0] for k in range(forward.orders[field]) if (field, k) not in stated
+            initial_rows(forward, field, k)[0] for k in range(forward.orders[field]) if (field, k) not in forward.given
         )
         ends = index * grid.size + np.flatnonzero(grid.flatten(unstepped & ~forward.held_nodes(field)))
         yield sp.csr_array((np.ones(len(ends)), ends, np.arange(len(ends) + 1)), (len(ends), forward.system.width))

@@ -59,12 +59,7 @@ def _by_derivative(forward: Forward, initial: Any) -> dict[tuple[str, int], tupl
     for key in initial:
         _checks.choice(key, "a key of `initial`", keys)
     needed = [key for key, (field, _) in keys.items() if forward.orders[field]]
-    stated = {
-        (jet.name, jet.orders[forward.time])
-        for term, condition in zip(forward.terms, forward.conditions)
-        for jet in (term.form.jets if name in condition.where else ())
-    }
-    if missing := [key for key in needed if key not in initial and keys[key] not in stated]:
+    if missing := [key for key in needed if key not in initial and keys[key] not in forward.given]:
         raise ValueError(
             f"the initial value of {missing[0]!r} is missing; pass a dict with the keys {', '.join(needed)}"
         )

@@ -66,8 +66,10 @@ def _split(system: System, time: int) -> tuple[list[Condition], list[Key]]:
     axis = system.basis.axes[time]
     free = initial_keys(system)
     kept = []
-    for condition, term in zip(system.statement.conditions, system.terms[system.equations :]):
-        keys = [key for jet in term.form.jets if (key := (jet.name, jet.orders[time])) in free]
+    for condition in system.statement.conditions:
+        keys = [
+            key for jet in system.form_at_points(condition.text).jets if (key := (jet.name, jet.orders[time])) in free
+        ]
         is_initial = axis in condition.where and end_of(system.basis, axis, condition.where[axis]) == 0
         if is_initial and keys:
             free.remove(max(keys, key=lambda key: key[1]))
@@ -94,7 +96,7 @@ def with_gauges_pinned(system: System, time: int) -> System:
             firsts = (x == x.flat[0] for axis, x in enumerate(rows.positions) if axis != time)
             spare[k] = np.broadcast_to(functools.reduce(np.logical_and, firsts), rows.shape)
     terms = corners.trimmed(pinned.terms, spare, statement.equation.params)
-    return System(pinned.statement, pinned.layout, system.fields, terms, pinned.has_trimmed_corners)
+    return pinned.with_terms(terms)
 
 
 class Trajectories:

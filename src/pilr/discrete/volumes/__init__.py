@@ -1,0 +1,1 @@
+"""Finite volumes around a grid's nodes, by which an equation conserves what passes its walls."""

@@ -1,0 +1,54 @@
+"""How a grid's own rows read the derivatives in a text."""
+
+from typing import NamedTuple
+
+#: The number of the point that is on the wall of a cell. No one-sided difference reaches it.
+WALL = -100
+
+
+class Pivot(NamedTuple):
+    """A condition, and the derivative of a field across the wall that it gives."""
+
+    text: str
+    field: str
+    order: int
+
+
+class Wall(NamedTuple):
+    """The sides of a cell along the `closed` axes, whose flux the first of the `pivots` gives. The others give the
+    gradients of other fields in that flux.
+
+    The wall's normal has components along the axes `normal`. With several, it is a staircase that stands for a slope.
+    """
+
+    closed: tuple[int, ...]
+    normal: tuple[int, ...]
+    pivots: tuple[Pivot, ...]
+
+
+class Differencing(NamedTuple):
+    """The default is the chain rule at points."""
+
+    #: For each axis, the accuracy at which fluxes are differenced, or along a `stepped` one the number of levels in a
+    #: difference; 0 takes the chain rule.
+    flux: tuple[int, ...] = ()
+    upwind: tuple[int, ...] = ()  # for each axis, the points in the one-sided difference of a flux; or 0
+    has_cells: bool = False  # whether jumps are averaged over cells
+    steady: int | None = None  # an axis along which derivatives are left out
+    stepped: tuple[int, ...] = ()  # for each axis, the highest order of a difference between levels; or 0
+    volumes: tuple[int, ...] = ()  # the axes along which every derivative is a difference of fluxes through faces
+    walls: tuple[Wall, ...] | None = None  # of a cell on the boundary
+
+    def levels_along(self, axis: int) -> int:
+        return self.stepped[axis] if self.stepped else 0
+
+
+def flux_points(order: int, accuracy: int) -> int:
+    """Points in the difference of a flux. Above accuracy 2 one is spare, for rows near an edge."""
+    return order + 1 if accuracy == 2 else order + accuracy
+
+
+def face_points(order: int, accuracy: int) -> int:
+    """The nodes from which a face takes a derivative: as many on each side. A spare one near a wall would give the
+    operator complex eigenvalues, which make waves grow."""
+    return order + accuracy - order % 2
