@@ -66,7 +66,7 @@ void bind_lu(py::module_& m) {
                     "the matrix must be square, with under 2^31 entries");
             const Places at = places_of(places, a.cols);
             auto tree = released(threads, [&](Team& team) { return FrontalLU::tree_of(a, at.data, at.axes, team); });
-            admit(2 * tree->entries);
+            ask(admit, 2 * tree->entries);
             return released(threads, [&](Team& team) { return std::make_unique<FrontalLU>(tree, a, team); });
         }))
         .def_readonly("singular", &FrontalLU::singular)

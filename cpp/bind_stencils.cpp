@@ -60,7 +60,7 @@ py::tuple stencils(const py::tuple& grid, const std::vector<std::tuple<int, int,
         rules.push_back({order, least, std::max(least, width), lean, symmetric, average});
     }
     const Index count = positions.shape(0), width = stencil_width(lattice, rules.data(), at, count);
-    admit(16.0 * double(count) * double(width));
+    ask(admit, 16.0 * double(count) * double(width));
     Array<Index> columns({count, width});
     Array<double> values({count, width});
     Array<signed char> status(count);
@@ -139,7 +139,7 @@ py::tuple assembled(const py::tuple& table, const py::tuple& given, Index rows, 
     const Stencil stencil = stencil_of(table);
     require(rows == 0 || (rows > 0 && stencil.length() > 0), "bad rows");
     const Index entries = entries_before(stencil, rows);
-    admit(12.0 * double(entries) + 4.0 * double(rows));
+    ask(admit, 12.0 * double(entries) + 4.0 * double(rows));
     return std::max(entries, width) <= INT_MAX
                ? assembled_with<int>(stencil, packed_of(given), rows, entries, threads)
                : assembled_with<Index>(stencil, packed_of(given), rows, entries, threads);

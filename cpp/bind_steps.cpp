@@ -63,7 +63,7 @@ void bind_stepper(py::module_& m) {
             require(table.ndim() == 2 && table.shape(1) * sizeof(Index) == sizeof(Column), "wrong shape of columns");
             const auto* first = reinterpret_cast<const Column*>(table.data());
             std::vector<Column> columns(first, first + table.shape(0));
-            py::gil_scoped_release unlocked;
+            const Unlocked unlocked;
             return std::make_unique<Stepper>(std::move(terms), std::move(columns), parameters, is_linear);
         }))
         .def_property_readonly("is_square", [](const Stepper& stepper) { return !stepper.stages.empty(); })

@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <climits>
 #include <optional>
@@ -54,15 +55,61 @@ inline Tape tape_of(const py::handle& tape) {
             copied<Index>(tape, "outputs")};
 }
 
+// While Python exits, it ends a daemon thread that asks for the GIL by unwinding its stack. C++ would abort on that, or
+// free Python's objects without the GIL. So such a thread waits until the process is gone, as Python 3.14 has it do.
+template <class Call>
+void or_wait_for_exit(Call call) {
+    struct Waiting {
+        bool is_ended = true;
+        ~Waiting() {
+            while (is_ended) pause();
+        }
+    } waiting;
+    try {
+        call();
+    } catch (const std::exception&) {
+        waiting.is_ended = false;
+        throw;
+    }
+    waiting.is_ended = false;
+}
+
+inline void take_gil(PyThreadState* thread) {
+    or_wait_for_exit([&] { PyEval_RestoreThread(thread); });
+}
+
+// Tells a Python function a size, which it may refuse by raising.
+inline void ask(const py::function& admit, double size) {
+    or_wait_for_exit([&] { admit(size); });
+}
+
+// Gives up the GIL while it lives.
+class Unlocked {
+public:
+    Unlocked() : thread_(PyEval_SaveThread()) {}
+    ~Unlocked() { take_gil(thread_); }
+    Unlocked(const Unlocked&) = delete;
+    Unlocked& operator=(const Unlocked&) = delete;
+
+    // From the thread that made it.
+    void check_signals() const {
+        take_gil(thread_);
+        std::optional<py::error_already_set> error;
+        if (PyErr_CheckSignals()) error.emplace();
+        PyEval_SaveThread();
+        if (error) throw *error;
+    }
+
+private:
+    PyThreadState* thread_;
+};
+
 // Runs work(team) without the GIL, and lets Ctrl-C stop it.
 template <class Work>
 auto released(int threads, Work work) {
     if (threads > 1) find_blas_limiters();
-    Team team(std::max(threads, 1), [] {
-        py::gil_scoped_acquire gil;
-        if (PyErr_CheckSignals()) throw py::error_already_set();
-    });
-    py::gil_scoped_release unlocked;
+    const Unlocked unlocked;
+    Team team(std::max(threads, 1), [&] { unlocked.check_signals(); });
     return work(team);
 }
 

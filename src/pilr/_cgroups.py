@@ -13,8 +13,12 @@ from pathlib import Path, PurePosixPath
 PROCESS = Path("/proc/self")
 #: Version 1 writes "no limit" as the last page below 2^63 bytes.
 UNLIMITED = 2**62
-#: For versions 2 and 1: the files of the limit and of the use, and the prefix of the counts that include descendants.
-_MEMORY = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+#: For versions 2 and 1: the files of the limits, that of the use, and the counts of what the kernel can drop. Past
+#: memory.high a process is throttled almost to a halt.
+_MEMORY = (
+    (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+    (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
 
 
 def _text(path: Path) -> str:
@@ -65,18 +69,18 @@ def cpu_quota() -> float:
 def memory_left(resident: int) -> float:
     """Bytes until the first limit is reached; infinite without one.
 
-    All the processes of a group count against it, but not cached files, which the kernel drops before it kills. Where
-    a group's use is not shown, the `resident` bytes of this process stand for it.
+    All the processes of a group count against it, but not cached files and their entries, which the kernel drops before
+    it kills. Where a group's use is not shown, the `resident` bytes of this process stand for it.
     """
     least = math.inf
     for group in _groups("memory"):
         counts = {name: int(n) for name, n in re.findall(r"^(\w+) (\d+)$", _text(group / "memory.stat"), re.M)}
-        for limit_file, use_file, prefix in _MEMORY:
-            if not (limits := _numbers(group / limit_file)):
+        for limit_files, use_file, droppable in _MEMORY:
+            if not (limits := _numbers(*(group / name for name in limit_files))):
                 continue
             # Version 1 also tells the limit of ancestors that are not mounted.
-            limit = min(limits[0], counts.get("hierarchical_memory_limit", UNLIMITED))
-            cached = sum(counts.get(f"{prefix}{state}_file", 0) for state in ("active", "inactive"))
+            limit = min(*limits, counts.get("hierarchical_memory_limit", UNLIMITED))
+            cached = sum(counts.get(name, 0) for name in droppable)
             used = [max(use - cached, 0) for use in _numbers(group / use_file)] or [resident]
             if limit < UNLIMITED:
                 least = min(least, limit - used[0])

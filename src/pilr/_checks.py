@@ -15,7 +15,7 @@ from pilr._types import Array, Seed
 
 def real_array(value: Any, name: str, allow_nan: bool = False) -> Array:
     """`value` as a finite float64 array; not a copy if it is one already."""
-    if hasattr(value, "toarray"):
+    if hasattr(type(value), "toarray"):
         raise ValueError(f"{name} is a sparse matrix; convert it with {name}.toarray()")
     if type(value) is not np.ndarray and np.ma.isMaskedArray(value):
         value = np.ma.filled(value.astype(float), np.nan)

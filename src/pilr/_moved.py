@@ -12,17 +12,17 @@ MOVED = {
     "regression.newton": {"Point": "inference.objective.Estimate"},
     "regression.observations": {
         "Data": "inference.measurements.Readings",
-        "Frame": "storage.pickles.Attributes",
-        "Observations": "storage.pickles.Attributes",
-        "Observed": "storage.pickles.Observed",
+        "Frame": "storage.stand_ins.Attributes",
+        "Observations": "storage.stand_ins.Attributes",
+        "Observed": "storage.stand_ins.Observed",
     },
-    "regression.posterior": {"Band": "inference.posterior.Band", "Posterior": "storage.pickles.Posterior"},
-    "variety.block": {"Block": "storage.pickles.Block"},
-    "variety.gridrows": {"GridRows": "storage.pickles.GridRows"},
+    "regression.posterior": {"Band": "inference.posterior.Band", "Posterior": "storage.stand_ins.Posterior"},
+    "variety.block": {"Block": "storage.stand_ins.Block"},
+    "variety.gridrows": {"GridRows": "storage.stand_ins.GridRows"},
     "variety.known": {"Expansion": "discrete.known.Expansion"},
     "variety.placement": {"Scattered": "discrete.placement.Scattered"},
     "variety.rows": {"DenseRows": "discrete.rows.DenseRows", "SparseRows": "discrete.rows.SparseRows"},
-    "variety.system": {"System": "storage.pickles.System", "Unknowns": "discrete.unknowns.Unknowns"},
+    "variety.system": {"System": "storage.stand_ins.System", "Unknowns": "discrete.unknowns.Unknowns"},
 }
 
 

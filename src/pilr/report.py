@@ -85,6 +85,17 @@ class Report:
 
 _report: ContextVar[Report | None] = ContextVar("report", default=None)
 _stage: ContextVar[Stage | None] = ContextVar("stage", default=None)
+_collected: ContextVar[list[tuple[str, type[Warning]]] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collecting() -> Iterator[list[tuple[str, type[Warning]]]]:
+    """The messages and the categories of the warnings that pilr would give inside, in this thread alone."""
+    token = _collected.set(found := list[tuple[str, type[Warning]]]())
+    try:
+        yield found
+    finally:
+        _collected.reset(token)
 
 
 @contextmanager
@@ -141,6 +152,9 @@ def note(sentence: str) -> None:
 
 def warn(message: str, category: type[Warning]) -> None:
     """A warning that names the user's line, with a copy for the report, which the user's filters do not silence."""
+    if (collected := _collected.get()) is not None:
+        collected.append((message, category))
+        return
     if (line := f"{category.__name__}: {message}") not in (given := current().warnings):
         given.append(line)
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -1,5 +1,6 @@
 """Trials: the pairs (psi_k, mu_k) against which the residual is measured."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from pilr import _checks
+from pilr import _checks, _tables
 from pilr._types import Array, Matrix
 from pilr.bases.base import Basis, factors_of, kron
 from pilr.bases.points import Points, as_matrix, gauss, tensor
@@ -19,16 +20,21 @@ class Collocation:
     """Dirac measures: the equation holds at each row of `points`, shape (K, axes)."""
 
     def __init__(self, points: Any) -> None:
-        named = isinstance(points, Mapping) or hasattr(points, "columns")
-        if not named and dates.has_dates(points):  # they become numbers once the axes are known
-            self.points = np.array(points)
+        if (table := _tables.table_of(points)) is not None:
+            self.points: Any = {name: copy.deepcopy(table.column(name, "points")) for name in table.names}
+        elif dates.has_dates(points):  # they become numbers once the axes are known
+            self.points = copy.deepcopy(points)
         else:
-            self.points = points.copy() if named else np.array(_checks.real_array(points, "points"), order="F")
-        if not len(self.points):
+            self.points = np.array(_checks.real_array(points, "points"), order="F")
+        if not self._count:
             raise ValueError("Collocation got no points; pass an array of shape (K, axes)")
 
+    @property
+    def _count(self) -> int:
+        return max(map(np.size, self.points.values())) if isinstance(self.points, dict) else len(self.points)
+
     def __repr__(self) -> str:
-        return f"Collocation({len(self.points)} points)"
+        return f"Collocation({self._count} points)"
 
 
 class Quadrature:

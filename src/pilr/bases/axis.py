@@ -1,7 +1,6 @@
 """One axis of a grid, and the stencil rules that its scheme implies."""
 
 import copy
-import functools
 import math
 from datetime import datetime
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pilr import _checks
+from pilr._cached import cached_property
 from pilr._kernels.windows import Rule
 from pilr._types import EPS, Array
 from pilr.equation import dates
@@ -105,7 +105,7 @@ class Axis:
             axis.spacing = 0.0
         return axis
 
-    @functools.cached_property
+    @cached_property
     def ends(self) -> Array:
         """The ends of the steps: the nodes, and `stop` even if the axis is periodic."""
         return np.linspace(self.start, self.stop, self.steps + 1)

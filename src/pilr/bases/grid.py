@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from pilr import _checks, _native
+from pilr._cached import cached_property
 from pilr._kernels import windows
 from pilr._kernels.windows import Lattice, Rule
 from pilr._threads import get_threads
@@ -122,7 +123,7 @@ class Grid(Basis):
         """The coordinates of the kept nodes, shape (d, axes)."""
         return np.column_stack([self.flatten(x) for x in self.mesh().values()])
 
-    @functools.cached_property
+    @cached_property
     def lattice(self) -> Lattice:
         return lattice_of(list(self.axis.values()), self.mask)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pilr import _checks, _native
+from pilr import _checks, _native, _tables
 from pilr._types import Array, Matrix
 from pilr.equation import dates
 from pilr.linalg.matrices import assembled
@@ -73,16 +73,9 @@ def chebyshev_points(bounds: tuple[float, float], size: int) -> Array:
     return low + (high - low) * np.sin(np.pi * (np.arange(size) + 0.5) / (2 * size)) ** 2
 
 
-def labels_of(table: Any) -> dict[str, Any]:
-    """The labels of a dict's or a DataFrame's columns, by their names without stray blanks. Others have none."""
-    is_dict = isinstance(table, Mapping) and not hasattr(table, "toarray")  # a sparse DOK array is a dict too
-    labels = table if is_dict else getattr(table, "columns", ())
-    return {label.strip("\ufeff \t"): label for label in labels if isinstance(label, str)}
-
-
 def _in_order(X: Any, axes: tuple[str, ...], name: str, origins: Mapping[str, datetime | None]) -> Any:
     """X, whose columns are the axes in order, with its dates as seconds. A wrong shape is left to the caller."""
-    if len(axes) == 1 and getattr(X, "ndim", None) == 1:  # as it is, since a zoned column is slow as an array
+    if len(axes) == 1 and _tables.in_utc(X) is not None:  # an array would drop its time zone
         return dates.coordinates(X, name, axes[0], origins.get(axes[0]))
     try:
         array = np.asanyarray(X)
@@ -101,16 +94,18 @@ def _in_order(X: Any, axes: tuple[str, ...], name: str, origins: Mapping[str, da
 def read_points(
     X: Any, axes: tuple[str, ...], name: str = "X", origins: Mapping[str, datetime | None] | None = None
 ) -> dict[str, Array]:
-    """The columns of X by axis. A DataFrame or a dict is matched by name. Dates count from their axis's origin."""
+    """The columns of X by axis. A table is matched by name. Dates count from their axis's origin."""
     origins = origins or {}
     order = f"({', '.join(axes)})"
-    if found := labels_of(X):
-        if missing := [axis for axis in axes if axis not in found]:
+    if (table := _tables.table_of(X)) is not None:
+        if missing := [axis for axis in axes if axis not in table.names]:
             raise ValueError(
-                f"{name} has no column {missing[0]!r}, only {', '.join(map(repr, found))}; name its columns "
+                f"{name} has no column {missing[0]!r}, only {', '.join(map(repr, table.names))}; name its columns "
                 f"after the axes {order}, or pass an array in that order"
             )
-        columns = [dates.coordinates(X[found[axis]], f"{name}[{axis!r}]", axis, origins.get(axis)) for axis in axes]
+        columns = [
+            dates.coordinates(table.column(axis, name), f"{name}[{axis!r}]", axis, origins.get(axis)) for axis in axes
+        ]
         if any(column.ndim > 1 for column in columns) or len({column.size for column in columns} - {1}) > 1:
             raise ValueError(f"the columns of {name} have the shapes {[c.shape for c in columns]}; make them equal")
         return dict(zip(axes, np.broadcast_arrays(*map(np.atleast_1d, columns))))

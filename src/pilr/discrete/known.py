@@ -44,6 +44,11 @@ class Expansion:
         design, shape = self.design(*args, **kwargs)
         return (design @ self.coefficients).reshape(shape)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pilr.storage import pickles
+
+        return pickles.value, (pickles.packed(self),)
+
     def __repr__(self) -> str:
         return f"Expansion({self.basis!r})"
 

@@ -2,15 +2,17 @@
 
 import inspect
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 
+from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Basis, Grid
 from pilr.discrete.layout import AT_END
-from pilr.discrete.rules import Rules
+from pilr.discrete.rules import TODAY, Rules
 from pilr.equation.dates import Dates, shown
-from pilr.equation.series import Series
+from pilr.equation.series import Series, series_of
 
 #: A point this share of a step from a knot is on it, which allows for rounding in a log of millions of rows.
 AT_KNOT = 1e-6
@@ -145,6 +147,14 @@ def _was_an_array(name: str, series: Series, basis: Basis, axis: str) -> bool:
     if origin is None and not isinstance(series.index, np.ndarray):
         return True
     return not _covers(series.coordinates(name, axis, origin), basis, axis)
+
+
+def as_values(value: Any, name: str, basis: Basis) -> Any:
+    """Initial values as they were given; but a Series follows its index, as a parameter does."""
+    if not hasattr(type(value), "rename_axis"):
+        return value
+    series = series_of(value, _checks.real_array(value, name, allow_nan=True), name)
+    return value if series is None or series.along not in basis.domain else on_axes(name, series, basis, True, TODAY)
 
 
 def on_axes(name: str, series: Series, basis: Basis, is_used: bool, rules: Rules) -> Logged | Array:

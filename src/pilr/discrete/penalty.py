@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases import Grid
 from pilr.discrete.levels import recurrence_of
@@ -72,14 +73,14 @@ class SystemPenalty(Penalty):
     def without_norm(self) -> "SystemPenalty":
         return self.with_order(0)
 
-    @functools.cached_property
+    @cached_property
     def constraints(self) -> Matrix:
         if "constraints" not in self.shared:
             matrix = self._weighted(self.system.matrix(self.w))
             self.shared["constraints"] = csr(matrix) if self.is_sparse else matrix
         return self.shared["constraints"]
 
-    @functools.cached_property
+    @cached_property
     def root(self) -> Matrix | None:
         return self.system.smoothness_root(self.order)
 
@@ -149,7 +150,7 @@ class SystemPenalty(Penalty):
     def magnitude(self) -> Array | None:
         return None if self.is_sparse else self._weighted(self.system.magnitude(self.w), absolute=True)
 
-    @functools.cached_property
+    @cached_property
     def recurrence(self) -> Recurrence | None:
         found = functools.partial(recurrence_of, self.system, self.order, self.weights, self.scales)
         return remembered(self.shared, ("recurrence", self.order), found)

@@ -1,7 +1,6 @@
 """All the rows of a variety together."""
 
 import copy
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from pilr._cached import cached_property
 from pilr._types import TINY, Array, Matrix
 from pilr.bases import Basis, Grid
 from pilr.bases.base import stack
@@ -67,12 +67,12 @@ class System:
     def size(self) -> int:
         return sum(term.size for term in self.terms) if self.kept is None else len(self.kept)
 
-    @functools.cached_property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         """Those of the fields."""
         return scope_of(self.statement.equation, self.basis.axes).fields
 
-    @functools.cached_property
+    @cached_property
     def conditions(self) -> Sequence[Condition]:
         """That of each term after the equations. One that closes walls may have several, each `on` its own nodes."""
         return self.statement.conditions
@@ -82,7 +82,7 @@ class System:
         equation = self.statement.equation
         return compile_form(text, scope_of(equation, self.basis.axes), equation.params)
 
-    @functools.cached_property
+    @cached_property
     def theta(self) -> Array:
         """The values that the unknowns have in the terms."""
         return self.unknowns.start
@@ -179,7 +179,7 @@ class System:
         sizes = terms @ np.repeat(np.abs(w).reshape(self.fields, -1).max(axis=1), self.basis.size)
         return float(np.max(residual / np.maximum(sizes, TINY)))
 
-    @functools.cached_property
+    @cached_property
     def weight_root(self) -> Matrix | None:
         """R with R'R = T; None for the identity."""
         if all(term.quadrature is None for term in self.terms) or not self.size:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pilr import _checks
+from pilr._cached import cached_property
 from pilr._kernels.tape import broadcast
 from pilr._types import Array, Matrix
 from pilr.discrete.known import Expansion, known_value, table_at
@@ -80,11 +81,11 @@ class FormTerm(Term):
         self.has_unknowns = bool(form.unknown)
         self._tables: dict[int, tuple[Matrix, tuple[int, ...]]] = {}  # copies share it
 
-    @functools.cached_property
+    @cached_property
     def rows(self) -> Rows:
         return self.placement.rows()
 
-    @functools.cached_property
+    @cached_property
     def bound(self) -> Any:
         return LawInputs(self.form, self.rows, self.known, self.laws) if self.laws else self.rows.bind(self.known)
 

@@ -1,12 +1,12 @@
 """The unknown parameters of a problem, as one vector."""
 
 import copy
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from pilr._cached import cached_property
 from pilr._types import Array
 from pilr.discrete.known import Expansion
 from pilr.equation import Unknown, UnknownField
@@ -33,13 +33,13 @@ class Unknowns:
             np.reshape([s.bounds for s in self.specs.values()], (-1, 2)), [len(s) for s in starts[1:]], 0
         ).T
 
-    @functools.cached_property
+    @cached_property
     def is_number(self) -> Array:
         """For each entry of theta, whether it is an Unknown, and no coefficient of a field."""
         sizes = [part.stop - part.start for part in self.slices.values()]
         return np.repeat(np.array([isinstance(spec, Unknown) for spec in self.specs.values()], bool), sizes)
 
-    @functools.cached_property
+    @cached_property
     def precisions(self) -> Array:
         """For each entry of theta, the reciprocal of its prior's standard deviation, or 0."""
         sizes = [part.stop - part.start for part in self.slices.values()]

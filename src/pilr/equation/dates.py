@@ -1,4 +1,4 @@
-"""Dates, from pandas, NumPy, the standard library or ISO text, as seconds from an origin.
+"""Dates, from a table, NumPy, the standard library or ISO text, as seconds from an origin.
 
 They are read to the microsecond. pandas is known only by the attributes of its objects, so it stays optional.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pilr import _checks
+from pilr import _checks, _tables
 from pilr._types import Array
 
 #: Text is a date only with its hyphens, since "20240301" is also a number.
@@ -26,6 +26,8 @@ def date_of(value: Any) -> dt.datetime | None:
 
     A time zone becomes its fixed offset from UTC, so that adding seconds is right across a change of the clocks.
     """
+    if hasattr(value, "as_py"):  # a scalar of Arrow
+        value = value.as_py()
     if isinstance(value, np.datetime64):
         value = value.astype("M8[us]").item()
     elif isinstance(value, str) and _ISO.match(text := value.strip()):
@@ -45,6 +47,7 @@ def date_of(value: Any) -> dt.datetime | None:
 
 def is_date(value: Any) -> bool:
     """Whether `value` is meant as a date, though it may be NaT or a day that does not exist."""
+    value = value.as_py() if hasattr(value, "as_py") else value
     return isinstance(value, dt.date | np.datetime64) or (isinstance(value, str) and bool(_ISO.match(value.strip())))
 
 
@@ -121,11 +124,9 @@ def _is_other_text(item: Any) -> bool:
 
 def dates_of(values: Any, name: str, are_expected: bool = False) -> Dates | None:
     """The values, if any is a date; then all must be. Where dates `are_expected`, text must be dates or numbers."""
-    dtype = getattr(values, "dtype", None)
-    is_zoned = getattr(dtype, "tz", None) is not None
+    is_zoned = (zoned := _tables.in_utc(values)) is not None
     try:
-        # Asked for its base type, a zoned column of pandas gives UTC, without making an object for each row.
-        array = np.asarray(values, getattr(dtype, "base", None) if is_zoned else None)
+        array = np.asarray(values) if zoned is None else zoned
     except ValueError:  # it is ragged, which the reader of numbers reports
         return None
     if array.dtype.kind == "M":

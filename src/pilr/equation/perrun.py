@@ -7,8 +7,21 @@ import numpy as np
 
 
 def label_of(value: Any) -> Any:
-    """A run's label as a plain Python value."""
-    return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
+    """A run's label as the plain Python value that equals it, if there is one."""
+    if type(value) in (int, str, float):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(label_of, value))
+    if hasattr(value, "as_py"):  # a scalar of Arrow
+        return label_of(value.as_py())
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        coarse = value.astype(f"{value.dtype.kind}8[us]")  # Python has no finer unit
+        return (coarse.item() if coarse == value else value) if isinstance(value.item(), int) else value.item()
+    if isinstance(value, np.generic):
+        return value.item()
+    if hasattr(value, "to_pydatetime") and value == value and not value.nanosecond:
+        return value.to_pydatetime()
+    return value.to_pytimedelta() if hasattr(value, "to_pytimedelta") and not value.nanoseconds else value
 
 
 class PerRun:

@@ -1,5 +1,6 @@
 """Equations, conditions and their parameters, as the user states them."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -169,6 +170,8 @@ class Condition:
         if not where and on is None:
             raise ValueError(f"say where {syntax.quoted(text)} holds, as in Condition({text!r}, x=0)")
         self.on = _checks.choice(on, "on", ["boundary"]) if isinstance(on, str) else on
+        if isinstance(on, list) or (isinstance(on, np.ndarray) and on.flags.writeable):
+            self.on = copy.deepcopy(on)
         self.where = {
             syntax.canonical(axis): _place(value, f"{axis} in Condition({text!r})") for axis, value in where.items()
         }

@@ -143,7 +143,7 @@ def _field_values(basis: Basis, readings: Readings, total: float, field: int, fi
     if not len(y):
         nothing = sp.csr_array((0, basis.size)) if basis.is_local else np.empty((0, basis.size))
         return Measurement(FieldRows(nothing, field, fields), y, Gaussian(None), summary, field)
-    few = readings.take(slice(None, None, len(y) // WITNESSES + 1))
+    few = readings.take(np.arange(0, len(y), len(y) // WITNESSES + 1))  # a copy, which a slice would not be
     sample = PointValues(basis, few.points, field, fields)
     witness = (few.points, Measurement(sample, few.columns[0], Gaussian(few.factors(total)), summary, field))
     if basis.is_local or len(y) <= 2 * basis.size + STREAMED:

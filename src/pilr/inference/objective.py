@@ -1,7 +1,6 @@
 """What a fit minimises, and its linearisation, which is the least-squares problem that the routes solve."""
 
 import copy
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases.base import stack
 from pilr.bases.points import as_matrix
@@ -239,7 +239,7 @@ class Objective:
         design = design if scales is None else scaled(csr(design) if sp.issparse(design) else design, None, scales)
         return DataRows(design, np.concatenate(sides), np.vstack(slopes).T.copy() if has_unknowns else None)
 
-    @functools.cached_property
+    @cached_property
     def _fixed_rows(self) -> DataRows:
         origin = np.zeros(self.system.width) if self.units.offset is None else self.units.offset
         return self._rows_at(origin, self.system.unknowns.start)
@@ -291,7 +291,7 @@ class Linearization:
         data = DataRows(self.data.design[kept], self.data.y[kept])
         return Linearization(self.objective, self.system, self.w, data, self.term_weights)
 
-    @functools.cached_property
+    @cached_property
     def b(self) -> Array | None:
         """None for zero."""
         system = self.system

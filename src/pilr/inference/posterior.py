@@ -1,6 +1,5 @@
 """A finished fit, with its uncertainty. Whatever is costly is computed when it is first asked for."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
+from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.discrete.known import Expansion
 from pilr.discrete.terms import Term
@@ -74,19 +74,19 @@ class Posterior:
     def v(self) -> Array:
         return self.objective.units.to_v(self.estimate.w)
 
-    @functools.cached_property
+    @cached_property
     def problem(self) -> Linearization:
         return self.objective.linearize(self.anchor, self.hyper.term_weights)
 
-    @functools.cached_property
+    @cached_property
     def factor(self) -> Factor:
         return self.problem.factor(self.hyper)
 
-    @functools.cached_property
+    @cached_property
     def reduced(self) -> unknowns.Reduced:
         return unknowns.reduce(self.problem, self.factor, self.hyper, self.anchor.w, self.v)
 
-    @functools.cached_property
+    @cached_property
     def _spread(self) -> tuple[Array, Array]:
         """A root of theta's covariance at unit variance, and which pairs of unknowns are undetermined together."""
         w, theta, penalty = self.anchor
@@ -123,7 +123,7 @@ class Posterior:
             values = values + row_norms(slopes @ self._spread[0]) ** 2
         return values
 
-    @functools.cached_property
+    @cached_property
     def freedoms(self) -> Array:
         """Each measurement's part of the hat matrix's trace."""
         if len(self.objective.measurements) == 1 and not len(self.estimate.theta):
@@ -131,7 +131,7 @@ class Posterior:
         design, _, sensitivity = self.problem.data
         return self.objective.by_measurement(self._variances(design, sensitivity))
 
-    @functools.cached_property
+    @cached_property
     def correlations(self) -> list[Correlation]:
         return correlations(self.objective, self.estimate)
 
@@ -144,11 +144,11 @@ class Posterior:
     def roughness(self) -> float:
         return self.objective.roughness(self.v, self.hyper.order)
 
-    @functools.cached_property
+    @cached_property
     def misfit(self) -> float:
         return self.objective.misfit(self.v, self.estimate.theta)
 
-    @functools.cached_property
+    @cached_property
     def variance(self) -> float:
         """Of the noise in one row of the data, as the objective weighs it."""
         n = self.objective.n
@@ -197,7 +197,7 @@ class Posterior:
             std = sizes * np.sqrt(variances * (self.variance if self.variance >= 0 else math.inf))
         return np.nan_to_num(std, nan=np.inf, posinf=np.inf)
 
-    @functools.cached_property
+    @cached_property
     def theta_root(self) -> Array:
         """C with C C' the covariance of theta. The row of an undetermined unknown is infinite."""
         if not len(self.estimate.theta):

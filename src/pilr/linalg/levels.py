@@ -1,13 +1,13 @@
 """Rows that step: each level of w follows from those before it and from a few free values."""
 
 import copy
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from pilr import _checks, _native
+from pilr._cached import cached_property
 from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Unsuitable, remembered
@@ -103,7 +103,7 @@ class Steps:
         self._sides = factors
         self._remedy = (mixing.T @ left[:, :rank] / values[:rank]) @ self.restricted
 
-    @functools.cached_property
+    @cached_property
     def rough_side(self) -> Array:
         """One with no pattern, and of the rows' own sizes."""
         sizes = row_norms(self.constraints)

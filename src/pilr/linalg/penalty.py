@@ -1,11 +1,11 @@
 """The plain description of a penalty xi |Lw|^2 + nu |Dw - b|^2, from which a route is chosen."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
+from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.linalg.matrices import reciprocal, row_norms, scaled
 from pilr.linalg.recurrence import Recurrence
@@ -64,7 +64,7 @@ class Penalty:
         """The number of rows of D. A subclass may tell without building it."""
         return self.constraints.shape[0]
 
-    @functools.cached_property
+    @cached_property
     def shared(self) -> dict[Any, Any]:
         """Work that routes keep here because it depends on D alone."""
         return {}
@@ -74,7 +74,7 @@ class Penalty:
         """Where a front tree or a plan may be left for the next problem with the same pattern."""
         return {}
 
-    @functools.cached_property
+    @cached_property
     def root(self) -> Matrix | None:
         """L; None for the identity."""
         return None
@@ -84,7 +84,7 @@ class Penalty:
         """Whether L is other than the identity. A subclass may tell without building it."""
         return self.root is not None
 
-    @functools.cached_property
+    @cached_property
     def recurrence(self) -> Recurrence | None:
         return None
 

@@ -1,6 +1,5 @@
 """A penalised least-squares problem, and the facts of its structure by which routes judge it."""
 
-import functools
 import math
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from pilr._cached import cached_property
 from pilr._threads import blas_work
 from pilr._types import Matrix
 from pilr.linalg.matrices import csr
@@ -61,7 +61,7 @@ class LeastSquares:
         """A seat in BLAS, and the share of the threads that it gets."""
         return blas_work(self.size > (THREADED_DENSE if self.is_dense else THREADED_SPARSE))
 
-    @functools.cached_property
+    @cached_property
     def span(self) -> int:
         """The most levels of the penalty's recurrence that one row of the design reaches across."""
         design = csr(self.design)

@@ -3,6 +3,7 @@
 import enum
 import itertools
 import math
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -136,10 +137,10 @@ class Walk(Generic[Built]):
         self._plans: dict[Task, tuple[list[Route], dict[str, str]]] = {}
         self._build = build
         self._built: dict[str, Built] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not wait for its parent's threads
 
     def _made_by(self, route: Route) -> Built:
-        with self._lock:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
             return remembered(self._built, route.name, lambda: self._build(route))
 
     def ask(self, task: Task, question: Callable[[Built], Answer]) -> tuple[Answer, Itinerary]:

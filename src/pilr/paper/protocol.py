@@ -1,7 +1,6 @@
 """Running a setting three ways: ridge, the paper's protocol, and pilr's default."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import joblib
 import numpy as np
 from tqdm import tqdm
 
-from pilr import gallery
+from pilr import gallery, report
 from pilr._types import Array
 from pilr.equation import Equation
 from pilr.paper.experiments import Cell
@@ -50,8 +49,7 @@ def fits(cell: Cell, seed: int) -> tuple[dict[str, PILR], Array, Array, gallery.
 
 
 def _trial(cell: Cell, seed: int) -> dict[str, Any]:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with report.collecting() as caught:
         models, _, _, truth = fits(cell, seed)
     variety = models["default"].variety
     rng = np.random.default_rng([seed, 2])
@@ -68,7 +66,7 @@ def _trial(cell: Cell, seed: int) -> dict[str, Any]:
         found["default_square"] = float(np.mean(models["default"].predict(X) ** 2))  # its size, beside clean_square
         found["clean_square"] = float(np.mean(clean**2))
     sizes = {"d": variety.n_coefficients, "d_V": variety.dimension().value} if seed == 0 else {}
-    return {"errors": found, "sizes": sizes, "warnings": {warning.category.__name__ for warning in caught}}
+    return {"errors": found, "sizes": sizes, "warnings": {category.__name__ for _, category in caught}}
 
 
 def run(

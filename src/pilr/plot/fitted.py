@@ -10,6 +10,7 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Points
 from pilr.equation import dates
+from pilr.equation.perrun import label_of
 from pilr.plot import canvas
 from pilr.regression import PILR
 from pilr.regression.labels import labels_by_row
@@ -77,7 +78,7 @@ class Picture(NamedTuple):
         values = readings.columns[names.index(self.name)]
         kept = ~np.isnan(values)
         if runs is not None:
-            kept &= np.array([label == self.run for label in labels_by_row(runs, len(values))])
+            kept &= np.array([label == label_of(self.run) for label in labels_by_row(runs, len(values))])
         for axis, x in self.at.items():
             kept &= np.abs(readings.points[axis] - x) <= NEAR * np.ptp(model.variety.basis.domain[axis])
         return {axis: readings.points[axis][kept] for axis in self.free}, values[kept]

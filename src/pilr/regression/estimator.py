@@ -9,10 +9,9 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
-from pilr import report
+from pilr import _tables, report
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
-from pilr.bases.points import labels_of
 from pilr.inference import checks, diagnosis
 from pilr.inference.fitting import Fitter, Settings
 from pilr.inference.measurements import Column, Readings, measurements_of
@@ -24,7 +23,8 @@ from pilr.inference.tuning import Candidates
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
 from pilr.regression import results
-from pilr.regression.labels import labels_by_row, per_run
+from pilr.regression.copies import without_copies
+from pilr.regression.labels import labels_by_row, labels_of_readings, per_run, read_labels
 from pilr.regression.observing import columns_of
 from pilr.regression.options import candidates_of, settings_of
 from pilr.regression.progress import progress
@@ -172,7 +172,7 @@ class PILR(RegressorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, runs: Any = None) -> "PILR":
         """Fit y, shape (n,) or (n, columns), at the points X, shape (n, axes). NaN in y means not observed.
 
-        A DataFrame is matched by the names of its columns. Weights are inverse variances, up to a factor. `groups` go
+        A table is matched by the names of its columns. Weights are inverse variances, up to a factor. `groups` go
         to `cv`. `runs` labels each row with its experiment; each has its own w, and they share the unknowns.
 
         Returns the estimator itself.
@@ -184,12 +184,17 @@ class PILR(RegressorMixin, BaseEstimator):
                 settings = settings_of(self, request)
                 columns = columns_of(self.variety.system, self.observe, self.noise)
                 data = read(self.variety, X, y, sample_weight, columns)
+                runs = None if runs is None else labels_of_readings(runs, data)
+                if request.xi is None or request.nu is None:
+                    data = without_copies(data, columns, None if runs is None else read_labels(runs, len(runs))[1])
                 splits = () if self.cv is None else splits_of(self.cv, data, self.random_state, groups)
                 if runs is None and (own := per_run(self.variety)):
                     raise ValueError(f"{next(iter(own))!r} is a PerRun, so fit needs runs=, with a label for each row")
                 if settings.solver != "adam":
                     require_room(self.variety.system, request)
-            names = [label for name, label in labels_of(X).items() if name in self.variety.basis.axes]
+            labels = () if (table := _tables.table_of(X)) is None else table.labels
+            axes = self.variety.basis.axes
+            names = [one if isinstance(one, str) else one[0] for one in labels if _tables.name_of(one) in axes]
             if runs is None:
                 self._fit_one(columns, data, request, settings, splits, names)
             else:
@@ -254,7 +259,7 @@ class PILR(RegressorMixin, BaseEstimator):
             if splits:
                 request, scores = validated_runs(lambda *given: fit(*given)[0], data, runs, request, splits)
                 if not self.refit:
-                    data, runs = data.take(splits[0][0]), labels_by_row(runs, len(data.columns[0]))[splits[0][0]]
+                    data, runs = data.take(splits[0][0]), runs[splits[0][0]]
             result, outcome = fit(data, runs, request)
         with report.stage("checks"):
             first = result.first.posterior
@@ -294,8 +299,22 @@ class PILR(RegressorMixin, BaseEstimator):
         if len(names):
             self.feature_names_in_ = np.array(names, object)
 
+    def __getstate__(self) -> dict[str, Any]:
+        from pilr.storage import pickles
+
+        state = super().__getstate__()
+        if "_result" not in state:
+            return state
+        kept = {name: value for name, value in state.items() if name not in ("_result", "report_", "coef_")}
+        return kept | {"_packed": pickles.packed_fit(self)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        from pilr.storage import pickles
+
         super().__setstate__(state)
+        if "_packed" in state:
+            fitted = pickles.fitted(self.__dict__.pop("_packed"))
+            self._result, self.report_, self.coef_ = fitted._result, fitted.report_, fitted.coef_
         if "_posterior" in state:  # a pickle of pilr 0.1.0
             variety, posterior = self.__dict__.pop("_variety"), self.__dict__.pop("_posterior")
             self._result = OneRun(variety, columns_of(variety.system, None, "gaussian"), posterior, self.xi_)
@@ -309,8 +328,8 @@ class PILR(RegressorMixin, BaseEstimator):
 
     def _check_order(self, X: Any) -> None:
         axes = self._fitted.variety.basis.axes
-        fitted = list(labels_of(dict.fromkeys(getattr(self, "feature_names_in_", axes))))
-        if fitted != [axis for axis in axes if axis in fitted] and not labels_of(X):
+        fitted = [_tables.name_of(label) or "" for label in getattr(self, "feature_names_in_", axes)]
+        if fitted != [axis for axis in axes if axis in fitted] and _tables.table_of(X) is None:
             report.warn(
                 f"X has no column names, so it is read in the order ({', '.join(axes)}), though the fit's columns were "
                 f"({', '.join(fitted)}); pass a DataFrame",
@@ -346,7 +365,7 @@ class PILR(RegressorMixin, BaseEstimator):
         self._check_order(X)
         variety, columns = self._fitted.variety, self._fitted.columns
         data = read(variety, X, y, sample_weight, [column._replace(noise="gaussian") for column in columns])
-        labels = None if runs is None else labels_by_row(runs, len(data.columns[0]))
+        labels = None if runs is None else labels_by_row(runs, len(data.columns[0]), getattr(self, "runs_", ()))
         scores = []
         for k, column in enumerate(columns):
             if len((part := data.of_column(k)).columns[0]):

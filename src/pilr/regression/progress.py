@@ -1,8 +1,8 @@
 """The display that a fit shows while it runs."""
 
+import importlib.util
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -13,11 +13,14 @@ from pilr import report
 DELAY = 3.0
 
 
+def _is_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def _is_watched() -> bool:
     """Whether stderr is a terminal or a notebook. It may be missing, closed, or anything with a `write`."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     try:
-        return hasattr(shell, "kernel") or sys.stderr.isatty()
+        return _is_notebook() or sys.stderr.isatty()
     except (AttributeError, ValueError):
         return False
 
@@ -33,9 +36,9 @@ class _Display:
         self.bar: Any = None
 
     def open(self) -> None:
-        with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets text, and needs no warning
-            from tqdm.auto import tqdm
-
+        # tqdm.auto would warn in a notebook without widgets, where text serves.
+        has_widgets = _is_notebook() and importlib.util.find_spec("ipywidgets") is not None
+        tqdm = importlib.import_module("tqdm.notebook" if has_widgets else "tqdm").tqdm
         self.bar = tqdm(desc="fitting", unit=" factorisations", miniters=1, delay=self.delay, leave=self.leave)
         self.bar.start_t = self.bar.last_print_t = self.start
 
@@ -43,7 +46,7 @@ class _Display:
         self.count += 1
         if self.bar is None and time.time() - self.start >= self.delay:
             self.open()
-        if self.bar is not None:
+        if self.bar is not None and not self.bar.disable:  # as by TQDM_DISABLE
             is_new = self.bar.postfix != (stage := report.stage_name())
             self.bar.set_postfix_str(stage, refresh=False)
             if not self.bar.update(self.count - self.bar.n) and is_new:

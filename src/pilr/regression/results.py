@@ -12,6 +12,7 @@ from pilr._types import Array
 from pilr.bases.points import Points, count_of
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import PerRun, syntax
+from pilr.equation.perrun import label_of
 from pilr.inference.derived import derived
 from pilr.inference.joint import Pooled
 from pilr.inference.measurements import Column
@@ -125,15 +126,16 @@ class SeveralRuns:
 
     def _by_label(self, runs: Any, points: Points, ask: Callable[[Predictor, Any], Any]) -> Any:
         first = next(iter(self.runs))
-        labels, run = read_labels(first if runs is None else runs, count_of(points))
+        fitted = {label_of(label): one for label, one in self.runs.items()}
+        labels, run = read_labels(first if runs is None else runs, count_of(points), fitted)
         by_run = rows_by_run(run)
         parts = []
         for label, rows in zip(labels, by_run):
-            if label not in self.runs:
+            if label not in fitted:
                 raise ValueError(
                     f"row {rows[0]} is of the run {label!r}, which was not fitted; the labels are like {first!r}"
                 )
-            parts.append(ask(self.runs[label].predictor, {axis: x[rows] for axis, x in points.items()}))
+            parts.append(ask(fitted[label].predictor, {axis: x[rows] for axis, x in points.items()}))
         order = np.concatenate(by_run).argsort()
         if isinstance(parts[0], tuple):
             return tuple(np.concatenate(half)[order] for half in zip(*parts))

@@ -1,7 +1,6 @@
 """Fitting and checking several runs, from the user's labels."""
 
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -91,13 +90,14 @@ def check_runs(fitted: SeveralRuns, is_tuned: bool) -> None:
         max(posteriors, key=lambda label: posteriors[label].misfit),
         *[label for label, one in posteriors.items() if np.isinf(one.theta_root).any()][:1],
     ]
-    warned: dict[str, warnings.WarningMessage] = {}
+    warned = set()
     for label in dict.fromkeys(chosen):
-        with report.recording(), warnings.catch_warnings(record=True, action="always") as caught:
+        with report.recording(), report.collecting() as caught:
             checks.check_scheme(posteriors[label])
             checks.check_unknowns(posteriors[label], checks.Doubts())
             if is_tuned:
                 diagnosis.check_error_bars(posteriors[label])
-        for one in caught or ():
-            if warned.setdefault(re.split("[:;]", str(one.message))[0], one) is one:
-                report.warn(f"in the run {label!r}, {one.message}", one.category)
+        for message, category in caught:
+            if (subject := re.split("[:;]", message)[0]) not in warned:
+                warned.add(subject)
+                report.warn(f"in the run {label!r}, {message}", category)

@@ -18,7 +18,7 @@ from pilr.inference.objective import Hyperparameters, Objective
 from pilr.inference.radius import within_radius
 from pilr.inference.selection import tuned_fit
 from pilr.inference.tuning import Candidates
-from pilr.regression.labels import labels_by_row, read_labels
+from pilr.regression.labels import read_labels
 from pilr.regression.results import SeveralRuns
 
 #: scikit-learn takes seeds below this.
@@ -160,18 +160,17 @@ def _held_out_error(fitted: SeveralRuns, data: Readings, runs: Array) -> float:
 def validated_runs(
     fit: Callable[[Readings, Any, Candidates], SeveralRuns],
     data: Readings,
-    runs: Any,
+    runs: Array,
     request: Candidates,
     splits: Sequence[Split],
 ) -> tuple[Candidates, dict[str, Array]]:
     """The best of the listed values, and the `cv_results_`. What is "auto" is tuned in each fold, and shown as NaN."""
-    labels = labels_by_row(runs, len(data.columns[0]))
     orders = [request.orders] if request.xi is None else [[order] for order in request.orders]
     xis, nus = ([None] if values is None else [[one] for one in values] for values in request[:2])
     listed = [Candidates(*one) for one in itertools.product(xis, nus, orders)]
     errors = np.empty((len(listed), len(splits)))
     for (j, one), (k, (train, test)) in itertools.product(enumerate(listed), enumerate(splits)):
-        errors[j, k] = _held_out_error(fit(data.take(train), labels[train], one), data.take(test), labels[test])
+        errors[j, k] = _held_out_error(fit(data.take(train), runs[train], one), data.take(test), runs[test])
     errors = np.nan_to_num(errors, nan=np.inf).mean(axis=1)
     shown = [[part[0] if part and len(part) == 1 else math.nan for part in one] for one in listed]
     return listed[int(errors.argmin())], _results(shown, errors)

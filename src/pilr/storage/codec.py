@@ -6,8 +6,11 @@ arguments of their constructors. Those check what they get.
 
 import math
 from collections.abc import Callable, Mapping
-from datetime import datetime
+from datetime import date as Day
+from datetime import datetime, time, timedelta
+from decimal import Decimal
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import scipy.sparse as sp
@@ -20,6 +23,7 @@ from pilr.discrete.known import Expansion
 from pilr.equation import Condition, Equation, Integral, PerRun, Unknown, UnknownField
 from pilr.equation.dates import Dates, date
 from pilr.equation.series import Series
+from pilr.inference.posterior import Band
 from pilr.linalg.matrices import checked
 from pilr.trials import Collocation, Weak
 
@@ -54,8 +58,13 @@ def _series(along: str | None, index: Any, values: Array, flaw: str | None, **ki
     return Series(along, index, values, flaw, **kind)
 
 
+def label(stored: Any) -> Any:
+    """That of a run. JSON has no tuples, and no label is a list."""
+    return tuple(map(label, stored)) if isinstance(stored, list) else stored
+
+
 def _per_run(labels: list[Any] | None, values: Any) -> PerRun:
-    return PerRun(values if labels is None else dict(zip(labels, values, strict=True)))
+    return PerRun(values if labels is None else dict(zip(map(label, labels), values, strict=True)))
 
 
 def _grid(axes: Mapping[str, Axis], interpolation: str, mask: Array | None) -> Grid:
@@ -117,37 +126,62 @@ _TYPES = {
     "Series": _Type(Series, _series, "along index values flaw is_elapsed is_timed"),
     "Dates": _Type(Dates, Dates, "microseconds is_zoned"),
     "date": _Type(datetime, lambda text: date(text, "a stored date"), "text", {"text": datetime.isoformat}),
+    "day": _Type(Day, lambda text: Day.fromisoformat(text), "text", {"text": Day.isoformat}),
+    "time": _Type(time, lambda text: time.fromisoformat(text), "text", {"text": time.isoformat}),
+    "duration": _Type(timedelta, timedelta, "days seconds microseconds"),
+    "decimal": _Type(Decimal, lambda text: Decimal(text), "text", {"text": str}),
+    "uuid": _Type(UUID, UUID, "hex"),
+    "bytes": _Type(bytes, lambda hex: bytes.fromhex(hex), "hex", {"hex": bytes.hex}),
+    "Band": _Type(Band, Band, "basis coefficients"),
     "csr_array": _Type(sp.csr_array, _csr, "data indices indptr shape"),
 }
 _NAMES = {described.kind: name for name, described in _TYPES.items()}
 
 
-def encode(value: Any, arrays: dict[str, Array], name: str = "") -> Any:
-    """`value` for JSON. Its arrays are added to `arrays`, and a callable is replaced by its name."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float) and not math.isfinite(value):
-        return {TYPE: "float", "text": str(value)}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        arrays[key := f"array{len(arrays)}"] = value
+class Encoder:
+    """Gives values for JSON. Their arrays go to `arrays`, and a callable parameter is replaced by its name and goes to
+    `callables`. For a pickle, all that is none of the format's types goes to `arrays` as it is."""
+
+    def __init__(self, is_for_pickle: bool = False) -> None:
+        self.is_for_pickle = is_for_pickle
+        self.arrays: dict[str, Any] = {}
+        self.callables: dict[str, Any] = {}
+
+    def _aside(self, value: Any) -> dict[str, str]:
+        self.arrays[key := f"array{len(self.arrays)}"] = value
         return {TYPE: "array", "name": key}
-    if isinstance(value, list | tuple | range):
-        return [encode(item, arrays) for item in value]
-    if isinstance(value, Mapping):
-        return {key: encode(item, arrays, key) for key, item in value.items()}
-    if type(value) in _NAMES:
-        _, _, fields, readers = _TYPES[_NAMES[type(value)]]
-        read = {field: readers[field](value) if field in readers else getattr(value, field) for field in fields.split()}
-        return {TYPE: _NAMES[type(value)]} | {field: encode(item, arrays) for field, item in read.items()}
-    if callable(value) and name and not hasattr(value, "domain"):
-        return {TYPE: "callable", "name": name}
-    raise ValueError(f"cannot save a {type(value).__name__}, which is none of pilr's own classes; use pickle")
+
+    def __call__(self, value: Any, name: str = "") -> Any:
+        if isinstance(value, np.generic) and value.dtype.kind not in "mM":
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {TYPE: "float", "text": str(value)}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return self._aside(value)
+        if isinstance(value, list | tuple | range):
+            return [self(item) for item in value]
+        if isinstance(value, Mapping) and TYPE in value:  # a column may have any name
+            return {TYPE: "dict", "items": self(list(value.items()))}
+        if isinstance(value, Mapping):
+            return {key: self(item, key) for key, item in value.items()}
+        if type(value) in _NAMES:
+            _, _, fields, readers = _TYPES[_NAMES[type(value)]]
+            read = {
+                field: readers[field](value) if field in readers else getattr(value, field) for field in fields.split()
+            }
+            return {TYPE: _NAMES[type(value)]} | {field: self(item) for field, item in read.items()}
+        if self.is_for_pickle:
+            return self._aside(value)
+        if callable(value) and name and not hasattr(value, "domain"):
+            self.callables[name] = value
+            return {TYPE: "callable", "name": name}
+        raise ValueError(f"cannot save a {type(value).__name__}, which is none of pilr's own classes; use pickle")
 
 
 def decode(value: Any, arrays: Mapping[str, Array], callables: Mapping[str, Any]) -> Any:
-    """The value that `encode` was given, with tuples as lists."""
+    """The value that an `Encoder` was given, with tuples as lists."""
     if isinstance(value, list):
         return [decode(item, arrays, callables) for item in value]
     if not isinstance(value, dict):
@@ -158,6 +192,8 @@ def decode(value: Any, arrays: Mapping[str, Array], callables: Mapping[str, Any]
         return fields
     if kind == "float":
         return float(fields["text"])
+    if kind == "dict":
+        return dict(fields["items"])
     if kind == "array":
         return arrays[fields["name"]]
     if kind != "callable":

@@ -16,13 +16,13 @@ import numpy as np
 
 from pilr import _checks, report
 from pilr._types import Array
+from pilr.equation.perrun import label_of
 from pilr.errors import AccuracyWarning
 from pilr.regression import PILR
 from pilr.storage import schema
-from pilr.storage.codec import MissingCallable, decode, encode
+from pilr.storage.codec import Encoder, MissingCallable, decode
 from pilr.storage.migrations import RULES, may_have_faulty_stencils, migrated
 
-VERSION = 3
 #: The fingerprint of the rebuilt equation may differ by this share, for rounding on another machine.
 SAME_EQUATION = 1e-7
 #: `save` does not compress, and fitted numbers barely shrink if someone else does. So the members that are read may
@@ -104,7 +104,7 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
     exists = target.exists()
     mode = PRIVATE_MODE if exists else NEW_MODE
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(partial, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if exists:
                 _copy_access(target, partial)
             yield file
@@ -115,11 +115,23 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def _require_readable(file: BinaryIO, path: str | os.PathLike[str], callables: Mapping[str, Any], model: PILR) -> None:
+    """No file replaces another unless it opens, with the same runs."""
+    try:
+        with report.collecting():
+            labels = getattr(_read(file, path, callables), "runs_", [])
+    except ValueError as error:
+        raise ValueError(f"nothing was saved, since the file would not open ({error}); use pickle") from error
+    for given, found in zip(getattr(model, "runs_", []), labels):
+        if label_of(given) != found:
+            raise ValueError(f"nothing was saved, since the run {given!r} would come back as {found!r}; use pickle")
+
+
 def save(model: PILR, path: str | os.PathLike[str]) -> None:
     """Write a fitted model, with its variety and what it keeps of the data, to exactly `path`.
 
-    The file is replaced whole or not at all, and keeps its permissions. `cv` and `random_state` are kept if they are
-    integers.
+    A file is replaced only by a whole one that opens, and keeps its permissions. `cv` and `random_state` are kept if
+    they are integers.
 
     >>> import tempfile, pilr
     >>> problem = pilr.gallery.oscillator()
@@ -131,8 +143,8 @@ def save(model: PILR, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, PILR):
         raise ValueError(f"save takes a fitted PILR and then a path, got a {type(model).__name__} first")
-    arrays: dict[str, Any] = {}
-    header = {"format": "pilr", "version": VERSION, "model": encode(schema.describe(model), arrays)}
+    encode = Encoder()
+    header = {"format": "pilr", "version": schema.VERSION, "model": encode(schema.describe(model))}
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {str(path)!r}: its folder does not exist")
@@ -141,7 +153,9 @@ def save(model: PILR, path: str | os.PathLike[str]) -> None:
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot save to {str(path)!r}: it is a device, a pipe or a socket, which would be replaced")
     with _replacing(target) as file:
-        np.savez(file, header=np.frombuffer(json.dumps(header, allow_nan=False).encode(), np.uint8), **arrays)
+        np.savez(file, header=np.frombuffer(json.dumps(header, allow_nan=False).encode(), np.uint8), **encode.arrays)
+        file.flush()
+        _require_readable(file, path, encode.callables, model)
 
 
 def load(path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) -> PILR:
@@ -167,9 +181,9 @@ def _read(file: BinaryIO, path: str | os.PathLike[str], params: Mapping[str, Any
         raise
     except Exception as error:  # NumPy, zipfile, zlib and json each have their own
         raise ValueError(f"{str(path)!r} is not a file written by pilr.save, or it is truncated or damaged") from error
-    if version > VERSION:
+    if version > schema.VERSION:
         raise ValueError(
-            f"{str(path)!r} has format version {version}, and this pilr reads up to {VERSION}; upgrade pilr"
+            f"{str(path)!r} has format version {version}, and this pilr reads up to {schema.VERSION}; upgrade pilr"
         )
     try:
         fields = decode(

@@ -3,6 +3,7 @@
 The names belong to the format. When an internal class changes, this file changes and they do not.
 """
 
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -14,10 +15,11 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.modes import mode_counts
 from pilr.discrete.observed import field_of, term_of
-from pilr.discrete.quantities import FieldRows
+from pilr.discrete.quantities import FieldRows, PointValues
 from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement
 from pilr.equation import Condition
+from pilr.equation.perrun import label_of
 from pilr.inference.measurements import Column, Measurement, Summary, places_of
 from pilr.inference.noise import ADAPTIVE, Adaptive, Gaussian
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
@@ -28,11 +30,15 @@ from pilr.regression import PILR
 from pilr.regression.observing import columns_of
 from pilr.regression.results import OneRun, SeveralRuns
 from pilr.report import Report, Stage
+from pilr.storage import codec
 from pilr.trials import Collocation
 from pilr.variety import Variety
 
 Fields = dict[str, Any]
+#: Gives what is stored of a variety, from that and its fitted w.
+Describer = Callable[[Variety, Array], Any]
 
+VERSION = 3
 #: The fingerprint is taken at the fit times a rough factor of this size and spread, which keeps its signs.
 FACTOR = 1.1
 SPREAD = 0.1
@@ -49,7 +55,14 @@ def fingerprint(variety: Variety, w: Array) -> float:
     return float(np.nansum(np.abs(residual)))
 
 
+def statement_of(variety: Variety) -> Fields:
+    """All that makes it again."""
+    stated = {name: getattr(variety, name) for name in Statement._fields}
+    return stated | {"rows": variety.system.kept, "rules": variety.system.layout.rules.names}
+
+
 def _problem(variety: Variety, w: Array) -> Fields:
+    """For a file, which holds no callable that picks nodes, and must notice another callable parameter."""
     basis = variety.basis
     trials = variety.trials
     conditions = [
@@ -60,15 +73,7 @@ def _problem(variety: Variety, w: Array) -> Fields:
     ]
     if isinstance(trials, Collocation):
         trials = Collocation(np.column_stack(list(basis.read(trials.points).values())))
-    return {
-        "equation": variety.equation,
-        "basis": basis,
-        "trials": trials,
-        "conditions": conditions,
-        "rows": variety.system.kept,
-        "rules": variety.system.layout.rules.names,
-        "fingerprint": fingerprint(variety, w),
-    }
+    return statement_of(variety) | {"trials": trials, "conditions": conditions, "fingerprint": fingerprint(variety, w)}
 
 
 def _measurement(measurement: Measurement) -> Fields:
@@ -76,6 +81,10 @@ def _measurement(measurement: Measurement) -> Fields:
     assert isinstance(noise, Gaussian | Adaptive)
     if isinstance(term, FieldRows) and isinstance(noise, Gaussian):
         own = {"field": term.field, "matrix": term.matrix, "weights": noise.factors}
+        if measurement.witness is not None:
+            points, sample = measurement.witness
+            assert isinstance(sample.noise, Gaussian)
+            own["sample"] = {"points": points, "values": sample.values, "weights": sample.noise.factors}
     else:
         assert measurement.witness is not None
         own = {
@@ -109,19 +118,19 @@ def _report(report: Report) -> Fields:
     }
 
 
-def _one_run(model: PILR, run: OneRun) -> Fields:
+def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
     posterior = run.posterior
     objective = posterior.objective
     units = objective.units
     hyper = posterior.hyper
-    options = {name: value for name, value in model.get_params(deep=False).items() if name != "variety"}
+    options = {name: getattr(model, name) for name in PILR._get_param_names() if name != "variety"}
     is_plain = [column.quantity for column in run.columns] == list(run.variety.fields) and model.observe is None
     options["observe"] = None if is_plain else {column.name: column.quantity for column in run.columns}
     noises = {column.name: column.noise for column in run.columns}
     options["noise"] = noises if len({*noises.values()}) > 1 else run.columns[0].noise
     options |= {name: None for name in ("cv", "random_state") if not isinstance(options[name], Integral)}
     return {
-        "problem": _problem(run.variety, run.coefficients),
+        "problem": problem(run.variety, run.coefficients),
         "options": options,
         "measurements": [_measurement(measurement) for measurement in objective.measurements],
         "units": {
@@ -158,15 +167,20 @@ def _pooled(posterior: Posterior) -> Fields:
     return {"variance": posterior.variance, "root": root, "undetermined": is_lost.diagonal()}
 
 
-def describe(model: PILR) -> Fields:
+def describe(model: PILR, problem: Describer = _problem) -> Fields:
     """All that a file holds. Each run is described like a model of its own."""
     if isinstance(result := model._fitted, OneRun):
-        return _one_run(model, result)
-    fits = [_one_run(model, one) | {"pooled": _pooled(one.posterior)} for one in result.runs.values()]
+        return _one_run(model, result, problem)
+    fits = [_one_run(model, one, problem) | {"pooled": _pooled(one.posterior)} for one in result.runs.values()]
     return {
-        "problem": _problem(result.variety, result.first.coefficients),
+        "problem": problem(result.variety, result.first.coefficients),
         "options": fits[0]["options"],
-        "runs": {"labels": list(result.runs), "fits": fits, "noise": result.noise, "freedom": result.freedom},
+        "runs": {
+            "labels": list(map(label_of, result.runs)),
+            "fits": fits,
+            "noise": result.noise,
+            "freedom": result.freedom,
+        },
     }
 
 
@@ -182,17 +196,24 @@ def _optional(value: Any, what: str, length: int) -> Array | None:
     return None if value is None else _array(value, what, length)
 
 
-def _read_problem(fields: Fields) -> Variety:
+def read_problem(fields: Fields | Variety) -> Variety:
+    """A pickle holds each variety as itself, so that runs and the estimator go on sharing one."""
+    if isinstance(fields, Variety):
+        return fields
     if unknown := [name for name in fields["rules"] if name not in Rules._fields]:
         raise NewerRules(f"it was fitted under the rule {unknown[0]!r}, which this pilr lacks; upgrade pilr")
     statement = Statement(fields["equation"], fields["basis"], fields["trials"], tuple(fields["conditions"]))
     return Variety._under(statement, Rules.only(*fields["rules"]), fields["rows"])
 
 
+def _read_points(stored: Fields, variety: Variety, count: int) -> dict[str, Array]:
+    return variety.basis.read({axis: _array(x, "its observations", count) for axis, x in stored.items()})
+
+
 def _read_quantity(fields: Fields, variety: Variety, column: Column, values: Array, summary: Summary) -> Measurement:
     what = "its observations"
     system = variety.system
-    points = variety.basis.read({axis: _array(x, what, len(values)) for axis, x in fields["points"].items()})
+    points = _read_points(fields["points"], variety, len(values))
     weights = _array(fields["weights"], what, len(values))
     noise: Gaussian | Adaptive = Gaussian(weights)
     if kind := ADAPTIVE.get(column.noise):
@@ -221,7 +242,14 @@ def _read_measurement(fields: Fields, variety: Variety, column: Column) -> Measu
     if matrix.shape != (len(values), variety.basis.size) or field >= len(variety.fields):
         raise ValueError(f"{what} do not match its variety")
     noise = Gaussian(_optional(fields["weights"], what, len(values)))
-    return Measurement(FieldRows(matrix, field, len(variety.fields)), values, noise, summary, field)
+    whole = Measurement(FieldRows(matrix, field, len(variety.fields)), values, noise, summary, field)
+    if (sample := fields.get("sample")) is None:
+        return whole
+    values = _array(sample["values"], what, None)
+    points = _read_points(sample["points"], variety, len(values))
+    noise = Gaussian(_optional(sample["weights"], what, len(values)))
+    term = PointValues(variety.basis, points, field, len(variety.fields))
+    return whole._replace(witness=(points, Measurement(term, values, noise, summary, field)))
 
 
 def _read_estimate(fields: Fields, variety: Variety) -> Estimate:
@@ -247,7 +275,7 @@ def _read_report(fields: Fields) -> Report:
 
 def rebuild(fields: Fields) -> PILR:
     """The model that `describe` gave these fields for. They come from a file, so each is checked."""
-    model = PILR(_read_problem(fields["problem"]), **fields["options"])
+    model = PILR(read_problem(fields["problem"]), **fields["options"])
     result = _read_runs(fields["runs"], model) if "runs" in fields else _read_run(fields, model.variety, model)
     first = fields["runs"]["fits"][0] if "runs" in fields else fields
     family, converged = str(first["fit"]["solver"]), bool(first["fit"]["converged"])
@@ -260,8 +288,8 @@ def _read_runs(fields: Fields, model: PILR) -> SeveralRuns:
     what = "its errors"
     size = model.variety.system.unknowns.size
     runs = {}
-    for label, fit in zip(fields["labels"], fields["fits"], strict=True):
-        runs[label] = _read_run(fit, _read_problem(fit["problem"]), model)
+    for label, fit in zip(map(codec.label, fields["labels"]), fields["fits"], strict=True):
+        runs[label] = _read_run(fit, read_problem(fit["problem"]), model)
         pooled = fit["pooled"]
         is_lost = _array(pooled["undetermined"], what, size).astype(bool)
         runs[label].posterior.pool(float(pooled["variance"]), _array(pooled["root"], what, size, None), is_lost)

@@ -1,6 +1,5 @@
 """A solution carried on past the end of its stepped axis, and how that depends on the solution and on the unknowns."""
 
-import functools
 import math
 from collections.abc import Collection
 
@@ -8,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from pilr import _checks, report
+from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases import Axis, Basis, Grid
 from pilr.bases.points import as_matrix
@@ -140,7 +140,7 @@ class Continuation:
         placed = sp.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), shape=(grid.size, len(rows)))
         return csr(self.stated.for_each_field(csr(placed @ csr(as_matrix(basis.table(points, {}))))))
 
-    @functools.cached_property
+    @cached_property
     def _overlap(self) -> Matrix:
         clock = self.grid.axis[self.name]
         return self.past(self.grid, self.grid.flatten(self.grid.mesh()[self.name]) < self.end + clock.spacing / 2)
@@ -166,7 +166,7 @@ class Continuation:
             report.warn(message, AccuracyWarning)
         return found
 
-    @functools.cached_property
+    @cached_property
     def _linearised(self) -> tuple[Steps, Array]:
         """The levels, and the rows by which w follows each unknown from a fixed start."""
         system = self._forward(self.statement).system.at(self.theta)

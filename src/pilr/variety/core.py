@@ -1,8 +1,7 @@
 """The constraint variety V = {w : p(w) = 0}."""
 
-import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import scipy.linalg
@@ -95,9 +94,17 @@ class Variety:
         discretiser = Discretiser(statement._replace(equation=statement.equation.of_one_run()), rules)
         self.__dict__.update(statement._asdict(), fields=discretiser.scope.fields, system=discretiser.system())
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        from pilr.storage import pickles
+
+        if type(self) is not Variety:
+            return super().__reduce_ex__(protocol)
+        return pickles.variety, (pickles.packed_variety(self),)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only a subclass, or a pickle of pilr 0.1.0, has a state."""
         self.__dict__.update(state)
-        if not hasattr(self.system, "statement"):  # as in a pickle of pilr 0.1.0
+        if not hasattr(self.system, "statement"):
             self.system.statement = Statement(self.equation, self.basis, self.trials, self.conditions)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -107,9 +114,11 @@ class Variety:
         return self
 
     def _with(self, **changes: Any) -> "Variety":
-        other = copy.copy(self)
-        other.__dict__.update(changes)
+        other = Variety.__new__(type(self))
+        other.__dict__.update(self.__dict__, **changes)
         return other
+
+    __copy__ = _with
 
     def with_params(self, **params: Any) -> "Variety":
         """A new variety, with some of the equation's parameters replaced."""

@@ -1,5 +1,6 @@
 """Solving the rows of a grid level by level."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 
@@ -232,6 +233,17 @@ class March:
                 raise ValueError(f"the conditions contradict the initial values, or each other, at {self.where(end)}")
         return found
 
+    def _require_regular_steps(self) -> None:
+        """Joined stages cost far more than one. They are in vain if every later step leaves values open too, as it
+        does those of a pressure."""
+        k = int(self.ends.searchsorted(self.settled)) + 1
+        if k + 1 < len(self.ends):
+            stage = _Stage(self, self.cuts[k].tolist(), self.cuts[k + 1].tolist())
+            with contextlib.suppress(Singular):
+                if not steps.is_nearly_singular(stage.jacobian(self.w[stage.columns])):
+                    return
+            raise Undetermined(self.where(int(self.ends[k])))
+
     def run(self, is_strict: bool, rest: Callable[[], Swept | None]) -> Array:
         """w. If `is_strict`, a level that is singular but for rounding is undetermined too.
 
@@ -241,6 +253,8 @@ class March:
         before = None
         is_checked = False
         low = self.cuts[0].tolist()
+        if self.forward.multipliers and len(self.grid.axes) > 1:
+            self._require_regular_steps()
         for k, end in enumerate(map(int, self.ends)):
             stage = _Stage(self, low, self.cuts[k + 1].tolist())
             is_regular = k > REGULAR_STAGE and before is not None and before.shape == stage.shape

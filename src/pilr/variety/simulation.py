@@ -12,6 +12,7 @@ from pilr.bases import Grid
 from pilr.bases.sampling import call
 from pilr.discrete.forward import Forward
 from pilr.discrete.initial import initial_rows
+from pilr.discrete.logged import as_values
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, StabilityWarning
@@ -31,7 +32,7 @@ MOST_VALUES = 5e6
 def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
     shape = tuple(1 if k == axis else size for k, size in enumerate(grid.shape))
     face = grid.shape[:axis] + grid.shape[axis + 1 :]
-    if callable(value):
+    if callable(value := as_values(value, what, grid)):
         mesh = grid.mesh()
         mesh[grid.axes[axis]] = mesh[grid.axes[axis]].take([0], axis)
         return np.broadcast_to(call(value, mesh, what, finite=False), shape)

@@ -15,6 +15,7 @@ import scipy.sparse as sp
 import scipy.sparse.linalg
 
 from pilr._types import TINY, Array, Matrix
+from pilr.linalg.matching import matched_rows
 from pilr.linalg.matrices import reciprocal, row_norms, scaled
 
 Solve = Callable[[Array], Array]
@@ -72,6 +73,8 @@ def solver(J: Matrix) -> Solve:
         return lambda r: r[order] * inverse
     if not np.isfinite(J.data).all():
         return lambda r: np.full(J.shape[1], np.nan)
+    if matched_rows(J) is None:  # on such a pattern SuperLU calls BLAS with sizes below zero
+        raise Singular
     rows = reciprocal(row_norms(J))
     J = scaled(J, rows)
     try:

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
+from pilr._cached import cached_property
 from pilr._types import Array
 from pilr.bases import Axis, Grid
 from pilr.bases.points import as_dense, as_matrix
@@ -129,7 +130,7 @@ class Trajectories:
         blocks = [modes[nodes.ravel()] * len(modes) ** 0.5 for _, nodes in given]
         self.stepper = Stepper(forward, rows, scipy.linalg.block_diag(np.empty((0, 0)), *blocks))
 
-    @functools.cached_property
+    @cached_property
     def _projection(self) -> Array:
         return np.linalg.pinv(as_dense(self.stated.basis.table(self.grid.mesh(), {})))
 

@@ -1,11 +1,11 @@
 """Ridge regression in a whitened basis B, with M^-1 = BB'. One SVD of AB serves every xi."""
 
-import functools
 import math
 from abc import abstractmethod
 
 import numpy as np
 
+from pilr._cached import cached_property
 from pilr._threads import blas_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Resolution, Score
@@ -51,7 +51,7 @@ class BasisPrior(Prior):
     def freedom(self) -> int:
         return self.dimension
 
-    @functools.cached_property
+    @cached_property
     def spectrum(self) -> Spectrum:
         """That of AB."""
         with blas_threads(min(self.design.shape[0], self.dimension) > LARGE_SQUARE):

@@ -1,12 +1,12 @@
 """Priors and factors on a sparse triangle, with the checks that say how far each can be trusted."""
 
-import functools
 import math
 
 import numpy as np
 import scipy.linalg
 
 from pilr import _checks, _native
+from pilr._cached import cached_property
 from pilr._threads import blas_threads, get_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Doubtful, Factor, Unsuitable
@@ -126,11 +126,11 @@ class LeastNormFactor(QRFactor):
             self.prior = FrontalPrior(self.design, QR(self.plain, 1.0, math.inf, with_data=False))
             self.pseudo_inverse = scipy.linalg.pinvh(self.prior.gram.matrix, rtol=KERNEL_RANK)
 
-    @functools.cached_property
+    @cached_property
     def _firm(self) -> Triangle:
         return QR(self.plain, FIRM_XI * (self.fronts.data_bound or 1.0), self.nu)
 
-    @functools.cached_property
+    @cached_property
     def _stacked(self) -> _native.Frontal:
         """All the rows become constraints, met in the least-squares sense."""
         fronts = self.fronts

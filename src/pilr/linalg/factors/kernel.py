@@ -1,11 +1,11 @@
 """Fits solved in the n observations, through the kernel matrix K = A M^-1 A', for a prior whose M^-1 is cheap."""
 
-import functools
 from abc import abstractmethod
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from pilr._cached import cached_property
 from pilr._threads import blas_threads
 from pilr._types import TINY, Array, Matrix
 from pilr.linalg.contract import Curve, Factor, Prior, Score, Unsuitable
@@ -54,7 +54,7 @@ class KernelPrior(Prior):
     def kernel_matrix(self) -> Array:
         """K."""
 
-    @functools.cached_property
+    @cached_property
     def gram(self) -> Gram:
         return Gram(self.kernel_matrix())
 

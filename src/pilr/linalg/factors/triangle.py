@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from pilr import _checks, _native
+from pilr._cached import cached_property
 from pilr._threads import blas_threads, get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Unsuitable
@@ -82,7 +83,7 @@ class Fronts:
         )
         self.data_rows_bound = _native.norm_bound(native(self.data_rows)) if self.stretched else self.data_bound
 
-    @functools.cached_property
+    @cached_property
     def tree(self) -> _native.Tree:
         blocks = [self.native(rows) for rows in (self.data_rows, self.root, self.constraints)]
         pattern = [array for block in blocks for array in block[:2]]
@@ -93,7 +94,7 @@ class Fronts:
             kept = self.penalty.ordering[key] = (pattern, _native.Tree(blocks, places, get_threads()))
         return kept[1]
 
-    @functools.cached_property
+    @cached_property
     def _without_data(self) -> "Fronts":
         return Fronts(self.design[:0], self.penalty)
 
@@ -102,7 +103,7 @@ class Fronts:
         """The same tree, unless it has links, on which a prior would be singular."""
         return self._without_data if self.stretched else self
 
-    @functools.cached_property
+    @cached_property
     def unit_rows(self) -> tuple[Array, Array, float]:
         """Factors that normalise the rows of D, its values after that, and the size at which a row is dependent."""
         factors = reciprocal(row_norms(self.constraints))

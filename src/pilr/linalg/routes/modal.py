@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from pilr import _checks, _native
+from pilr._cached import cached_property
 from pilr._threads import blas_threads, get_threads
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Prior, Unsuitable, remembered
@@ -57,7 +58,7 @@ class Modes:
         self.root = [(symbol, t) for symbols, t in root if t.shape[1] > 1 for symbol in symbols]
         self.width = self.transform.fields * max(t.shape[1] for _, t in [*self.constraints, *root])
 
-    @functools.cached_property
+    @cached_property
     def observed(self) -> tuple[Array, Array, Array]:
         """Each observation's place when they go from the last level to the first, and `Transform.rows` so sorted."""
         n = self.design.shape[0]

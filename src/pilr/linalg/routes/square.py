@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.csgraph import maximum_bipartite_matching
 
 from pilr import _checks, _native
 from pilr._threads import blas_threads, get_threads
@@ -12,6 +11,7 @@ from pilr._types import Array, Matrix
 from pilr.linalg.contract import Prior, Unsuitable, remembered
 from pilr.linalg.factors.basis import BasisPrior, BasisRoute
 from pilr.linalg.factors.triangle import tree_seconds
+from pilr.linalg.matching import matched_rows
 from pilr.linalg.matrices import csr, native, reciprocal, row_norms, scaled
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
@@ -34,10 +34,9 @@ def _strong_diagonal(A: Matrix) -> Array:
     """The order of the rows that puts large entries on the diagonal."""
     sizes = np.abs(A.data)
     for least in STRONG:
-        strong = sp.csr_array((sizes > least, A.indices.copy(), A.indptr.copy()), shape=A.shape)
+        strong = sp.csr_array((sizes * (sizes > least), A.indices.copy(), A.indptr.copy()), shape=A.shape)
         strong.eliminate_zeros()
-        order = maximum_bipartite_matching(strong, "row")
-        if order.min() >= 0:
+        if (order := matched_rows(strong)) is not None:
             return order
     raise Unsuitable("the rows are dependent")
 
