@@ -5,13 +5,16 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from pilr._types import Array
-from pilr.bases import Basis, Grid
+from pilr._types import TINY, Array
+from pilr.bases import Basis, BSpline, Chebyshev, Fourier, Grid
 from pilr.bases.axis import MAX_ACCURACY
+from pilr.bases.points import as_matrix
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.gridrows import highest_orders
+from pilr.discrete.placement import Scattered
 from pilr.discrete.system import System
-from pilr.linalg.matrices import row_norms
+from pilr.discrete.terms import FormTerm
+from pilr.linalg.matrices import norm, row_norms
 
 #: The guess at a scheme's error reads this many nodes, which the golden ratio spreads evenly.
 SAMPLED = 512
@@ -25,6 +28,18 @@ def on_basis(system: System, basis: Basis) -> System:
     """The statement on another basis, with the same corners and the same values of its unknowns."""
     discretiser = Discretiser(system.statement._replace(basis=basis), system.layout.rules, like=system.basis)
     return discretiser.system(system.has_trimmed_corners).at(system.theta)
+
+
+def finer(basis: Basis, growth: float) -> Basis:
+    """With this many times the functions or the cells; itself, if it is of a kind that cannot grow."""
+    if isinstance(basis, Chebyshev):
+        return Chebyshev(basis.axis, basis.bounds, math.ceil(growth * basis.size))
+    if isinstance(basis, BSpline):
+        cells = math.ceil(growth * (basis.size - basis.degree))
+        return BSpline(basis.axis, basis.bounds, cells + basis.degree, basis.degree)
+    if isinstance(basis, Fourier):
+        return Fourier(basis.axis, basis.bounds, math.ceil(growth * basis.modes), basis.period, bool(basis.size % 2))
+    return basis
 
 
 def at_accuracy(system: System, accuracy: Callable[[int], int], along: Collection[str] | None = None) -> System:
@@ -79,3 +94,22 @@ def rough_error(system: System, w: Array) -> Array:
         factor = ONE_SIDED if is_one_sided else CENTRED[int(orders[k] % 2 and axis.scheme == "central")]
         total += factor * (row_norms(now) + row_norms((later - now) * elapsed)) / math.sqrt(len(sample))
     return total
+
+
+def rough_smooth_error(system: System, w: Array) -> Array:
+    """The same for a smooth basis, from the share of their terms by which the equations fail between their rows."""
+    basis = system.basis
+    shares = np.random.default_rng(0).random((len(basis.axes), SAMPLED))
+    points = {axis: low + (high - low) * x for (axis, (low, high)), x in zip(basis.domain.items(), shares)}
+    failure = 0.0
+    for term in system.terms[: system.equations]:
+        placement = Scattered(basis, points, term.form.jets, system.names)
+        between = FormTerm(term.form, placement, system.statement.equation.params)
+        slopes = list(between.factors(w))
+        parts = (between.rows.assemble([f * (j == k) for j, f in enumerate(slopes)]) @ w for k in range(len(slopes)))
+        failure = max(failure, norm(between.value(w)) / max(*map(norm, parts), TINY))
+    fields = w.reshape(system.fields, -1).T
+    sloped = [axis for axis in basis.axes if basis.highest_order(axis)]
+    changes = (np.ptp(basis.domain[axis]) * as_matrix(basis.table(points, {axis: 1})) @ fields for axis in sloped)
+    values = as_matrix(basis.table(points, {})) @ fields
+    return failure * np.sum([row_norms(x.T) for x in [values - values.mean(axis=0), *changes]], 0) / math.sqrt(SAMPLED)

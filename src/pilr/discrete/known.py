@@ -9,6 +9,7 @@ import numpy as np
 
 from pilr import _checks
 from pilr._native import difference_weights
+from pilr._pickling import pickles
 from pilr._types import Array, Matrix
 from pilr.bases import Basis, Grid
 from pilr.bases.points import Orders, Points, as_matrix
@@ -45,9 +46,7 @@ class Expansion:
         return (design @ self.coefficients).reshape(shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from pilr.storage import pickles
-
-        return pickles.value, (pickles.packed(self),)
+        return pickles().value, (pickles().packed(self),)
 
     def __repr__(self) -> str:
         return f"Expansion({self.basis!r})"

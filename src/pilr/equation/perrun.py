@@ -1,9 +1,12 @@
 """A parameter that differs from run to run."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 import numpy as np
+
+from pilr.equation.dates import date_of
 
 
 def label_of(value: Any) -> Any:
@@ -19,8 +22,8 @@ def label_of(value: Any) -> Any:
         return (coarse.item() if coarse == value else value) if isinstance(value.item(), int) else value.item()
     if isinstance(value, np.generic):
         return value.item()
-    if hasattr(value, "to_pydatetime") and value == value and not value.nanosecond:
-        return value.to_pydatetime()
+    if isinstance(value, datetime) and not getattr(value, "nanosecond", 0):
+        return date_of(value)
     return value.to_pytimedelta() if hasattr(value, "to_pytimedelta") and not value.nanoseconds else value
 
 

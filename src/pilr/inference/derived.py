@@ -9,11 +9,10 @@ from pilr.equation import syntax
 from pilr.equation.form import compile_form
 from pilr.equation.scope import scope_of
 from pilr.inference.posterior import Posterior
-from pilr.linalg.matrices import norm
 
 
 def derived(posterior: Posterior, text: str) -> tuple[float, float]:
-    """The error is infinite if the expression depends on an unknown that the data do not determine."""
+    """The error is infinite if the expression changes along a direction that the data do not determine."""
     if not isinstance(text, str) or "=" in text:
         raise ValueError(f"derive takes an expression in the parameters, such as 'beta/gamma', got {text!r}")
     system = posterior.objective.system
@@ -34,7 +33,8 @@ def derived(posterior: Posterior, text: str) -> tuple[float, float]:
         raise ValueError(
             f"{syntax.quoted(text)} is {value} at the fit ({at}); check its roots, logarithms and quotients"
         )
-    root = posterior.theta_root[[system.unknowns.slices[form.known[j].name].start for j in form.unknown]]
-    root, slopes = root[slopes != 0], slopes[slopes != 0]
-    is_finite = np.isfinite(root).all() and np.isfinite(slopes).all()
-    return value, norm(slopes @ root) if is_finite else math.inf
+    gradient = np.zeros(system.unknowns.size)
+    gradient[[system.unknowns.slices[form.known[j].name].start for j in form.unknown]] = slopes
+    if not gradient.any() or not np.isfinite(gradient).all():
+        return value, math.inf if gradient.any() else 0.0
+    return value, posterior.std_in_theta(gradient)

@@ -6,7 +6,7 @@ A linear fit is often faster than that solve, so it is screened first.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import scipy.special
@@ -19,6 +19,7 @@ from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning
 from pilr.inference import unknowns
+from pilr.inference.outliers import outliers
 from pilr.inference.posterior import Posterior
 from pilr.inference.shapes import misshapen
 from pilr.linalg.decompositions import span
@@ -168,16 +169,20 @@ def _is_clearly_fine(posterior: Posterior) -> bool:
     return bool(is_cheap and share**2 < posterior.freedoms.sum())
 
 
+def largest_shift(shifts: dict[str, float]) -> str | None:
+    """What moves most, if anything moves too far."""
+    large = [name for name, shift in shifts.items() if shift > (VALUE_SHIFT if name == "the fit" else UNKNOWN_SHIFT)]
+    return max(large, key=shifts.__getitem__, default=None)
+
+
 def _coarseness(posterior: Posterior) -> str | None:
     system = posterior.objective.system
     if not system.is_on_nodes or _is_clearly_fine(posterior):
         return None
     axes = system.basis.axes
     shifts = scheme_shifts(posterior, axes)
-    large = [name for name, shift in shifts.items() if shift > (VALUE_SHIFT if name == "the fit" else UNKNOWN_SHIFT)]
-    if not large:
+    if (name := largest_shift(shifts)) is None:
         return None
-    name = max(large, key=shifts.__getitem__)
     axis = axes[0] if len(axes) == 1 else max(axes, key=lambda axis: scheme_shifts(posterior, [axis]).get(name, 0))
     return (
         f"the grid is too coarse for these data: the scheme's own error moves {name} by about {shifts[name]:.1f} "
@@ -185,8 +190,9 @@ def _coarseness(posterior: Posterior) -> str | None:
     )
 
 
-def check_error_bars(posterior: Posterior) -> None:
-    """A coarse grid leaves its mark on the residuals too, so it is named first."""
+def check_error_bars(posterior: Posterior, of_basis: Callable[[Posterior], str | None]) -> None:
+    """`of_basis` checks a smooth one. A gross reading, and then a coarse grid or basis, leave their marks on all the
+    later tests, so they are named first."""
     objective = posterior.objective
     message = None
     if objective.system.unknowns.size and objective.n - posterior.freedoms.sum() < 0.5:
@@ -195,7 +201,9 @@ def check_error_bars(posterior: Posterior) -> None:
             "mean little. Add readings, or fix some unknowns or initial values"
         )
     elif math.sqrt(posterior.misfit) > PRECISE * objective.size:
-        message = _coarseness(posterior) or _contradiction(posterior) or misshapen(posterior)
+        wild = outliers(posterior)
+        found = (test(posterior) for test in (_coarseness, of_basis, _contradiction, misshapen))
+        message = wild.first or next((one + wild.remark for one in found if one), wild.last)
     if message:
         report.warn(message, AccuracyWarning)
 

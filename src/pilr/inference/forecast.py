@@ -6,15 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse as sp
 
+from pilr import report
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Points, count_of
 from pilr.discrete.observed import Quantity, term_of
 from pilr.discrete.regridding import axis_like
 from pilr.discrete.system import System
-from pilr.equation import Integral
+from pilr.equation import Integral, dates
 from pilr.equation.form import compile_form
 from pilr.equation.scope import scope_of
+from pilr.errors import AccuracyWarning
+from pilr.inference.diagnosis import PRECISE, VALUE_SHIFT
 from pilr.inference.posterior import Posterior
 from pilr.linalg.contract import Unsuitable
 from pilr.linalg.matrices import csr, dense
@@ -22,6 +25,8 @@ from pilr.variety.continuation import Continuation
 
 #: Errors are found for as many points at a time as give about this many slopes in the state at the end (32 MB).
 SLOPES = 2**22
+#: The scheme's error is compared with the standard deviation at this many points, from where it is largest on.
+EXAMINED = 16
 
 
 def _parameters(system: System, quantities: Sequence[Quantity]) -> set[str]:
@@ -78,3 +83,36 @@ class Forecast:
             by_state = by_state if basis.is_local else dense(by_state)
             parts.append(self.posterior.spread(by_state, slopes[a : a + batch] + by_unknowns))
         return np.array([term.value(self.w), np.concatenate(parts)])
+
+    def check(self, quantities: Sequence[Quantity], points: Sequence[Points]) -> None:
+        """Warns if the scheme's own error, which grows with the horizon, is not small beside the standard deviation.
+        Readings that show no noise have no error bars to mislead."""
+        posterior = self.posterior
+        if math.sqrt(posterior.misfit) <= PRECISE * posterior.objective.size:
+            return
+        try:
+            error = self.ahead.scheme_error()
+        except (Unsuitable, MemoryError):
+            return
+        if error is None:
+            return
+        worst = (0.0, 0.0)
+        for quantity, at in zip(quantities, points):
+            term = term_of(self.system, quantity, at).at(self.system.unknowns, self.ahead.theta)
+            rows = csr(term.jacobian(self.w))
+            shifts = np.abs(rows @ (self.from_ahead @ error))
+            sizes = np.abs(self.w).reshape(self.system.fields, -1).max(axis=1).repeat(self.system.basis.size)
+            order = np.argsort(-shifts)[: np.count_nonzero(shifts > PRECISE * (abs(rows) @ sizes).max())]
+            if len(chosen := order[:: len(order) // EXAMINED + 1]):
+                with np.errstate(all="ignore"):
+                    ratios = shifts[chosen] / self.predicted(quantity, {a: x[chosen] for a, x in at.items()}, True)[1]
+                worst = max(worst, *zip(np.nan_to_num(ratios), at[self.ahead.name][chosen]))
+        if worst[0] > VALUE_SHIFT:
+            name = self.ahead.name
+            where = dates.shown(worst[1], posterior.objective.system.basis.origin_of(name))
+            report.warn(
+                f"the grid is too coarse for this forecast: the scheme's own error moves it by about {worst[0]:.1f} "
+                f"standard errors at {name} = {where}, which the error bars leave out. Fit with shorter steps, or at "
+                "a higher accuracy",
+                AccuracyWarning,
+            )

@@ -164,7 +164,7 @@ class Joint:
 
     def widths(self, place: Place, run: int) -> Array:
         """Of one run's theta at unit variance. Only those of numbers that the data determine are finite."""
-        roots, is_lost = self.roots(place)
+        roots, is_lost, _ = self.roots(place)
         return np.where(self.specs.is_number & ~is_lost[run], row_norms(roots[run]), np.inf)
 
     def freedom(self, place: Place) -> float:
@@ -183,14 +183,15 @@ class Joint:
         report.current().steps += outcome.steps
         return place, outcome
 
-    def roots(self, place: Place) -> tuple[list[Array], Array]:
+    def roots(self, place: Place) -> tuple[list[Array], Array, list[Array]]:
         """For each run, C with C C' the covariance of its theta at unit variance. Its first columns, as many as there
-        are unknowns, are the same random numbers in every run. And which unknowns each run leaves undetermined."""
+        are unknowns, are the same random numbers in every run. And which unknowns each run leaves undetermined, and
+        along which directions."""
         size = self.specs.size
         whole = self.reduced(place, heeds_bounds=False)
         shared, lost = unknowns.covariance_root(whole, place.penalty)
         shared = np.pad(shared, ((0, 0), (0, size - shared.shape[1])))
-        roots, is_lost = [], []
+        roots, is_lost, nulls = [], [], []
         for member, gain in zip(place.members, self.gains):
             R = member.R / gain
             own, missing = _root_within(R, ~self.is_shared)
@@ -199,7 +200,10 @@ class Joint:
             if lost.diagonal()[self.is_shared].any():  # its own may follow those
                 missing = unknowns.covariance_root(np.vstack([whole, R]), place.penalty)[1]
             is_lost.append(np.where(self.is_shared, lost.diagonal(), missing.diagonal()))
-        return roots, np.array(is_lost, bool).reshape(len(roots), size)
+            nulls.append(
+                unknowns.null_directions(np.vstack([whole, R]), place.penalty) if is_lost[-1].any() else shared[:, :0]
+            )
+        return roots, np.array(is_lost, bool).reshape(len(roots), size), nulls
 
 
 class Pooled(NamedTuple):

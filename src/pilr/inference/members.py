@@ -14,7 +14,8 @@ from pilr.inference.fitting import STEPS, TOLERANCE, Fit, Fitter, Settings
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.search import PLAUSIBLE, Search
 from pilr.inference.shooting import Optimum
-from pilr.linalg.decompositions import span, triangle
+from pilr.linalg.decompositions import DEPENDENT, span, triangle
+from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Status
 from pilr.variety.trajectories import trajectories_of
 
@@ -95,7 +96,9 @@ class Shot(Member):
         free = span(best.jacobian[:, count:])
         trajectories = search.trajectories
         estimate = Estimate(trajectories.on_stated_basis(best.w), best.parameters[:count], np.empty((0, count)))
-        R = triangle(columns - free @ (free.T @ columns))
+        rest = columns - free @ (free.T @ columns)
+        rest[:, :-1] *= row_norms(rest.T)[:-1] > DEPENDENT * row_norms(columns.T)[:-1]  # or the free values absorb it
+        R = triangle(rest)
         found = {"R": R, "freedom": free.shape[1], "estimate": estimate, "outcome": best.outcome}
         return self.changed(_search=search, best=best, **found)
 

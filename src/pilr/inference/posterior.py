@@ -16,7 +16,7 @@ from pilr.inference import unknowns
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.residuals import Correlation, correlations
 from pilr.linalg.contract import Factor, Resolution
-from pilr.linalg.matrices import csr, is_extreme, reciprocal, row_norms, scaled
+from pilr.linalg.matrices import csr, is_extreme, norm, reciprocal, row_norms, scaled
 
 #: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
 #: data narrow it by less than this factor.
@@ -27,6 +27,11 @@ LOWERED = 1e-8
 WIDENED = 1e3
 #: Two of those act together if they correlate by this much.
 TOGETHER = 0.5
+#: A direction that nothing determines is followed for this many times the size of the unknowns. A quantity depends on
+#: it unless the effects of those cancel to that share, or are rounding beside the third share of the quantity's size.
+EXCURSION = 1e4
+CANCELLED = 1e-3
+FINEST = 1e-6
 
 
 class Band(Expansion):
@@ -45,7 +50,7 @@ class Posterior:
     The objective is linearised at the `anchor`, which is the estimate or a last short step before it.
     """
 
-    _CACHES = ("problem", "factor", "reduced", "correlations")
+    _CACHES = ("problem", "factor", "reduced", "correlations", "leverages")
 
     def __init__(
         self, objective: Objective, hyper: Hyperparameters, estimate: Estimate, anchor: Estimate | None = None
@@ -65,10 +70,12 @@ class Posterior:
         if reduced is not None:
             self.reduced = reduced
 
-    def pool(self, variance: float, root: Array, is_lost: Array) -> None:
-        """Takes the variance and the spread of the unknowns from a fit of several runs, of which this is one."""
+    def pool(self, variance: float, root: Array, is_lost: Array, null: Array | None) -> None:
+        """Takes the variance and the spread of the unknowns from a fit of several runs, of which this is one. Without
+        the `null` directions, each unknown that is lost counts as one."""
         self.variance = variance
         self._spread = (root, np.diag(is_lost))
+        self.null = np.eye(len(is_lost))[:, is_lost] if null is None else null
 
     @property
     def v(self) -> Array:
@@ -107,7 +114,8 @@ class Posterior:
         scale = (self.misfit + hyper.xi * self.roughness) / self.objective.n
         weak = specs.is_number & (row_norms(root) * math.sqrt(scale) > VAGUE * np.abs(theta))
         if weak.any():
-            weak &= NARROWED * row_norms(root) > widths(hyper, False)[0]
+            # One that only enters the readings, as a gain does, is held by the norm through them.
+            weak &= (NARROWED * row_norms(root) > widths(hyper, False)[0]) | ~self.reduced.G.any(axis=1)
         if weak.any():
             lowered, free = widths(hyper._replace(xi=LOWERED * hyper.xi), True)
             weak &= lowered > WIDENED * row_norms(root)
@@ -115,21 +123,73 @@ class Posterior:
             lost = lost | (np.outer(weak, weak) & (free | (np.abs(unit @ unit.T) > TOGETHER)))
         return root, lost
 
-    def _variances(self, rows: Matrix, sensitivity: Array | None = None) -> Array:
+    @property
+    def unit_root(self) -> Array:
+        """A root of theta's covariance at unit variance, within the directions that anything determines."""
+        return self._spread[0]
+
+    @cached_property
+    def null(self) -> Array:
+        """Columns that span the other directions."""
+        return unknowns.null_directions(self.reduced.R, self.anchor.theta_penalty)
+
+    @cached_property
+    def _loose(self) -> tuple[Array, Array]:
+        """Columns that move theta, at unit variance, along the directions that the data do not determine; and the root
+        of the rest. Where a norm holds such a direction the move is one standard deviation, and otherwise far more."""
+        root, is_lost = self.unit_root, self._spread[1].diagonal()
+        theta = self.estimate.theta
+        null = self.null * is_lost[:, None]
+        null = null[:, null.any(axis=0)]
+        reach = np.maximum(np.abs(theta), np.abs(self.objective.system.unknowns.start)) / math.sqrt(self.variance or 1)
+        reach = np.maximum(reach, row_norms(root))
+        null = null * EXCURSION / np.abs(null / np.where(reach > 0, reach, 1)[:, None]).max(axis=0)
+        weak = root[is_lost & ~null.any(axis=1)]
+        _, values, right = np.linalg.svd(weak * reciprocal(row_norms(weak))[:, None], full_matrices=False)
+        held = right[values**2 > TOGETHER]
+        return np.hstack([null, root @ held.T]), root - root @ held.T @ held
+
+    def _is_undetermined(self, slopes: Array, terms: Array, variances: Array) -> Array:
+        """For quantities with these slopes in theta, which are sums of `terms` of these sizes. They have these
+        variances without theta's part."""
+        loose, root = self._loose
+        rest = np.sqrt(variances + row_norms(slopes @ root) ** 2)
+        moves = np.abs(slopes @ loose)
+        return ((moves > NARROWED * rest[:, None]) & (moves > CANCELLED * terms @ np.abs(loose))).any(axis=1)
+
+    def _variances(self, rows: Matrix, sensitivity: Array | None = None, may_be_infinite: bool = False) -> Array:
         """Of rows @ v + theta @ sensitivity, in units of `variance`."""
-        values = self.factor.variances(rows)
-        if len(self.estimate.theta):
-            slopes = rows @ self.reduced.directions.T + (0 if sensitivity is None else sensitivity.T)
-            values = values + row_norms(slopes @ self._spread[0]) ** 2
+        given = self.factor.variances(rows)
+        if not len(self.estimate.theta):
+            return given
+        through, direct = rows @ self.reduced.directions.T, 0 if sensitivity is None else sensitivity.T
+        values = given + row_norms((through + direct) @ self.unit_root) ** 2
+        if may_be_infinite and self._spread[1].any() and self.variance >= 0:
+            size = np.abs(self.objective.units.shrink(self.estimate.w)).max() * row_norms(rows)
+            floor = (FINEST * size) ** 2 / (self.variance or 1)
+            values[self._is_undetermined(through + direct, np.abs(through) + np.abs(direct), given + floor)] = np.inf
         return values
+
+    def std_in_theta(self, slopes: Array) -> float:
+        """The standard deviation of slopes @ theta."""
+        if not self.variance >= 0:
+            return math.inf if slopes.any() else 0.0
+        if self._spread[1].any() and self._is_undetermined(slopes[None], np.abs(slopes[None]), np.zeros(1))[0]:
+            return math.inf
+        return norm(slopes @ self.unit_root) * math.sqrt(self.variance)
+
+    @cached_property
+    def leverages(self) -> Array:
+        """The diagonal of the hat matrix."""
+        design, _, sensitivity = self.problem.data
+        return self._variances(design, sensitivity)
 
     @cached_property
     def freedoms(self) -> Array:
         """Each measurement's part of the hat matrix's trace."""
         if len(self.objective.measurements) == 1 and not len(self.estimate.theta):
             return np.array([self.factor.trace()])
-        design, _, sensitivity = self.problem.data
-        return self.objective.by_measurement(self._variances(design, sensitivity))
+        return self.objective.by_measurement(self.leverages)
 
     @cached_property
     def correlations(self) -> list[Correlation]:
@@ -169,7 +229,7 @@ class Posterior:
         """The standard deviation of table @ (each field's coefficients), shape (rows, fields)."""
         system = self.objective.system
         scales = self.objective.units.field_scales
-        variances = self._variances(system.for_each_field(table))
+        variances = self._variances(system.for_each_field(table), may_be_infinite=True)
         scale = self.variance if self.variance >= 0 else math.inf
         with np.errstate(invalid="ignore"):
             std = np.nan_to_num(np.sqrt(variances * scale), nan=np.inf, posinf=np.inf)
@@ -190,9 +250,7 @@ class Posterior:
         rows = scaled(csr(rows) if sp.issparse(rows) else rows, None, scales)
         sizes = row_norms(rows)
         sizes = np.where(is_extreme(sizes), sizes, 1)
-        variances = self._variances(scaled(rows, 1 / sizes), slopes.T / sizes)
-        if len(self.estimate.theta):
-            variances[(slopes[:, np.isinf(self.theta_root).any(axis=1)] != 0).any(axis=1)] = np.inf
+        variances = self._variances(scaled(rows, 1 / sizes), slopes.T / sizes, may_be_infinite=True)
         with np.errstate(invalid="ignore"):
             std = sizes * np.sqrt(variances * (self.variance if self.variance >= 0 else math.inf))
         return np.nan_to_num(std, nan=np.inf, posinf=np.inf)

@@ -190,6 +190,14 @@ def covariance_root(R: Array, prior: Array) -> tuple[Array, Array]:
     return right[:rank].T / values[:rank] / sizes[:, None], is_paired
 
 
+def null_directions(R: Array, prior: Array) -> Array:
+    """Columns that span the directions which `covariance_root` leaves out."""
+    matrix, sizes = _normalized(np.vstack([prior, R[:, :-1]]))
+    _, values, right = svd(matrix, full=True)
+    null = right[np.count_nonzero(values > DEPENDENT) :]
+    return (null * (np.linalg.norm(null, axis=0) > INVOLVED) / sizes).T
+
+
 class Prospect(NamedTuple):
     """Where one step would take the unknowns, and their widths at unit variance. Only those of numbers are finite."""
 

@@ -7,7 +7,7 @@ from pilr._types import Array, Matrix
 
 
 def matched_rows(A: Matrix) -> Array | None:
-    """The row of each column; None if the stored entries of the CSR matrix allow no such choice, so that it is singular.
+    """The row of each column; None if the stored entries of the CSR matrix allow none, which makes it singular.
 
     This is a largest flow, by Dinic's method. SciPy's own matching takes exponential time on some patterns.
     """
@@ -20,7 +20,9 @@ def matched_rows(A: Matrix) -> Array | None:
         return None
     if A.nnz:  # most often the largest entry of each row will do
         sizes = np.abs(A.data)
-        largest = np.flatnonzero(sizes == np.maximum.reduceat(sizes, A.indptr[:-1][counts > 0]).repeat(counts[counts > 0]))
+        largest = np.flatnonzero(
+            sizes == np.maximum.reduceat(sizes, A.indptr[:-1][counts > 0]).repeat(counts[counts > 0])
+        )
         found[A.indices[largest]] = row[largest]
     if np.bincount(found).max(initial=0) <= 1:
         return found

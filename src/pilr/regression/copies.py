@@ -86,9 +86,9 @@ def without_copies(data: Readings, columns: list[Column], run: Array | None) -> 
             kept[k] = kept[k].copy()
             kept[k][rows[copies]] = np.nan
             report.warn(
-                f"{len(copies)} of {len(rows)} readings of {column.name!r} are exact copies of others at the same place "
-                f"(first: row {rows[copies.min()]} repeats row {rows[originals[copies.argmin()]]}), and were merged with "
-                "them. Drop the duplicates, or use sample_weight to make a reading count more",
+                f"{len(copies)} of {len(rows)} readings of {column.name!r} are exact copies of others at the same "
+                f"place (first: row {rows[copies.min()]} repeats row {rows[originals[copies.argmin()]]}), and were "
+                "merged with them. Drop the duplicates, or use sample_weight to make a reading count more",
                 AccuracyWarning,
             )
     return data._replace(columns=kept)

@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from pilr import _tables, report
+from pilr._pickling import pickles
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
 from pilr.inference import checks, diagnosis
@@ -17,6 +18,7 @@ from pilr.inference.fitting import Fitter, Settings
 from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.profile import quantile
 from pilr.inference.radius import within_radius
+from pilr.inference.resolution import too_few_functions
 from pilr.inference.room import require_room
 from pilr.inference.selection import tuned_fit
 from pilr.inference.tuning import Candidates
@@ -236,7 +238,7 @@ class PILR(RegressorMixin, BaseEstimator):
             if free.is_relaxed:
                 diagnosis.report_relaxation(fit.posterior)
             elif fit is free and fit.converged and (request.xi is None or request.nu is None):
-                diagnosis.check_error_bars(fit.posterior)
+                diagnosis.check_error_bars(fit.posterior, too_few_functions)
 
     def _fit_runs(
         self,
@@ -300,20 +302,16 @@ class PILR(RegressorMixin, BaseEstimator):
             self.feature_names_in_ = np.array(names, object)
 
     def __getstate__(self) -> dict[str, Any]:
-        from pilr.storage import pickles
-
         state = super().__getstate__()
         if "_result" not in state:
             return state
         kept = {name: value for name, value in state.items() if name not in ("_result", "report_", "coef_")}
-        return kept | {"_packed": pickles.packed_fit(self)}
+        return kept | {"_packed": pickles().packed_fit(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from pilr.storage import pickles
-
         super().__setstate__(state)
         if "_packed" in state:
-            fitted = pickles.fitted(self.__dict__.pop("_packed"))
+            fitted = pickles().fitted(self.__dict__.pop("_packed"))
             self._result, self.report_, self.coef_ = fitted._result, fitted.report_, fitted.coef_
         if "_posterior" in state:  # a pickle of pilr 0.1.0
             variety, posterior = self.__dict__.pop("_variety"), self.__dict__.pop("_posterior")

@@ -41,7 +41,9 @@ def _unwrapped(label: Any) -> Any:
 
 
 def _is_missing(label: Any) -> bool:
-    return any(map(_is_missing, label)) if isinstance(label, tuple) else label is None or (label == label) is not True
+    if isinstance(label, tuple):
+        return any(map(_is_missing, label))
+    return label is None or not (isinstance(is_itself := label == label, bool | np.bool_) and is_itself)
 
 
 def labels_of_readings(runs: Any, data: Readings) -> Array:

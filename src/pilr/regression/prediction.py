@@ -109,10 +109,10 @@ class Predictor(NamedTuple):
         if is_ahead.any():
             try:
                 forecast = Forecast(self.posterior, quantities, horizon)
-                for k, (one, at) in enumerate(zip(quantities, filled)):
-                    out[:, is_ahead, k] = forecast.predicted(
-                        one, {name: x[is_ahead] for name, x in at.items()}, with_std
-                    )
+                ahead: list[Points] = [{name: x[is_ahead] for name, x in at.items()} for at in filled]
+                for k, (one, at) in enumerate(zip(quantities, ahead)):
+                    out[:, is_ahead, k] = forecast.predicted(one, at, with_std)
+                forecast.check(quantities, ahead)
             except ValueError as error:
                 first, last = (dates.shown(x, basis.origin_of(axis)) for x in (end, horizon))
                 raise ValueError(f"there is no forecast from {axis} = {first} to {last}: {error}") from error

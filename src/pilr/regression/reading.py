@@ -43,7 +43,7 @@ def read_targets(y: Any, names: Sequence[str], axes: Sequence[str], kind: str) -
     if table is None and (name := _tables.series_name(y)) in map(_tables.name_of, names):
         table = _tables.Table([name], [y])
     if table is not None and len(table.columns) == len(names) == 1 and not isinstance(y, dict):
-        table, y = None, table.columns[0]
+        y, table = table.columns[0], None
     if table is not None:
         found = _by_name(table, names, axes, kind)
         shape = next(column.shape for column in found if column is not None)
@@ -113,10 +113,10 @@ def points_for(variety: Variety, points: Points, quantity: Quantity, is_read: An
 
 
 def _check_order(y: Any, points: Points, is_read: Array, basis: Basis) -> None:
-    """The rows of y go with those of X by their order. An index that has X's coordinates in another order denies that."""
+    """The rows of y go with those of X in order. An index that has X's coordinates in another order denies that."""
     index = getattr(y, "index", None)
     axis = _tables.name_of(getattr(index, "name", None))
-    if axis not in points:
+    if axis is None or axis not in points:
         return
     try:
         own = dates.coordinates(index, "the index of y", axis, basis.origin_of(axis))[is_read]
@@ -137,7 +137,7 @@ def read(variety: Variety, X: Any, y: Any, sample_weight: Any, columns: Sequence
     targets = read_targets(y, names, variety.basis.axes, "field" if names == variety.fields else "observed quantity")
     if len({column.shape for column in targets}) > 1 or targets[0].ndim != 1:
         raise ValueError(f"the columns of y have the shapes {[c.shape for c in targets]}; give one value for each row")
-    is_read = ~np.isnan(targets).all(axis=0)
+    is_read: Array = np.logical_or.reduce([~np.isnan(column) for column in targets])
     weights = read_weights(sample_weight, is_read)
     is_read &= weights is None or weights > 0
     if is_read.any() and not is_read.all():

@@ -14,6 +14,7 @@ from pilr.inference.fitting import Settings
 from pilr.inference.measurements import Column, Readings
 from pilr.inference.pooling import Pool
 from pilr.inference.posterior import Posterior
+from pilr.inference.resolution import too_few_functions
 from pilr.inference.runs import Runs
 from pilr.inference.tuning import Candidates
 from pilr.linalg.newton import Outcome
@@ -69,8 +70,8 @@ def fit_runs(
     freedom = joint.freedom(place)
     pool.measure([one.objective for one in members], [one.estimate for one in members], freedom)
     posteriors = [Posterior(one.objective, one.hyper, one.estimate) for one in members]
-    for posterior, gain, root, is_lost in zip(posteriors, pool.gains, *joint.roots(place)):
-        posterior.pool(pool.variance * gain**2, root / gain, is_lost)
+    for posterior, gain, root, is_lost, null in zip(posteriors, pool.gains, *joint.roots(place)):
+        posterior.pool(pool.variance * gain**2, root / gain, is_lost, null)
     if outcome.converged and (stuck := [one.outcome for one in members if not one.outcome.converged]):
         outcome = stuck[0]
     noise = pool.noise * [one.unit for one in pool.noises]
@@ -96,7 +97,7 @@ def check_runs(fitted: SeveralRuns, is_tuned: bool) -> None:
             checks.check_scheme(posteriors[label])
             checks.check_unknowns(posteriors[label], checks.Doubts())
             if is_tuned:
-                diagnosis.check_error_bars(posteriors[label])
+                diagnosis.check_error_bars(posteriors[label], too_few_functions)
         for message, category in caught:
             if (subject := re.split("[:;]", message)[0]) not in warned:
                 warned.add(subject)

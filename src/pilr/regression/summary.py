@@ -43,6 +43,8 @@ class Summary:
     correlation : array (unknowns, unknowns)
     sections : dict
         The lines below the table, by title.
+    at_bound : list of str
+        The Unknowns that ended on a bound, which their standard errors ignore.
     """
 
     names: list[str]
@@ -53,6 +55,7 @@ class Summary:
     level: float
     correlation: Array
     sections: dict[str, list[str]]
+    at_bound: Sequence[str] = ()
 
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for each Unknown, and the columns estimate, std, low and high."""
@@ -69,12 +72,14 @@ class Summary:
             needed = math.ceil(math.log10(abs(value) / std)) + 2 if value and 0 < std < math.inf else 0
             shown = [f"{x:.{min(max(needed, DIGITS), MOST_DIGITS)}g}" for x in (value, low, high)]
             rows.append([name, shown[0], f"{std:#.2g}".rstrip("."), *shown[1:]])
+        if self.at_bound:
+            rows = [[*row, "at its bound" * (k > 0 and row[0] in self.at_bound)] for k, row in enumerate(rows)]
         return rows if self.names else []
 
     def __repr__(self) -> str:
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table)]
-        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in table]
         lines += [""] * bool(table)
         for title, section in self.sections.items():
             lines += [f"{'' if k else title:<{TITLE}}{line}" for k, line in enumerate(section)]
@@ -167,4 +172,5 @@ def summary_of(result: Result, report: Report, converged: bool, level: float) ->
         "Grid": [line + of_first for line in _grid(checked)],
         "Warnings": report.warnings or [UNRECORDED if report.outcome == UNRECORDED else "none"],
     }
-    return Summary(names, values, std, low, high, level, correlation, sections)
+    at_bound = [name for name, one, k in entries if specs.is_at_bound(one.theta)[k]]
+    return Summary(names, values, std, low, high, level, correlation, sections, at_bound)

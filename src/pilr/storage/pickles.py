@@ -23,7 +23,7 @@ def value(stored: Packed) -> Any:
     """What was packed."""
     if stored["version"] > schema.VERSION:
         raise ValueError(
-            f"the pickle has format version {stored['version']}, and this pilr reads up to {schema.VERSION}; upgrade pilr"
+            f"the pickle has format {stored['version']}, and this pilr reads up to {schema.VERSION}; upgrade pilr"
         )
     return decode(stored["content"], stored["objects"], {})
 

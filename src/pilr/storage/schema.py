@@ -164,7 +164,7 @@ def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
 
 def _pooled(posterior: Posterior) -> Fields:
     root, is_lost = posterior._spread
-    return {"variance": posterior.variance, "root": root, "undetermined": is_lost.diagonal()}
+    return {"variance": posterior.variance, "root": root, "undetermined": is_lost.diagonal(), "null": posterior.null}
 
 
 def describe(model: PILR, problem: Describer = _problem) -> Fields:
@@ -292,7 +292,8 @@ def _read_runs(fields: Fields, model: PILR) -> SeveralRuns:
         runs[label] = _read_run(fit, read_problem(fit["problem"]), model)
         pooled = fit["pooled"]
         is_lost = _array(pooled["undetermined"], what, size).astype(bool)
-        runs[label].posterior.pool(float(pooled["variance"]), _array(pooled["root"], what, size, None), is_lost)
+        null = _array(pooled["null"], what, size, None) if "null" in pooled else None
+        runs[label].posterior.pool(float(pooled["variance"]), _array(pooled["root"], what, size, None), is_lost, null)
     if not runs:
         raise ValueError("it holds no runs")
     noise = _checks.real_array(fields["noise"], "its noise", allow_nan=True)

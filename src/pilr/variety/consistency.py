@@ -12,9 +12,9 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array, Matrix
-from pilr.bases import Basis, BSpline, Chebyshev, Fourier, Grid
+from pilr.bases import Grid
 from pilr.bases.base import factors_of
-from pilr.discrete.accuracy import at_accuracy, on_basis
+from pilr.discrete.accuracy import at_accuracy, finer, on_basis
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.errors import InconsistentError
@@ -24,8 +24,6 @@ from pilr.linalg.solver import Solver, require_consistent
 
 #: A mismatch is the scheme's own if a better scheme leaves under this share of it. A second-order one leaves a quarter.
 LEFT = 0.5
-#: A finer basis has this many times the functions along each axis.
-FINER = 2
 #: Past this mismatch a basis is too small to trust, even if a finer one does better.
 COARSE = 0.02
 
@@ -66,16 +64,6 @@ def _vanishes_on_a_grid(system: System, grid: Grid, w: Array) -> bool:
     return bool(abs(balance @ remaining) < LEFT * (np.abs(balance) @ np.abs(remaining - residual)))
 
 
-def _finer(basis: Basis) -> Basis:
-    if isinstance(basis, Chebyshev):
-        return Chebyshev(basis.axis, basis.bounds, FINER * basis.size)
-    if isinstance(basis, BSpline):
-        return BSpline(basis.axis, basis.bounds, FINER * basis.size - basis.degree, basis.degree)
-    if isinstance(basis, Fourier):
-        return Fourier(basis.axis, basis.bounds, FINER * basis.modes, basis.period, bool(basis.size % 2))
-    return basis
-
-
 def _mismatch(system: System, w: Array) -> float:
     """By what share the terms of the right-hand side fail to cancel."""
     b = -system.residual(np.zeros(system.width))
@@ -84,7 +72,7 @@ def _mismatch(system: System, w: Array) -> float:
 
 
 def _vanishes_on_a_finer_basis(system: System, w: Array) -> bool:
-    basis = functools.reduce(operator.mul, map(_finer, factors_of(system.basis)))
+    basis = functools.reduce(operator.mul, (finer(factor, 2) for factor in factors_of(system.basis)))
     if not system.is_linear or basis.size == system.basis.size or (mismatch := _mismatch(system, w)) > COARSE:
         return False
     better = on_basis(system, basis)

@@ -10,7 +10,9 @@ from pilr import _checks, report
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases import Axis, Basis, Grid
+from pilr.bases.axis import MAX_ACCURACY
 from pilr.bases.points import as_matrix
+from pilr.discrete.accuracy import at_accuracy
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
 from pilr.discrete.initial import initial_rows
@@ -124,10 +126,10 @@ class Continuation:
         mask = None if mask is None else np.broadcast_to(mask, [axis.size for axis in axes.values()])
         return Grid(interpolation=basis.interpolation, mask=mask, **axes)
 
-    def _forward(self, statement: Statement) -> Forward:
-        return Forward(
-            with_gauges_pinned(Discretiser(statement, self.stated.layout.rules).system(), self.time), self.time
-        )
+    def _forward(self, statement: Statement, is_finer: bool = False) -> Forward:
+        system = Discretiser(statement, self.stated.layout.rules).system()
+        system = at_accuracy(system, lambda accuracy: min(accuracy + 1, MAX_ACCURACY)) if is_finer else system
+        return Forward(with_gauges_pinned(system, self.time), self.time)
 
     def past(self, grid: Grid, chosen: Array) -> Matrix:
         """From the stated coefficients to the values at the chosen nodes of a grid, with zero at the others."""
@@ -167,9 +169,25 @@ class Continuation:
         return found
 
     @cached_property
+    def _system(self) -> System:
+        return self._forward(self.statement).system.at(self.theta)
+
+    def scheme_error(self) -> Array | None:
+        """How w would change under stencils of the next order, from the same start; None if they do not fit."""
+        try:
+            finer = self._forward(self.statement, is_finer=True).system.at(self.theta)
+        except ValueError:
+            return None
+        if finer.size != self._system.size:
+            return None
+        with np.errstate(all="ignore"):
+            defect = np.nan_to_num(finer.residual(self.w) - self._system.residual(self.w), posinf=0, neginf=0)
+        return self._linearised[0].particular(-defect[None])[1][0]
+
+    @cached_property
     def _linearised(self) -> tuple[Steps, Array]:
         """The levels, and the rows by which w follows each unknown from a fixed start."""
-        system = self._forward(self.statement).system.at(self.theta)
+        system = self._system
         steps = Steps(SystemPenalty(system, 0, self.w))
         if not len(self.theta):
             return steps, np.empty((0, system.width))

@@ -8,6 +8,7 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from pilr import _checks, report
+from pilr._pickling import pickles
 from pilr._types import Array, Matrix, Seed
 from pilr.bases import Basis, Grid
 from pilr.discrete.equations import Discretiser
@@ -95,11 +96,9 @@ class Variety:
         self.__dict__.update(statement._asdict(), fields=discretiser.scope.fields, system=discretiser.system())
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        from pilr.storage import pickles
-
         if type(self) is not Variety:
             return super().__reduce_ex__(protocol)
-        return pickles.variety, (pickles.packed_variety(self),)
+        return pickles().variety, (pickles().packed_variety(self),)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only a subclass, or a pickle of pilr 0.1.0, has a state."""

@@ -36,11 +36,8 @@ OWN_GROWTH = 1 + 1e-12
 class Undetermined(ValueError):
     """Some values of a level are free."""
 
-    def __init__(self, where: str) -> None:
-        super().__init__(
-            f"the rows do not determine every value at {where}; add a Condition on each boundary, or make the axis "
-            "periodic"
-        )
+    def __init__(self, where: str, remedy: str = "add a Condition on each boundary, or make the axis periodic") -> None:
+        super().__init__(f"the rows do not determine every value at {where}; {remedy}")
 
 
 def _restricted(J: Matrix, columns: Array) -> Matrix:
@@ -242,7 +239,8 @@ class March:
             with contextlib.suppress(Singular):
                 if not steps.is_nearly_singular(stage.jacobian(self.w[stage.columns])):
                     return
-            raise Undetermined(self.where(int(self.ends[k])))
+            remedy = f"check that conditions fix the level of {self.forward.multipliers[0]!r}, or eliminate that field"
+            raise Undetermined(self.where(int(self.ends[k])), remedy)
 
     def run(self, is_strict: bool, rest: Callable[[], Swept | None]) -> Array:
         """w. If `is_strict`, a level that is singular but for rounding is undetermined too.

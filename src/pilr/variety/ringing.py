@@ -5,12 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pilr._kernels.tape import broadcast
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.frozen import Frozen
 from pilr.discrete.gridrows import GridRows
+from pilr.discrete.probes import GENERIC, GENERIC_STEP
 from pilr.discrete.structure import paired_fields
 from pilr.discrete.system import System
+from pilr.discrete.terms import FormTerm
+from pilr.equation.form import Form
 
 #: A zigzag matters if its second differences alternate in sign so many times, at this share of the field's range or
 #: more. In space it dies within a few nodes; in time it lasts.
@@ -39,17 +43,44 @@ def _zigzags(values: Array, k: int, run: int, visible: float) -> list[Array]:
     return [line[index + (j == k) * (run + 1) // 2] for j, (line, index) in enumerate(zip(lines, worst))]
 
 
+def _carries(form: Form, field: str, k: int) -> bool:
+    """Whether the field moves along axis k even where it has no gradient. A diffusivity that varies is no transport."""
+    is_own = [jet.name == field for jet in form.jets]
+    values = GENERIC + GENERIC_STEP * np.arange(len(form.jets) + len(form.known))
+    values[[j for j, jet in enumerate(form.jets) if is_own[j] and jet.order(k) > 1]] = 0
+    with np.errstate(all="ignore"):
+        slopes = broadcast(form.partials, list(values))
+    return any(own and jet.order(k) == 1 and np.nan_to_num(x) for own, jet, x in zip(is_own, form.jets, slopes))
+
+
+def _changes_sign(term: FormTerm, field: str, k: int, w: Array) -> bool:
+    """Whether the factor of the field's gradient at a face has both signs."""
+    slopes = (
+        x
+        for jet, x in zip(term.form.jets, term.factors(w))
+        if jet.name == field and jet.order(k) == 2 and jet.orders[k]
+    )
+    return any(np.min(x) < 0 < np.max(x) for x in slopes)
+
+
 def _in_space(system: System, index: int, field: str, w: Array, values: Array, needs_diffusion: bool) -> Iterator[str]:
     rows = system.terms[index].placement
     assert isinstance(rows, GridRows)
     grid = rows.grid
     jets = [jet for jet in rows.form.jets if jet.name == field]
     for k, (name, axis) in enumerate(grid.axis.items()):
-        may_carry = any(jet.orders[k] == 1 or any(along == k for along, _, _ in jet.site) for jet in jets)
+        may_carry = any(jet.orders[k] == 1 or jet.outer(k) for jet in jets)
         if k == system.layout.time or axis.is_stepped or rows.highest[k] > 2 or not may_carry:
             continue
         at = _zigzags(values, k, *IN_SPACE)
         if not at[k].size:
+            continue
+        if not _carries(rows.form, field, k):
+            if axis.accuracy == 2 and _changes_sign(system.terms[index], field, k, w):
+                yield (
+                    f"{field!r} zigzags along {name}, and its diffusivity changes sign, which makes the problem "
+                    "ill-posed. Keep that coefficient on one side of zero, as with bounds"
+                )
             continue
         frozen = Frozen(system, index, {other: grid.axis[other].ends[x] for other, x in zip(grid.axes, at)}, w)
         speed, diffusion = (np.abs(frozen.slope(field, {k: order})) for order in (1, 2))
