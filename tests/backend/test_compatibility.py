@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from public_names import interface
+from public_names import arguments
 from stored_models import answers, layers, other_objects, source
 
 import pilr
@@ -16,24 +16,20 @@ import pilr
 STORED = Path(__file__).with_name("stored")
 FILES = sorted([*STORED.glob("format*/*.npz"), *STORED.glob("pickle*/*.pickle")])
 OBJECTS = sorted(STORED.glob("objects*/*.pickle"))
-#: The one default that differs from the released one. It changes no result, and nothing in piped output.
-RELEASED, PRESENT = ["verbose", "KEYWORD_ONLY", "False"], ["verbose", "KEYWORD_ONLY", "'auto'"]
 
 
 def callables(path):
     return {"k": layers} if "callable" in path.stem else {"s": source}
 
 
-def test_released_names_and_arguments_remain():
-    today = interface()
-    for path, arguments in json.loads((STORED / "interface.json").read_text()).items():
-        assert path in today
-        if arguments is None:
+def test_the_names_and_arguments_that_the_released_manual_shows_remain():
+    for path, released in json.loads((STORED / "interface.json").read_text()).items():
+        today = arguments(path)
+        if released is None:
             continue
-        arguments = [PRESENT if argument == RELEASED else argument for argument in arguments]
-        positional, now = ([a for a in listed if "POSITIONAL" in a[1]] for listed in (arguments, today[path]))
-        assert now[: len(positional)] == positional and all(argument in today[path] for argument in arguments), path
-        assert all(a[2] is not None or "VAR" in a[1] for a in today[path] if a not in arguments), path
+        positional, now = ([a for a in listed if "POSITIONAL" in a[1]] for listed in (released, today))
+        assert now[: len(positional)] == positional and all(argument in today for argument in released), path
+        assert all(a[2] is not None or "VAR" in a[1] for a in today if a not in released), path
 
 
 def test_released_attributes_and_values_remain():

@@ -91,6 +91,9 @@ def version1(group, limit, used, cached=0, above=NO_LIMIT):
     [
         ("0::/", V2, version2("", 8 * GB, 7 * GB, cached=4 * GB), 5),
         ("0::/", V2, version2("", "max", 7 * GB), 500),
+        ("0::/", V2, version2("", "max", 2 * GB) | {"all/memory.high": 6 * GB}, 4),
+        ("0::/", V2, version2("", 8 * GB, 2 * GB) | {"all/memory.high": "max"}, 6),
+        ("0::/", V2, version2("", 8 * GB, 7 * GB) | {"all/memory.stat": f"slab_reclaimable {3 * GB}"}, 4),
         ("0::/", V2, version2("", 8 * GB, 9 * GB), 0),
         ("0::/pod/app", V2, version2("pod", 16 * GB, 14 * GB) | version2("pod/app", 8 * GB, GB), 2),
         ("0::/pod/app", V2, version2("pod", 16 * GB, 2 * GB) | version2("pod/app", 8 * GB, GB), 7),

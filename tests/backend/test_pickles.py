@@ -134,7 +134,7 @@ def named(one):
 
 @pytest.mark.parametrize("name", ["rich", "folds", "weak", "logged", "runs", "ar1", "observed"])
 def test_a_pickle_names_no_inner_class(name):
-    model = fitted(name)
+    model = PILR(decay()).fit(T, Y, runs=GROUP) if name == "runs" else fitted(name)
     for one in (model, model.variety_, model.params_, model.params_std_):
         assert all(module == "pilr.storage.pickles" or name in pilr.__all__ for module, name in named(one)), named(one)
     again = pickle.loads(pickle.dumps(model))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import joblib
@@ -185,3 +186,65 @@ def test_dask_even_when_a_worker_is_killed():
         killer.start()
         assert error(work(2), serial) < 1e-9
         killer.join()
+
+
+def test_a_process_may_exit_while_a_daemon_thread_is_in_a_kernel():
+    code = """
+    import threading, time
+    import numpy as np
+    from pilr import linalg
+
+    A = np.random.default_rng(0).normal(size=(200, 200))
+    linalg.rank(A)
+    for _ in range(3):
+        threading.Thread(target=lambda: [linalg.rank(A) for _ in range(10**5)], daemon=True).start()
+    time.sleep(0.1)
+    print("done")
+    """
+    assert [output(python(code)) for _ in range(3)] == ["done"] * 3
+
+
+def test_a_child_does_not_wait_for_what_another_thread_was_computing():
+    """That thread is held inside a lazy property, and inside the making of a factor, while the process forks."""
+    code = """
+    import os, signal, threading
+    from pilr import PILR, gallery
+    from pilr.linalg import route
+
+    problem = gallery.heat(30, 6)
+    X, y, _ = problem.draw(20, random_state=0)
+    model = PILR(problem.variety, xi=1e-6, nu=1.0, solver="frontal").fit(X, y)
+    del model._fitted.posterior.factor
+    is_inside, parent, remembered = threading.Event(), os.getpid(), route.remembered
+
+    def held(*arguments):
+        if os.getpid() == parent:
+            is_inside.set(), threading.Event().wait()
+        return remembered(*arguments)
+
+    route.remembered = held
+    threading.Thread(target=lambda: model.noise_, daemon=True).start()
+    assert is_inside.wait(60)
+    if not (child := os.fork()):
+        signal.alarm(60), model.noise_, os._exit(0)
+    print(os.waitpid(child, 0)[1])
+    """
+    assert output(python(code, PYTHONWARNINGS="ignore")) == "0"
+
+
+def test_a_fit_leaves_the_filters_of_warnings_alone(monkeypatch):
+    """They are shared by all threads, so two fits that changed and restored them could leave them changed."""
+    problem = gallery.oscillator()
+    X, y, _ = problem.draw(40, random_state=0)
+    PILR(problem.variety).fit(X, y, runs=np.arange(40) % 2)  # imports may use them
+    entered = []
+    enter = warnings.catch_warnings.__enter__
+    monkeypatch.setattr(warnings.catch_warnings, "__enter__", lambda self: (entered.append(self), enter(self))[1])
+    PILR(problem.variety, verbose=True).fit(X, y, runs=np.arange(40) % 2)
+    assert not entered
+
+
+def test_progress_may_be_switched_off_by_tqdms_variable():
+    code = JOB + "\nproblem = gallery.nonlinear_diffusion(20, 6)\n"
+    code += "print(PILR(problem.variety, verbose=True).fit(*problem.draw(20, random_state=0)[:2]).converged_)"
+    assert output(python(code, TQDM_DISABLE="1")) == "True"

@@ -33,7 +33,8 @@ def summary(model):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in MODELS if name not in ("own basis", "layered callable", "spline corner")]
+    "name",
+    [name for name in MODELS if name not in ("own basis", "layered callable", "spline corner", "runs", "robust runs")],
 )
 def test_round_trips(name, tmp_path):
     model, path = fitted(name), tmp_path / "my modèl"

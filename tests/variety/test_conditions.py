@@ -69,7 +69,7 @@ def test_the_midpoint_rule_says_that_it_rings_after_a_jump():
 BASES = {
     "grid": Grid(x=Axis(0, 1, 30)),
     "uneven": Grid(x=Axis.from_nodes(np.linspace(0, 1, 30) ** 1.3)),
-    "fourth order": Grid(x=Axis(0, 1, 7, accuracy=4)),
+    "fourth order": Grid(x=Axis(0, 1, 6, accuracy=4)),
     "splines": BSpline("x", (0, 1), 20),
     "Chebyshev": Chebyshev("x", (0, 1), 6),
 }

@@ -49,6 +49,5 @@ def flux_points(order: int, accuracy: int) -> int:
 
 
 def face_points(order: int, accuracy: int) -> int:
-    """The nodes from which a face takes a derivative: as many on each side. A spare one near a wall would give the
-    operator complex eigenvalues, which make waves grow."""
-    return order + accuracy - order % 2
+    """The nodes from which a face takes a derivative, with as many on each side."""
+    return flux_points(order, accuracy) + flux_points(order, accuracy) % 2

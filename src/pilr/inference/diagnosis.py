@@ -191,8 +191,8 @@ def _coarseness(posterior: Posterior) -> str | None:
 
 
 def check_error_bars(posterior: Posterior, of_basis: Callable[[Posterior], str | None]) -> None:
-    """`of_basis` checks a smooth one. A gross reading, and then a coarse grid or basis, leave their marks on all the
-    later tests, so they are named first."""
+    """`of_basis` checks a smooth one. A coarse grid or basis, and then a gross reading, leave their marks on the
+    residuals too, so they are named first."""
     objective = posterior.objective
     message = None
     if objective.system.unknowns.size and objective.n - posterior.freedoms.sum() < 0.5:
@@ -202,8 +202,11 @@ def check_error_bars(posterior: Posterior, of_basis: Callable[[Posterior], str |
         )
     elif math.sqrt(posterior.misfit) > PRECISE * objective.size:
         wild = outliers(posterior)
-        found = (test(posterior) for test in (_coarseness, of_basis, _contradiction, misshapen))
-        message = wild.first or next((one + wild.remark for one in found if one), wild.last)
+        message = (
+            _coarseness(posterior) or of_basis(posterior) or (None if wild.is_gross else _contradiction(posterior))
+        )
+        message = message + wild.remark if message else wild.message if wild.is_gross else misshapen(posterior)
+        message = message or wild.message
     if message:
         report.warn(message, AccuracyWarning)
 

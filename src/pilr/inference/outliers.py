@@ -32,13 +32,15 @@ DRAGGED = 0.1
 INTERPOLATED = 1e-8
 #: Wild readings are gross if the others leave under this share of the squares.
 GROSS = 0.01
+#: A fit says little of some readings if it leaves this share of their squares about their mean.
+UNEXPLAINED = 0.1
 
 
 class Outliers(NamedTuple):
-    """A warning that comes before any other, or one that comes last; or a remark to add to another."""
+    """The warning, if one is due; and the remark for another warning that a wild reading could explain."""
 
-    first: str | None = None
-    last: str | None = None
+    message: str | None = None
+    is_gross: bool = False
     remark: str = ""
 
 
@@ -58,8 +60,8 @@ def advice(posterior: Posterior, column: int, rows: Sequence[int], count: int) -
     """For some of `count` rows of a measurement's witness, the first being the wildest."""
     return (
         f"{len(rows)} of {count} residuals are over {WILD} times the typical one, and may drag the fit: the wildest "
-        f"reading is {_reading(posterior, column, rows[0])}. Check those readings, write NaN for a missing one, or give "
-        "noise='robust'"
+        f"reading is {_reading(posterior, column, rows[0])}. Check those readings, write NaN for a missing one, or "
+        "give noise='robust'"
     )
 
 
@@ -115,31 +117,44 @@ def _beside_a_constant(values: Array) -> tuple[list[int], float]:
     return _deleted(values - values.mean(), np.full(n, 1 - 1 / n), rows, np.eye(n)[rows] - 1 / n, n - 1)
 
 
-def outliers(posterior: Posterior) -> Outliers:
-    """For the first small measurement that has any.
-
-    A nonlinear fit may be dragged so far that its linearisation says nothing of the other readings. So they are also
-    compared with their mean. A real peak stands out there too, but then the fit does better than that mean.
-    """
-    objective = posterior.objective
+def _in_measurement(posterior: Posterior, k: int, own: slice) -> Outliers | None:
+    """A nonlinear fit may be dragged so far that its linearisation says nothing of the other readings. So they are also
+    compared with their mean. A real peak stands out there too, but then the fit does far better than that mean."""
+    one = posterior.objective.measurements[k]
     w, theta, _ = posterior.estimate
-    ends = np.cumsum([0, *(len(one.values) for one in objective.measurements)])
-    remark = ""
-    for k, one in enumerate(objective.measurements):
-        n = len(one.values)
-        if not (one.witness and n == one.summary.n <= SMALL and SHARE * n >= 1) or one.noise.name == "robust":
-            continue
-        predicted = one.term.at(objective.system.unknowns, theta).value(w)
-        residuals = one.noise.residuals(predicted, one.values)
-        residuals = residuals / (np.abs(residuals).max() or 1)
-        wild, rest = _beside_the_fit(posterior, slice(ends[k], ends[k + 1]), residuals)
-        if wild:
-            message = advice(posterior, k, wild, n)
-            return Outliers(message) if rest < GROSS * float(residuals @ residuals) else Outliers(last=message)
+    n = len(one.values)
+    predicted = one.term.at(posterior.objective.system.unknowns, theta).value(w)
+    residuals = one.noise.residuals(predicted, one.values)
+    residuals = residuals / (np.abs(residuals).max() or 1)
+    wild, rest = _beside_the_fit(posterior, own, residuals)
+    message = None
+    is_gross = rest < GROSS * float(residuals @ residuals)
+    if wild:
+        message = advice(posterior, k, wild, n)
+    elif one.noise.name == "gaussian":
         size = np.abs(one.values).max() or 1
-        wild, rest = _beside_a_constant(one.values / size) if one.noise.name == "gaussian" else ([], 0)
-        if wild and np.sum(((predicted - one.values) / size) ** 2) > rest * (1 + WILD / (n - len(wild))):
-            return Outliers(advice(posterior, k, wild, n))
-        if wild:
-            remark = f". Or one reading is wild: {_reading(posterior, k, wild[0])}, is far from all the others"
-    return Outliers(remark=remark)
+        wild, rest = _beside_a_constant(one.values / size)
+        squares = float(np.sum(((predicted - one.values) / size) ** 2))
+        is_gross = squares > rest * (1 + WILD / (n - len(wild)))
+        if wild and is_gross:
+            message = advice(posterior, k, wild, n)
+        elif len(wild) == 1 and squares > UNEXPLAINED * rest:
+            message = (
+                f"the fit rests on one reading, {_reading(posterior, k, wild[0])}, and says little of the others. If "
+                "that one is wild, write NaN for it, or give noise='robust'"
+            )
+    if not wild:
+        return None
+    return Outliers(message, is_gross, f". Or a reading is wild: {_reading(posterior, k, wild[0])}, stands far out")
+
+
+def outliers(posterior: Posterior) -> Outliers:
+    """For the first small measurement that has any."""
+    first = 0
+    for k, one in enumerate(posterior.objective.measurements):
+        n = len(one.values)
+        is_small = one.witness and 1 / SHARE <= n == one.summary.n <= SMALL and one.noise.name != "robust"
+        if is_small and (found := _in_measurement(posterior, k, slice(first, first + n))):
+            return found
+        first += n
+    return Outliers()

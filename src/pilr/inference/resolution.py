@@ -70,6 +70,11 @@ def _refitted(posterior: Posterior, system: System, start: Estimate, offset: Arr
     return found.theta, objective.residuals(found)
 
 
+def _standard_error(posterior: Posterior) -> float:
+    """That of all the weighted fitted values together."""
+    return math.sqrt(posterior.misfit / posterior.objective.n * max(posterior.freedoms.sum(), 1))
+
+
 def _is_clearly_fine(posterior: Posterior) -> bool:
     objective = posterior.objective
     w, theta, _ = posterior.estimate
@@ -77,7 +82,7 @@ def _is_clearly_fine(posterior: Posterior) -> bool:
         return False
     errors = rough_smooth_error(objective.system, w)
     read = [errors[one.field] * objective.units.weight(k) for k, one in enumerate(objective.measurements)]
-    return bool(max(read) < VALUE_SHIFT * math.sqrt(posterior.misfit / objective.n))
+    return bool(max(read) < VALUE_SHIFT * _standard_error(posterior))
 
 
 def basis_shifts(posterior: Posterior) -> dict[str, dict[str, float]]:
@@ -89,7 +94,7 @@ def basis_shifts(posterior: Posterior) -> dict[str, dict[str, float]]:
     larger = [finer(factor, 2 if isinstance(factor, BSpline) else GROWTH) for factor in factors]
     if larger == factors:
         return {}
-    error = math.sqrt(posterior.misfit / objective.n * max(posterior.freedoms.sum(), 1))
+    error = _standard_error(posterior)
     widths = row_norms(posterior.theta_root)
     numbers = {
         name: part.start for name, part in system.unknowns.slices.items() if system.unknowns.is_number[part.start]

@@ -27,19 +27,6 @@ class CellRows(GridRows):
         self._nodes: dict[Point, tuple[Array, Array]] = {}
         self._faces: dict[int, tuple[Array, Array]] = {}
 
-    def _face_rule(self, k: int, order: int) -> Rule:
-        return Rule(order, order + 1, face_points(order, self.axes[k].accuracy))
-
-    def _rules(self, atom: Atom) -> list[Rule]:
-        """On a wall they are those of a condition."""
-        rules = super()._rules(atom)
-        for k in self.cells.reach:
-            match [point for along, _, point in atom.site if along == k]:
-                case [point]:
-                    order = atom.orders[k]
-                    rules[k] = self.axes[k].point_rule(order) if point == WALL else self._face_rule(k, order)
-        return rules
-
     def _index(self) -> list[Array]:
         """Of each row's cell."""
         return [np.rint(x).astype(int) % size for x, size in zip(self.positions, self.cells.shape)]
@@ -69,7 +56,7 @@ class CellRows(GridRows):
         if (key := (k, order, face[2])) not in self._nodes:
             at = self._difference(k)[0][..., face[2]]
             if order:
-                rule = self._face_rule(k, order)
+                rule = Rule(order, order + 1, face_points(order, self.axes[k].accuracy))
             else:
                 width = self.upwind[k].accuracy
                 against = -1 if self.upwind[k].scheme == "backward" else 1
