@@ -13,6 +13,8 @@ import pilr
 MODULES = ("pilr", "pilr.linalg", "pilr.bounds", "pilr.plot", "pilr.gallery")
 #: What the manual shows for a basis of one's own, and of the problems of the gallery.
 OTHERS = ("pilr.bases.base:OneAxis", "pilr.bases.base:OneAxis.along", "pilr.gallery:Problem.draw")
+#: The manual uses these words for something else.
+HOMONYMS = {"pilr:Axis.rows", "pilr:Equation.with_params", "pilr:Grid.is_local", "pilr.gallery:uniform"}
 
 
 def arguments(path):
@@ -46,5 +48,5 @@ def paths(manual):
 
 if __name__ == "__main__":
     manual = " ".join(page.read_text("utf-8") for page in Path(sys.argv[1]).glob("**/*.md"))
-    lines = (f"{json.dumps(path)}: {json.dumps(arguments(path))}" for path in sorted(set(paths(manual))))
+    lines = (f"{json.dumps(path)}: {json.dumps(arguments(path))}" for path in sorted(set(paths(manual)) - HOMONYMS))
     print("{\n" + ",\n".join(lines) + "\n}")

@@ -5,6 +5,7 @@ import pytest
 import scipy.optimize
 import scipy.sparse as sp
 from reference import error
+from scipy.linalg import block_diag
 
 from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, Unknown, Variety
 from pilr.discrete.quantities import expression_term
@@ -36,7 +37,7 @@ def integrals(lows, highs, size):
     """Gauss points in each interval, and the rows that sum over them."""
     x, weights = np.polynomial.legendre.leggauss(size)
     half = (highs - lows)[:, None] / 2
-    return (lows[:, None] + half * (x + 1)).ravel(), sp.block_diag(list(half[:, None] * weights), "csr")
+    return (lows[:, None] + half * (x + 1)).ravel(), sp.csr_array(block_diag(*(half[:, None] * weights)))
 
 
 def compare(posterior, residuals, start):

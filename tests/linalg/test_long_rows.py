@@ -78,7 +78,8 @@ def test_a_full_row_among_plain_matrices(form):
 def test_reduced_routes_take_integrals_across_a_level_and_refuse_those_along_the_levels(nu, reduced):
     variety = Variety(Equation("u_t = 0.1*u_xx"), Grid(t=Axis(0, 1, 99, scheme="midpoint"), x=Axis(0, 1, 70, True)))
     weights, y = np.cos(np.arange(100) / 9)[None], np.array([[1.0, -2.0]])
-    across, along = sp.kron(np.eye(100)[[3, 50]], weights[:, :70], "csr"), sp.kron(weights, np.eye(70)[[3, 50]], "csr")
+    across = sp.csr_array(np.kron(np.eye(100)[[3, 50]], weights[:, :70]))
+    along = sp.csr_array(np.kron(weights, np.eye(70)[[3, 50]]))
     for A in (across, along):
         fits = (Solver(A, SystemPenalty(variety.system), family).factor(1e-3, nu) for family in ("auto", "frontal"))
         (w, itinerary), (expected, _) = (fit.traced_solve(y, None) for fit in fits)
