@@ -172,3 +172,25 @@ def test_initial_values_may_be_singular_where_a_condition_holds():
     t, r = grid.nodes.T
     w = variety.simulate(lambda r: np.sin(np.pi * r) / (np.pi * r))
     assert error(w, np.sinc(r) * np.exp(-(np.pi**2) * t)) < 3e-3
+
+
+@pytest.mark.parametrize("shape", ["disc", "ell"])
+def test_fluxes_around_a_mask_must_balance_the_source_up_to_the_schemes_error(shape):
+    masks = {"disc": lambda x, y: x**2 + y**2 < 0.95, "ell": lambda x, y: np.minimum(x, y) < 0.01}
+    grid = Grid(x=Axis(-1, 1, 20), y=Axis(-1, 1, 20), mask=masks[shape])
+    kept = np.pad(grid.mask, 1)
+    lacks = grid.mask & ~(kept[2:, 1:-1] & kept[:-2, 1:-1]), grid.mask & ~(kept[1:-1, 2:] & kept[1:-1, :-2])
+    walls = {
+        "disc": Condition("x*u_x + y*u_y = 2*(x^2 + y^2)", on="boundary"),
+        "ell": [Condition("u_x = 2*x", on=lacks[0]), Condition("u_y = 2*y", on=lacks[1])],
+    }
+    X = np.random.default_rng(0).uniform(-0.6, 0, (20, 2))
+    y = (X**2).sum(axis=1)
+
+    def fit(source):
+        variety = Variety(Equation(f"u_xx + u_yy = {source}"), grid, conditions=walls[shape])
+        return PILR(variety, xi=0, nu=np.inf).fit(X, y)
+
+    assert np.abs(fit(4).predict(X) - y).max() < 0.01
+    with pytest.raises(InconsistentError):
+        fit(4.1)

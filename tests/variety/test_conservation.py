@@ -290,6 +290,31 @@ def test_a_staircase_passes_the_flux_of_the_wall_that_it_stands_for(k, flux):
     assert errors[1] < min(0.02, errors[0] / 2.5), errors
 
 
+@pytest.mark.parametrize("accuracy", [2, 4])
+def test_laplaces_equation_keeps_its_order_on_a_mask(accuracy):
+    walls = {
+        2: [Condition("x*u_x + y*u_y + u = exp(x)*(cos(y)*(1 + x) - y*sin(y))", on="boundary")],
+        4: [
+            Condition("u_x = u", x=1),
+            *(Condition("u = exp(x)*cos(y)", **at) for at in ({"x": -1}, {"y": -1}, {"y": 1})),
+        ],
+    }
+    masks = {2: lambda x, y: x**2 + y**2 < 0.9, 4: lambda x, y: x + y > -1.99}
+    errors = []
+    for steps in (20, 80):
+        side = Axis(-1, 1, steps, accuracy=accuracy)
+        grid = Grid(x=side, y=side, mask=masks[accuracy])
+        variety, (x, y) = Variety(Equation("u_xx + u_yy = 0"), grid, conditions=walls[accuracy]), grid.mesh().values()
+        errors.append(np.nanmax(np.abs(variety.unpack(variety.solve())["u"] - np.exp(x) * np.cos(y))))
+    assert errors[1] < errors[0] / 4 ** (accuracy - 0.3)
+
+
+def test_a_settled_tracer_on_a_disc_has_a_free_total():
+    grid = Grid(x=Axis(-1, 1, 20), y=Axis(-1, 1, 20), mask=SHAPES["disc"])
+    wall = Condition("x*(u_x + 5*u) + y*u_y = 0", on="boundary")
+    assert Variety(Equation("diff(u_x + 5*u, x) + u_yy = 0"), grid, conditions=wall).dimension().value == 1
+
+
 def test_an_oblique_condition_is_not_taken_for_a_wall():
     grid = masked(lambda x, y: x**2 + y**2 < 0.9, 40)
     wall = Condition("(x - y/2)*u_x + (y + x/2)*u_y = x - y/2", on="boundary")

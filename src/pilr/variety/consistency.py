@@ -15,6 +15,7 @@ from pilr._types import Array, Matrix
 from pilr.bases import Grid
 from pilr.bases.base import factors_of
 from pilr.discrete.accuracy import at_accuracy, finer, on_basis
+from pilr.discrete.equations import Discretiser
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.errors import InconsistentError
@@ -51,9 +52,13 @@ def _vanishes_on_a_grid(system: System, grid: Grid, w: Array) -> bool:
     """Stencils of a higher order show the error of each row at w, and what remains without it.
 
     A mismatch makes w rough under wide stencils, which would pass for their error. So it is judged at the second order.
+    No stencil shows the error in the shapes of a mask's cells, so there it is judged with conditions read at the nodes.
     """
+    if is_masked := grid.mask is not None:
+        rules = system.layout.rules._replace(fluxes_balance=False)
+        system = Discretiser(system.statement, rules).system().at(system.theta)
     better = at_accuracy(system, lambda accuracy: min(accuracy, 2) + 2)
-    if any(axis.accuracy > 2 for axis in grid.axis.values()):
+    if is_masked or any(axis.accuracy > 2 for axis in grid.axis.values()):
         system = at_accuracy(system, lambda accuracy: min(accuracy, 2))
         w, is_met = _least_squares(system, w)
         if is_met:

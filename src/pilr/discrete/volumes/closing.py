@@ -98,13 +98,15 @@ class Closing:
         advanced = {field for field, order in zip(fields, in_time.max(axis=0)) if order > 0}
         spread = [set().union(*(leading(form, k) for k in self.space)) for form in forms]
         scores = [[(f in own) * (len(forms) + (paired.get(e) == f)) for f in fields] for e, own in enumerate(spread)]
+        orders = [jet.orders for form in forms for jet in form.jets]
+        has_total = any(sum(order) == 1 or any(order[k] for k in self.uniform) for order in orders)
         found = {}
         for e, j in zip(*scipy.optimize.linear_sum_assignment(scores, maximize=True)):
             if scores[e][j]:
                 sets = paired.get(e, fields[j])
                 sets = sets if {sets, fields[j]} & advanced else fields[j]
                 is_wave = in_time[e].max() > 1 or (sets != fields[j] and {sets, fields[j]} <= advanced)
-                found[int(e)] = Flux(forms[e], fields[j], sets, is_wave)
+                found[int(e)] = Flux(forms[e], fields[j], sets, is_wave, has_total)
         return found
 
     def _mixes(self, form: Form, order: int) -> bool:
@@ -127,8 +129,11 @@ class Closing:
             return {}
         is_parabolic = self.time is not None and orders[self.time] == 1 and not flux.is_wave
         like = self.discretiser.like if isinstance(self.discretiser.like, Grid) else grid
-        if flux.is_wave and any(like.axis[grid.axes[k]].accuracy > 2 for k in self.space):
+        is_high_order = any(like.axis[grid.axes[k]].accuracy > 2 for k in self.space)
+        if is_high_order and flux.is_wave:
             return {}  # such balances are not symmetric, so with nothing to damp them some waves would grow
+        if is_high_order and grid.mask is not None and not flux.has_total:
+            return {}
 
         def is_walled(k: int) -> bool:
             is_suited = orders[k] == 2 or (orders[k] == 4 and is_parabolic and grid.shape[k] > 2 * orders[k])

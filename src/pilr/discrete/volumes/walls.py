@@ -38,12 +38,16 @@ class Stated(NamedTuple):
 
 
 class Flux(NamedTuple):
-    """An equation's `form` by the chain rule, the field whose `gradient` its flux follows, and that which it `sets`."""
+    """An equation's `form` by the chain rule, the field whose `gradient` its flux follows, and that which it `sets`.
+
+    It `has_total` if the problem stores or carries anything. If not, no order of accuracy is given up for a balance.
+    """
 
     form: Form
     gradient: str
     sets: str
     is_wave: bool
+    has_total: bool
 
 
 def leading(form: Form, k: int) -> set[str]:
@@ -140,9 +144,9 @@ class Walls:
             axes = tuple(k for k in self.cells.reach if one.orders(k))
             if (face := corners.face_of(self.cells.grid, one.condition)) is not None:
                 axes = tuple(k for k in axes if k == face[0])
-            elif len(axes) > 1:
+            elif len(axes) > 1:  # the balances along a staircase are of the first order
                 is_simple = not one.condition.where and all(self.cells.reach[k] == 1 for k in axes)
-                owners = [flux for flux in self.fluxes if flux.gradient in one.orders(axes[0])]
+                owners = [flux for flux in self.fluxes if flux.has_total and flux.gradient in one.orders(axes[0])]
                 if not (is_simple and any(_is_conormal(one, f, self.cells, axes, self.params) for f in owners)):
                     axes = ()
             self._normals[one.number] = axes
