@@ -46,7 +46,7 @@ SAVED = [
     lambda k: dt.timedelta(days=-k, microseconds=1),
     lambda k: pd.Timestamp("2024-03-30", tz="Europe/Berlin") + pd.Timedelta(days=k),
     lambda k: pd.Timedelta(hours=k),
-    lambda k: np.datetime64("2024-03") + k,
+    lambda k: np.datetime64("2024-03") + np.timedelta64(k, "M"),
     lambda k: np.datetime64("2024-03-01", "ns") + np.timedelta64(k, "h"),
     lambda k: np.timedelta64(k, "D"),
     lambda k: decimal.Decimal(k) / 10,

@@ -131,7 +131,7 @@ def _in_measurement(posterior: Posterior, k: int, own: slice) -> Outliers | None
     is_gross = rest < GROSS * float(residuals @ residuals)
     if wild:
         message = advice(posterior, k, wild, n)
-    elif one.noise.name == "gaussian":
+    elif one.noise.name == "gaussian" and not posterior.objective.is_linear:
         size = np.abs(one.values).max() or 1
         wild, rest = _beside_a_constant(one.values / size)
         squares = float(np.sum(((predicted - one.values) / size) ** 2))
