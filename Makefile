@@ -10,13 +10,16 @@ LOWEST := $(VENV)-lowest
 BOUNDS := $(abspath $(LOWEST))/bounds.txt
 TRIAL := PATH="$$trial/bin" PYTHONPATH= "$$trial/bin/python"
 
-.PHONY: demo test test-lowest wheel lint calibration bench bench-threads sanitize fuzz
+.PHONY: demo test test-slow test-lowest wheel lint calibration bench bench-threads sanitize fuzz
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/built $(VENV)/with-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -m 'not slow' $(ARGS)
+
+test-slow:
+	$(MAKE) test ARGS='-m slow'
 
 # The same tests in a second environment, where each `>=` of pyproject.toml is `==`, the build's own included.
 # Warnings are errors, and later pyparsing and pytest deprecate what old Matplotlib and scikit-learn ask of them.

@@ -15,6 +15,7 @@ def example(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
+@pytest.mark.slow
 def test_soil(data):
     errors, interpolated = example("soil")["errors"](data / "soil_temperature.csv")
     assert np.mean(errors) <= 0.22 and np.mean(interpolated) > 0.3
@@ -40,6 +41,7 @@ def test_the_wave_problems_are_set_up(data):
 
 
 @pytest.mark.filterwarnings("ignore:the grid is too coarse", "ignore:.*zigzags")  # it is small, to be quick
+@pytest.mark.slow
 def test_the_flow_gives_its_viscosity(tmp_path):
     flow = example("flow")
     truth = flow["true_vorticity"]()

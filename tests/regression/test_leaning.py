@@ -76,6 +76,7 @@ def test_one_run_leans_as_the_plain_fit_does(is_own):
     assert trusted(joint[0])[1:] == pytest.approx(trusted(plain[0])[1:], rel=0.03)
 
 
+@pytest.mark.slow
 def test_runs_get_one_warning_with_the_value_from_them_all():
     variety, X, y, runs = in_runs(180, 3)
     with pytest.warns(pilr.AccuracyWarning, match="leans on the smoothness prior") as caught:
@@ -90,7 +91,7 @@ def test_runs_are_weakened_together():
     assert misses(model, TRUTH) < 2 and "so it was weakened" in model.report_.notes[-1]
 
 
-@pytest.mark.parametrize("has_runs", [False, True])
+@pytest.mark.parametrize("has_runs", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_weakened_fit_checks_its_grid_under_the_likeliest_prior(monkeypatch, tmp_path, has_runs):
     variety, X, y = bistable(10, 6, 900, 0, TRUTH)
     runs = np.zeros(len(y)) if has_runs else None

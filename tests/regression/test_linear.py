@@ -146,6 +146,7 @@ def test_units_do_not_matter(source, seconds, metres, scale, shift):
     assert error((found[0] - shift) / scale, mean) < 1e-6 and error(found[1] / scale, std) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_wave_problem_of_doumeche_et_al():
     def truth(X):
         t, x = np.pi * X.T

@@ -130,6 +130,7 @@ def test_an_eigenvalue_is_bound_by_the_constraints():
 
 
 @pytest.mark.filterwarnings("ignore:the grid is too coarse")  # the data come from this very grid
+@pytest.mark.slow
 def test_intervals_hold_the_truth():
     grid, hits = Grid(t=Axis(0, 1, 20, scheme="midpoint"), x=Axis(-1, 1, 8, periodic=True)), 0
     variety = Variety(Equation("u_t = c*u_xx", {"c": Unknown(0.05)}), grid)
