@@ -81,12 +81,8 @@ def _depth(term: FormTerm, k: int, end: int) -> Array | None:
 def _shared_nodes(grid: Grid, time: int, initial: GridRows, boundary: GridRows) -> Array:
     """Which rows of an initial condition sit where another condition has rows."""
     marks = np.zeros([1 if k == time else size for k, size in enumerate(grid.shape)], bool)
-
-    def index(rows: GridRows) -> tuple[Array, ...]:
-        return tuple(np.rint(x).astype(int) % size for x, size in zip(rows.positions, marks.shape))
-
-    marks[index(boundary)] = True
-    return marks[index(initial)]
+    marks[boundary.nearest_nodes(marks.shape)] = True
+    return marks[initial.nearest_nodes(marks.shape)]
 
 
 def overlaps(terms: Sequence[FormTerm], conditions: Sequence[Condition], layout: Layout) -> dict[int, Array]:

@@ -8,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 
+from pilr._cached import cached_property
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete import corners, probes
@@ -55,7 +56,7 @@ class Forward:
         if stated.kept is None:
             self._close()
 
-    @property
+    @cached_property
     def given(self) -> set[tuple[str, int]]:
         """The fields and the orders in time that conditions at some level hold."""
         assert self.time is not None

@@ -110,11 +110,15 @@ class GridRows:
             )
         return line
 
+    def nearest_nodes(self, shape: Sequence[int]) -> tuple[Array, ...]:
+        """The index of each row's node in an array of this shape, which has length 1 where it does not vary."""
+        return tuple(np.rint(x).astype(int) % size for x, size in zip(self.positions, shape))
+
     def _keep_rows_that_fit(self, on: Array | None) -> None:
         if on is None:
             table = table_of(self.positions)
         else:
-            chosen = np.nonzero(on[tuple(np.rint(x).astype(int) % n for x, n in zip(self.positions, on.shape))])
+            chosen = np.nonzero(on[self.nearest_nodes(on.shape)])
             table = np.column_stack([x.ravel()[k] for x, k in zip(self.positions, chosen)])
         spans = {tuple((jet.orders[k], jet.outer(k)) for k in range(len(self.axes))) for jet in self.form.jets}
         for span in spans:

@@ -168,6 +168,10 @@ class System:
             return None
         return self.joined([term.rhs() for term in self.terms])
 
+    def field_sizes(self, w: Array) -> Array:
+        """For each coefficient, the largest magnitude in its field."""
+        return np.repeat(np.abs(w).reshape(self.fields, -1).max(axis=1), self.basis.size)
+
     def violation(self, w: Array, jacobian: Matrix | None = None) -> float:
         """The largest residual, beside what a change of w by its own size could do to that row."""
         residual = np.abs(self.residual(w))
@@ -176,8 +180,7 @@ class System:
         if not residual.any():
             return 0.0
         terms = self.magnitude(w) if jacobian is None or not sp.issparse(jacobian) else abs(jacobian)
-        sizes = terms @ np.repeat(np.abs(w).reshape(self.fields, -1).max(axis=1), self.basis.size)
-        return float(np.max(residual / np.maximum(sizes, TINY)))
+        return float(np.max(residual / np.maximum(terms @ self.field_sizes(w), TINY)))
 
     @cached_property
     def weight_root(self) -> Matrix | None:

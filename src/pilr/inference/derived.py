@@ -6,8 +6,6 @@ import numpy as np
 
 from pilr._kernels.tape import broadcast
 from pilr.equation import syntax
-from pilr.equation.form import compile_form
-from pilr.equation.scope import scope_of
 from pilr.inference.posterior import Posterior
 
 
@@ -16,14 +14,13 @@ def derived(posterior: Posterior, text: str) -> tuple[float, float]:
     if not isinstance(text, str) or "=" in text:
         raise ValueError(f"derive takes an expression in the parameters, such as 'beta/gamma', got {text!r}")
     system = posterior.objective.system
-    equation = system.statement.equation
-    form = compile_form(text, scope_of(equation, system.basis.axes), equation.params)
+    form = system.form_at_points(text)
     if varying := [atom.name for atom in form.known + form.jets if atom.kind != "constant"]:
         raise ValueError(
             f"{syntax.quoted(text)} holds {varying[0]!r}, which is not one number; derive takes only constant "
             "parameters. Use predict(X, quantity=...) for what varies"
         )
-    values = {**equation.params, **system.unknowns.values(posterior.estimate.theta)}
+    values = {**system.statement.equation.params, **system.unknowns.values(posterior.estimate.theta)}
     inputs = [np.float64(values[atom.name]) for atom in form.known]
     with np.errstate(all="ignore"):
         value = float(broadcast(form.value, inputs)[0])

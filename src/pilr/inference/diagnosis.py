@@ -190,9 +190,20 @@ def _coarseness(posterior: Posterior) -> str | None:
     )
 
 
+def _first_flaw(posterior: Posterior, of_basis: Callable[[Posterior], str | None]) -> str | None:
+    """A coarse grid or basis, and then a gross reading, mark the residuals too, so they are named first."""
+    wild = outliers(posterior)
+    if message := _coarseness(posterior) or of_basis(posterior):
+        return message + wild.remark
+    if wild.is_gross:
+        return wild.message
+    if message := _contradiction(posterior):
+        return message + wild.remark
+    return misshapen(posterior) or wild.message
+
+
 def check_error_bars(posterior: Posterior, of_basis: Callable[[Posterior], str | None]) -> None:
-    """`of_basis` checks a smooth one. A coarse grid or basis, and then a gross reading, leave their marks on the
-    residuals too, so they are named first."""
+    """`of_basis` checks a smooth one."""
     objective = posterior.objective
     message = None
     if objective.system.unknowns.size and objective.n - posterior.freedoms.sum() < 0.5:
@@ -201,12 +212,7 @@ def check_error_bars(posterior: Posterior, of_basis: Callable[[Posterior], str |
             "mean little. Add readings, or fix some unknowns or initial values"
         )
     elif math.sqrt(posterior.misfit) > PRECISE * objective.size:
-        wild = outliers(posterior)
-        message = (
-            _coarseness(posterior) or of_basis(posterior) or (None if wild.is_gross else _contradiction(posterior))
-        )
-        message = message + wild.remark if message else wild.message if wild.is_gross else misshapen(posterior)
-        message = message or wild.message
+        message = _first_flaw(posterior, of_basis)
     if message:
         report.warn(message, AccuracyWarning)
 

@@ -14,8 +14,6 @@ from pilr.discrete.observed import Quantity, term_of
 from pilr.discrete.regridding import axis_like
 from pilr.discrete.system import System
 from pilr.equation import Integral, dates
-from pilr.equation.form import compile_form
-from pilr.equation.scope import scope_of
 from pilr.errors import AccuracyWarning
 from pilr.inference.diagnosis import PRECISE, VALUE_SHIFT
 from pilr.inference.posterior import Posterior
@@ -30,10 +28,8 @@ EXAMINED = 16
 
 
 def _parameters(system: System, quantities: Sequence[Quantity]) -> set[str]:
-    equation = system.statement.equation
-    scope = scope_of(equation, system.basis.axes)
     texts = (one.text if isinstance(one, Integral) else one for one in quantities)
-    return {atom.name for text in texts for atom in compile_form(text, scope, equation.params).known}
+    return {atom.name for text in texts for atom in system.form_at_points(text).known}
 
 
 class Forecast:
@@ -96,12 +92,13 @@ class Forecast:
             return
         if error is None:
             return
+        error = self.from_ahead @ error
+        sizes = self.system.field_sizes(self.w)
         worst = (0.0, 0.0)
         for quantity, at in zip(quantities, points):
             term = term_of(self.system, quantity, at).at(self.system.unknowns, self.ahead.theta)
             rows = csr(term.jacobian(self.w))
-            shifts = np.abs(rows @ (self.from_ahead @ error))
-            sizes = np.abs(self.w).reshape(self.system.fields, -1).max(axis=1).repeat(self.system.basis.size)
+            shifts = np.abs(rows @ error)
             order = np.argsort(-shifts)[: np.count_nonzero(shifts > PRECISE * (abs(rows) @ sizes).max())]
             if len(chosen := order[:: len(order) // EXAMINED + 1]):
                 with np.errstate(all="ignore"):

@@ -10,16 +10,15 @@ from pilr import _checks, report
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases import Axis, Basis, Grid
-from pilr.bases.axis import MAX_ACCURACY
 from pilr.bases.points import as_matrix
-from pilr.discrete.accuracy import at_accuracy
+from pilr.discrete.accuracy import more_accurate
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
 from pilr.discrete.initial import initial_rows
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.pitfalls import strays
 from pilr.discrete.regridding import axis_like, statement_on
-from pilr.discrete.system import Statement, System
+from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning
 from pilr.linalg.levels import Steps
 from pilr.linalg.matrices import csr
@@ -105,7 +104,8 @@ class Continuation:
         lasting = [k for k, condition in enumerate(stated.statement.conditions) if self.name not in condition.where]
         self.statement = statement_on(stated, self.grid, self._steady, lasting * (len(self.grid.axes) > 1), names)
         equation = self.statement.equation.with_params(**stated.unknowns.values(theta))
-        self.w = self._stepped(self._forward(self.statement._replace(equation=equation)), w)
+        fitted = Discretiser(self.statement._replace(equation=equation), stated.layout.rules).system()
+        self.w = self._stepped(self._forward(fitted), w)
 
     def _steady(self, name: str, values: Array) -> Array:
         first = values.take([0], self.time)
@@ -126,9 +126,7 @@ class Continuation:
         mask = None if mask is None else np.broadcast_to(mask, [axis.size for axis in axes.values()])
         return Grid(interpolation=basis.interpolation, mask=mask, **axes)
 
-    def _forward(self, statement: Statement, is_finer: bool = False) -> Forward:
-        system = Discretiser(statement, self.stated.layout.rules).system()
-        system = at_accuracy(system, lambda accuracy: min(accuracy + 1, MAX_ACCURACY)) if is_finer else system
+    def _forward(self, system: System) -> Forward:
         return Forward(with_gauges_pinned(system, self.time), self.time)
 
     def past(self, grid: Grid, chosen: Array) -> Matrix:
@@ -169,13 +167,20 @@ class Continuation:
         return found
 
     @cached_property
+    def _open_system(self) -> System:
+        """With its unknowns, and without the rows that close a forward problem."""
+        return Discretiser(self.statement, self.stated.layout.rules).system()
+
+    @cached_property
     def _system(self) -> System:
-        return self._forward(self.statement).system.at(self.theta)
+        return self._forward(self._open_system).system.at(self.theta)
 
     def scheme_error(self) -> Array | None:
         """How w would change under stencils of the next order, from the same start; None if they do not fit."""
+        if (finer := more_accurate(self._open_system, self.grid.axes)) is None:
+            return None
         try:
-            finer = self._forward(self.statement, is_finer=True).system.at(self.theta)
+            finer = self._forward(finer).system.at(self.theta)
         except ValueError:
             return None
         if finer.size != self._system.size:

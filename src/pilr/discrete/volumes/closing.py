@@ -74,9 +74,6 @@ class Closing:
         first = nodes[tuple(map(slice, self.shape))]
         return first if (nodes == first).all() else None
 
-    def _index(self, rows: GridRows) -> tuple[Array, ...]:
-        return tuple(np.rint(x).astype(int) % size for x, size in zip(rows.positions, self.shape))
-
     def _stated(self) -> Iterator[Stated]:
         grid = self.grid
         for number, condition in enumerate(self.plain.conditions):
@@ -159,9 +156,10 @@ class Closing:
         with the flux that vanishes there."""
         cells = walls.cells
         is_free = cells.is_cell.copy()
-        is_free[self._index(rows)] = False
+        index = rows.nearest_nodes(self.shape)
+        is_free[index] = False
         for k in (k for k in self.space if k not in cells.reach and rows.is_box):
-            is_free &= np.isin(np.indices(self.shape, sparse=True)[k], self._index(rows)[k])
+            is_free &= np.isin(np.indices(self.shape, sparse=True)[k], index[k])
         form = walls.flux.form
         found = probes.poles(form, self.grid, self.discretiser.params, self.time) if form.varies else ()
         poles = {(p.axis, p.end): p for p in found if p.field == walls.flux.gradient and cells.reach.get(p.axis) == 1}
@@ -231,7 +229,7 @@ class Closing:
             cells = own[0].term.placement
             assert isinstance(cells, WallRows)
             left = cells.cells.is_cell & ~np.any([one.group.nodes for one in own], axis=0)
-            is_dropped = np.broadcast_to(~left[self._index(rows)], rows.shape) | spare.get(number, False)
+            is_dropped = np.broadcast_to(~left[rows.nearest_nodes(self.shape)], rows.shape) | spare.get(number, False)
             if not is_dropped.all():
                 rest = FormTerm(term.form, rows.without(is_dropped), self.discretiser.params)
                 yield rest, Condition(condition.text, np.broadcast_to(left, self.grid.shape))

@@ -29,7 +29,7 @@ class CellRows(GridRows):
 
     def _index(self) -> list[Array]:
         """Of each row's cell."""
-        return [np.rint(x).astype(int) % size for x, size in zip(self.positions, self.cells.shape)]
+        return list(self.nearest_nodes(self.cells.shape))
 
     def _second_order(self, k: int) -> tuple[Array, Array]:
         index = self._index()
