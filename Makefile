@@ -6,6 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INCLUDES = $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 SANITIZE := -Og -g1 -fPIC -pthread -march=native -DPILR_NO_CLONES -D_GLIBCXX_ASSERTIONS -Wno-psabi \
 	-fsanitize=address,undefined -fno-sanitize-recover=all
+CPP := $(wildcard cpp/*.?pp cpp/*/*.?pp)
 LOWEST := $(VENV)-lowest
 BOUNDS := $(abspath $(LOWEST))/bounds.txt
 TRIAL := PATH="$$trial/bin" PYTHONPATH= "$$trial/bin/python"
@@ -49,7 +50,7 @@ lint: $(VENV)/built $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run -Werror cpp/*
+	$(BIN)/clang-format --dry-run -Werror $(CPP)
 
 # ARGS may be the first seed and the number of problems.
 calibration: $(VENV)/built $(VENV)/with-test
@@ -65,11 +66,11 @@ bench-threads: $(VENV)/built
 
 sanitize: $(VENV)/built $(VENV)/with-test $(VENV)/with-lint
 	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r src/pilr build/sanitize && rm build/sanitize/pilr/_native*.so
-	ls cpp/*.cpp | xargs -P 4 -I {} sh -c "$(CXX) -std=c++17 $(SANITIZE) $(INCLUDES) -c {} -o build/sanitize/\$$(basename {}).o"
+	ls $(filter %.cpp,$(CPP)) | xargs -P 4 -I {} sh -c "$(CXX) -std=c++17 $(SANITIZE) $(INCLUDES) -c {} -o build/sanitize/\$$(basename {}).o"
 	$(CXX) $(SANITIZE) -shared build/sanitize/*.o -o build/sanitize/pilr/_native.so
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=build/sanitize NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/sanitize/cache \
-		$(BIN)/python -m pytest --capture=sys tests/kernels tests/linalg tests/bases tests/variety \
+		$(BIN)/python -m pytest --capture=sys tests/kernels tests/linalg tests/bases tests/forward tests/variety \
 		tests/regression/test_sweep.py tests/regression/test_nonlinear.py::test_adam_matches_a_numpy_twin
 
 fuzz: $(VENV)/built $(VENV)/with-test
@@ -78,7 +79,7 @@ fuzz: $(VENV)/built $(VENV)/with-test
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/built: pyproject.toml setup.py $(wildcard cpp/*) | $(BIN)/python
+$(VENV)/built: pyproject.toml setup.py $(CPP) | $(BIN)/python
 	$(PIP) --editable .
 	touch $@
 

@@ -11,8 +11,8 @@ setup(
     ext_modules=[
         Pybind11Extension(
             "pilr._native",
-            sorted(glob("cpp/*.cpp")),
-            depends=sorted(glob("cpp/*.hpp")),
+            sorted(glob("cpp/**/*.cpp", recursive=True)),
+            depends=sorted(glob("cpp/**/*.hpp", recursive=True)),
             cxx_std=17,
             extra_compile_args=flags,
             extra_link_args=["-pthread"],

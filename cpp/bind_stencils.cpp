@@ -6,28 +6,6 @@
 namespace pilr {
 namespace {
 
-// An item of a tuple, which keeps it alive. `Item` is what the array holds, and T may be several of those.
-template <class T, class Item = T>
-Span<T> span_of(const py::tuple& tuple, int k) {
-    require(py::isinstance<Array<Item>>(tuple[k]), "an array has the wrong type or layout");
-    const auto array = py::reinterpret_borrow<py::array>(tuple[k]);
-    return {static_cast<const T*>(array.data()), Index(array.nbytes() / sizeof(T))};
-}
-
-Stencil stencil_of(const py::tuple& t) {
-    const Stencil stencil{span_of<Index>(t, 0), span_of<Index>(t, 1), span_of<Index>(t, 2),  span_of<Index>(t, 3),
-                          span_of<int>(t, 4),   span_of<Index>(t, 5), span_of<double>(t, 6), span_of<int>(t, 7),
-                          span_of<Index>(t, 8), span_of<Index>(t, 9)};
-    require(stencil.segment_start[0] == 0, "the first segment must start a line");
-    return stencil;
-}
-
-Packed packed_of(const py::tuple& t) {
-    const Packed packed{span_of<double>(t, 0), span_of<std::array<Index, 3>, Index>(t, 1)};
-    for (Index k = 0; k < packed.layout.size; ++k) require(unsigned(packed.layout[k][2]) < 2, "bad layout");
-    return packed;
-}
-
 Lattice lattice_of(const py::tuple& t) {
     const auto shape = span_of<Index>(t, 0), numbering = span_of<Index>(t, 4);
     const auto spacing = span_of<double>(t, 2), nodes = span_of<double>(t, 3);
@@ -108,13 +86,7 @@ Array<double> evaluated(const py::tuple& table, const py::handle& recorded, cons
                         const Array<double>& w, Index first, Index rows, int threads) {
     const Stencil stencil = stencil_of(table);
     const Packed known = packed_of(given);
-    const Tape tape = tape_of(recorded);
-    Index registers = jets + known.layout.size + Index(tape.constants.size());
-    for (const auto& [code, a, b] : tape.operations) {
-        require(unsigned(code) < Machine::codes && std::min(a, b) >= 0 && std::max(a, b) < registers, "bad operation");
-        ++registers;
-    }
-    for (Index output : tape.outputs) require(output >= 0 && output < registers, "bad output");
+    const Tape tape = tape_of(recorded, jets + known.layout.size);
     require(jets > 0 && first >= 0 && rows >= 0 && (!rows || stencil.length() > 0), "bad rows");
     Array<double> out({Index(tape.outputs.size()), rows});
     double* values = out.mutable_data();

@@ -9,6 +9,7 @@ namespace {
 // From a `SteppedTerm` of variety/stepper.py.
 Term term_of(const py::handle& term) {
     const py::object stencil = term.attr("stencil"), known = term.attr("known");
+    const Index inputs = Index(py::len(term.attr("is_inertial")) + py::len(known.attr("layout")));
     return {copied<Index>(stencil, "line_anchor"),
             copied<Index>(stencil, "line_class"),
             copied<Index>(stencil, "segment_start"),
@@ -18,8 +19,8 @@ Term term_of(const py::handle& term) {
             copied<double>(stencil, "term_weight"),
             copied<double>(known, "data"),
             copied<std::array<Index, 3>>(known, "layout"),
-            tape_of(term.attr("gradient")),
-            tape_of(term.attr("sensitivities")),
+            tape_of(term.attr("gradient"), inputs),
+            tape_of(term.attr("sensitivities"), inputs),
             copied<std::array<Index, 2>>(term, "unknown"),
             term.attr("is_inertial").cast<std::vector<bool>>()};
 }

@@ -11,7 +11,7 @@
 
 #include "matrix.hpp"
 #include "parallel.hpp"
-#include "tape.hpp"
+#include "stencil.hpp"
 
 namespace py = pybind11;
 
@@ -50,9 +50,38 @@ std::vector<T> copied(const py::handle& owner, const char* name) {
     return {first, first + array.nbytes() / sizeof(T)};
 }
 
-inline Tape tape_of(const py::handle& tape) {
-    return {copied<std::array<Index, 3>>(tape, "operations"), copied<double>(tape, "constants"),
-            copied<Index>(tape, "outputs")};
+inline Tape tape_of(const py::handle& recorded, Index inputs) {
+    const Tape tape{copied<std::array<Index, 3>>(recorded, "operations"), copied<double>(recorded, "constants"),
+                    copied<Index>(recorded, "outputs")};
+    Index registers = inputs + Index(tape.constants.size());
+    for (const auto& [code, a, b] : tape.operations) {
+        require(unsigned(code) < Machine::codes && std::min(a, b) >= 0 && std::max(a, b) < registers, "malformed tape: bad operation");
+        ++registers;
+    }
+    for (Index output : tape.outputs) require(output >= 0 && output < registers, "malformed tape: bad output");
+    return tape;
+}
+
+// An item of a tuple, which keeps it alive. `Item` is what the array holds, and T may be several of those.
+template <class T, class Item = T>
+Span<T> span_of(const py::tuple& tuple, int k) {
+    require(py::isinstance<Array<Item>>(tuple[k]), "an array has the wrong type or layout");
+    const auto array = py::reinterpret_borrow<py::array>(tuple[k]);
+    return {static_cast<const T*>(array.data()), Index(array.nbytes() / sizeof(T))};
+}
+
+inline Stencil stencil_of(const py::tuple& t) {
+    const Stencil stencil{span_of<Index>(t, 0), span_of<Index>(t, 1), span_of<Index>(t, 2),  span_of<Index>(t, 3),
+                          span_of<int>(t, 4),   span_of<Index>(t, 5), span_of<double>(t, 6), span_of<int>(t, 7),
+                          span_of<Index>(t, 8), span_of<Index>(t, 9)};
+    require(stencil.segment_start[0] == 0, "the first segment must start a line");
+    return stencil;
+}
+
+inline Packed packed_of(const py::tuple& t) {
+    const Packed packed{span_of<double>(t, 0), span_of<std::array<Index, 3>, Index>(t, 1)};
+    for (Index k = 0; k < packed.layout.size; ++k) require(unsigned(packed.layout[k][2]) < 2, "bad layout");
+    return packed;
 }
 
 // While Python exits, it ends a daemon thread that asks for the GIL by unwinding its stack. C++ would abort on that, or
@@ -123,5 +152,6 @@ void bind_links(py::module_& m);
 void bind_stencils(py::module_& m);
 void bind_stepper(py::module_& m);
 void bind_levels(py::module_& m);
+void bind_forward(py::module_& m);
 
 }  // namespace pilr

@@ -43,4 +43,5 @@ PYBIND11_MODULE(_native, m) {
     bind_stencils(m);
     bind_stepper(m);
     bind_levels(m);
+    bind_forward(m);
 }

@@ -114,7 +114,7 @@ bool Multigrid::factor_incompletely(Grid& grid, double returned) {
     return true;
 }
 
-bool Multigrid::factor(const Rows& a, const std::vector<Csr>& coarser, int most) {
+bool Multigrid::prepare(const Rows& a, const std::vector<Csr>& coarser) {
     grids_.assign(1, Grid{a, {}, {}, {}});
     offset_ = {0, a.size()};
     coarsest_ = Band();
@@ -131,7 +131,7 @@ bool Multigrid::factor(const Rows& a, const std::vector<Csr>& coarser, int most)
     }
     for (Grid& grid : grids_)
         if (!factor_incompletely(grid, coarser.empty() ? returned_fill : 0)) return false;
-    return count_cycles(most);
+    return true;
 }
 
 // The cycles run on Ax = 0, from an x with both smooth and rough parts.

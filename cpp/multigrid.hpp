@@ -44,8 +44,13 @@ struct Rows {
 class Multigrid {
 public:
     // Each row of `a` has ascending columns and its diagonal. `coarser` interpolates from each grid to the one before,
-    // and may be empty. False unless the cycles reach the tolerance within the `most`.
-    bool factor(const Rows& a, const std::vector<Csr>& coarser, int most);
+    // and may be empty. False if a pivot vanishes.
+    bool prepare(const Rows& a, const std::vector<Csr>& coarser);
+
+    // The same, and false unless the cycles reach the tolerance within the `most`.
+    bool factor(const Rows& a, const std::vector<Csr>& coarser, int most) {
+        return prepare(a, coarser) && count_cycles(most);
+    }
 
     double entries() const;
 
@@ -62,11 +67,45 @@ public:
         std::copy_n(solution, n, x);
     }
 
+    // One cycle, in place.
+    template <bool transposed, class T>
+    PILR_INLINE void precondition(T* x) const {
+        if (!coarsest_.size()) return grids_[0].substitute<transposed>(x);
+        T* solution = x + offset_.back();
+        std::fill_n(solution, offset_[1], T{});
+        cycle<transposed>(x);
+        std::copy_n(solution, offset_[1], x);
+    }
+
 private:
     struct Grid {
         Rows a, p;  // p interpolates from the next grid
         std::vector<int> diagonal;
         std::vector<double> lu;  // on the pattern of a, with the reciprocals of the pivots
+
+        // x = (LU)^-1 x, or the same with the transpose.
+        template <bool transposed, class T>
+        PILR_INLINE void substitute(T* x) const {
+            const int *start = a.start.data(), *column = a.column.data(), *middle = diagonal.data();
+            const double* factor = lu.data();
+            for (int i = 0; i < a.size(); ++i) {
+                T here = transposed ? factor[middle[i]] * x[i] : x[i];
+                if constexpr (transposed)
+                    for (int e = middle[i] + 1; e < start[i + 1]; ++e) x[column[e]] -= factor[e] * here;
+                else
+                    for (int e = start[i]; e < middle[i]; ++e) here -= factor[e] * x[column[e]];
+                x[i] = here;
+            }
+            for (int i = a.size() - 1; i >= 0; --i) {
+                T here = x[i];
+                if constexpr (transposed) {
+                    for (int e = middle[i] - 1; e >= start[i]; --e) x[column[e]] -= factor[e] * here;
+                } else {
+                    for (int e = start[i + 1] - 1; e > middle[i]; --e) here -= factor[e] * x[column[e]];
+                    x[i] = factor[middle[i]] * here;
+                }
+            }
+        }
 
         // x += (LU)^-1 (f - Ax), with r as room.
         template <class T>
@@ -89,19 +128,10 @@ private:
 
         template <class T>
         PILR_INLINE void smooth_transposed(const T* f, T* x, T* r) const {
-            const int *start = a.start.data(), *column = a.column.data(), *middle = diagonal.data();
-            const double* factor = lu.data();
             std::copy_n(f, a.size(), r);
             a.add_product<true, -1>(x, r);
-            for (int i = 0; i < a.size(); ++i) {
-                const T here = r[i] = factor[middle[i]] * r[i];
-                for (int e = middle[i] + 1; e < start[i + 1]; ++e) r[column[e]] -= factor[e] * here;
-            }
-            for (int i = a.size() - 1; i >= 0; --i) {
-                const T here = r[i];
-                for (int e = middle[i] - 1; e >= start[i]; --e) r[column[e]] -= factor[e] * here;
-                x[i] += here;
-            }
+            substitute<true>(r);
+            for (int i = 0; i < a.size(); ++i) x[i] += r[i];
         }
     };
 

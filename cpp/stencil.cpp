@@ -185,8 +185,7 @@ PILR_INLINE Index take_lines(const Evaluation& job, Cursor& cursor, Pattern* pat
 }
 
 template <int W>
-PILR_INLINE void evaluate_with(const Evaluation& job, Index first, Index rows, double* out) {
-    Pattern patterns[kept_patterns];
+PILR_INLINE void evaluate_with(const Evaluation& job, Pattern* patterns, Index first, Index rows, double* out) {
     Cursor cursor(job.stencil, first);
     const Index length = job.stencil.length(), *cuts = job.stencil.segment_start.data;
     const bool is_scattered = cursor.segments == length && (length > kept_patterns || length == 1);
@@ -217,9 +216,9 @@ PILR_INLINE void evaluate_with(const Evaluation& job, Index first, Index rows, d
     }
 }
 
-PILR_CLONES void evaluate_part(const Evaluation& job, Index first, Index rows, double* out, std::exception_ptr& error) {
+PILR_CLONES void evaluate_part(const Evaluation& job, Pattern* patterns, Index first, Index rows, double* out, std::exception_ptr& error) {
     try {  // GCC lets no exception leave a function that has clones
-        PILR_HAS_AVX512 ? evaluate_with<8>(job, first, rows, out) : evaluate_with<4>(job, first, rows, out);
+        PILR_HAS_AVX512 ? evaluate_with<8>(job, patterns, first, rows, out) : evaluate_with<4>(job, patterns, first, rows, out);
     } catch (...) {
         error = std::current_exception();
     }
@@ -286,19 +285,41 @@ struct Writer {
 
 }  // namespace
 
-void evaluate(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets, Span<double> w, Index first,
-              Index rows, double* out, Team& team) {
+struct Evaluator::State {
+    const Stencil& stencil;
+    const Packed& known;
+    Index jets;
+    Program program;
+    Pattern patterns[kept_patterns];
+};
+
+Evaluator::Evaluator(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets,
+                     const std::vector<std::pair<Index, double>>& replaced) {
     std::vector<char> varies(jets, true);
     for (Index k = 0; k < known.layout.size; ++k) varies.push_back(known.layout[k][1] || known.layout[k][2]);
-    in_parts(rows, team, [&](Index a, Index b) {
-        Program program(tape, varies);
-        for (Index k = 0; k < known.layout.size; ++k)
-            if (!varies[jets + k]) program.set(jets + k, known.data[known.layout[k][0]]);
-        program.prepare();
-        std::exception_ptr error;
-        evaluate_part({stencil, known, jets, w, rows, program}, first + a, b - a, out + a, error);
-        if (error) std::rethrow_exception(error);
-    });
+    state_.reset(new State{stencil, known, jets, Program(tape, varies), {}});
+    Program& program = state_->program;
+    for (Index k = 0; k < known.layout.size; ++k)
+        if (!varies[jets + k]) program.set(jets + k, known.data[known.layout[k][0]]);
+    for (const auto& [k, value] : replaced) program.set(jets + k, value);
+    program.prepare();
+}
+
+Evaluator::Evaluator(Evaluator&&) noexcept = default;
+Evaluator::~Evaluator() = default;
+
+void Evaluator::run(Span<double> w, Index first, Index rows, double* out, Index stride) {
+    State& state = *state_;
+    std::exception_ptr error;
+    evaluate_part({state.stencil, state.known, state.jets, w, stride, state.program}, state.patterns, first, rows, out,
+                  error);
+    if (error) std::rethrow_exception(error);
+}
+
+void evaluate(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets, Span<double> w, Index first,
+              Index rows, double* out, Team& team) {
+    in_parts(rows, team,
+             [&](Index a, Index b) { Evaluator(stencil, tape, known, jets).run(w, first + a, b - a, out + a, rows); });
 }
 
 Index entries_before(const Stencil& stencil, Index row) {

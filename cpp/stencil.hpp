@@ -1,6 +1,7 @@
 // Residuals and CSR Jacobians of local bases, from the table of row patterns that _kernels/stencil.py describes.
 // Indices that come from the table are checked where they are used, since a call may read only a few of its rows.
 #pragma once
+#include <memory>
 #include <stdexcept>
 
 #include "parallel.hpp"
@@ -38,8 +39,24 @@ struct Packed {
     Span<std::array<Index, 3>> layout;
 };
 
-// Writes the tape's outputs for `rows` rows from `first` on, as the rows of `out`. Its inputs are the jets, then
-// `known`.
+// A tape on the rows of a stencil. Its inputs are the jets, then `known`. It serves one thread.
+class Evaluator {
+public:
+    // `replaced` are pairs of a known value that is one number, and another number for it.
+    Evaluator(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets,
+              const std::vector<std::pair<Index, double>>& replaced = {});
+    Evaluator(Evaluator&&) noexcept;
+    ~Evaluator();
+
+    // Writes output k for `rows` rows from `first` on to out + k * stride.
+    void run(Span<double> w, Index first, Index rows, double* out, Index stride);
+
+private:
+    struct State;
+    std::unique_ptr<State> state_;
+};
+
+// The same on threads, with the outputs as the rows of `out`.
 void evaluate(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets, Span<double> w, Index first,
               Index rows, double* out, Team& team);
 

@@ -5,7 +5,7 @@ import pytest
 
 import pilr
 from pilr import PILR, Axis, Equation, Grid, PerRun, Unknown, Variety
-from pilr.inference import leaning, truncation
+from pilr.inference.fullspace import leaning, truncation
 
 
 def bistable(nodes, steps, readings, seed, truth):

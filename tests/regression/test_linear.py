@@ -249,7 +249,7 @@ def test_a_sample_guides_tuning_to_the_same_xi(monkeypatch):
     X = rng.uniform((0, -1), 1, (3000, 2))
     y = np.exp(-0.9 * X[:, 0]) * np.cos(3 * X[:, 1]) + 0.1 * rng.standard_normal(3000)
     guided = PILR(variety).fit(X, y)
-    monkeypatch.setattr("pilr.inference.tuning.MANY", 10**9)
+    monkeypatch.setattr("pilr.inference.fullspace.tuning.MANY", 10**9)
     scanned = PILR(variety).fit(X, y)
     assert guided.smoothness_ == scanned.smoothness_ and guided.xi_ == pytest.approx(scanned.xi_, rel=0.2)
 

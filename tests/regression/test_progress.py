@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import pilr
 from pilr import PILR, gallery, report
-from pilr.inference.gauss_newton import GaussNewton
+from pilr.inference.fullspace.gauss_newton import GaussNewton
 from pilr.regression import progress
 
 PROBLEM = gallery.nonlinear_diffusion(20, 6)

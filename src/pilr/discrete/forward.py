@@ -26,18 +26,19 @@ from pilr.equation.form import Form
 def _nodes_of(rows: GridRows, time: int | None) -> list[Array]:
     """The indices of the nodes at which rows sit, at the first level if there is a time axis."""
     return [
-        np.zeros((), int) if k == time else np.rint(x).astype(int) % size
+        np.zeros((), int) if k == time else np.floor(x + 0.5).astype(int) % size
         for k, (x, size) in enumerate(zip(rows.positions, rows.grid.shape))
     ]
 
 
 class Forward:
-    """`system` is the stated one, closed. `time` is the axis that is stepped along, if there is one.
+    """`system` is the stated one without its spare rows at corners, and closed unless its ends are left open. `time` is
+    the axis that is stepped along, if there is one.
 
     Arrays of nodes here have the grid's shape, but for a length of 1 along that axis.
     """
 
-    def __init__(self, stated: System, time: int | None) -> None:
+    def __init__(self, stated: System, time: int | None, leaves_open: bool = False) -> None:
         self.stated = stated
         self.time = time
         self.basis = stated.basis
@@ -53,7 +54,10 @@ class Forward:
         self.terms = stated.terms[stated.equations :]  # those of the conditions
         self.openings: list[Opening] = []
         self.system = stated
-        if stated.kept is None:
+        if leaves_open:
+            self._trim(stated.has_trimmed_corners)
+            self.system = stated.with_terms(self.equations + self.terms)
+        elif stated.kept is None:
             self._close()
 
     @cached_property
@@ -64,6 +68,11 @@ class Forward:
         return {
             (jet.name, jet.orders[self.time]) for c in conditions for jet in self.stated.form_at_points(c.text).jets
         }
+
+    def _trim(self, is_trimmed: bool) -> None:
+        self.held = corners.held_fields(list(map(corners.candidates, self.terms)), self.conditions)
+        spare = {} if is_trimmed else corners.overlaps(self.terms, self.conditions, self.discretiser.layout)
+        self.terms = corners.trimmed(self.terms, spare, self.discretiser.params)
 
     def _close(self) -> None:
         discretiser = self.discretiser
@@ -76,9 +85,7 @@ class Forward:
                 discretiser.condition_term(Condition(text, **{axis: pole.inside}), self.equations, steady)
             )
             self.conditions.append(Condition(text, **{axis: self.basis.domain[axis][pole.end]}))
-        self.held = corners.held_fields(list(map(corners.candidates, self.terms)), self.conditions)
-        spare = corners.overlaps(self.terms, self.conditions, discretiser.layout)
-        self.terms = corners.trimmed(self.terms, spare, discretiser.params)
+        self._trim(False)
         terms = self.equations + self.terms
         if self.stated.is_on_nodes:
             terms += self._outflow_terms() + self._odd_order_terms() + self._multiplier_terms()
@@ -166,6 +173,17 @@ class Forward:
                 depth[face] += condition.on is None
             nodes[tuple(index)] = True
         return nodes
+
+    def open_nodes(self, field: str) -> Array:
+        """Where neither the field's equation nor a condition sets it."""
+        (index,) = (k for k, own in paired_fields(self.forms, self.fields, self.time).items() if own == field)
+        rows = self.equations[index].placement
+        assert isinstance(rows, GridRows)
+        has_row = self._no_nodes()
+        has_row[tuple(_nodes_of(rows, self.time))] = True
+        free = self.kept_nodes() & ~self.held_nodes(field)
+        is_square = rows.is_box and free.sum() * rows.shape[self.time or 0] == math.prod(rows.shape)
+        return free & ~has_row & (not is_square)  # a row between two nodes may set either
 
     def stepped_nodes(self) -> Array:
         """Where some equation or condition has rows that involve an earlier level."""

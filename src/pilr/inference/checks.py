@@ -12,7 +12,7 @@ from pilr.discrete.corners import AGREE
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.inference.posterior import Posterior
-from pilr.inference.tuning import SPARE_DIGITS, highest_order
+from pilr.inference.fullspace.tuning import SPARE_DIGITS, highest_order
 from pilr.linalg.matrices import dense, row_norms
 from pilr.linalg.route import Route
 from pilr.variety.consistency import is_scheme_error, require_solvable

@@ -18,7 +18,7 @@ from pilr.discrete.accuracy import more_accurate, rough_error
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning
-from pilr.inference import unknowns
+from pilr.inference.fullspace import unknowns
 from pilr.inference.outliers import outliers
 from pilr.inference.posterior import Posterior
 from pilr.inference.shapes import misshapen

@@ -12,7 +12,7 @@ from pilr._types import Array, Matrix
 from pilr.discrete.known import Expansion
 from pilr.discrete.terms import Term
 from pilr.equation import Unknown
-from pilr.inference import unknowns
+from pilr.inference.fullspace import unknowns
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.residuals import Correlation, correlations
 from pilr.linalg.contract import Factor, Resolution

@@ -12,9 +12,9 @@ from pilr.discrete.equations import Discretiser
 from pilr.equation import Unknown
 from pilr.errors import AccuracyWarning
 from pilr.inference.deviances import with_deviance
-from pilr.inference.fitting import MARGINAL_GAIN, STEPS
-from pilr.inference.gauss_newton import GaussNewton
-from pilr.inference.joint import Place, Pooled
+from pilr.inference.fullspace.fitting import MARGINAL_GAIN, STEPS
+from pilr.inference.fullspace.gauss_newton import GaussNewton
+from pilr.inference.fullspace.joint import Place, Pooled
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.restating import restated

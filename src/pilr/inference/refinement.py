@@ -14,9 +14,9 @@ from pilr.discrete.regridding import axis_like, on_grid
 from pilr.discrete.system import System
 from pilr.equation import Unknown, UnknownField
 from pilr.errors import AccuracyWarning
-from pilr.inference.fitting import Fitter, Settings
-from pilr.inference.joint import Pooled
-from pilr.inference.leaning import restored
+from pilr.inference.fullspace.fitting import Fitter, Settings
+from pilr.inference.fullspace.joint import Pooled
+from pilr.inference.fullspace.leaning import restored
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.posterior import Posterior
 from pilr.inference.restating import restated

@@ -14,14 +14,14 @@ from pilr._pickling import pickles
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
 from pilr.inference import checks, diagnosis
-from pilr.inference.fitting import Fitter, Settings
+from pilr.inference.fullspace.fitting import Fitter, Settings
 from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.profile import quantile
-from pilr.inference.radius import within_radius
-from pilr.inference.resolution import too_few_functions
-from pilr.inference.room import require_room
-from pilr.inference.selection import tuned_fit
-from pilr.inference.tuning import Candidates
+from pilr.inference.fullspace.radius import within_radius
+from pilr.inference.fullspace.resolution import too_few_functions
+from pilr.inference.fullspace.room import require_room
+from pilr.inference.fullspace.selection import tuned_fit
+from pilr.inference.fullspace.tuning import Candidates
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
 from pilr.regression import results

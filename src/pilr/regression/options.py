@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pilr import _checks
-from pilr.inference.fitting import Settings
-from pilr.inference.tuning import SPARE_DIGITS, Candidates, highest_order
+from pilr.inference.fullspace.fitting import Settings
+from pilr.inference.fullspace.tuning import SPARE_DIGITS, Candidates, highest_order
 from pilr.linalg.solver import FAMILIES
 from pilr.variety import Variety
 

@@ -14,9 +14,9 @@ from pilr.discrete.unknowns import Unknowns
 from pilr.equation import PerRun, syntax
 from pilr.equation.perrun import label_of
 from pilr.inference.derived import derived
-from pilr.inference.joint import Pooled
+from pilr.inference.fullspace.joint import Pooled
 from pilr.inference.measurements import Column
-from pilr.inference.pooling import rows_by_run
+from pilr.inference.fullspace.pooling import rows_by_run
 from pilr.inference.posterior import Posterior
 from pilr.inference.profile import JointProfile, Profile
 from pilr.inference.refinement import grid_shifts, joint_grid_shifts

@@ -10,13 +10,13 @@ from pilr import report
 from pilr._types import Array
 from pilr.equation import Unknown
 from pilr.inference import checks, diagnosis
-from pilr.inference.fitting import Settings
+from pilr.inference.fullspace.fitting import Settings
 from pilr.inference.measurements import Column, Readings
-from pilr.inference.pooling import Pool
+from pilr.inference.fullspace.pooling import Pool
 from pilr.inference.posterior import Posterior
-from pilr.inference.resolution import too_few_functions
-from pilr.inference.runs import Runs
-from pilr.inference.tuning import Candidates
+from pilr.inference.fullspace.resolution import too_few_functions
+from pilr.inference.fullspace.runs import Runs
+from pilr.inference.fullspace.tuning import Candidates
 from pilr.linalg.newton import Outcome
 from pilr.regression.labels import per_run, read_labels, shared_entries
 from pilr.regression.results import OneRun, SeveralRuns

@@ -5,7 +5,7 @@ from pilr.bases import Grid
 from pilr.discrete.modes import mode_counts
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
-from pilr.inference.tuning import Candidates
+from pilr.inference.fullspace.tuning import Candidates
 from pilr.linalg.factors.triangle import CHOLESKY_BYTES
 from pilr.linalg.routes.sweep import MOST_COLUMNS
 

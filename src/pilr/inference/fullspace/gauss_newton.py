@@ -10,8 +10,8 @@ import scipy.sparse as sp
 
 from pilr import report
 from pilr._types import Array
-from pilr.inference import unknowns
-from pilr.inference.marginal import Tilt
+from pilr.inference.fullspace import unknowns
+from pilr.inference.fullspace.marginal import Tilt
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.linalg.newton import Outcome, Status, Step, damped_newton
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 from pilr import report
 from pilr.discrete.system import System
 from pilr.inference.checks import Doubts
-from pilr.inference.gauss_newton import GaussNewton, Guidance
-from pilr.inference.marginal import Tilt
+from pilr.inference.fullspace.gauss_newton import GaussNewton, Guidance
+from pilr.inference.fullspace.marginal import Tilt
 from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Hyperparameters, Linearizer, Objective
 from pilr.inference.posterior import Posterior
-from pilr.inference.search import Shot
-from pilr.inference.starter import Starter
-from pilr.inference.truncation import Rung
-from pilr.inference.turns import TURNS, Turn, stands_still, takes_turns
+from pilr.inference.fullspace.search import Shot
+from pilr.inference.fullspace.starter import Starter
+from pilr.inference.fullspace.truncation import Rung
+from pilr.inference.fullspace.turns import TURNS, Turn, stands_still, takes_turns
 from pilr.inference.units import units_of
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
@@ -117,7 +117,7 @@ class Fitter:
         settings = self.settings
         objective = objective or self.objective
         if settings.solver == "adam":
-            from pilr.inference import adam  # Numba is slow to import
+            from pilr.inference.fullspace import adam  # Numba is slow to import
 
             w, outcome = adam.fit(objective, hyper, settings.max_iter, settings.tol, settings.options, held_out)
             return Fit(Posterior(objective, hyper, Estimate.of(w, objective.system)), None, outcome)

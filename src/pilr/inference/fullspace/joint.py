@@ -11,9 +11,9 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.discrete.unknowns import Unknowns
-from pilr.inference import unknowns
-from pilr.inference.fitting import STEPS, Settings
-from pilr.inference.members import Member, Stepped
+from pilr.inference.fullspace import unknowns
+from pilr.inference.fullspace.fitting import STEPS, Settings
+from pilr.inference.fullspace.members import Member, Stepped
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.posterior import Posterior
 from pilr.linalg.decompositions import DEPENDENT, span, triangle

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pilr import report
 from pilr.inference.objective import Linearization
 from pilr.inference.posterior import Posterior
-from pilr.inference.tuning import MANY, Candidates, Scored, Tuner, best_of
+from pilr.inference.fullspace.tuning import MANY, Candidates, Scored, Tuner, best_of
 from pilr.inference.units import term_weights
 
 #: It is considered if neighbouring residuals correlate by this much, and by this many standard errors.

@@ -9,7 +9,7 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.discrete.penalty import SystemPenalty
-from pilr.inference.gauss_newton import GaussNewton
+from pilr.inference.fullspace.gauss_newton import GaussNewton
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.residuals import WHITE, highest_score
 from pilr.inference.units import term_weights

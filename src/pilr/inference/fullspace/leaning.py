@@ -14,7 +14,7 @@ from pilr import report
 from pilr._types import Array
 from pilr.discrete.unknowns import Unknowns
 from pilr.errors import AccuracyWarning
-from pilr.inference import unknowns
+from pilr.inference.fullspace import unknowns
 from pilr.inference.diagnosis import PRECISE
 from pilr.inference.objective import Hyperparameters, Objective
 from pilr.inference.posterior import Posterior

@@ -10,7 +10,7 @@ from pilr.discrete.system import System
 from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.noise import Adaptive
 from pilr.inference.objective import NONE_LEFT, Estimate, Objective
-from pilr.inference.turns import row_noise
+from pilr.inference.fullspace.turns import row_noise
 from pilr.inference.units import units_of
 
 

@@ -20,7 +20,7 @@ from pilr.discrete.accuracy import finer, on_basis, rough_smooth_error
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
 from pilr.inference.diagnosis import PRECISE, VALUE_SHIFT, largest_shift
-from pilr.inference.fitting import Fitter, Settings
+from pilr.inference.fullspace.fitting import Fitter, Settings
 from pilr.inference.measurements import Measurement
 from pilr.inference.noise import Adaptive, Gaussian
 from pilr.inference.objective import Estimate, Objective

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 
 from pilr import report
 from pilr.discrete.modes import mode_counts
-from pilr.inference import classical, leaning
-from pilr.inference.fitting import Fit, Fitter
-from pilr.inference.gauss_newton import Guidance
+from pilr.inference.fullspace import classical, leaning
+from pilr.inference.fullspace.fitting import Fit, Fitter
+from pilr.inference.fullspace.gauss_newton import Guidance
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
 from pilr.inference.posterior import Posterior
-from pilr.inference.relaxation import Relaxation, is_suspect
-from pilr.inference.truncation import Ladder, Rung, Verdict
-from pilr.inference.tuning import Candidates, Scored, Tuner
-from pilr.inference.turns import Turn
-from pilr.inference.twins import twin_of
+from pilr.inference.fullspace.relaxation import Relaxation, is_suspect
+from pilr.inference.fullspace.truncation import Ladder, Rung, Verdict
+from pilr.inference.fullspace.tuning import Candidates, Scored, Tuner
+from pilr.inference.fullspace.turns import Turn
+from pilr.inference.fullspace.twins import twin_of
 from pilr.linalg.matrices import norm
 
 #: A nonlinear fit is tuned up to this many times more, after searches to this loose tolerance, until xi moves by less

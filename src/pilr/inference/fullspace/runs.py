@@ -9,14 +9,14 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.discrete.unknowns import Unknowns
-from pilr.inference import classical, leaning
-from pilr.inference.fitting import STEPS, Settings
-from pilr.inference.joint import Joint, Place, fitted_at
-from pilr.inference.members import Member, Shot, Stepped
-from pilr.inference.pooling import Pool
-from pilr.inference.selection import likeliest_fit
-from pilr.inference.tuning import Candidates
-from pilr.inference.turns import STILL, TURNS
+from pilr.inference.fullspace import classical, leaning
+from pilr.inference.fullspace.fitting import STEPS, Settings
+from pilr.inference.fullspace.joint import Joint, Place, fitted_at
+from pilr.inference.fullspace.members import Member, Shot, Stepped
+from pilr.inference.fullspace.pooling import Pool
+from pilr.inference.fullspace.selection import likeliest_fit
+from pilr.inference.fullspace.tuning import Candidates
+from pilr.inference.fullspace.turns import STILL, TURNS
 from pilr.linalg.newton import Outcome, Status
 from pilr.variety.trajectories import initial_keys, trajectories_of
 

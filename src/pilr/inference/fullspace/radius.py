@@ -7,7 +7,7 @@ import scipy.optimize
 
 from pilr import report
 from pilr.errors import InconsistentError
-from pilr.inference.fitting import Fit, Fitter
+from pilr.inference.fullspace.fitting import Fit, Fitter
 from pilr.inference.posterior import Posterior
 
 #: The logarithm of a radius's ridge is bracketed by these scans upwards and downwards, which span all that rounding

@@ -1,0 +1,189 @@
+// The tangent and the adjoint. A group of columns goes through the stages on one thread, and shares their Jacobians.
+// Only the history of each column is held.
+#include "stage_solver.hpp"
+#include "sweeps.hpp"
+
+namespace pilr::forward {
+namespace {
+
+// A group has up to this many panels. Each linearises the stages for itself, which costs about as much as one or two.
+constexpr Index group_panels = 8;
+// Ctrl-C is looked for after about this many values.
+constexpr Index values_between_polls = 1 << 12;
+
+template <class T, bool transposed>
+class Group {
+public:
+    // Its columns are `count` of type T, from the column `first` on.
+    Group(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Index first, Index count)
+        : plan_(plan), request_(request), readings_(readings), columns_(columns), first_(first), jacobian_(plan, request.theta, w),
+          preconditioner_(plan), solver_(jacobian_, preconditioner_, parts_), progress_(count), histories_(count), before_(count) {
+        for (auto& history : histories_) history.resize(plan.geometry.fields * plan.depth);
+        for (Index field = 0; field < plan.geometry.fields; ++field)
+            metric_.weights.push_back(std::pow(request.sizes[field], transposed ? 2 : -2));
+        for (Index k = 0; k < count; ++k) {
+            const double* theta = columns.theta + first + k * width<T>;
+            double moved = transposed;
+            for (Index u = 0; u < plan.unknowns; ++u)
+                for (int c = 0; c < width<T>; ++c) moved += std::abs(theta[u * columns.count + c]);
+            has_unknowns_.push_back(moved && plan.unknowns);
+        }
+    }
+
+    PILR_INLINE bool run(Team& team) {
+        const auto& stages = plan_.stages;
+        const Index count = std::partition_point(stages.begin(), stages.end(), [&](const Stage& s) { return s.first_level < request_.levels; }) - stages.begin();
+        for (Index done = 0, values = 0; done < count; ++done) {
+            const Index s = transposed ? count - 1 - done : done;
+            const Layout& layout = *stages[s].layout;
+            if ((values += layout.size) > values_between_polls) team.poll(), values = 0;
+            jacobian_.linearise(stages[s]);
+            if (std::count(has_unknowns_.begin(), has_unknowns_.end(), true)) jacobian_.differentiate();
+            if ((preconditioner_.is_band() || preconditioner_.is_due(layout)) && !preconditioner_.refresh(jacobian_)) return false;
+            metric_.nodes = layout.nodes, side_.resize(layout.size), x_.resize(layout.size);
+            int total = 0;
+            for (Index k = 0; k < Index(histories_.size()); ++k) {
+                const int iterations = transposed ? step_back(s, k) : step(s, k);
+                if (iterations < 0) return false;
+                total += iterations;
+            }
+            preconditioner_.count(total);
+        }
+        return true;
+    }
+
+private:
+    PILR_INLINE double* at(double* matrix, Index row, Index k) const { return matrix + row * columns_.count + first_ + k * width<T>; }
+
+    // Calls use(unknown, first row, last row, slopes by row).
+    template <class Use>
+    PILR_INLINE void each_sensitivity(Use use) const {
+        const auto& first_row = jacobian_.layout->first_row;
+        for (std::size_t t = 0; t < plan_.terms.size(); ++t)
+            for (Index u = 0; u < Index(plan_.terms[t].unknown.size()); ++u)
+                use(plan_.terms[t].unknown[u][1], first_row[t], first_row[t + 1], jacobian_.sensitivity(u));
+    }
+
+    // A straight line through the last two stages, where they are like this one.
+    PILR_INLINE void guess(Index s, Index k) {
+        const Index n = metric_.nodes, depth = plan_.depth;
+        const bool is_alike = s && plan_.stages[s - 1].layout->nodes == n && n <= depth;
+        std::vector<T>& before = before_[k];
+        const bool has_slope = is_alike && before.size() == x_.size();
+        before.resize(is_alike ? x_.size() : 0);
+        if (!is_alike) return std::fill(x_.begin(), x_.end(), T{});
+        for (Index field = 0; field < plan_.geometry.fields; ++field)
+            for (Index i = 0; i < n; ++i) {
+                const T last = histories_[k][(field + 1) * depth - n + i];
+                x_[field * n + i] = has_slope ? 2.0 * last - before[field * n + i] : last;
+                before[field * n + i] = last;
+            }
+    }
+
+    PILR_INLINE int step(Index s, Index k) {
+        T *b = side_.data(), *x = x_.data(), *history = histories_[k].data();
+        const Index n = metric_.nodes, depth = plan_.depth, kept = std::min(n, depth);
+        std::fill(side_.begin(), side_.end(), T{});
+        jacobian_.subtract_product<false, false>(history, b);
+        if (has_unknowns_[k])
+            each_sensitivity([&](Index unknown, int first, int last, const double* slopes) __attribute__((always_inline)) {
+                const T move = load<T>(at(columns_.theta, unknown, k));
+                for (int i = first; i < last; ++i) b[i] -= slopes[i] * move;
+            });
+        each_side(plan_, plan_.stages[s], request_.sides,
+                  [&](Index row, Index side) __attribute__((always_inline)) { b[row] += load<T>(at(columns_.sides, side, k)); });
+        if (!preconditioner_.is_band()) guess(s, k);
+        const int iterations = solver_.template solve<false>(b, x, metric_, request_.tolerance, progress_[k]);
+        for (Index field = 0; field < plan_.geometry.fields; ++field, history += depth) {
+            for (Index i = kept; i < depth; ++i) history[i - kept] = history[i];
+            for (Index i = 0; i < kept; ++i) history[depth - kept + i] = x[(field + 1) * n - kept + i];
+        }
+        const Readings::Entry *entry = readings_.entries.data() + readings_.start[s], *end = readings_.entries.data() + readings_.start[s + 1];
+        while (entry < end) {
+            const int row = entry->row;
+            T sum;
+            for (sum = T{}; entry < end && entry->row == row; ++entry) sum += entry->weight * x[entry->column];
+            store(sum + load<T>(at(columns_.readings, row, k)), at(columns_.readings, row, k));
+        }
+        return iterations;
+    }
+
+    PILR_INLINE int step_back(Index s, Index k) {
+        T *b = side_.data(), *x = x_.data(), *history = histories_[k].data();
+        const Index n = metric_.nodes, depth = plan_.depth, kept = std::min(n, depth);
+        std::fill(side_.begin(), side_.end(), T{});
+        for (Index field = 0; field < plan_.geometry.fields; ++field) {
+            T* own = history + field * depth;
+            for (Index i = 0; i < kept; ++i) b[(field + 1) * n - kept + i] = own[depth - kept + i];
+            for (Index i = depth - 1; i >= kept; --i) own[i] = own[i - kept];
+            std::fill_n(own, kept, T{});
+        }
+        for (Index e = readings_.start[s]; e < readings_.start[s + 1]; ++e) {
+            const Readings::Entry& entry = readings_.entries[e];
+            b[entry.column] += entry.weight * load<T>(at(columns_.readings, entry.row, k));
+        }
+        const int iterations = solver_.template solve<true>(b, x, metric_, request_.tolerance, progress_[k]);
+        jacobian_.subtract_product<true, false>(x, history);
+        if (has_unknowns_[k])
+            each_sensitivity([&](Index unknown, int first, int last, const double* slopes) __attribute__((always_inline)) {
+                T sum = load<T>(at(columns_.theta, unknown, k));
+                for (int i = first; i < last; ++i) sum -= slopes[i] * x[i];
+                store(sum, at(columns_.theta, unknown, k));
+            });
+        each_side(plan_, plan_.stages[s], request_.sides,
+                  [&](Index row, Index side) __attribute__((always_inline)) { store(x[row], at(columns_.sides, side, k)); });
+        return iterations;
+    }
+
+    const Plan& plan_;
+    const Request& request_;
+    const Readings& readings_;
+    Columns columns_;
+    Index first_;
+    Parts parts_;
+    Jacobian jacobian_;
+    Preconditioner preconditioner_;
+    StageSolver<T> solver_;
+    Metric metric_;
+    std::vector<Progress<T>> progress_;
+    std::vector<std::vector<T>> histories_, before_;
+    std::vector<char> has_unknowns_;
+    std::vector<T> side_, x_;
+};
+
+template <class T, bool transposed>
+PILR_CLONES bool run(Group<T, transposed>& group, Team& team, std::exception_ptr& error) {
+    try {  // GCC lets no exception leave a function that has clones
+        return group.run(team);
+    } catch (...) {
+        error = std::current_exception();
+        return false;
+    }
+}
+
+template <class T, bool transposed>
+bool in_groups(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team) {
+    const Index count = columns.count / width<T>;
+    const Index groups = width<T> == 1 ? count : std::min(count, 2 * ((count + 2 * group_panels - 1) / (2 * group_panels)));
+    std::atomic<bool> is_solved{true};
+    team.run(groups, [&](Index g, int) {
+        const Index first = count * g / groups, last = count * (g + 1) / groups;
+        Group<T, transposed> group(plan, request, w, readings, columns, first * width<T>, last - first);
+        std::exception_ptr error;
+        if (!run(group, team, error)) is_solved = false;
+        if (error) std::rethrow_exception(error);
+    });
+    return is_solved;
+}
+
+}  // namespace
+
+bool tangent(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team) {
+    return (columns.count < least_panel ? in_groups<double, false> : in_groups<Panel, false>)(plan, request, w, readings, columns, team);
+}
+
+bool adjoint(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team) {
+    return (columns.count < least_panel ? in_groups<double, true> : in_groups<Panel, true>)(plan, request, w, readings, columns, team);
+}
+
+}  // namespace pilr::forward

@@ -1,0 +1,78 @@
+#include "jacobian.hpp"
+
+namespace pilr::forward {
+namespace {
+
+PILR_CLONES void keep_finite(double* x, Index n) {
+    for (Index i = 0; i < n; ++i) x[i] = x[i] - x[i] == 0 ? x[i] : 0;
+}
+
+}  // namespace
+
+std::vector<Evaluator> evaluators(const Plan& plan, Tape Term::* tape, const double* theta) {
+    std::vector<Evaluator> found;
+    for (const Term& term : plan.terms) {
+        std::vector<std::pair<Index, double>> replaced;
+        for (const auto& [known, unknown] : term.unknown) replaced.emplace_back(known, theta[unknown]);
+        found.emplace_back(term.stencil, term.*tape, term.known, term.jets, replaced);
+    }
+    return found;
+}
+
+Jacobian::Jacobian(const Plan& plan, const double* theta, const double* w)
+    : plan_(plan),
+      w_{w, plan.geometry.fields * plan.geometry.nodes()},
+      partials_(evaluators(plan, &Term::partials, theta)),
+      by_unknown_(evaluators(plan, &Term::sensitivities, theta)) {}
+
+void Jacobian::evaluate(std::vector<Evaluator>& tapes, Tape Term::* tape, std::vector<double>& out) {
+    std::size_t outputs = 0;
+    for (const Term& term : plan_.terms) outputs = std::max(outputs, (term.*tape).outputs.size());
+    out.resize(outputs * layout->size);
+    for (std::size_t k = 0; k < tapes.size(); ++k) {
+        const Term& term = plan_.terms[k];
+        if (const int rows = layout->first_row[k + 1] - layout->first_row[k]; rows && !(term.*tape).outputs.empty())
+            tapes[k].run(w_, stage->first_line[k] * term.stencil.length(), rows, &out[layout->first_row[k]], layout->size);
+    }
+    keep_finite(out.data(), Index(out.size()));
+    for (const Gauge& gauge : layout->gauges)
+        for (std::size_t k = 0; k < outputs; ++k) out[k * layout->size + gauge.row] = 0;
+}
+
+// Whether the next stage has the stencils of the present one, whichever way the sweep goes.
+bool Jacobian::is_as_before(const Stage& next) const {
+    return stage && (&next == stage || (std::abs(&next - stage) == 1 && std::max(&next, stage)->has_same_weights));
+}
+
+void Jacobian::linearise(const Stage& next) {
+    const bool has_same_weights = is_as_before(next);
+    stage = &next, layout = next.layout.get();
+    if (has_same_weights && std::none_of(plan_.terms.begin(), plan_.terms.end(), [](auto& t) { return t.varies; })) return;
+    if (plan_.is_linear) slopes_before_ = slopes_;
+    evaluate(partials_, &Term::partials, slopes_);
+    if (has_same_weights && plan_.is_linear && slopes_ == slopes_before_) return;
+    values.resize(layout->entries);
+    assemble();
+    ++version;
+}
+
+void Jacobian::differentiate() { evaluate(by_unknown_, &Term::sensitivities, sensitivities_); }
+
+PILR_CLONES void Jacobian::assemble() {
+    for (const Run& run : layout->runs) {
+        const Stencil& s = plan_.terms[run.term].stencil;
+        const Index pattern = s.line_class.data[stage->first_line[run.term] + run.line] * s.segments() + run.segment;
+        const int *places = layout->places.data() + run.entries, count = run.count;
+        double* own = values.data() + run.at;
+        std::fill_n(own, Index(run.width) * count, 0.0);
+        for (Index t = s.term_start.data[pattern]; t < s.term_start.data[pattern + 1]; ++t) {
+            const double* slope = &slopes_[Index(s.term_jet.data[t]) * layout->size + run.row];
+            if (count == 1)
+                own[places[s.term_entry.data[t]]] += s.term_weight.data[t] * *slope;
+            else
+                axpy(s.term_weight.data[t], slope, own + Index(places[s.term_entry.data[t]]) * count, count);
+        }
+    }
+}
+
+}  // namespace pilr::forward

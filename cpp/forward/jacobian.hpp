@@ -1,0 +1,82 @@
+// The rows of one stage, linearised at a solution.
+#pragma once
+#include "panel.hpp"
+#include "plan.hpp"
+
+namespace pilr::forward {
+
+// One for each term: this one of its tapes, at these values of the unknowns.
+std::vector<Evaluator> evaluators(const Plan& plan, Tape Term::* tape, const double* theta);
+
+class Jacobian {
+public:
+    Jacobian(const Plan& plan, const double* theta, const double* w);
+
+    // The slopes in the values. Those that are not finite count as zero.
+    void linearise(const Stage& stage);
+
+    // The slopes in the unknowns, of the same stage. That of a term's unknown u at a row is sensitivity(u)[row].
+    void differentiate();
+    const double* sensitivity(Index u) const { return sensitivities_.data() + u * layout->size; }
+
+    // y -= Ax, or the same with the transpose. A has the entries in the stage's own values, or in the history.
+    template <bool transposed, bool own, class T>
+    PILR_INLINE void subtract_product(const T* __restrict x, T* __restrict y) const {
+        for (const Run& run : layout->runs) {
+            const int first = own ? 0 : run.own, count = run.count, entries = (own ? run.own : run.width) - first;
+            const int* column = layout->columns.data() + run.entries + first;
+            const double* value = values.data() + run.at + Index(first) * count;
+            if (width<T> == 1 && count >= long_run) {
+                for (int e = 0; e < entries; ++e, value += count) {
+                    const T* from = x + (transposed ? run.row : column[e]);
+                    T* to = y + (transposed ? column[e] : run.row);
+                    for (int i = 0; i < count; ++i) to[i] -= value[i] * from[i];
+                }
+                continue;
+            }
+            for (int i = 0; i < count; ++i) {
+                T here = transposed ? x[run.row + i] : y[run.row + i];
+                for (int e = 0; e < entries; ++e)
+                    if constexpr (transposed)
+                        y[column[e] + i] -= value[e * count + i] * here;
+                    else
+                        here -= value[e * count + i] * x[column[e] + i];
+                if constexpr (!transposed) y[run.row + i] = here;
+            }
+        }
+        if constexpr (own)
+            for (const Gauge& gauge : layout->gauges)
+                for (int j = gauge.first; j < gauge.first + gauge.count; ++j)
+                    y[transposed ? j : gauge.row] -= 1.0 / gauge.count * x[transposed ? gauge.row : j];
+    }
+
+    // Calls use(row, column, value) for each of the own entries. The row of a gauge has only zeros.
+    template <class Use>
+    PILR_INLINE void each_own(Use use) const {
+        for (const Run& run : layout->runs)
+            for (int e = 0; e < run.own; ++e) {
+                const double* value = values.data() + run.at + Index(e) * run.count;
+                for (int i = 0, column = layout->columns[run.entries + e]; i < run.count; ++i)
+                    use(run.row + i, column + i, value[i]);
+            }
+    }
+
+    const Stage* stage = nullptr;
+    const Layout* layout = nullptr;
+    std::vector<double> values;
+    Index version = 0;  // changes when the values may have
+
+private:
+    static constexpr int long_run = 4;  // from here on a vector loop pays
+
+    void evaluate(std::vector<Evaluator>& tapes, Tape Term::* tape, std::vector<double>& out);
+    bool is_as_before(const Stage& next) const;
+    void assemble();
+
+    const Plan& plan_;
+    Span<double> w_;
+    std::vector<Evaluator> partials_, by_unknown_;
+    std::vector<double> slopes_, slopes_before_, sensitivities_;
+};
+
+}  // namespace pilr::forward

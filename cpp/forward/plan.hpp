@@ -1,0 +1,120 @@
+// A square system of rows on a grid, cut into stages: a level, or a few first levels, whose rows determine its values
+// from earlier ones. Time is the grid's first axis, so w holds each field level by level.
+//
+// A stage numbers its own values field by field. It reads earlier ones from a history, which holds the last `depth`
+// nodes of each field. Stages of the same shape share one Layout, so the plan does not grow with the levels.
+#pragma once
+#include <memory>
+#include <vector>
+
+#include "../multigrid.hpp"
+#include "../stencil.hpp"
+
+namespace pilr::forward {
+
+// The rows of an equation or a condition. Each line lies within one level, and lines ascend in time.
+struct Term {
+    Stencil stencil;
+    Packed known;
+    Index jets;
+    Tape value, partials, sensitivities;
+    std::vector<std::array<Index, 2>> unknown;  // for each sensitivity: which known value, and which unknown it is
+    Span<Index> home;                           // for each line, the value of w that its first row should set
+    bool varies;                                // whether its slopes depend on the place or on the state
+
+    Index first_row = 0;  // among those of all the terms
+    Index lines() const { return stencil.line_anchor.size; }
+};
+
+struct Geometry {
+    Index fields;
+    std::vector<Index> first_node;  // of each level, and then the number of nodes
+    Span<Index> rank;               // an order in which neighbours are near, for one level or for all the nodes
+    std::vector<int> torus;         // the shape of a level, if all its axes are even rings
+    std::vector<Csr> coarser;       // interpolations to a level from coarser ones, in the order of the ranks
+    std::vector<Index> gauges;      // fields whose mean at each level takes the place of one row
+
+    Index nodes() const { return first_node.back(); }
+    Index levels() const { return Index(first_node.size()) - 1; }
+    Index level_of(Index node) const {
+        return std::upper_bound(first_node.begin(), first_node.end(), node) - first_node.begin() - 1;
+    }
+};
+
+// Rows that follow each other with one pattern. Entry e of row i is values[at + e * count + i], in the column
+// columns[entries + e] + i. Those in the stage's `own` values come first.
+struct Run {
+    int term, line, segment;  // the line counts from the stage's first
+    int row, count;
+    int entries, own, width;
+    Index at;
+};
+
+struct Gauge {
+    int row, first, count;  // its row, and the values whose mean that gives
+    Index side;             // its place among the sides, less the stage's first level
+};
+
+struct Layout {
+    int nodes, size;
+    std::vector<int> first_row;  // of each term, and then the size
+    std::vector<Run> runs;
+    std::vector<int> columns, places;  // the second is the place of each of a pattern's entries in its run
+    Index entries = 0, own_entries = 0;
+    std::vector<Gauge> gauges;
+
+    // A slot is a place in the order of ranks. The row at each slot sets the column there.
+    std::vector<int> row_at, column_at, slot_of_row, slot_of_column;
+    int below = 0, above = 0;  // the band of the own entries, in that order
+};
+
+struct Stage {
+    Index first_level, levels, first_node;
+    std::vector<Index> first_line;  // of each term
+    std::shared_ptr<const Layout> layout;
+    bool has_same_weights;  // as the stage before it
+};
+
+// A sparse matrix on w, with its entries sorted by stage.
+struct Readings {
+    struct Entry {
+        int row, column;  // among the stage's own
+        double weight;
+    };
+    Index rows;
+    std::vector<Index> start;
+    std::vector<Entry> entries;
+};
+
+class Plan {
+public:
+    // Throws std::invalid_argument if the input is malformed. If the rows do not step, there are no stages.
+    Plan(std::vector<Term> terms, Geometry geometry, Index unknowns, bool is_linear);
+
+    Readings sorted(const Csr& rows) const;
+
+    std::vector<Term> terms;
+    Geometry geometry;
+    Index unknowns;
+    bool is_linear;
+    std::vector<Stage> stages;
+    Index depth = 0;
+    Index sides = 0;  // one for each row of each term, and then for each gauge at each level
+
+private:
+    struct Value {
+        Index field, node;
+    };
+    // Calls use(field, node) for each entry of the first row of a segment.
+    template <class Use>
+    void each_entry(const Term& term, Index line, Index segment, Use use) const;
+    Value value_of(Index column) const;
+
+    std::vector<Index> last_levels(const Term& term);
+    bool cut(const std::vector<std::vector<Index>>& last);
+    bool repeats(Stage& stage, const Stage& before, const std::vector<Index>& end) const;
+    std::shared_ptr<const Layout> laid_out(const Stage& stage, const std::vector<Index>& end) const;
+    bool match(Layout& layout, const Stage& stage) const;
+};
+
+}  // namespace pilr::forward

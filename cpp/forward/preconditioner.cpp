@@ -1,0 +1,109 @@
+#include "preconditioner.hpp"
+
+namespace pilr::forward {
+namespace {
+
+// A band is narrow up to this many diagonals for each entry of a row.
+constexpr int narrow = 6;
+// A wide one is the last resort, up to this many entries (400 MB).
+constexpr double most_entries = 5e7;
+
+bool is_narrow(const Layout& layout) { return Index(layout.below + layout.above) * layout.size <= narrow * layout.own_entries; }
+
+// P with each entry times the identity of this size.
+struct Blocked {
+    std::vector<Index> start{0};
+    std::vector<int> column;
+    std::vector<double> value;
+
+    Csr of(const Csr& p, int block) {
+        for (Index i = 0; i < p.rows * block; ++i, start.push_back(Index(column.size())))
+            for (Index e = p.start[i / block]; e < p.start[i / block + 1]; ++e)
+                column.push_back(p.column[e] * block + int(i % block)), value.push_back(p.value[e]);
+        return {p.rows * block, p.cols * block, start.data(), column.data(), value.data()};
+    }
+};
+
+}  // namespace
+
+bool Preconditioner::refresh(const Jacobian& jacobian) {
+    if (is_fresh(jacobian)) return excess_ = 0, true;
+    const Layout& layout = *jacobian.layout;
+    if (layout_ != &layout) {
+        // A wide stage goes on with the kind that the one before it needed.
+        const bool goes_on = layout_ && !is_narrow(*layout_) && layout_->size == layout.size;
+        kind_ = is_narrow(layout) ? band : goes_on ? kind_ : circulant;
+    }
+    return make(jacobian);
+}
+
+bool Preconditioner::strengthen(const Jacobian& jacobian) {
+    if (!is_fresh(jacobian)) return refresh(jacobian);
+    ++kind_;
+    return make(jacobian);
+}
+
+void Preconditioner::count(int iterations) {
+    least_ = std::min(least_, iterations);
+    excess_ += iterations - least_;
+}
+
+bool Preconditioner::make(const Jacobian& jacobian) {
+    const Layout& layout = *(layout_ = jacobian.layout);
+    const Geometry& geometry = plan_.geometry;
+    version_ = jacobian.version, least_ = std::numeric_limits<int>::max(), excess_ = 0;
+    for (; kind_ < none; ++kind_) {
+        if (kind_ == circulant && !geometry.torus.empty()) {
+            if (!circulant_) circulant_.emplace(geometry.torus);
+            column_of_row_.resize(layout.size);
+            for (int i = 0; i < layout.size; ++i) column_of_row_[i] = layout.column_at[layout.slot_of_row[i]];
+            if (circulant_->factor(jacobian)) return true;
+        }
+        if ((kind_ == incomplete || kind_ == multigrid) && prepare_cycles(jacobian)) return true;
+        const double entries = double(layout.size) * (2 * layout.below + layout.above + 1);
+        if (kind_ == band && (is_narrow(layout) || entries <= most_entries) && factor_band(jacobian)) return true;
+    }
+    layout_ = nullptr;
+    return false;
+}
+
+// In these factors the row of a gauge holds its own value alone.
+PILR_CLONES bool Preconditioner::factor_band(const Jacobian& jacobian) {
+    const Layout& layout = *layout_;
+    const int *row = layout.slot_of_row.data(), *column = layout.slot_of_column.data();
+    band_.zero(layout.size, layout.below, layout.above);
+    jacobian.each_own([&](int i, int j, double value) { band_.row(row[i])[column[j]] = value; });
+    for (const Gauge& gauge : layout.gauges) band_.row(row[gauge.row])[row[gauge.row]] = 1;
+    return band_.factor();
+}
+
+bool Preconditioner::prepare_cycles(const Jacobian& jacobian) {
+    const Layout& layout = *layout_;
+    const auto& coarser = plan_.geometry.coarser;
+    if (kind_ == multigrid && (coarser.empty() || layout.size % coarser[0].rows)) return false;
+    std::vector<Blocked> blocked(kind_ == multigrid ? coarser.size() : 0);
+    std::vector<Csr> interpolations;
+    for (std::size_t k = 0; k < blocked.size(); ++k)
+        interpolations.push_back(blocked[k].of(coarser[k], int(layout.size / coarser[0].rows)));
+    std::vector<const Run*> run_of;
+    for (const Run& run : layout.runs) run_of.insert(run_of.end(), run.count, &run);
+    Rows a;
+    std::vector<std::pair<int, double>> entries;
+    for (int slot = 0; slot < layout.size; ++slot, a.end_row()) {
+        const Run& run = *run_of[layout.row_at[slot]];
+        const int i = layout.row_at[slot] - run.row;
+        entries.clear();
+        for (int e = 0; e < run.own; ++e) {
+            const int at = layout.slot_of_column[layout.columns[run.entries + e] + i];
+            if (const double value = jacobian.values[run.at + Index(e) * run.count + i]; value || at == slot)
+                entries.emplace_back(at, value);
+        }
+        for (const Gauge& gauge : layout.gauges)
+            if (gauge.row == run.row + i) entries.assign(1, {slot, 1});
+        std::sort(entries.begin(), entries.end());
+        for (const auto& [at, value] : entries) a.add(at, value);
+    }
+    return cycles_.prepare(a, interpolations);
+}
+
+}  // namespace pilr::forward

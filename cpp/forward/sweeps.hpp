@@ -1,0 +1,53 @@
+// The three sweeps over a Plan: the solution of rows(w, theta) = sides, its tangent and its adjoint.
+#pragma once
+#include "panel.hpp"
+#include "plan.hpp"
+
+namespace pilr::forward {
+
+// What every sweep is told.
+struct Request {
+    const double* theta;
+    const double* sizes;  // of each field, beside which errors are measured
+    double tolerance;     // for one stage
+    Index levels;         // how many are wanted
+    Index sides;          // how many of the last sides are given; the others are zero
+};
+
+// Returns the number of levels that it found, which is less where the solution blows up. `guess` has a constant for each
+// field, from which the first stage is sought.
+Index solve(const Plan& plan, const Request& request, const double* sides, const double* guess, double* w, Team& team);
+
+// Row-major matrices with as many columns each: one row for each unknown, given side and reading.
+struct Columns {
+    Index count;
+    double *theta, *sides, *readings;
+};
+
+// From this many on, columns go in panels, and their number must be a multiple of a panel's.
+inline constexpr Index least_panel = 5;
+
+// At the solution w, the tangent adds to the readings, and the adjoint sets theta and the sides. Each is false if a
+// stage is singular.
+bool tangent(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team);
+bool adjoint(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team);
+
+// Calls use(row, side) for the rows of a stage that have one of the last `given` sides.
+template <class Use>
+PILR_INLINE void each_side(const Plan& plan, const Stage& stage, Index given, Use use) {
+    const Layout& layout = *stage.layout;
+    auto is_gauge = [&](int row) {
+        return std::any_of(layout.gauges.begin(), layout.gauges.end(), [=](const Gauge& g) { return g.row == row; });
+    };
+    const Index first = plan.sides - given;
+    for (std::size_t k = 0; k < plan.terms.size(); ++k) {
+        const Term& term = plan.terms[k];
+        const Index shift = term.first_row + stage.first_line[k] * term.stencil.length() - layout.first_row[k] - first;
+        for (Index row = std::max<Index>(layout.first_row[k], -shift); row < layout.first_row[k + 1]; ++row)
+            if (!is_gauge(int(row))) use(row, row + shift);
+    }
+    for (const Gauge& gauge : layout.gauges)
+        if (const Index side = gauge.side + stage.first_level - first; side >= 0) use(gauge.row, side);
+}
+
+}  // namespace pilr::forward
