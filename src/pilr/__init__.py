@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         Indicator,
         RandomFeatures,
     )
-    from pilr.equation import Condition, Equation, Integral, PerRun, Unknown, UnknownField
+    from pilr.equation import Condition, Equation, Integral, Matern, PerRun, Unknown, UnknownField
     from pilr.errors import AccuracyWarning, AmbiguousRankWarning, InconsistentError, StabilityWarning
     from pilr.kernel import PIKernel
     from pilr.regression import PILR, Summary
@@ -47,6 +47,7 @@ __all__ = [
     "InconsistentError",
     "Indicator",
     "Integral",
+    "Matern",
     "PIKernel",
     "PerRun",
     "RandomFeatures",

@@ -116,12 +116,59 @@ LEAST_PANEL: int
 
 class SortedRows:
     rows: int
-    def tangent(self, theta: Array, sizes: Array, tolerance: float, levels: int, w: Array, by_theta: Array, by_side: Array, by_reading: Array, threads: int, /) -> bool: ...
-    def adjoint(self, theta: Array, sizes: Array, tolerance: float, levels: int, w: Array, by_theta: Array, by_side: Array, by_reading: Array, threads: int, /) -> bool: ...
+    def tangent(
+        self,
+        theta: Array,
+        sizes: Array,
+        tolerance: float,
+        levels: int,
+        w: Array,
+        by_theta: Array,
+        by_side: Array,
+        by_reading: Array,
+        threads: int,
+        /,
+    ) -> bool: ...
+    def adjoint(
+        self,
+        theta: Array,
+        sizes: Array,
+        tolerance: float,
+        levels: int,
+        w: Array,
+        by_theta: Array,
+        by_side: Array,
+        by_reading: Array,
+        threads: int,
+        /,
+    ) -> bool: ...
 
 class Plan:
     steps: bool
     sides: int
-    def __init__(self, terms: tuple[Any, ...], fields: int, first_node: list[int], rank: Array, torus: list[int], coarser: list[_Sparse], gauges: list[int], unknowns: int, is_linear: bool, /) -> None: ...
+    def __init__(
+        self,
+        terms: tuple[Any, ...],
+        fields: int,
+        first_node: list[int],
+        rank: Array,
+        torus: list[int],
+        coarser: list[_Sparse],
+        gauges: list[int],
+        unknowns: int,
+        is_linear: bool,
+        /,
+    ) -> None: ...
     def sorted(self, rows: _Sparse, /) -> SortedRows: ...
-    def solve(self, theta: Array, sizes: Array, tolerance: float, levels: int, sides: Array, guess: Array, w: Array, threads: int, /) -> int: ...
+    def solve(
+        self,
+        theta: Array,
+        sizes: Array,
+        tolerance: float,
+        levels: int,
+        sides: Array,
+        guess: Array,
+        w: Array,
+        threads: int,
+        /,
+    ) -> int: ...

@@ -1,6 +1,7 @@
 """The same problem under another scheme, by which the error of its own is judged."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -113,3 +114,13 @@ def rough_smooth_error(system: System, w: Array) -> Array:
     changes = (np.ptp(basis.domain[axis]) * as_matrix(basis.table(points, {axis: 1})) @ fields for axis in sloped)
     values = as_matrix(basis.table(points, {})) @ fields
     return failure * np.sum([row_norms(x.T) for x in [values - values.mean(axis=0), *changes]], 0) / math.sqrt(SAMPLED)
+
+
+def term_changes(term: FormTerm, w: Array) -> Array:
+    """Rows: how an equation's residual changes with a constant source, and with a factor on each derivative."""
+    factors = list(term.factors(w))
+    groups = defaultdict(list)
+    for j, jet in enumerate(term.form.jets):
+        groups[jet.name, jet.total_orders].append(j)
+    parts = [term.rows.assemble([f * (j in kept) for j, f in enumerate(factors)]) @ w for kept in groups.values()]
+    return np.array([term.weigh(part) for part in [np.ones(len(parts[0])), *parts]])

@@ -71,7 +71,9 @@ class FreeValues:
         self.gauges = gauge_fields([term.form for term in forward.system.terms], forward.fields, self.time)
         for field in self.gauges:
             levels = np.arange(self.grid.shape[self.time])
-            self._add(f"the mean of {field}", field, {}, (self.time,), self._sides(len(levels)), (levels,), is_gauge=True)
+            self._add(
+                f"the mean of {field}", field, {}, (self.time,), self._sides(len(levels)), (levels,), is_gauge=True
+            )
         self.balances = [balance for field in self.gauges if (balance := self._balance(field))]
 
     def _sides(self, count: int) -> Array:

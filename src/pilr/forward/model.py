@@ -100,7 +100,9 @@ class ForwardModel:
     def reader(self, rows: Matrix) -> _native.SortedRows:
         """Sparse rows on w, as the sweeps take them."""
         starts, columns, values, width = native(sp.csr_array(rows))
-        return self._plan.sorted((starts, self.numbering.of_columns(columns).astype(np.int32, copy=False), values, width))
+        return self._plan.sorted(
+            (starts, self.numbering.of_columns(columns).astype(np.int32, copy=False), values, width)
+        )
 
     def last_levels(self, rows: Matrix) -> Array:
         """That which each of these sparse rows reads."""

@@ -83,7 +83,8 @@ def _renumbered(lines: Stencil, anchors: Array, numbering: Numbering) -> Stencil
         term_weight=lines.term_weight[terms],
         term_entry=lines.term_entry[terms],
         entry_start=entry_start,
-        entry_offset=numbering.of_columns(lines.line_anchor[of_entry] + lines.entry_offset[entries]) - anchors[of_entry],
+        entry_offset=numbering.of_columns(lines.line_anchor[of_entry] + lines.entry_offset[entries])
+        - anchors[of_entry],
     )
 
 

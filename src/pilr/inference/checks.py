@@ -1,4 +1,4 @@
-"""What a fit checks about itself: its constraints, its scheme, and whether the data determine its unknowns."""
+"""What a fit checks about itself: its scheme, and whether the data determine its unknowns."""
 
 import math
 from collections.abc import Sequence
@@ -10,20 +10,12 @@ from pilr import report
 from pilr._types import Array
 from pilr.discrete.corners import AGREE
 from pilr.discrete.pitfalls import high_index, strays
-from pilr.errors import AccuracyWarning, InconsistentError
+from pilr.errors import AccuracyWarning
 from pilr.inference.posterior import Posterior
-from pilr.inference.fullspace.tuning import SPARE_DIGITS, highest_order
-from pilr.linalg.matrices import dense, row_norms
-from pilr.linalg.route import Route
-from pilr.variety.consistency import is_scheme_error, require_solvable
+from pilr.linalg.matrices import row_norms
+from pilr.linalg.newton import Outcome
 from pilr.variety.ringing import ringing
 
-#: Past this ratio between the columns of L, an exact fit in a global basis may have under three digits left.
-STEEPEST = 1e21
-#: A converged nonlinear fit meets consistent constraints to within this share of their terms.
-MET = 1e-7
-#: A fit that is no larger than this share of the data is zero but for rounding.
-VANISHED = 1e-9
 #: An unknown has run off if it is this many times its start, and its standard error is that many times its value.
 RUN_OFF = 30
 UNBOUNDED = 3
@@ -36,76 +28,6 @@ class Doubts(NamedTuple):
     unexplained: float = 0.0  # the share of the data's variance, if it is large and the starts ended far apart
 
 
-def _check_steepness(posterior: Posterior) -> None:
-    system = posterior.objective.system
-    if (order := posterior.hyper.order) and not system.basis.is_local:
-        sizes = row_norms(dense(system.smoothness_root(order)).T)
-        if sizes.max() > STEEPEST * sizes.min():
-            report.warn(
-                f"smoothness={order} weighs the functions of this basis {sizes.max() / sizes.min():.0e} apart, so "
-                "rounding in the equation may spoil the fit. Lower the smoothness, or give a finite nu",
-                AccuracyWarning,
-            )
-
-
-def _require_met(posterior: Posterior, route: Route | None) -> None:
-    system = posterior.objective.system
-    w, theta, _ = posterior.estimate
-    if not posterior.objective.is_linear:
-        system = system.at(theta)
-        violation = system.violation(w, system.matrix(w) if system.basis.is_local else None)
-        if violation > MET and (violation := system.violation(w)) > MET and not is_scheme_error(system, w):
-            raise InconsistentError(
-                f"the fit misses the constraints by {violation:.1e} of their size, and no step helps. "
-                "Use fewer trials or conditions, a larger basis, or a finite nu"
-            )
-    elif posterior.problem.b is not None and not (route and route.meets_rows) and (b := system.rhs()) is not None:
-        magnitude = None if system.basis.is_local else system.magnitude(None)
-        require_solvable(system, system.matrix(None), w, b, magnitude)
-
-
-def _check_freedom(posterior: Posterior) -> None:
-    objective = posterior.objective
-    if (
-        objective.is_linear
-        and np.abs(posterior.estimate.w).max() <= VANISHED * objective.size
-        and posterior.problem.data.y.any()
-        and posterior.problem.solver(posterior.hyper.order).prior(math.inf).freedom() == 0
-    ):
-        report.warn(
-            "the variety has dimension 0, so the exact fit is zero whatever the data. Enlarge the basis, "
-            "use fewer trials, or give a finite nu",
-            AccuracyWarning,
-        )
-
-
-def check_constraints(posterior: Posterior, route: Route | None, is_demanded: bool) -> None:
-    """Reports an exact constraint that the norm cannot bear, that nothing meets, or that leaves nothing to fit.
-
-    One that nothing meets is an error if the user demanded it, and a warning if "auto" chose it.
-    """
-    _check_steepness(posterior)
-    try:
-        _require_met(posterior, route)
-    except InconsistentError as error:
-        if is_demanded:
-            raise
-        report.warn(f"{error}. They are met in the least-squares sense", AccuracyWarning)
-    _check_freedom(posterior)
-
-
-def check_order(posterior: Posterior, route: Route | None) -> None:
-    """Reports an order of smoothness whose differences this grid cannot keep."""
-    order = posterior.hyper.order
-    sound = highest_order(posterior.objective.system.basis, SPARE_DIGITS)
-    if posterior.hyper.xi and order > sound and not (route and route.keeps_differences):
-        report.warn(
-            f"on so fine a grid, smoothness={order} leaves the fit under six digits. Give smoothness={sound}, or a "
-            "coarser grid",
-            AccuracyWarning,
-        )
-
-
 def check_scheme(posterior: Posterior) -> None:
     """Reports what the discretisation decided, and where it misleads."""
     w, theta, _ = posterior.estimate
@@ -114,7 +36,7 @@ def check_scheme(posterior: Posterior) -> None:
         report.warn(message, AccuracyWarning)
     if system.clash > AGREE:
         report.note("conditions clash where they meet; a boundary holds the corner, or else the first one listed")
-    if posterior.hyper.nu == math.inf:
+    if posterior.nu == math.inf:
         for message in filter(None, [high_index(system, system.layout.time), *ringing(system, w, is_forward=False)]):
             report.warn(message, AccuracyWarning)
 
@@ -160,3 +82,12 @@ def check_unknowns(posterior: Posterior, doubts: Doubts) -> None:
         report.warn(message, AccuracyWarning)
     for name in dict.fromkeys(names[specs.is_at_bound(theta) & specs.is_number].tolist()):
         report.note(f"{name!r} is at its bound, which its standard error ignores")
+
+
+def has_converged(outcome: Outcome | None) -> bool:
+    """Whether a fit for `check_grid` has, with a warning if not."""
+    if outcome is None or outcome.converged:
+        return True
+    message = f"a fit of check_grid {outcome.sentence}, so the shifts are NaN; fit on the finer grid yourself"
+    report.warn(message, AccuracyWarning)
+    return False

@@ -38,6 +38,7 @@ class Column(NamedTuple):
     name: str
     quantity: Quantity
     noise: str
+    std: float = 0.0  # of a reading of weight 1, if it is known
 
 
 class Readings(NamedTuple):
@@ -107,6 +108,7 @@ class Measurement(NamedTuple):
     field: int | None = None  # whose values these are, if they are no other quantity
     witness: "tuple[Points, Measurement] | None" = None
     quantity: Quantity | None = None  # if it is no field
+    known: float = 0.0  # the variance of a residual, if the noise is known
 
     @classmethod
     def of(cls, term: Term, readings: Readings, total: float, field: int | None = None) -> "Measurement":
@@ -166,6 +168,11 @@ def _field_values(basis: Basis, readings: Readings, total: float, field: int, fi
     return Measurement(term, R[:, -1].copy(), Gaussian(None), summary, field, witness)
 
 
+def rows_by_run(run: Array) -> list[Array]:
+    """The ascending rows of each run, from the number of each row's."""
+    return np.split(run.argsort(kind="stable"), np.cumsum(np.bincount(run))[:-1])
+
+
 def places_of(system: System, points: Points) -> Array:
     """As a noise model takes them."""
     basis = system.basis
@@ -207,6 +214,7 @@ def measurements_of(
         raise ValueError("there are no observations: X is empty, or every y is NaN, or every sample_weight is zero")
     runs = [None if run is None else run[readings.is_read(k)] for k in range(len(parts))]
     found = [_measured(system, columns[k], part, total, runs[k], any(keeps[k : k + 1])) for k, part in enumerate(parts)]
+    found = [one._replace(known=column.std**2 / total) for one, column in zip(found, columns)]
     forms = [term.form for term in [*system.terms, *(one.term for one in found)] if isinstance(term, FormTerm)]
     used = {form.known[j].name for form in forms for j in form.unknown}
     if checks and (unused := [name for name in system.unknowns.specs if name not in used]):

@@ -53,6 +53,14 @@ class Noise(ABC):
     def rows(self, slopes: Matrix, predicted: Array) -> Matrix:
         """The derivative of the residuals, from that of the predictions."""
 
+    def transposed(self, cotangents: Array, predicted: Array) -> Array:
+        """The transpose of `rows`, which is itself where each residual has only its own reading."""
+        return self.rows(cotangents, predicted)
+
+    def part(self, rows: Array, gain: float) -> "Noise":
+        """For these ascending rows, which hold whole sensors, with its factors times the gain."""
+        raise NotImplementedError
+
 
 class Gaussian(Noise):
     """Independent errors. `factors` are the reciprocals of their standard deviations, up to one scale; None is 1."""
@@ -67,6 +75,9 @@ class Gaussian(Noise):
 
     def rows(self, slopes: Matrix, predicted: Array) -> Matrix:
         return slopes if self.factors is None else scaled(slopes, self.factors)
+
+    def part(self, rows: Array, gain: float) -> "Gaussian":
+        return self if self.factors is None else Gaussian(gain * self.factors[rows])
 
 
 class Adaptive(Noise):
@@ -103,7 +114,6 @@ class Adaptive(Noise):
         return other
 
     def part(self, rows: Array, gain: float) -> "Adaptive":
-        """For these ascending rows, which hold whole sensors, with its factors times the gain."""
         other = copy.copy(self)
         other.given, other.factors, other.working = (
             gain * self.given[rows],
@@ -246,6 +256,9 @@ class Correlated(Adaptive):
     def rows(self, slopes: Matrix, predicted: Array) -> Matrix:
         rows = self._whitening(self.time) @ slopes
         return csr(rows) if sp.issparse(rows) else rows
+
+    def transposed(self, cotangents: Array, predicted: Array) -> Array:
+        return self._whitening(self.time).T @ cotangents
 
     def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
         """By restricted likelihood, where what was fitted is taken to be smooth."""

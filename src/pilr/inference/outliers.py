@@ -13,7 +13,6 @@ import scipy.special
 from pilr._types import Array
 from pilr.equation import dates
 from pilr.inference.posterior import Posterior
-from pilr.linalg.matrices import apply, dense
 
 #: A residual is wild from this many standard deviations on, which are that multiple of the median deviation.
 WILD = 10
@@ -65,18 +64,6 @@ def advice(posterior: Posterior, column: int, rows: Sequence[int], count: int) -
     )
 
 
-def _hat_rows(posterior: Posterior, rows: Array) -> Array:
-    design, y, sensitivity = posterior.problem.data
-    units = np.zeros((len(rows), len(y)))
-    units[np.arange(len(rows)), rows] = 1
-    hat = apply(design, posterior.factor.solve(units, None))
-    if len(posterior.estimate.theta):
-        slopes = dense(design @ posterior.reduced.directions.T) + (0 if sensitivity is None else sensitivity.T)
-        slopes = slopes @ posterior.unit_root
-        hat += slopes[rows] @ slopes.T
-    return hat
-
-
 def _deleted(residuals: Array, left: Array, rows: Array, columns: Array, freedom: float) -> tuple[list[int], float]:
     """The wild ones among these rows, and the squares that they leave. `left` is the diagonal of I - H, which has these
     `columns`."""
@@ -107,7 +94,7 @@ def _beside_the_fit(posterior: Posterior, own: slice, residuals: Array) -> tuple
         return [], 0.0
     left = 1 - posterior.leverages[own]
     rows = np.argsort(-(residuals**2) / np.maximum(left, INTERPOLATED))[: min(MOST, int(SHARE * n))]
-    columns = np.eye(n)[rows] - _hat_rows(posterior, own.start + rows)[:, own]
+    columns = np.eye(n)[rows] - posterior.hat_rows(own.start + rows)[:, own]
     return _deleted(residuals, left, rows, columns, float(left.sum()))
 
 

@@ -1,10 +1,12 @@
 """A finished fit, with its uncertainty. Whatever is costly is computed when it is first asked for."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
+import scipy.special
 from scipy.sparse.csgraph import connected_components
 
 from pilr._cached import cached_property
@@ -12,26 +14,34 @@ from pilr._types import Array, Matrix
 from pilr.discrete.known import Expansion
 from pilr.discrete.terms import Term
 from pilr.equation import Unknown
-from pilr.inference.fullspace import unknowns
-from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
+from pilr.inference.objective import Estimate, Objective
 from pilr.inference.residuals import Correlation, correlations
-from pilr.linalg.contract import Factor, Resolution
-from pilr.linalg.matrices import csr, is_extreme, norm, reciprocal, row_norms, scaled
+from pilr.inference.units import Units
+from pilr.linalg.matrices import norm, reciprocal, row_norms
 
-#: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
-#: data narrow it by less than this factor.
-VAGUE = 0.01
-NARROWED = 10
-#: It is undetermined if lowering xi by this factor widens it by that one, which is nearly the full square root.
-LOWERED = 1e-8
-WIDENED = 1e3
-#: Two of those act together if they correlate by this much.
+#: Two undetermined unknowns act together if they correlate by this much.
 TOGETHER = 0.5
+#: A quantity is undetermined if they move it by this many times the rest of its standard deviation.
+NARROWED = 10
 #: A direction that nothing determines is followed for this many times the size of the unknowns. A quantity depends on
 #: it unless the effects of those cancel to that share, or are rounding beside the third share of the quantity's size.
 EXCURSION = 1e4
 CANCELLED = 1e-3
 FINEST = 1e-6
+#: A fit that is right to this share of the data's size, or of an unknown's value, needs no error bars.
+PRECISE = 1e-5
+#: The grid is too coarse if its error moves an unknown by this many standard errors, or the fitted values by that many.
+UNKNOWN_SHIFT = 1.0
+VALUE_SHIFT = 2.0
+#: An F test needs this many degrees of freedom.
+LEAST_FREEDOM = 4
+
+
+def chance_of_gain(before: float, after: float, added: int, left: float) -> float:
+    """The p-value of an F test, for squares that so many more parameters lower. Those leave so much freedom."""
+    if added < 1 or left < LEAST_FREEDOM or not before > after > 0:
+        return 1.0
+    return float(scipy.special.fdtrc(added, left, (before - after) / added / (after / left)))
 
 
 class Band(Expansion):
@@ -44,94 +54,63 @@ class Band(Expansion):
         return row_norms(design @ self.coefficients).reshape(shape)
 
 
-class Posterior:
-    """The Gaussian approximation at an estimate, which is exact for a linear objective.
+class Posterior(ABC):
+    """The Gaussian approximation around one run's estimate. What the checks and the answers ask of either kind of fit."""
 
-    The objective is linearised at the `anchor`, which is the estimate or a last short step before it.
-    """
-
-    _CACHES = ("problem", "factor", "reduced", "correlations", "leverages")
-
-    def __init__(
-        self, objective: Objective, hyper: Hyperparameters, estimate: Estimate, anchor: Estimate | None = None
-    ) -> None:
-        self.objective = objective
-        self.hyper = hyper
-        self.estimate = estimate
-        self.anchor = anchor or estimate
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in self._CACHES}
-
-    def reuse(self, problem: Linearization, factor: Factor, reduced: unknowns.Reduced | None = None) -> None:
-        """Take over what the fit has made at the anchor."""
-        self.problem = problem
-        self.factor = factor
-        if reduced is not None:
-            self.reduced = reduced
-
-    def pool(self, variance: float, root: Array, is_lost: Array, null: Array | None) -> None:
-        """Takes the variance and the spread of the unknowns from a fit of several runs, of which this is one. Without
-        the `null` directions, each unknown that is lost counts as one."""
-        self.variance = variance
-        self._spread = (root, np.diag(is_lost))
-        self.null = np.eye(len(is_lost))[:, is_lost] if null is None else null
+    objective: Objective
+    estimate: Estimate
+    nu: float
+    #: The order of the smoothness norm, or the one nearest to the prior's.
+    order: int
+    #: The sum of the weighted squared residuals, and the variance of one of those.
+    misfit: float
+    variance: float
+    #: Each measurement's part of the hat matrix's trace, and that matrix's diagonal.
+    freedoms: Array
+    leverages: Array
+    #: A root of theta's covariance at unit variance, and which pairs of unknowns are undetermined together.
+    _spread: tuple[Array, Array]
+    #: Columns that span the directions of theta which nothing determines.
+    null: Array
 
     @property
-    def v(self) -> Array:
-        return self.objective.units.to_v(self.estimate.w)
+    @abstractmethod
+    def noise(self) -> Array:
+        """The standard deviation of a reading of average weight, for each measurement; NaN if it has none."""
 
-    @cached_property
-    def problem(self) -> Linearization:
-        return self.objective.linearize(self.anchor, self.hyper.term_weights)
+    @abstractmethod
+    def std(self, table: Matrix) -> Array:
+        """The standard deviation of table @ (each field's coefficients), shape (rows, fields)."""
 
-    @cached_property
-    def factor(self) -> Factor:
-        return self.problem.factor(self.hyper)
+    @abstractmethod
+    def spread(self, rows: Matrix, slopes: Array) -> Array:
+        """The standard deviation of rows @ w + slopes @ theta."""
 
-    @cached_property
-    def reduced(self) -> unknowns.Reduced:
-        return unknowns.reduce(self.problem, self.factor, self.hyper, self.anchor.w, self.v)
+    @abstractmethod
+    def hat_rows(self, rows: Array) -> Array:
+        """Those of the hat matrix."""
 
-    @cached_property
-    def _spread(self) -> tuple[Array, Array]:
-        """A root of theta's covariance at unit variance, and which pairs of unknowns are undetermined together."""
-        w, theta, penalty = self.anchor
-        hyper = self.hyper
-        specs = self.objective.system.unknowns
-        root, lost = unknowns.covariance_root(self.reduced.R, penalty)
-        if not hyper.xi:
-            return root, lost
+    @abstractmethod
+    def scheme_shifts(self, axes: Collection[str]) -> dict[str, float]:
+        """How far the scheme's error along these axes moves "the fit" and each quoted unknown, in standard errors."""
 
-        # The norm of the field says something about theta too. An unknown counts as undetermined if the data add
-        # little to that, and if what they add vanishes with xi.
-        def widths(hyper: Hyperparameters, with_data: bool) -> tuple[Array, Array]:
-            v = self.objective.units.to_v(w)
-            R = unknowns.reduce(self.problem, self.problem.factor(hyper), hyper, w, v, with_data).R
-            other, free = unknowns.covariance_root(R, penalty)
-            return np.where(free.diagonal(), np.inf, row_norms(other)), free
+    @abstractmethod
+    def is_clearly_fine(self) -> bool:
+        """Whether the grid is, by a test that costs less than those shifts."""
 
-        scale = (self.misfit + hyper.xi * self.roughness) / self.objective.n
-        weak = specs.is_number & (row_norms(root) * math.sqrt(scale) > VAGUE * np.abs(theta))
-        if weak.any():
-            # One that only enters the readings, as a gain does, is held by the norm through them.
-            weak &= (NARROWED * row_norms(root) > widths(hyper, False)[0]) | ~self.reduced.G.any(axis=1)
-        if weak.any():
-            lowered, free = widths(hyper._replace(xi=LOWERED * hyper.xi), True)
-            weak &= lowered > WIDENED * row_norms(root)
-            unit = root * reciprocal(row_norms(root))[:, None]
-            lost = lost | (np.outer(weak, weak) & (free | (np.abs(unit @ unit.T) > TOGETHER)))
-        return root, lost
+    @abstractmethod
+    def chance_of_terms(self) -> float:
+        """The p-value of an F test: would other factors on the equation's terms fit much better?"""
+
+    @property
+    def error_units(self) -> Units:
+        """Those in which the errors of held-out readings are reported."""
+        return self.objective.units
 
     @property
     def unit_root(self) -> Array:
         """A root of theta's covariance at unit variance, within the directions that anything determines."""
         return self._spread[0]
-
-    @cached_property
-    def null(self) -> Array:
-        """Columns that span the other directions."""
-        return unknowns.null_directions(self.reduced.R, self.anchor.theta_penalty)
 
     @cached_property
     def _loose(self) -> tuple[Array, Array]:
@@ -157,19 +136,6 @@ class Posterior:
         moves = np.abs(slopes @ loose)
         return ((moves > NARROWED * rest[:, None]) & (moves > CANCELLED * terms @ np.abs(loose))).any(axis=1)
 
-    def _variances(self, rows: Matrix, sensitivity: Array | None = None, may_be_infinite: bool = False) -> Array:
-        """Of rows @ v + theta @ sensitivity, in units of `variance`."""
-        given = self.factor.variances(rows)
-        if not len(self.estimate.theta):
-            return given
-        through, direct = rows @ self.reduced.directions.T, 0 if sensitivity is None else sensitivity.T
-        values = given + row_norms((through + direct) @ self.unit_root) ** 2
-        if may_be_infinite and self._spread[1].any() and self.variance >= 0:
-            size = np.abs(self.objective.units.shrink(self.estimate.w)).max() * row_norms(rows)
-            floor = (FINEST * size) ** 2 / (self.variance or 1)
-            values[self._is_undetermined(through + direct, np.abs(through) + np.abs(direct), given + floor)] = np.inf
-        return values
-
     def std_in_theta(self, slopes: Array) -> float:
         """The standard deviation of slopes @ theta."""
         if not self.variance >= 0:
@@ -179,61 +145,8 @@ class Posterior:
         return norm(slopes @ self.unit_root) * math.sqrt(self.variance)
 
     @cached_property
-    def leverages(self) -> Array:
-        """The diagonal of the hat matrix."""
-        design, _, sensitivity = self.problem.data
-        return self._variances(design, sensitivity)
-
-    @cached_property
-    def freedoms(self) -> Array:
-        """Each measurement's part of the hat matrix's trace."""
-        if len(self.objective.measurements) == 1 and not len(self.estimate.theta):
-            return np.array([self.factor.trace()])
-        return self.objective.by_measurement(self.leverages)
-
-    @cached_property
     def correlations(self) -> list[Correlation]:
         return correlations(self.objective, self.estimate)
-
-    @property
-    def resolution(self) -> Resolution:
-        design, y, _ = self.objective.data_rows(self.estimate)
-        return self.factor.resolution(self.v, y - design @ self.v)
-
-    @property
-    def roughness(self) -> float:
-        return self.objective.roughness(self.v, self.hyper.order)
-
-    @cached_property
-    def misfit(self) -> float:
-        return self.objective.misfit(self.v, self.estimate.theta)
-
-    @cached_property
-    def variance(self) -> float:
-        """Of the noise in one row of the data, as the objective weighs it."""
-        n = self.objective.n
-        if (left := n - self.freedoms.sum()) > NONE_LEFT:
-            return max(self.misfit - self.objective.prior_misfit(self.estimate.theta), 0.0) / left
-        # Only the fit's norm is left to tell the scale.
-        return self.hyper.xi * self.roughness / n if self.hyper.xi else math.nan
-
-    @property
-    def noise(self) -> Array:
-        """The standard deviation of a reading of average weight, for each measurement; NaN if it has none."""
-        objective = self.objective
-        if len(objective.measurements) == 1:
-            return np.array([math.sqrt(self.variance * objective.n) / objective.units.weight(0)])
-        return objective.noise(self.estimate, self.freedoms)
-
-    def std(self, table: Matrix) -> Array:
-        """The standard deviation of table @ (each field's coefficients), shape (rows, fields)."""
-        system = self.objective.system
-        scales = self.objective.units.field_scales
-        variances = self._variances(system.for_each_field(table), may_be_infinite=True)
-        scale = self.variance if self.variance >= 0 else math.inf
-        with np.errstate(invalid="ignore"):
-            std = np.nan_to_num(np.sqrt(variances * scale), nan=np.inf, posinf=np.inf)
-        return std.reshape(system.fields, -1).T * (1 if scales is None else scales)
 
     def predicted(self, term: Term, with_std: bool) -> Array:
         """The value of a term at the fit, and below it, if it is wanted, its standard deviation."""
@@ -243,17 +156,6 @@ class Posterior:
         if not with_std:
             return term.value(w)[None]
         return np.array([term.value(w), self.spread(term.jacobian(w), term.sensitivity(specs, w))])
-
-    def spread(self, rows: Matrix, slopes: Array) -> Array:
-        """The standard deviation of rows @ w + slopes @ theta."""
-        scales = self.objective.units.per_coefficient(rows.shape[1])
-        rows = scaled(csr(rows) if sp.issparse(rows) else rows, None, scales)
-        sizes = row_norms(rows)
-        sizes = np.where(is_extreme(sizes), sizes, 1)
-        variances = self._variances(scaled(rows, 1 / sizes), slopes.T / sizes, may_be_infinite=True)
-        with np.errstate(invalid="ignore"):
-            std = sizes * np.sqrt(variances * (self.variance if self.variance >= 0 else math.inf))
-        return np.nan_to_num(std, nan=np.inf, posinf=np.inf)
 
     @cached_property
     def theta_root(self) -> Array:

@@ -1,28 +1,24 @@
 """The profile likelihood of one unknown: the best fit with that unknown held, and the interval that it gives."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
 
 from pilr import _checks, report
-from pilr._types import TINY
-from pilr.discrete.equations import Discretiser
 from pilr.equation import Unknown
 from pilr.errors import AccuracyWarning
 from pilr.inference.deviances import with_deviance
-from pilr.inference.fullspace.fitting import MARGINAL_GAIN, STEPS
-from pilr.inference.fullspace.gauss_newton import GaussNewton
-from pilr.inference.fullspace.joint import Place, Pooled
-from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Objective
+from pilr.inference.laplace import FreePosterior
+from pilr.inference.objective import NONE_LEFT
+from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.posterior import Posterior
-from pilr.inference.restating import restated
+from pilr.inference.response import refitted
 from pilr.linalg.contract import Unsuitable
 from pilr.linalg.matrices import row_norms
 
-#: Each fit on a profile ends at a gain of this share of one reading's variance.
-GAIN = 1e-4
 #: An end is found to this share of its quantile, or of its distance from the estimate, in at most so many fits.
 CLOSE = 2e-3
 FITS = 40
@@ -34,8 +30,6 @@ GROWTH = 4
 FAR = 1e4
 #: An interpolated trial keeps this share of the bracket from either end, so the bracket shrinks.
 MARGIN = 0.02
-#: A fit that is better by this much in deviance shows that the model's own was not the optimum.
-BETTER = 0.5
 #: A misfit under this share of the square of the data is rounding, which hides the profile. It is a parabola there.
 ROUNDING = 1e-20
 
@@ -59,19 +53,13 @@ def quantile(left: float, level: float) -> float:
     return float(scipy.special.stdtrit(left, (1 + level) / 2)) if left > NONE_LEFT else math.inf
 
 
-def _cost(objective: Objective, hyper: Hyperparameters, estimate: Estimate, variance: float) -> float:
-    """Twice the negative log-likelihood, up to a constant."""
-    if not hyper.is_marginal:
-        return objective.value(hyper, estimate) / variance
-    problem = objective.linearize(estimate, hyper.term_weights)
-    score = problem.solver(hyper.order).curve(hyper.ratio, problem.data.y, problem.b).score(hyper.xi)
-    return float(score.energy / variance + score.log_ratio)
+class Profile(ABC):
+    """The noise and the prior stay as they were fitted. The first fit starts from the `state`."""
 
+    #: A fit that is better by this much in deviance shows that the model's own was not the optimum.
+    better = 0.5
 
-class Profile:
-    """The noise, xi and nu stay as they were fitted. The likelihood is the marginal one if the fit's was."""
-
-    def __init__(self, posterior: Posterior, name: str) -> None:
+    def __init__(self, posterior: Posterior, name: str, state: Any = None) -> None:
         self.posterior = posterior
         self.name = name
         self.unknowns = posterior.objective.system.unknowns
@@ -80,43 +68,16 @@ class Profile:
             raise ValueError(f"interval takes the name of an Unknown, which {name!r} is not; see params_std_")
         _checks.choice(name, "the unknown", numbers)
         self.index = self.unknowns.slices[name].start
-        self.measurements = [with_deviance(one) for one in posterior.objective.measurements]
-        w, theta, penalty = posterior.estimate
-        others = Estimate(w, np.delete(theta, self.index), np.delete(penalty, self.index, axis=1))
-        self.centre = Held(float(theta[self.index]), 0.0, others)
+        self.centre = Held(float(posterior.estimate.theta[self.index]), 0.0, state)
         self._least: float | None = None
 
     @property
     def std(self) -> float:
         return float(row_norms(self.posterior.theta_root)[self.index])
 
-    def _objective(self, value: float) -> Objective:
-        system = self.posterior.objective.system
-        # A term whose factor is exactly zero would be dropped, and the rows with it.
-        equation = system.statement.equation.with_params(**{self.name: value or math.sqrt(TINY)})
-        held = Discretiser(system.statement._replace(equation=equation), system.layout.rules)
-        other = held.system(system.has_trimmed_corners)
-        other = other if system.kept is None else other.select(system.kept)
-        return restated(self.posterior.objective, other, self.measurements)
-
+    @abstractmethod
     def _best(self, value: float, start: Any) -> tuple[float, Any] | None:
         """The cost with the unknown held at this value, and the state that gives it."""
-        hyper = self.posterior.hyper
-        objective = self._objective(value)
-        if objective.is_linear:
-            v = objective.linearize(None, hyper.term_weights).solve(hyper)[0]
-            estimate = start._replace(w=objective.units.to_w(v))
-        else:
-            gain = MARGINAL_GAIN if hyper.is_marginal else GAIN
-            search = GaussNewton(objective, hyper, gain / objective.n, lambda: None)
-            search.has_fields = False  # their smoothness stays as it was tuned
-            estimate, outcome = search.minimize(start, STEPS)
-            if not outcome.converged:
-                return None
-        variance = self.posterior.variance
-        offset = (value - self.unknowns.start[self.index]) * self.unknowns.precisions[self.index]
-        priors = (objective.units.row_noise * offset) ** 2 + np.sum((estimate.theta_penalty @ estimate.theta) ** 2)
-        return _cost(objective, hyper, estimate, variance) + float(priors) / variance, estimate
 
     def at(self, value: float, near: Held) -> Held | None:
         """The fit from a point `near` on the profile; None if it does not converge."""
@@ -153,7 +114,7 @@ class Profile:
                     break
                 distance = (reached + distance) / 2
                 continue
-            if found.deviance < -BETTER <= inner.deviance:
+            if found.deviance < -self.better <= inner.deviance:
                 message = f"the fit is better at {self.name} = {found.value:.4g}, so it was no optimum; start it there"
                 report.warn(message, AccuracyWarning)
             if abs(found.root - height) <= CLOSE * height:
@@ -191,37 +152,26 @@ class Profile:
         return self._end(-1, height, step), self._end(1, height, step)
 
 
-def _with_deviances(objective: Objective) -> Objective:
-    return restated(objective, objective.system, [*map(with_deviance, objective.measurements)])
+class FreeProfile(Profile):
+    """Of a fit in the free values, under the weak prior. Its state is a Search."""
 
+    better = 4.0  # the estimate is one step towards that prior's optimum, and need not reach it
 
-class JointProfile(Profile):
-    """Of an unknown that all the runs share, or that is the `owner`'s own. Its state is a Place."""
+    def __init__(self, posterior: FreePosterior, name: str) -> None:
+        super().__init__(posterior, name, search := posterior.joint.search(prior=posterior.joint.prior.weakened))
+        runs = search.problem.runs
+        search.problem.runs = [run._replace(measurements=list(map(with_deviance, run.measurements))) for run in runs]
+        self.slot = posterior.slots[self.index]
 
-    def __init__(self, pooled: Pooled, name: str, owner: int) -> None:
-        super().__init__(pooled.posteriors[owner], name)
-        self.pooled = pooled
-        self.owner = owner
-        starts = [(_with_deviances(one.objective), one.estimate) for one in pooled.posteriors]
-        self.centre = self.centre._replace(state=pooled.place(starts))
-
-    def _best(self, value: float, start: Place) -> tuple[float, Place] | None:
-        joint = self.pooled.joint()
-        is_held = np.arange(joint.specs.size) == self.index
-        theta = np.where(is_held, value, start.theta)
-        members = list(start.members)
-        if joint.is_shared[self.index]:
-            joint.specs = joint.specs.holding(is_held, value)
-        else:
-            objective = members[self.owner].objective
-            held = objective.changed(system=objective.system.holding(is_held, value))
-            members[self.owner] = members[self.owner].changed(objective=held)
-        if (place := joint.at(start._replace(members=members), theta)) is None:
+    def _best(self, value: float, start: Search) -> tuple[float, Search] | None:
+        search = start.copy()
+        theta, z = start.trial[:2]
+        search.parameters = start.parameters.holding(self.slot, value)
+        moved = np.where(np.arange(len(theta)) == self.slot, value, theta)
+        if (trial := search.solved(start.trial.grid, moved, z)) is None:
             return None
-        place, outcome = joint.solved(place, retunes=self._least is None)
-        if not all(one.converged for one in [outcome, *(member.outcome for member in place.members)]):
+        search.trial = trial
+        try:
+            return (search.merit(search.trial), search) if refitted(search).outcome.converged else None
+        except Chaotic:
             return None
-        priors = np.sum(joint.priors(place.theta)[:, -1] ** 2) + np.sum((place.penalty @ place.theta) ** 2)
-        runs = zip(place.members, self.pooled.posteriors)
-        cost = sum(_cost(one.objective, one.hyper, one.estimate, fitted.variance) for one, fitted in runs)
-        return cost + float(priors) / joint.row_noise**2, place

@@ -133,7 +133,7 @@ def field_sizes(units: Units, size: float, fields: int) -> Array:
     return size * (np.ones(fields) if units.field_scales is None else units.field_scales)
 
 
-def _relative_units(system: System, measurements: Sequence[Measurement]) -> Units:
+def relative_units(system: System, measurements: Sequence[Measurement]) -> Units:
     """Each field is measured from the mean of its readings, in units of their spread, and each other quantity in units
     of its own. A field with very few readings takes its size from the others. Scales are relative to the first
     field's."""
@@ -184,5 +184,5 @@ def _within_range(system: System, measurements: Sequence[Measurement], units: Un
 
 def units_of(system: System, measurements: Sequence[Measurement], is_natural: bool, keeps_nu: bool = False) -> Units:
     """Natural ones, or else as good as the user's. A finite nu that the user gave must keep its meaning."""
-    units = _relative_units(system, measurements) if is_natural else Units()
+    units = relative_units(system, measurements) if is_natural else Units()
     return _within_range(system, measurements, units, keeps_nu)

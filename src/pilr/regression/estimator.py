@@ -13,18 +13,21 @@ from pilr import _tables, report
 from pilr._pickling import pickles
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
+from pilr.equation import Matern
 from pilr.inference import checks, diagnosis
+from pilr.inference.fullspace import constraints
 from pilr.inference.fullspace.fitting import Fitter, Settings
-from pilr.inference.measurements import Column, Readings, measurements_of
-from pilr.inference.profile import quantile
 from pilr.inference.fullspace.radius import within_radius
 from pilr.inference.fullspace.resolution import too_few_functions
 from pilr.inference.fullspace.room import require_room
 from pilr.inference.fullspace.selection import tuned_fit
 from pilr.inference.fullspace.tuning import Candidates
+from pilr.inference.laplace import FreePosterior
+from pilr.inference.measurements import Column, Readings, measurements_of
+from pilr.inference.profile import quantile
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
-from pilr.regression import results
+from pilr.regression import results, stepped
 from pilr.regression.copies import without_copies
 from pilr.regression.labels import labels_by_row, labels_of_readings, per_run, read_labels
 from pilr.regression.observing import columns_of
@@ -60,10 +63,10 @@ def _check_converged(outcome: Outcome | None) -> None:
         report.warn(message, ConvergenceWarning)
 
 
-def _completed(itinerary: Itinerary | None, outcome: Outcome | None) -> report.Report:
+def _completed(way: Itinerary | str, outcome: Outcome | None) -> report.Report:
     account = report.current()
-    account.route = "adam" if itinerary is None else itinerary.route.name
-    account.passed_over = {} if itinerary is None else itinerary.passed_over
+    account.route = way if isinstance(way, str) else way.route.name
+    account.passed_over |= {} if isinstance(way, str) else way.passed_over
     account.outcome = "solved directly" if outcome is None else f"the last search {outcome.sentence}"
     return account
 
@@ -128,6 +131,7 @@ class PILR(RegressorMixin, BaseEstimator):
 
     observe: Any = None  # a pickle of pilr 0.1.0 has none of these
     noise: Any = "gaussian"
+    prior: Any = None
 
     def __init__(
         self,
@@ -135,6 +139,7 @@ class PILR(RegressorMixin, BaseEstimator):
         *,
         observe: Any = None,
         noise: Any = "gaussian",
+        prior: Any = None,
         xi: Any = "auto",
         nu: Any = "auto",
         smoothness: Any = "auto",
@@ -152,6 +157,7 @@ class PILR(RegressorMixin, BaseEstimator):
         self.variety = variety
         self.observe = observe
         self.noise = noise
+        self.prior = prior
         self.xi = xi
         self.nu = nu
         self.smoothness = smoothness
@@ -192,16 +198,33 @@ class PILR(RegressorMixin, BaseEstimator):
                 splits = () if self.cv is None else splits_of(self.cv, data, self.random_state, groups)
                 if runs is None and (own := per_run(self.variety)):
                     raise ValueError(f"{next(iter(own))!r} is a PerRun, so fit needs runs=, with a label for each row")
-                if settings.solver != "adam":
-                    require_room(self.variety.system, request)
             labels = () if (table := _tables.table_of(X)) is None else table.labels
             axes = self.variety.basis.axes
             names = [one if isinstance(one, str) else one[0] for one in labels if _tables.name_of(one) in axes]
+            if self._fit_stepped(columns, data, runs, splits, names):
+                return self
+            if settings.solver != "adam":
+                require_room(self.variety.system, request)
             if runs is None:
                 self._fit_one(columns, data, request, settings, splits, names)
             else:
                 self._fit_runs(columns, data, runs, request, settings, splits, names)
         return self
+
+    def _fit_stepped(
+        self, columns: Sequence[Column], data: Readings, runs: Any, splits: Sequence[Any], names: Sequence[str]
+    ) -> bool:
+        """In the free values, if the problem is of that kind."""
+        with progress(self.verbose) as tick:
+            found = stepped.fitted(self, columns, data, runs, splits, tick)
+        if found is None:
+            return False
+        result, outcome, scores = found
+        with report.stage("checks"):
+            self._adopt(result, "reduced", outcome.converged, _completed(stepped.ROUTE, outcome), scores, names)
+            _check_converged(outcome)
+            stepped.check(result, outcome)
+        return True
 
     def _fit_one(
         self,
@@ -228,11 +251,13 @@ class PILR(RegressorMixin, BaseEstimator):
         with report.stage("checks"):
             if fit.posterior.hyper.nu == math.inf and fit.converged:
                 route = fit.itinerary and fit.itinerary.route
-                checks.check_constraints(fit.posterior, route, is_demanded=request.nu is not None)
+                constraints.check_constraints(fit.posterior, route, is_demanded=request.nu is not None)
             result = OneRun(self.variety, columns, fit.posterior, 0.0 if free.is_classical else free.posterior.hyper.xi)
-            self._adopt(result, fit.family, fit.converged, _completed(fit.itinerary, fit.outcome), scores, names)
+            self._adopt(
+                result, fit.family, fit.converged, _completed(fit.itinerary or "adam", fit.outcome), scores, names
+            )
             _check_converged(fit.outcome)
-            checks.check_order(fit.posterior, fit.itinerary and fit.itinerary.route)
+            constraints.check_order(fit.posterior, fit.itinerary and fit.itinerary.route)
             checks.check_scheme(fit.posterior)
             checks.check_unknowns(fit.posterior, fit.doubts)
             if free.is_relaxed:
@@ -270,7 +295,7 @@ class PILR(RegressorMixin, BaseEstimator):
                 result, itinerary.route.family, outcome.converged, _completed(itinerary, outcome), scores, names
             )
             _check_converged(outcome)
-            checks.check_order(first, itinerary.route)
+            constraints.check_order(first, itinerary.route)
             check_runs(result, outcome.converged and (request.xi is None or request.nu is None))
 
     def _adopt(
@@ -284,9 +309,8 @@ class PILR(RegressorMixin, BaseEstimator):
     ) -> None:
         self._result = result
         self.coef_ = result.coefficients
-        self.xi_ = result.first.xi
-        self.nu_ = result.first.posterior.hyper.nu
-        self.smoothness_ = result.first.posterior.hyper.order
+        self.nu_ = result.first.posterior.nu
+        self.smoothness_ = result.first.posterior.order
         self.solver_ = family
         self.converged_ = converged
         self.n_iter_ = max(account.steps, 1)
@@ -309,13 +333,13 @@ class PILR(RegressorMixin, BaseEstimator):
         return kept | {"_packed": pickles().packed_fit(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({name: value for name, value in state.items() if name != "xi_"})
         if "_packed" in state:
             fitted = pickles().fitted(self.__dict__.pop("_packed"))
             self._result, self.report_, self.coef_ = fitted._result, fitted.report_, fitted.coef_
         if "_posterior" in state:  # a pickle of pilr 0.1.0
             variety, posterior = self.__dict__.pop("_variety"), self.__dict__.pop("_posterior")
-            self._result = OneRun(variety, columns_of(variety.system, None, "gaussian"), posterior, self.xi_)
+            self._result = OneRun(variety, columns_of(variety.system, None, "gaussian"), posterior, state["xi_"])
             self.report_ = report.Report.unrecorded(self.solver_, self.n_iter_)
 
     @property
@@ -396,6 +420,17 @@ class PILR(RegressorMixin, BaseEstimator):
         is laid out like `params_`."""
         with blas_threads(False), _explained():
             return self._fitted.grid_shifts()
+
+    @property
+    def xi_(self) -> float:
+        """The weight of the norm. After a fit in the free values, it is the one that is as strong as the prior."""
+        return self._fitted.first.xi
+
+    @property
+    def prior_(self) -> dict[str, Matern]:
+        """The prior of each free function, by name, with its tuned values. A fit under the norm has none."""
+        posterior = self._fitted.first.posterior
+        return posterior.joint.prior.by_name() if isinstance(posterior, FreePosterior) else {}
 
     @property
     def noise_(self) -> Any:

@@ -1,6 +1,7 @@
 """What the columns of y are, and their noise: the estimator's `observe` and `noise`, checked."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from pilr import _checks
@@ -19,6 +20,15 @@ def quantity_of(value: Any, what: str) -> Quantity:
     return value
 
 
+def _noise_of(value: Any) -> tuple[str, float]:
+    """Its name, and its standard deviation if that is known."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return _checks.choice(value, "noise, if it is no standard deviation,", ["gaussian", *ADAPTIVE]), 0.0
+    if (std := _checks.number(value, "noise")) <= 0:
+        raise ValueError(f"a known noise is a standard deviation above 0, got {value!r}; 'gaussian' has it estimated")
+    return "gaussian", std
+
+
 def columns_of(system: System, observe: Any, noise: Any) -> list[Column]:
     """Without `observe` they are the fields. A lone quantity, or a list of them, is named by its text."""
     observe = system.names if observe is None else [observe] if isinstance(observe, str | Integral) else observe
@@ -30,10 +40,6 @@ def columns_of(system: System, observe: Any, noise: Any) -> list[Column]:
     for name in noises:
         _checks.choice(name, "a column of noise", observe)
     return [
-        Column(
-            name,
-            quantity_of(quantity, f"observe[{name!r}]"),
-            _checks.choice(noises.get(name, "gaussian"), "noise", ["gaussian", *ADAPTIVE]),
-        )
+        Column(name, quantity_of(quantity, f"observe[{name!r}]"), *_noise_of(noises.get(name, "gaussian")))
         for name, quantity in observe.items()
     ]

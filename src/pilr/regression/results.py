@@ -15,11 +15,13 @@ from pilr.equation import PerRun, syntax
 from pilr.equation.perrun import label_of
 from pilr.inference.derived import derived
 from pilr.inference.fullspace.joint import Pooled
-from pilr.inference.measurements import Column
-from pilr.inference.fullspace.pooling import rows_by_run
+from pilr.inference.fullspace.posterior import FullPosterior
+from pilr.inference.fullspace.profile import FullProfile, JointProfile
+from pilr.inference.fullspace.refinement import grid_shifts, joint_grid_shifts
+from pilr.inference.laplace import FreePosterior
+from pilr.inference.measurements import Column, rows_by_run
 from pilr.inference.posterior import Posterior
-from pilr.inference.profile import JointProfile, Profile
-from pilr.inference.refinement import grid_shifts, joint_grid_shifts
+from pilr.inference.profile import FreeProfile, Profile
 from pilr.linalg.matrices import reciprocal, row_norms
 from pilr.regression.labels import per_run, read_labels, shared_entries
 from pilr.regression.prediction import Predictor
@@ -31,13 +33,23 @@ def _unit_rows(root: Array) -> Array:
 
 
 class OneRun:
-    """`xi` is that of the user's objective: 0 for plain least squares, and without what a radius adds."""
+    """`xi` is that of the user's objective: 0 for plain least squares, and without what a radius adds. A fit in
+    the free values has none."""
 
-    def __init__(self, variety: Variety, columns: Sequence[Column], posterior: Posterior, xi: float) -> None:
+    def __init__(
+        self, variety: Variety, columns: Sequence[Column], posterior: Posterior, xi: float | None = None
+    ) -> None:
         self.variety = variety
         self.columns = columns
         self.posterior = posterior
-        self.xi = xi
+        self._xi = xi
+
+    @property
+    def xi(self) -> float:
+        if self._xi is None:
+            assert isinstance(self.posterior, FreePosterior)
+            self._xi = self.posterior.equivalent_xi()
+        return self._xi
 
     @property
     def first(self) -> "OneRun":
@@ -105,9 +117,15 @@ class OneRun:
         return derived(self.posterior, text)
 
     def profile(self, name: str) -> Profile:
-        return Profile(self.posterior, name)
+        if isinstance(self.posterior, FreePosterior):
+            return FreeProfile(self.posterior, name)
+        assert isinstance(self.posterior, FullPosterior)
+        return FullProfile(self.posterior, name)
 
     def grid_shifts(self) -> dict[str, Any]:
+        if isinstance(self.posterior, FreePosterior):
+            return self.posterior.joint.grid_shifts()[self.posterior.run]
+        assert isinstance(self.posterior, FullPosterior)
         return grid_shifts(self.posterior)
 
 
@@ -205,7 +223,8 @@ class SeveralRuns:
 
     @property
     def _pooled(self) -> Pooled:
-        return Pooled([one.posterior for one in self.runs.values()], self.specs, shared_entries(self.variety))
+        posteriors = [one.posterior for one in self.runs.values() if isinstance(one.posterior, FullPosterior)]
+        return Pooled(posteriors, self.specs, shared_entries(self.variety))
 
     def profile(self, name: str) -> Profile:
         """A run's own unknown is named as in `entries`."""
@@ -213,10 +232,17 @@ class SeveralRuns:
         if name in self.own or (isinstance(name, str) and name.partition("[")[0] in self.own and name not in owners):
             example = f"{name.partition('[')[0]}[{next(iter(self.runs))}]"
             raise ValueError(f"{name!r} is no unknown of one run; give the run's label, as in {example!r}")
-        return JointProfile(self._pooled, *owners.get(name, (name, 0)))
+        name, owner = owners.get(name, (name, 0))
+        if isinstance(self.first.posterior, FreePosterior):
+            return list(self.runs.values())[owner].profile(name)
+        return JointProfile(self._pooled, name, owner)
 
     def grid_shifts(self) -> dict[str, Any]:
-        return self._merged(dict(zip(self.runs, joint_grid_shifts(self._pooled))))
+        posterior = self.first.posterior
+        shifts = (
+            posterior.joint.grid_shifts() if isinstance(posterior, FreePosterior) else joint_grid_shifts(self._pooled)
+        )
+        return self._merged(dict(zip(self.runs, shifts)))
 
 
 Result = OneRun | SeveralRuns

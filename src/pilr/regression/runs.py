@@ -11,19 +11,19 @@ from pilr._types import Array
 from pilr.equation import Unknown
 from pilr.inference import checks, diagnosis
 from pilr.inference.fullspace.fitting import Settings
-from pilr.inference.measurements import Column, Readings
 from pilr.inference.fullspace.pooling import Pool
-from pilr.inference.posterior import Posterior
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.resolution import too_few_functions
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.tuning import Candidates
+from pilr.inference.measurements import Column, Readings
 from pilr.linalg.newton import Outcome
 from pilr.regression.labels import per_run, read_labels, shared_entries
 from pilr.regression.results import OneRun, SeveralRuns
 from pilr.variety import Variety
 
 
-def _varieties(variety: Variety, labels: Sequence[Any], run: Array) -> list[Variety]:
+def varieties_of(variety: Variety, labels: Sequence[Any], run: Array) -> list[Variety]:
     """Those of the runs. Runs with the same numbers share one. The priors of shared unknowns count only once, so none
     of these has them."""
     own = per_run(variety)
@@ -48,6 +48,15 @@ def _varieties(variety: Variety, labels: Sequence[Any], run: Array) -> list[Vari
     return found
 
 
+def labelled(data: Readings, runs: Any) -> tuple[list[Any], Array]:
+    """The labels, and the number of each row's run."""
+    labels, run = read_labels(runs, len(data.columns[0]))
+    is_read = np.any([data.is_read(k) for k in range(len(data.columns))], axis=0)
+    if (empty := np.flatnonzero(np.bincount(run, is_read) == 0)).size:
+        raise ValueError(f"the run {labels[empty[0]]!r} (row {(run == empty[0]).argmax()}) has no readings; drop it")
+    return labels, run
+
+
 def fit_runs(
     variety: Variety,
     columns: Sequence[Column],
@@ -58,18 +67,15 @@ def fit_runs(
     tick: Callable[[], object],
 ) -> tuple[SeveralRuns, Outcome]:
     candidates, settings = request
-    labels, run = read_labels(runs, len(data.columns[0]))
-    is_read = np.any([data.is_read(k) for k in range(len(columns))], axis=0)
-    if (empty := np.flatnonzero(np.bincount(run, is_read) == 0)).size:
-        raise ValueError(f"the run {labels[empty[0]]!r} (row {(run == empty[0]).argmax()}) has no readings; drop it")
-    varieties = _varieties(variety, labels, run)
+    labels, run = labelled(data, runs)
+    varieties = varieties_of(variety, labels, run)
     pool = Pool([one.system for one in varieties], columns, data, run, candidates.xi is None, not candidates.is_exact)
     joint = Runs(pool, variety.system.unknowns, shared_entries(variety), settings, n_jobs, tick)
     place, outcome, is_classical = joint.fit(candidates)
     members = place.members
     freedom = joint.freedom(place)
     pool.measure([one.objective for one in members], [one.estimate for one in members], freedom)
-    posteriors = [Posterior(one.objective, one.hyper, one.estimate) for one in members]
+    posteriors = [FullPosterior(one.objective, one.hyper, one.estimate) for one in members]
     for posterior, gain, root, is_lost, null in zip(posteriors, pool.gains, *joint.roots(place)):
         posterior.pool(pool.variance * gain**2, root / gain, is_lost, null)
     if outcome.converged and (stuck := [one.outcome for one in members if not one.outcome.converged]):

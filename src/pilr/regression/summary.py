@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference import diagnosis
+from pilr.inference.fullspace.posterior import FullPosterior
+from pilr.inference.laplace import FreePosterior
 from pilr.inference.measurements import Column
-from pilr.inference.posterior import Posterior
+from pilr.inference.posterior import PRECISE, Posterior
 from pilr.inference.profile import quantile
 from pilr.inference.residuals import LEAST_READINGS, correlations
 from pilr.inference.restating import witnessed
-from pilr.regression.results import Result, SeveralRuns, errors_of, freedom_left
+from pilr.regression.results import OneRun, Result, SeveralRuns, errors_of, freedom_left
 from pilr.report import UNRECORDED, Report
 
 #: Correlations of at least this size are listed, and at most that many, the strongest first.
@@ -124,12 +125,25 @@ def _grid(posterior: Posterior) -> list[str]:
     system = posterior.objective.system
     if not system.is_on_nodes:
         return []
-    if math.sqrt(posterior.misfit) <= diagnosis.PRECISE * posterior.objective.size:
+    if math.sqrt(posterior.misfit) <= PRECISE * posterior.objective.size:
         return ["not checked, since the readings show no noise"]
-    if not (shifts := diagnosis.scheme_shifts(posterior, system.basis.axes)):
+    if not (shifts := posterior.scheme_shifts(system.basis.axes)):
         return ["not checked, since it has no scheme of higher order; see check_grid()"]
     name = max(shifts, key=shifts.__getitem__)
     return [f"the scheme's own error moves {name} most, by about {shifts[name]:.2g} standard errors"]
+
+
+def _method(run: OneRun) -> tuple[str, list[str]]:
+    """In words, and a line for each prior."""
+    posterior = run.posterior
+    if isinstance(posterior, FreePosterior):
+        prior = posterior.joint.prior
+        lines = [f"{name}: {one!r}" for name, one in prior.by_name().items()]
+        return f"{prior.size} modes of the free values, with the equation exact", lines
+    assert isinstance(posterior, FullPosterior)
+    hyper = posterior.hyper
+    method = f"xi = {hyper.xi:.3g}, smoothness {hyper.order}" if run.xi else "least squares"
+    return method + (", with the equation exact" if hyper.nu == math.inf else f", nu = {hyper.nu:.3g}"), []
 
 
 def summary_of(result: Result, report: Report, converged: bool, level: float) -> Summary:
@@ -145,9 +159,7 @@ def summary_of(result: Result, report: Report, converged: bool, level: float) ->
     correlation = result.correlation[np.ix_(chosen, chosen)]
     half = height * std if height < math.inf else np.full(len(std), math.inf)
     low, high = np.clip([values - half, values + half], *specs.bounds[:, [k for _, _, k in entries]])
-    hyper = first.posterior.hyper
-    method = f"xi = {hyper.xi:.3g}, smoothness {hyper.order}" if first.xi else "least squares"
-    method += ", with the equation exact" if hyper.nu == math.inf else f", nu = {hyper.nu:.3g}"
+    method, priors = _method(first)
     checked = copy.copy(first.posterior)
     checked.__dict__.update(first.posterior.__dict__, objective=witnessed(checked.objective))
     labels = list(result.runs) if isinstance(result, SeveralRuns) else []
@@ -168,6 +180,7 @@ def summary_of(result: Result, report: Report, converged: bool, level: float) ->
             f"{sum(result.counts)} readings{in_runs}, {result.freedom:.1f} degrees of freedom fitted, {left:.1f} left"
         ],
         "Fit": [method + ("" if converged else "; NOT CONVERGED")],
+        **({"Prior": priors} if priors else {}),
         "Residuals": [line + of_first for line in _residuals(checked, result.columns)],
         "Grid": [line + of_first for line in _grid(checked)],
         "Warnings": report.warnings or [UNRECORDED if report.outcome == UNRECORDED else "none"],

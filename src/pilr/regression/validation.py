@@ -13,13 +13,14 @@ from pilr import _checks, report
 from pilr._types import Array, Seed
 from pilr.discrete.system import System
 from pilr.inference.fullspace.fitting import Fit, Fitter, Settings
-from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
-from pilr.inference.objective import Hyperparameters, Objective
 from pilr.inference.fullspace.radius import within_radius
 from pilr.inference.fullspace.selection import tuned_fit
 from pilr.inference.fullspace.tuning import Candidates
+from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
+from pilr.inference.objective import Hyperparameters, Objective
+from pilr.inference.units import Units
 from pilr.regression.labels import read_labels
-from pilr.regression.results import SeveralRuns
+from pilr.regression.results import OneRun, SeveralRuns
 
 #: scikit-learn takes seeds below this.
 SEEDS = 2**31
@@ -98,7 +99,7 @@ def validation_errors(
     return np.nan_to_num(np.reshape(errors, (len(splits), -1)), nan=np.inf).mean(axis=0)
 
 
-def _results(listed: Sequence[Sequence[float]], errors: Array) -> dict[str, Array]:
+def results_of(listed: Sequence[Sequence[float]], errors: Array) -> dict[str, Array]:
     names = ("xi", "nu", "smoothness")
     return {name: np.array([one[k] for one in listed]) for k, name in enumerate(names)} | {"error": errors}
 
@@ -128,12 +129,19 @@ def validated(
     if not refit:
         held_out = contest.measurements(splits[0][1])
         fitter = contest.fitter(splits[0][0])
-    results = _results([hyper[:3] for hyper in listed], errors)
+    results = results_of([hyper[:3] for hyper in listed], errors)
     if tuned and tuned.is_classical and refit:
         return tuned, results
     fit = fitter.followed(fitter.given(listed[int(errors.argmin())], held_out=held_out))
     fit = fit._replace(is_classical=tuned.is_classical, is_relaxed=tuned.is_relaxed) if tuned else fit
     return fit, results
+
+
+def held_out_error(fitted: OneRun, data: Readings, units: Units) -> float:
+    """The mean squared error of other readings, in these units."""
+    system = fitted.posterior.objective.system
+    test = Objective(system, measurements_of(system, fitted.columns, data, checks=False), units)
+    return float(test.errors(fitted.posterior.estimate).sum())
 
 
 def _held_out_error(fitted: SeveralRuns, data: Readings, runs: Array) -> float:
@@ -147,11 +155,7 @@ def _held_out_error(fitted: SeveralRuns, data: Readings, runs: Array) -> float:
             )
         own = data.take(run == number)
         if weight := sum(own.of_column(k).weight for k in range(len(own.columns))):
-            posterior = fitted.runs[label].posterior
-            system, units = posterior.objective.system, posterior.objective.units._replace(offset=None)
-            test = Objective(system, measurements_of(system, fitted.columns, own, checks=False), units)
-            w, theta, _ = posterior.estimate
-            errors.append(test.misfit(units.to_v(w), theta) - test.prior_misfit(theta))
+            errors.append(held_out_error(fitted.runs[label], own, fitted.runs[label].posterior.error_units))
             weights.append(weight)
     return float(np.average(errors, weights=weights)) if weights else math.nan
 
@@ -173,4 +177,4 @@ def validated_runs(
         errors[j, k] = _held_out_error(fit(data.take(train), runs[train], one), data.take(test), runs[test])
     errors = np.nan_to_num(errors, nan=np.inf).mean(axis=1)
     shown = [[part[0] if part and len(part) == 1 else math.nan for part in one] for one in listed]
-    return listed[int(errors.argmin())], _results(shown, errors)
+    return listed[int(errors.argmin())], results_of(shown, errors)

@@ -20,10 +20,10 @@ from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement
 from pilr.equation import Condition
 from pilr.equation.perrun import label_of
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.measurements import Column, Measurement, Summary, places_of
 from pilr.inference.noise import ADAPTIVE, Adaptive, Gaussian
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
-from pilr.inference.posterior import Posterior
 from pilr.inference.units import Units
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR
@@ -162,7 +162,7 @@ def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
     }
 
 
-def _pooled(posterior: Posterior) -> Fields:
+def _pooled(posterior: FullPosterior) -> Fields:
     root, is_lost = posterior._spread
     return {"variance": posterior.variance, "root": root, "undetermined": is_lost.diagonal(), "null": posterior.null}
 
@@ -334,7 +334,7 @@ def _read_run(fields: Fields, variety: Variety, model: PILR) -> OneRun:
     objective = Objective(variety.system, measurements, units, _checks.choice(fit["solver_asked"], "solver", FAMILIES))
     if fit["modes"] is not None and not mode_counts(variety.system, hyper.nu < np.inf):
         raise ValueError("its modes do not match its variety")
-    posterior = Posterior(
+    posterior = FullPosterior(
         objective.changed(modes=fit["modes"] and _checks.count(fit["modes"], "its modes")),
         hyper,
         _read_estimate(fit["estimate"], variety),

@@ -9,7 +9,7 @@ from pilr.discrete import gridrows, system, terms
 from pilr.discrete.layout import layout_of
 from pilr.discrete.quantities import FieldRows
 from pilr.discrete.rules import Rules
-from pilr.inference import posterior
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.measurements import Measurement, Summary
 from pilr.inference.noise import Gaussian
 from pilr.inference.objective import Objective
@@ -70,5 +70,5 @@ class Posterior:
         ]
         units = Units(frame.offset, frame.scales, frame.scales, frame.trust)
         objective = Objective(state["system"], measurements, units, state["route"])
-        rebuilt = posterior.Posterior(objective, state["choice"], state["point"], state["anchor"])
-        _become(self, posterior.Posterior, vars(rebuilt))
+        rebuilt = FullPosterior(objective, state["choice"], state["point"], state["anchor"])
+        _become(self, FullPosterior, vars(rebuilt))

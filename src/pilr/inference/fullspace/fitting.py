@@ -8,13 +8,13 @@ from pilr.discrete.system import System
 from pilr.inference.checks import Doubts
 from pilr.inference.fullspace.gauss_newton import GaussNewton, Guidance
 from pilr.inference.fullspace.marginal import Tilt
-from pilr.inference.measurements import Measurement
-from pilr.inference.objective import Estimate, Hyperparameters, Linearizer, Objective
-from pilr.inference.posterior import Posterior
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.search import Shot
 from pilr.inference.fullspace.starter import Starter
 from pilr.inference.fullspace.truncation import Rung
 from pilr.inference.fullspace.turns import TURNS, Turn, stands_still, takes_turns
+from pilr.inference.measurements import Measurement
+from pilr.inference.objective import Estimate, Hyperparameters, Linearizer, Objective
 from pilr.inference.units import units_of
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
@@ -40,7 +40,7 @@ class Settings(NamedTuple):
 class Fit(NamedTuple):
     """A posterior, and how it was reached. Adam has no itinerary, and a linear solve no outcome."""
 
-    posterior: Posterior
+    posterior: FullPosterior
     itinerary: Itinerary | None
     outcome: Outcome | None = None
     is_classical: bool = False  # least squares over exact solutions
@@ -120,11 +120,11 @@ class Fitter:
             from pilr.inference.fullspace import adam  # Numba is slow to import
 
             w, outcome = adam.fit(objective, hyper, settings.max_iter, settings.tol, settings.options, held_out)
-            return Fit(Posterior(objective, hyper, Estimate.of(w, objective.system)), None, outcome)
+            return Fit(FullPosterior(objective, hyper, Estimate.of(w, objective.system)), None, outcome)
         if objective.is_linear:
             problem = self.linearize(objective, None).weighted(hyper.term_weights)
             v, factor, itinerary = problem.solve(hyper)
-            posterior = Posterior(objective, hyper, Estimate.of(objective.units.to_w(v), objective.system))
+            posterior = FullPosterior(objective, hyper, Estimate.of(objective.units.to_w(v), objective.system))
             posterior.reuse(problem, factor)
             return Fit(posterior, itinerary)
         tol = tol or settings.tol or max(TOLERANCE, hyper.is_marginal * MARGINAL_GAIN / objective.n)
@@ -133,7 +133,7 @@ class Fitter:
         step = search.latest
         assert step is not None
         # The last step of a converged search is too short to change the linearisation.
-        posterior = Posterior(objective, search.hyper, estimate, step.start if outcome.converged else estimate)
+        posterior = FullPosterior(objective, search.hyper, estimate, step.start if outcome.converged else estimate)
         if outcome.converged:
             posterior.reuse(step.problem, step.factor, step.reduced)
         return Fit(posterior, step.itinerary, outcome, tilt=search.tilt)
@@ -141,17 +141,17 @@ class Fitter:
     @report.stage("solving")
     def at_optimum(self, hyper: Hyperparameters, objective: Objective, shot: Shot) -> Fit:
         """An exact trajectory needs no more steps, but only its factor."""
-        posterior = Posterior(objective, hyper, shot.estimate)
+        posterior = FullPosterior(objective, hyper, shot.estimate)
         _, posterior.factor, itinerary = posterior.problem.solve(hyper)
         return Fit(posterior, itinerary, shot.outcome)
 
-    def followed(self, fit: Fit, retuned: Callable[[Turn, Posterior], Hyperparameters] | None = None) -> Fit:
+    def followed(self, fit: Fit, retuned: Callable[[Turn, FullPosterior], Hyperparameters] | None = None) -> Fit:
         """The fit once the weights have followed it, for noise that is not Gaussian and for priors. A turn keeps the
         hyperparameters of the last posterior, unless they are `retuned`."""
         if not (takes_turns(fit.posterior.objective) and fit.converged):
             return fit
 
-        def refit(turn: Turn) -> Posterior | None:
+        def refit(turn: Turn) -> FullPosterior | None:
             nonlocal fit
             hyper = retuned(turn, fit.posterior) if retuned else fit.posterior.hyper
             found = self.given(hyper, turn.objective, fit.posterior.estimate)

@@ -14,8 +14,8 @@ from pilr.discrete.unknowns import Unknowns
 from pilr.inference.fullspace import unknowns
 from pilr.inference.fullspace.fitting import STEPS, Settings
 from pilr.inference.fullspace.members import Member, Stepped
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.objective import Estimate, Objective
-from pilr.inference.posterior import Posterior
 from pilr.linalg.decompositions import DEPENDENT, span, triangle
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Step, damped_newton
@@ -209,7 +209,7 @@ class Joint:
 class Pooled(NamedTuple):
     """The finished fits of all the runs, from which they can be fitted again."""
 
-    posteriors: Sequence[Posterior]
+    posteriors: Sequence[FullPosterior]
     specs: Unknowns
     is_shared: Array
 

@@ -15,9 +15,9 @@ from pilr._types import Array
 from pilr.discrete.unknowns import Unknowns
 from pilr.errors import AccuracyWarning
 from pilr.inference.fullspace import unknowns
-from pilr.inference.diagnosis import PRECISE
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.objective import Hyperparameters, Objective
-from pilr.inference.posterior import Posterior
+from pilr.inference.posterior import PRECISE
 from pilr.linalg.matrices import row_norms
 
 #: The weaker prior has this share of the tuned xi.
@@ -86,7 +86,7 @@ def compared(theta: Array, errors: Array, stepped: Array, wider: Array) -> Leani
     return Leaning(stepped, wider, int(np.where(leans, shifts, 0).argmax()), is_narrow) if leans.any() else None
 
 
-def leaning(fit: Posterior) -> Leaning | None:
+def leaning(fit: FullPosterior) -> Leaning | None:
     if not may_lean(fit.objective, fit.hyper, fit.misfit):
         return None
     errors = row_norms(fit.theta_root)

@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.inference.fullspace.unknowns import Reduced
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.linalg.contract import Score
 from pilr.linalg.matrices import row_norms
 

@@ -11,9 +11,9 @@ import numpy as np
 from pilr._types import Array
 from pilr.inference.fullspace import unknowns
 from pilr.inference.fullspace.fitting import STEPS, TOLERANCE, Fit, Fitter, Settings
-from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.fullspace.search import PLAUSIBLE, Search
 from pilr.inference.fullspace.shooting import Optimum
+from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.linalg.decompositions import DEPENDENT, span, triangle
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Status

@@ -7,16 +7,11 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.discrete.system import System
-from pilr.inference.measurements import Column, Readings, measurements_of
+from pilr.inference.fullspace.turns import row_noise
+from pilr.inference.measurements import Column, Readings, measurements_of, rows_by_run
 from pilr.inference.noise import Adaptive
 from pilr.inference.objective import NONE_LEFT, Estimate, Objective
-from pilr.inference.fullspace.turns import row_noise
 from pilr.inference.units import units_of
-
-
-def rows_by_run(run: Array) -> list[Array]:
-    """The ascending rows of each run, from the number of each row's."""
-    return np.split(run.argsort(kind="stable"), np.cumsum(np.bincount(run))[:-1])
 
 
 class Pool:

@@ -8,7 +8,7 @@ import scipy.optimize
 from pilr import report
 from pilr.errors import InconsistentError
 from pilr.inference.fullspace.fitting import Fit, Fitter
-from pilr.inference.posterior import Posterior
+from pilr.inference.fullspace.posterior import FullPosterior
 
 #: The logarithm of a radius's ridge is bracketed by these scans upwards and downwards, which span all that rounding
 #: can tell apart, and is then found to this tolerance.
@@ -34,7 +34,7 @@ def within_radius(fitter: Fitter, fit: Fit) -> Fit:
         if hyper.order == 0 and objective.units.offset is None and objective.units.field_scales is None:
             return fitter.given(hyper._replace(xi=hyper.xi + ridge), objective, estimate)
         found = fitter.given(hyper, objective.changed(ridge=ridge), estimate)
-        return found._replace(posterior=Posterior(objective, hyper, found.posterior.estimate))
+        return found._replace(posterior=FullPosterior(objective, hyper, found.posterior.estimate))
 
     def excess(log: float) -> float:
         return float(np.linalg.norm(shrunk(log).posterior.estimate.w)) / radius - 1

@@ -19,12 +19,13 @@ from pilr.bases.points import as_matrix
 from pilr.discrete.accuracy import finer, on_basis, rough_smooth_error
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
-from pilr.inference.diagnosis import PRECISE, VALUE_SHIFT, largest_shift
+from pilr.inference.diagnosis import largest_shift
 from pilr.inference.fullspace.fitting import Fitter, Settings
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.measurements import Measurement
 from pilr.inference.noise import Adaptive, Gaussian
 from pilr.inference.objective import Estimate, Objective
-from pilr.inference.posterior import Posterior
+from pilr.inference.posterior import PRECISE, VALUE_SHIFT
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.plain import solve
 
@@ -43,7 +44,7 @@ def _carried(w: Array, factors: list[Basis], k: int, larger: Basis) -> Array:
     return np.moveaxis(solve(table, values, table[:0], 0, 0).reshape(-1, *lines.shape[1:]), 0, k + 1).ravel()
 
 
-def _noiseless(posterior: Posterior, one: Measurement, system: System) -> Measurement:
+def _noiseless(posterior: FullPosterior, one: Measurement, system: System) -> Measurement:
     """What the fit predicts at the places of some of the readings, which weigh as much as all, read in this system."""
     stated = posterior.objective.system
     w, theta, _ = posterior.estimate
@@ -60,7 +61,7 @@ def _noiseless(posterior: Posterior, one: Measurement, system: System) -> Measur
     return one._replace(term=term, values=values, noise=noise, witness=None)
 
 
-def _refitted(posterior: Posterior, system: System, start: Estimate, offset: Array | None) -> tuple[Array, Array]:
+def _refitted(posterior: FullPosterior, system: System, start: Estimate, offset: Array | None) -> tuple[Array, Array]:
     """The unknowns, and the weighted residuals."""
     stated = posterior.objective
     measurements = [_noiseless(posterior, one, system) for one in stated.measurements]
@@ -70,12 +71,12 @@ def _refitted(posterior: Posterior, system: System, start: Estimate, offset: Arr
     return found.theta, objective.residuals(found)
 
 
-def _standard_error(posterior: Posterior) -> float:
+def _standard_error(posterior: FullPosterior) -> float:
     """That of all the weighted fitted values together."""
     return math.sqrt(posterior.misfit / posterior.objective.n * max(posterior.freedoms.sum(), 1))
 
 
-def _is_clearly_fine(posterior: Posterior) -> bool:
+def _is_clearly_fine(posterior: FullPosterior) -> bool:
     objective = posterior.objective
     w, theta, _ = posterior.estimate
     if len(theta) or any(one.field is None or one.noise.name != "gaussian" for one in objective.measurements):
@@ -85,7 +86,7 @@ def _is_clearly_fine(posterior: Posterior) -> bool:
     return bool(max(read) < VALUE_SHIFT * _standard_error(posterior))
 
 
-def basis_shifts(posterior: Posterior) -> dict[str, dict[str, float]]:
+def basis_shifts(posterior: FullPosterior) -> dict[str, dict[str, float]]:
     """For each axis that can have more functions, how far those move the unknowns and the fit, in standard errors."""
     objective = posterior.objective
     system, offset = objective.system, objective.units.offset
@@ -114,7 +115,7 @@ def basis_shifts(posterior: Posterior) -> dict[str, dict[str, float]]:
     return shifts
 
 
-def too_few_functions(posterior: Posterior) -> str | None:
+def too_few_functions(posterior: FullPosterior) -> str | None:
     """The warning, if it is due. Trials of the user's own choosing state another problem than the equation's."""
     system = posterior.objective.system
     if system.is_on_nodes or system.statement.trials is not None or system.kept is not None or not posterior.hyper.nu:

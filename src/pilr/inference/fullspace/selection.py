@@ -10,13 +10,13 @@ from pilr.discrete.modes import mode_counts
 from pilr.inference.fullspace import classical, leaning
 from pilr.inference.fullspace.fitting import Fit, Fitter
 from pilr.inference.fullspace.gauss_newton import Guidance
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
-from pilr.inference.posterior import Posterior
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.relaxation import Relaxation, is_suspect
 from pilr.inference.fullspace.truncation import Ladder, Rung, Verdict
 from pilr.inference.fullspace.tuning import Candidates, Scored, Tuner
 from pilr.inference.fullspace.turns import Turn
 from pilr.inference.fullspace.twins import twin_of
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
 from pilr.linalg.matrices import norm
 
 #: A nonlinear fit is tuned up to this many times more, after searches to this loose tolerance, until xi moves by less
@@ -227,7 +227,7 @@ class _Selector:
         found = search.with_all(self.linearize(self.fitter.objective, estimate))
         return None if found is None else fitted(self.fitter.objective, found.hyper)
 
-    def _retuned(self, candidates: Candidates, turn: Turn, last: Posterior) -> Hyperparameters:
+    def _retuned(self, candidates: Candidates, turn: Turn, last: FullPosterior) -> Hyperparameters:
         """The first turns choose xi again."""
         if candidates.xi is not None or turn.number >= RETUNINGS:
             return last.hyper

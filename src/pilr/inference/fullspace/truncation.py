@@ -11,8 +11,8 @@ from pilr import report
 from pilr._types import TINY, Array
 from pilr.errors import AccuracyWarning
 from pilr.inference.fullspace import unknowns
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.inference.fullspace.tuning import Scored
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.linalg.contract import Resolution
 
 #: Past this many entries in a basis of all the solutions, a fit with it takes seconds. Fewer modes are then kept if

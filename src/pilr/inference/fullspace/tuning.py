@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr.bases import Basis, Grid
-from pilr.inference.objective import Hyperparameters, Linearization
 from pilr.inference.fullspace.scans import descend, minimize
+from pilr.inference.objective import Hyperparameters, Linearization
 from pilr.linalg.problem import SAME_RATIO
 
 #: Past this many observations, a sample of that many may guide the search for xi.

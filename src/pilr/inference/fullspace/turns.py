@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr import report
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.noise import Adaptive
 from pilr.inference.objective import Objective
-from pilr.inference.posterior import Posterior
 
 #: The turns end once one moves the fit by under this share of a standard error. There are at most that many.
 STILL = 0.03
@@ -36,7 +36,7 @@ def row_noise(objective: Objective, variance: float) -> float:
     return float(np.fmax(math.sqrt(variance), LEAST_NOISE * objective.size / math.sqrt(objective.n)))
 
 
-def _following(posterior: Posterior) -> Objective:
+def _following(posterior: FullPosterior) -> Objective:
     objective = posterior.objective
     w, theta, _ = posterior.estimate
     measurements = []
@@ -52,7 +52,7 @@ def _following(posterior: Posterior) -> Objective:
     )
 
 
-def stands_still(posterior: Posterior, refit: Callable[[Turn], Posterior | None]) -> bool:
+def stands_still(posterior: FullPosterior, refit: Callable[[Turn], FullPosterior | None]) -> bool:
     """Takes the turns, and tells whether they ended. `refit` gives None if it does not converge."""
     for number in range(TURNS):
         objective = _following(posterior)

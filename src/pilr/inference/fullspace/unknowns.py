@@ -13,8 +13,8 @@ import scipy.optimize
 from pilr._types import TINY, Array
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import UnknownField
-from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.inference.fullspace.scans import minimize
+from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.linalg.contract import Factor
 from pilr.linalg.decompositions import DEPENDENT, svd, triangle
 from pilr.linalg.matrices import apply, dense, is_extreme, power_of_two, rooted, row_norms

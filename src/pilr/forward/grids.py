@@ -1,0 +1,129 @@
+"""The same problem on coarser and on finer grids."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.bases import Axis, Grid
+from pilr.discrete.gridrows import highest_orders
+from pilr.discrete.regridding import axis_like, on_grid
+from pilr.discrete.system import System
+
+#: The coarsest grid has this many steps along each axis, with one, two or three space axes.
+FIRST_STEPS = (64, 16, 8)
+#: A coarse grid is worth making if it has under this share of the nodes.
+WORTHWHILE = 0.45
+#: The midpoint rule does not damp what decays within a step. So a long first step is halved up to this many times.
+HALVINGS = 3
+
+
+def thinned(axis: Axis, steps: int) -> Axis:
+    """With no more than so many steps."""
+    if steps >= axis.steps:
+        return axis
+    return axis_like(axis, np.interp(np.linspace(0, axis.steps, steps + 1), np.arange(axis.steps + 1), axis.ends))
+
+
+def sampled(values: Array, grid: Grid, axes: Mapping[str, Axis]) -> Array:
+    """An array that broadcasts to the grid, at the nodes nearest to those of these axes."""
+    for k, (name, axis) in enumerate(grid.axis.items()):
+        if values.shape[k] > 1:
+            values = values.take(np.rint(axis.position(axes[name].nodes)).astype(int) % axis.size, k)
+    return values
+
+
+def coarse_mask(grid: Grid, axes: Mapping[str, Axis]) -> Array | None:
+    """The edge is made of kept nodes, so the mask grows by half a coarse step to leave it in its place."""
+    if grid.mask is None:
+        return None
+    from scipy.ndimage import maximum_filter  # slow to import
+
+    widths = [1 + 2 * round((axis.steps / axes[name].steps - 1) / 2) for name, axis in grid.axis.items()]
+    return sampled(maximum_filter(grid.mask, np.maximum(widths, 1)), grid, axes)
+
+
+def _grid_of(system: System) -> Grid:
+    assert isinstance(system.basis, Grid)
+    return system.basis
+
+
+def coarsened(system: System, axes: Mapping[str, Axis]) -> System:
+    """Raises ValueError if the problem does not fit on these axes."""
+    grid = _grid_of(system)
+    coarse = Grid(interpolation=grid.interpolation, mask=coarse_mask(grid, axes), **axes)
+    return on_grid(system, coarse, lambda _, values: sampled(values, grid, axes))
+
+
+def _orders(system: System) -> Array:
+    return np.max([highest_orders(term.form) for term in system.terms[: system.equations]], axis=0)
+
+
+def _clock(axis: Axis, steps: int, order: int) -> Axis:
+    """An explicit scheme would not bear the longer steps."""
+    if (clock := thinned(axis, steps)) is axis or axis.scheme == "backward":
+        return clock
+    halvings = min(int(math.log2(axis.steps / steps)) - 1, HALVINGS) if order == 1 else 0
+    first = clock.start + (clock.ends[1] - clock.start) / 2.0 ** np.arange(halvings, 0, -1)
+    return axis_like(clock.with_scheme("midpoint"), np.insert(clock.ends, 1, first))
+
+
+def coarse_axes(system: System) -> Iterator[dict[str, Axis]]:
+    """Those of ever finer grids, up to the stated one. Each stands for the differential equation as well as it can."""
+    grid, time = _grid_of(system), system.layout.time
+    assert time is not None
+    first = FIRST_STEPS[len(grid.axes) - 2]
+    factors = (1,) if len(grid.axes) == 2 else (1, 3 / 2)  # with more axes, a doubling costs much
+    for steps in (int(first * factor) << k for k in itertools.count() for factor in factors):
+        axes = {name: thinned(axis, steps) for name, axis in grid.axis.items()}
+        axes[grid.axes[time]] = _clock(grid.axis[grid.axes[time]], steps, _orders(system)[time])
+        if math.prod(axis.size for axis in axes.values()) > WORTHWHILE * math.prod(grid.shape):
+            return
+        yield {
+            name: axis.with_scheme("central", 4)
+            if axis is not grid.axis[name] and axis.periodic and not axis.is_stepped and axis.accuracy < 4
+            else axis
+            for name, axis in axes.items()
+        }
+
+
+def doubled(system: System) -> System:
+    """With every step twice as long, under the same schemes."""
+    return coarsened(system, {name: thinned(axis, -(-axis.steps // 2)) for name, axis in _grid_of(system).axis.items()})
+
+
+def _factors(system: System, along: Collection[str]) -> list[int]:
+    """An explicit step in time shrinks as much more as keeps it stable."""
+    grid = _grid_of(system)
+    factors = [1 + (name in along) for name in grid.axes]
+    time = system.layout.time
+    if time is not None and grid.axis[grid.axes[time]].scheme in ("forward", "central"):
+        orders = _orders(system)
+        highest = max(order for order, name in zip(orders, grid.axes) if name in along)
+        factors[time] = 2 ** max(math.ceil(highest / max(orders[time], 1)), 1)
+    return factors
+
+
+def halved(system: System, along: Collection[str]) -> System:
+    """With every step along these axes half as long."""
+    grid = _grid_of(system)
+    positions = [np.arange(a.steps * f + 1) / f for a, f in zip(grid.axis.values(), _factors(system, along))]
+
+    def carried(name: str, values: Array) -> Array:
+        """Numbers are interpolated. A new node is chosen if those on both sides are."""
+        for k, (axis, at) in enumerate(zip(grid.axis.values(), positions)):
+            if values.shape[k] > 1:
+                at = at[: len(at) - axis.periodic]
+                below, above = (values.take(end(at).astype(int) % axis.size, k) for end in (np.floor, np.ceil))
+                share = np.expand_dims(at % 1, tuple(j for j in range(values.ndim) if j != k))
+                values = below & above if values.dtype == bool else below + share * (above - below)
+        return values
+
+    axes = {
+        name: axis_like(axis, np.interp(at, np.arange(axis.steps + 1), axis.ends))
+        for (name, axis), at in zip(grid.axis.items(), positions)
+    }
+    mask = None if grid.mask is None else carried("mask", grid.mask)
+    return on_grid(system, Grid(interpolation=grid.interpolation, mask=mask, **axes), carried)

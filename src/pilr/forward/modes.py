@@ -1,0 +1,113 @@
+"""Free functions as sums of smooth modes: products of one wave along each of their axes."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.bases import Axis
+from pilr.forward.model import ForwardModel
+
+#: An uneven axis carries the waves of its shortest step, but of no more than this many times its steps.
+MOST_REFINED = 4
+
+
+class Waves(NamedTuple):
+    """Cosines and sines on a ring. Between ends they are the cosines of an interval that is longer by a `margin` on
+    either side, as a share of the length, so that slopes at the ends are free. Each has the mean square 1."""
+
+    start: float
+    length: float
+    margin: float | None
+
+    @property
+    def period(self) -> float:
+        """As a share of the length. A wave stands for a band of wavenumbers that is 2 pi / period wide."""
+        return 1 + 2 * (self.margin or 0)
+
+    def numbers(self, index: Array) -> Array:
+        """The wavenumbers, times the length."""
+        return 2 * np.pi * ((index + 1) // 2) if self.margin is None else np.pi * index / self.period
+
+    def count_on(self, axis: Axis) -> int:
+        """How many of them these nodes can carry."""
+        if self.margin is None:
+            return axis.size
+        steps = axis.steps if axis.spacing else min(self.length / np.diff(axis.ends).min(), MOST_REFINED * axis.steps)
+        return int(steps * self.period) + 1
+
+    def table(self, x: Array, count: int) -> Array:
+        index = np.arange(count)
+        angles = np.outer((x - self.start) / self.length + (self.margin or 0), self.numbers(index))
+        is_sine = (self.margin is None) & (index % 2 == 0) & (index > 0)
+        return np.where(index, math.sqrt(2), 1) * np.cos(angles - np.pi / 2 * is_sine)
+
+
+class Modes(NamedTuple):
+    """A function is its `mean`, plus its `size` times the modes with the amplitudes z[entries]."""
+
+    waves: tuple[Waves, ...]
+    mean: float
+    size: float
+    indices: Array  # of each mode's wave along each axis, shape (modes, axes)
+    entries: Array
+
+
+def _along_each(tables: Sequence[Array], values: Array) -> Array:
+    """Applies a table along each of the first axes."""
+    shape = values.shape
+    for k, table in enumerate(tables):
+        values = table @ values.reshape(-1, shape[k], math.prod(shape[k + 1 :]))
+    return values.reshape(*(len(table) for table in tables), -1)
+
+
+class Synthesis:
+    """From the amplitudes z of the modes of each free function, to the sides of a model."""
+
+    def __init__(self, model: ForwardModel, modes: Sequence[Modes]) -> None:
+        self.free = model.free
+        self.size = sum(len(one.entries) for one in modes)
+        self.mean = np.zeros(self.free.count)
+        self._parts = []
+        for function, one in zip(self.free.functions, modes, strict=True):
+            self.mean[function.sides] += one.mean * function.weights
+            if not len(one.entries):
+                continue
+            tables = []
+            for k, waves, count in zip(function.axes, one.waves, one.indices.max(axis=0) + 1):
+                table = waves.table(model.grid.axis[model.grid.axes[k]].nodes, count)
+                is_differenced = function.is_increment and k == model.time
+                tables.append(np.diff(table, axis=0, prepend=table[:1]) if is_differenced else table)
+            self._parts.append((function, one, tables, np.reshape(one.size * function.weights, (-1, 1))))
+
+    def sides(self, z: Array) -> Array:
+        sides = self.mean + self.changes(z[:, None])[:, 0]
+        for weights, constant, shifted in self.free.balances:
+            sides[shifted] -= weights @ sides + constant
+        return sides
+
+    def changes(self, z: Array) -> Array:
+        """Those of the sides, for columns of changes to z."""
+        sides = np.zeros((self.free.count, z.shape[1]))
+        for function, one, tables, weights in self._parts:
+            if len(used := np.flatnonzero(z[one.entries].any(axis=0))):
+                columns = slice(used[0], used[-1] + 1)
+                amplitudes = np.zeros((*(table.shape[1] for table in tables), used[-1] + 1 - used[0]))
+                amplitudes[tuple(one.indices.T)] = z[one.entries, columns]
+                sides[function.sides, columns] += weights * _along_each(tables, amplitudes)[function.indices]
+        for weights, _, shifted in self.free.balances:
+            sides[shifted] -= weights @ sides
+        return sides
+
+    def transposed(self, sides: Array) -> Array:
+        """Of `changes`."""
+        for weights, _, shifted in self.free.balances[::-1]:
+            sides = sides - np.outer(weights, sides[shifted].sum(axis=0))
+        z = np.zeros((self.size, sides.shape[1]))
+        for function, one, tables, weights in self._parts:
+            values = np.zeros((*map(len, tables), sides.shape[1]))
+            np.add.at(values, function.indices, weights * sides[function.sides])
+            z[one.entries] = _along_each([table.T for table in tables], values)[tuple(one.indices.T)]
+        return z

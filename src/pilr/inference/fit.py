@@ -1,0 +1,216 @@
+"""A self-tuned fit of a stepped PDE, in its unknowns theta and the amplitudes z of its free values.
+
+1. The prior on z is fixed: it depends neither on the solution nor on theta.
+2. That prior and the noise are tuned by the evidence of the linearisation.
+3. The joint mode of theta and z is found, on coarse grids as far as those serve.
+4. Smoothing that is best for a function biases the parameters beside it (Rice 1986). So theta takes one Newton step
+   under a weaker prior, which also gives its errors. Then z follows it under the tuned prior.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.inference.hessian import Hessian
+from pilr.inference.ladder import Ladder, serving
+from pilr.inference.mode import MOST_MODES, Mode, Rules, converge, missed_modes
+from pilr.inference.optimise import Search
+from pilr.inference.problem import Discretisation, Trial
+from pilr.linalg.matrices import reciprocal, row_norms
+from pilr.linalg.newton import Outcome, Status
+
+#: The defaults of a search: its turns, and the square of its last step in standard errors. A grid that has not been
+#: verified gets the second pair.
+LIMITS = (100, 0.005)
+ROUGH_LIMITS = (15, 1.0)
+#: The coarse grids are corrected up to this many times, until that moves no unknown by this many standard errors, and
+#: the fitted values by no more in the root mean square.
+ROUNDS = 30
+AGREED = 0.04
+#: They are verified again once the noise has changed by this factor.
+SAME_NOISE = 1.5
+#: The errors of the unknowns are corrected up to so many times, until they change by under this share.
+CORRECTIONS = 4
+SAME_ERROR = 0.03
+#: The tolerance of a level in those products; and the share under which their directions count as dependent.
+PRODUCT = 1e-5
+DEPENDENT = 1e-10
+#: Modes that were left out are sought on the stated grid if it has up to this many values.
+CHEAP = 300_000
+
+
+class Fit(NamedTuple):
+    """`exact` is the answer, on the stated grid. The `search` stays at the `mode`. `tuned` and `weak` are the Hessians
+    under the two priors."""
+
+    search: Search
+    mode: Mode
+    tuned: Hessian
+    weak: Hessian
+    exact: Trial
+    outcome: Outcome
+
+
+def _hessians(search: Search, mode: Mode, grams: Array) -> tuple[Hessian, Hessian]:
+    """Under the tuned prior and the weak one."""
+    slots, precision, is_held = search.problem.slots, search.parameters.precision, mode.evidence.unknowns.is_held
+    tuned = Hessian(grams, slots, search.prior.precision, precision, is_held)
+    return tuned, Hessian(grams, slots, search.prior.weakened.precision, precision, is_held) if slots.size else tuned
+
+
+def _corrected(search: Search, weak: Hessian, grams: Array) -> Array:
+    """The Gram matrices, made exact on the trial's grid along the directions of the unknowns (a block BFGS update)."""
+    problem, trial = search.problem, search.trial
+    grams = grams.copy()
+    for k, (state, gram) in enumerate(zip(trial.states, grams)):
+        directions = weak.directions(k)[:, ~weak.is_held[problem.slots[k]]]
+        changes = problem.weighted(trial, k, state.tangent(search.prior.modes, directions, PRODUCT))
+        exact = search.pulled_back(k, changes / problem.by_row(k, problem.variances)[:, None], PRODUCT)
+        for sign, products in ((-1, gram @ directions), (1, exact)):
+            units = reciprocal(np.sqrt(np.abs(np.sum(directions * products, axis=0))))
+            inner = (directions * units).T @ (products * units)
+            gram += (
+                sign
+                * (products * units)
+                @ np.linalg.pinv((inner + inner.T) / 2, DEPENDENT, hermitian=True)
+                @ (products * units).T
+            )
+    return grams
+
+
+def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
+    """Those at the mode, with the errors that the unknowns have on the trial's grid."""
+    grams = mode.evidence.grams
+    tuned, weak = _hessians(search, mode, grams)
+    for _ in range(CORRECTIONS * (search.coarse is not search.trial.grid and not weak.is_held.all())):
+        before = row_norms(weak.theta_root)
+        grams = _corrected(search, weak, grams)
+        tuned, weak = _hessians(search, mode, grams)
+        if np.allclose(row_norms(weak.theta_root), before, SAME_ERROR, 0):
+            break
+    return tuned, weak
+
+
+def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Array]:
+    """theta and z after step 4. An unknown that is on a bound stays there."""
+    trial, parameters = search.trial, search.parameters
+    by_data = search.data_gradients()
+    room = np.where((parameters.bounds == trial.theta).any(axis=0), 0, parameters.bounds - trial.theta)
+    step = weak.theta_step(*search.gradients(by_data, search.prior.weakened.precision), room)
+    step /= max(np.abs(step / parameters.reach(trial.theta)).max(initial=0), 1)
+    return parameters.moved(trial.theta, step), trial.z + tuned.z_step(
+        search.gradients(by_data, search.prior.precision)[1], step
+    )
+
+
+def response(
+    search: Search, tuned: Hessian, weak: Hessian, changes: list[Array], refinements: int = 0
+) -> tuple[Array, float]:
+    """If the predictions of each run changed so, how far the fit would move, to first order: each unknown in standard
+    errors, and all of it in the norm of the Hessian. A refinement repeats that with what the last move left."""
+    problem, trial = search.problem, search.trial
+    theta, z, square = 0 * trial.theta, 0 * trial.z, 0.0
+    for done in range(1 + refinements * bool(len(theta))):
+        by_data = []
+        for k, (state, change) in enumerate(zip(trial.states, changes)):
+            move = np.append(theta[problem.slots[k]], z[k])[:, None]
+            left = change[:, None] + (state.tangent(search.prior.modes, move, PRODUCT) if done else 0)
+            by_data.append(
+                search.pulled_back(k, problem.weighted(trial, k, left) / problem.by_row(k, problem.variances)[:, None])[
+                    :, 0
+                ]
+            )
+        by_theta, by_z = np.split(np.array(by_data), [problem.slots.shape[1]], axis=1)
+        gradients = (
+            problem.gathered(by_theta) + search.parameters.precision * theta,
+            by_z + search.prior.weakened.precision * z,
+        )
+        square = square or -np.append(*gradients) @ np.append(*tuned.step(*gradients))
+        theta, z = map(np.add, (theta, z), weak.step(*gradients))
+    return theta * reciprocal(row_norms(weak.theta_root)), math.sqrt(max(square, 0))
+
+
+def offset(search: Search, own: Trial, exact: Trial) -> list[Array]:
+    """Makes the grid of its `own` trial give the readings of the `exact` one at that point. Returns the changes."""
+    changes = [wanted - got for wanted, got in zip(exact.predicted, own.predicted)]
+    own.grid.offsets = [before + change for before, change in zip(own.grid.offsets, changes)]
+    return changes
+
+
+def _move_up(search: Search, ladder: Ladder, coarse: Discretisation, fine: Discretisation) -> bool:
+    """To these grids, or the next that can be solved. False if none can."""
+    while fine is not search.trial.grid:
+        if not ladder.is_below(fine, coarse) and (trial := search.solved(fine, search.trial.theta, search.trial.z)):
+            search.trial = trial
+        elif fine is ladder.stated:
+            return False
+        else:
+            fine = ladder.above(fine)
+    search.coarse = coarse
+    return True
+
+
+def _carrying(search: Search, ladder: Ladder, grid: Discretisation) -> bool:
+    """Moves the Jacobian to this grid, or the next that carries the modes."""
+    while grid is not ladder.stated and not search.prior.is_carried_by(grid.grid):
+        grid = ladder.above(grid)
+    return _move_up(search, ladder, grid, grid if ladder.is_below(search.trial.grid, grid) else search.trial.grid)
+
+
+def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float] = LIMITS) -> Fit | None:
+    """Steps 2 to 4 from a start. None if the stated grid cannot be solved from where the coarse ones lead."""
+    problem, stated = search.problem, ladder.stated
+    verified = None  # the modes and the noise for which the grids were
+    fit = None
+    for _ in range(ROUNDS):
+        is_rough = verified is None and search.trial.grid is not stated
+        mode = converge(search, rules, *(ROUGH_LIMITS if is_rough else limits))
+        if mode.is_cut and search.coarse is not stated and search.prior.size < MOST_MODES and not is_rough:
+            if not _carrying(search, ladder, ladder.above(search.coarse)):
+                return fit
+            continue
+        is_verified = search.coarse is stated or bool(
+            verified
+            and verified[0] == search.prior.size
+            and abs(math.log(problem.noise / verified[1])) < math.log(SAME_NOISE)
+        )
+        tuned, weak = hessians(search, mode)
+        point = search.trial[:2] if is_rough else debiased(search, tuned, weak)
+        exact = search.solved(stated, *point, not is_rough) or search.solved(stated, *search.trial[:2], True)
+        if exact is None:
+            if search.trial.grid is stated or not _move_up(
+                search, ladder, search.coarse, ladder.above(search.trial.grid)
+            ):
+                return fit
+            continue
+        fit = Fit(search, mode, tuned, weak, exact, mode.outcome)
+        if not (is_rough or mode.outcome.converged):
+            return fit
+        before = search.coarse, search.trial.grid
+        own = None
+        if not is_verified:
+            coarse, own = serving(search, weak, exact, ladder)
+            verified = search.prior.size, problem.noise
+            if not _move_up(search, ladder, coarse, own.grid):
+                return fit
+        is_same = before == (search.coarse, search.trial.grid) and not is_rough
+        if search.trial.grid is not stated:
+            own = own if own and own.grid is search.trial.grid else search.solved(search.trial.grid, *exact[:2])
+            changes = own and offset(search, own, exact)
+            if is_same and changes:
+                shifts, moved = response(search, tuned, weak, changes)
+                is_same = (
+                    max(np.abs(shifts).max(initial=0), moved / math.sqrt(max(mode.evidence.freedoms.sum(), 1))) < AGREED
+                )
+        if not is_same:
+            continue
+        examined = exact if stated.model.system.width <= CHEAP else search.trial
+        if not (missed := rules.is_tuned and search.prior.size < MOST_MODES and missed_modes(search, mode, examined)):
+            return fit
+        search.prior = search.prior.reaching(missed, MOST_MODES)
+        search.trial = search.trial.widened(search.prior.size)
+        if not _carrying(search, ladder, search.coarse):
+            return fit
+    return fit and fit._replace(outcome=Outcome(Status.OUT_OF_STEPS, ROUNDS))

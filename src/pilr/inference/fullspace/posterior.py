@@ -1,0 +1,198 @@
+"""The posterior of a fit in the full space. Whatever is costly is computed when it is first asked for."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr._cached import cached_property
+from pilr._types import Array, Matrix
+from pilr.inference.fullspace import response, unknowns
+from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
+from pilr.inference.posterior import FINEST, NARROWED, TOGETHER, Posterior
+from pilr.linalg.contract import Factor, Resolution
+from pilr.linalg.matrices import csr, is_extreme, reciprocal, row_norms, scaled
+
+#: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
+#: data narrow it by less than NARROWED.
+VAGUE = 0.01
+#: It is undetermined if lowering xi by this factor widens it by that one, which is nearly the full square root.
+LOWERED = 1e-8
+WIDENED = 1e3
+
+
+class FullPosterior(Posterior):
+    """It is exact for a linear objective.
+
+    The objective is linearised at the `anchor`, which is the estimate or a last short step before it.
+    """
+
+    _CACHES = ("problem", "factor", "reduced", "correlations", "leverages")
+
+    def __init__(
+        self, objective: Objective, hyper: Hyperparameters, estimate: Estimate, anchor: Estimate | None = None
+    ) -> None:
+        self.objective = objective
+        self.hyper = hyper
+        self.estimate = estimate
+        self.anchor = anchor or estimate
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name not in self._CACHES}
+
+    def reuse(self, problem: Linearization, factor: Factor, reduced: unknowns.Reduced | None = None) -> None:
+        """Take over what the fit has made at the anchor."""
+        self.problem = problem
+        self.factor = factor
+        if reduced is not None:
+            self.reduced = reduced
+
+    def pool(self, variance: float, root: Array, is_lost: Array, null: Array | None) -> None:
+        """Takes the variance and the spread of the unknowns from a fit of several runs, of which this is one. Without
+        the `null` directions, each unknown that is lost counts as one."""
+        self.variance = variance
+        self._spread = (root, np.diag(is_lost))
+        self.null = np.eye(len(is_lost))[:, is_lost] if null is None else null
+
+    @property
+    def v(self) -> Array:
+        return self.objective.units.to_v(self.estimate.w)
+
+    @cached_property
+    def problem(self) -> Linearization:
+        return self.objective.linearize(self.anchor, self.hyper.term_weights)
+
+    @cached_property
+    def factor(self) -> Factor:
+        return self.problem.factor(self.hyper)
+
+    @cached_property
+    def reduced(self) -> unknowns.Reduced:
+        return unknowns.reduce(self.problem, self.factor, self.hyper, self.anchor.w, self.v)
+
+    @cached_property
+    def _spread(self) -> tuple[Array, Array]:
+        w, theta, penalty = self.anchor
+        hyper = self.hyper
+        specs = self.objective.system.unknowns
+        root, lost = unknowns.covariance_root(self.reduced.R, penalty)
+        if not hyper.xi:
+            return root, lost
+
+        # The norm of the field says something about theta too. An unknown counts as undetermined if the data add
+        # little to that, and if what they add vanishes with xi.
+        def widths(hyper: Hyperparameters, with_data: bool) -> tuple[Array, Array]:
+            v = self.objective.units.to_v(w)
+            R = unknowns.reduce(self.problem, self.problem.factor(hyper), hyper, w, v, with_data).R
+            other, free = unknowns.covariance_root(R, penalty)
+            return np.where(free.diagonal(), np.inf, row_norms(other)), free
+
+        scale = (self.misfit + hyper.xi * self.roughness) / self.objective.n
+        weak = specs.is_number & (row_norms(root) * math.sqrt(scale) > VAGUE * np.abs(theta))
+        if weak.any():
+            # One that only enters the readings, as a gain does, is held by the norm through them.
+            weak &= (NARROWED * row_norms(root) > widths(hyper, False)[0]) | ~self.reduced.G.any(axis=1)
+        if weak.any():
+            lowered, free = widths(hyper._replace(xi=LOWERED * hyper.xi), True)
+            weak &= lowered > WIDENED * row_norms(root)
+            unit = root * reciprocal(row_norms(root))[:, None]
+            lost = lost | (np.outer(weak, weak) & (free | (np.abs(unit @ unit.T) > TOGETHER)))
+        return root, lost
+
+    @cached_property
+    def null(self) -> Array:
+        return unknowns.null_directions(self.reduced.R, self.anchor.theta_penalty)
+
+    def _variances(self, rows: Matrix, sensitivity: Array | None = None, may_be_infinite: bool = False) -> Array:
+        """Of rows @ v + theta @ sensitivity, in units of `variance`."""
+        given = self.factor.variances(rows)
+        if not len(self.estimate.theta):
+            return given
+        through, direct = rows @ self.reduced.directions.T, 0 if sensitivity is None else sensitivity.T
+        values = given + row_norms((through + direct) @ self.unit_root) ** 2
+        if may_be_infinite and self._spread[1].any() and self.variance >= 0:
+            size = np.abs(self.objective.units.shrink(self.estimate.w)).max() * row_norms(rows)
+            floor = (FINEST * size) ** 2 / (self.variance or 1)
+            values[self._is_undetermined(through + direct, np.abs(through) + np.abs(direct), given + floor)] = np.inf
+        return values
+
+    @cached_property
+    def leverages(self) -> Array:
+        design, _, sensitivity = self.problem.data
+        return self._variances(design, sensitivity)
+
+    @cached_property
+    def freedoms(self) -> Array:
+        if len(self.objective.measurements) == 1 and not len(self.estimate.theta):
+            return np.array([self.factor.trace()])
+        return self.objective.by_measurement(self.leverages)
+
+    @property
+    def resolution(self) -> Resolution:
+        design, y, _ = self.objective.data_rows(self.estimate)
+        return self.factor.resolution(self.v, y - design @ self.v)
+
+    @property
+    def roughness(self) -> float:
+        return self.objective.roughness(self.v, self.hyper.order)
+
+    @cached_property
+    def misfit(self) -> float:
+        return self.objective.misfit(self.v, self.estimate.theta)
+
+    @cached_property
+    def variance(self) -> float:
+        """Of the noise in one row of the data, as the objective weighs it."""
+        n = self.objective.n
+        if (left := n - self.freedoms.sum()) > NONE_LEFT:
+            return max(self.misfit - self.objective.prior_misfit(self.estimate.theta), 0.0) / left
+        # Only the fit's norm is left to tell the scale.
+        return self.hyper.xi * self.roughness / n if self.hyper.xi else math.nan
+
+    @property
+    def noise(self) -> Array:
+        objective = self.objective
+        if len(objective.measurements) == 1:
+            return np.array([math.sqrt(self.variance * objective.n) / objective.units.weight(0)])
+        return objective.noise(self.estimate, self.freedoms)
+
+    def std(self, table: Matrix) -> Array:
+        system = self.objective.system
+        scales = self.objective.units.field_scales
+        variances = self._variances(system.for_each_field(table), may_be_infinite=True)
+        scale = self.variance if self.variance >= 0 else math.inf
+        with np.errstate(invalid="ignore"):
+            std = np.nan_to_num(np.sqrt(variances * scale), nan=np.inf, posinf=np.inf)
+        return std.reshape(system.fields, -1).T * (1 if scales is None else scales)
+
+    def spread(self, rows: Matrix, slopes: Array) -> Array:
+        scales = self.objective.units.per_coefficient(rows.shape[1])
+        rows = scaled(csr(rows) if sp.issparse(rows) else rows, None, scales)
+        sizes = row_norms(rows)
+        sizes = np.where(is_extreme(sizes), sizes, 1)
+        variances = self._variances(scaled(rows, 1 / sizes), slopes.T / sizes, may_be_infinite=True)
+        with np.errstate(invalid="ignore"):
+            std = sizes * np.sqrt(variances * (self.variance if self.variance >= 0 else math.inf))
+        return np.nan_to_num(std, nan=np.inf, posinf=np.inf)
+
+    @property
+    def nu(self) -> float:  # type: ignore[override]
+        return self.hyper.nu
+
+    @property
+    def order(self) -> int:  # type: ignore[override]
+        return self.hyper.order
+
+    def hat_rows(self, rows: Array) -> Array:
+        return response.hat_rows(self, rows)
+
+    def scheme_shifts(self, axes: Collection[str]) -> dict[str, float]:
+        return response.scheme_shifts(self, axes)
+
+    def is_clearly_fine(self) -> bool:
+        return response.is_clearly_fine(self)
+
+    def chance_of_terms(self) -> float:
+        return response.chance_of_terms(self)

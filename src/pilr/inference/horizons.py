@@ -1,0 +1,86 @@
+"""Where a search begins: a few modes are fitted to the earliest readings, and the horizon then grows."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.inference.evidence import combined
+from pilr.inference.hessian import Hessian
+from pilr.inference.optimise import Search
+from pilr.inference.parameters import LINEAR, Parameters
+from pilr.inference.prior import Prior
+from pilr.inference.problem import Discretisation, Problem
+
+#: The shares of the readings that are fitted in turn.
+HORIZONS = (1 / 8, 1 / 4, 1 / 2, 1)
+#: Each takes up to so many steps, until one would gain under this share of the merit.
+STEPS = 8
+GAIN = 0.1
+#: The noise is first taken as this share of the readings' size, and then as their residual, but no less than that.
+FIRST_NOISE = 0.1
+LEAST_NOISE = 0.02
+#: Where the solution blows up, the horizon grows by half as much, up to so many times in all.
+SETBACKS = 8
+
+
+def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
+    """A move by a factor of e costs as much as one reading, which holds what the early readings do not show. Returns
+    the parameters, with the scales that their effects have shown."""
+    problem, origin = search.problem, search.trial.theta
+    for _ in range(STEPS):
+        at = search.linearised()
+        grams = combined(at.grams, problem.variances)
+        effects = problem.gathered(at.grams.sum(axis=1).diagonal(axis1=1, axis2=2)[:, : problem.slots.shape[1]])
+        is_shown = (stated.centre == 0) & (effects > 0)
+        shown = np.sqrt(problem.n / np.where(is_shown, effects, 1)) / LINEAR
+        stated = stated._replace(scale=np.where(is_shown, shown, stated.scale))
+        hold = stated.reach(origin) ** -2
+        centre = origin + stated.precision / (stated.precision + hold) * (stated.centre - origin)
+        search.parameters = stated._replace(centre=centre, precision=stated.precision + hold)
+        unknowns = search.unknowns(stated.scale == 0)
+        hessian = Hessian(grams, problem.slots, search.prior.precision, unknowns.precision, unknowns.is_held)
+        before = search.merit(search.trial)
+        descent = search.descend(grams, hessian, combined(at.gradients, problem.variances), 1, 0.0)
+        if descent.has_stalled or descent.first < GAIN * before:
+            break
+    trial = search.trial
+    seen = [np.ones(len(state.predicted)) if state.seen is None else 1.0 * state.seen for state in trial.states]
+    variances = problem.squares(problem.residuals(trial)) / np.maximum(problem.squares(seen), 1)
+    problem.variances = np.maximum(variances, LEAST_NOISE**2)
+    return stated
+
+
+def grown(
+    problem: Problem,
+    parameters: Parameters,
+    prior: Prior,
+    grid: Discretisation,
+    theta: Array,
+    shares: tuple[float, ...],
+    tick: Callable[[], object],
+) -> Search | None:
+    """From theta and the prior's mean, over these horizons; a linear problem needs none. None if it cannot reach the
+    last level."""
+    levels = np.sort(np.concatenate([sampler.last_levels for sampler in grid.samplers])) + 1
+    ahead = sorted({int(levels[math.ceil(share * len(levels)) - 1]) for share in shares[:-1]} | {grid.model.levels})
+    search = None
+    z = np.zeros((len(problem.runs), prior.size))
+    reached, setbacks = int(levels[0]) - 1, 0
+    while ahead:
+        trial = (search.problem if search else problem).solved(
+            grid, prior.modes, theta, z, ahead[0] % grid.model.levels
+        )
+        if trial is None:
+            if (setbacks := setbacks + 1) > SETBACKS or ahead[0] <= reached + 1:
+                return None
+            ahead.insert(0, (reached + ahead[0]) // 2)
+            continue
+        if search is None:
+            search = Search(problem, parameters, prior, trial, tick)
+            search.problem.variances = np.full(len(problem.counts), FIRST_NOISE**2)
+        search.trial, reached = trial, ahead.pop(0)
+        parameters = search.parameters = _fit_horizon(search, parameters) if shares else parameters
+        theta, z = search.trial.theta, search.trial.z
+    return search

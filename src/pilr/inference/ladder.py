@@ -1,0 +1,98 @@
+"""Which coarse grids can stand in for the stated one. They are judged by their tangents along a few directions."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.forward.grids import coarse_axes, coarsened
+from pilr.inference.hessian import Hessian
+from pilr.inference.optimise import Search
+from pilr.inference.problem import Discretisation, Run, Trial
+
+#: A grid serves for the Hessian if its tangents are right to this share, and for the gradient if to that one. The
+#: gradient's error is about so many standard errors.
+HESSIAN = 0.12
+GRADIENT = 0.035
+#: The tolerance of a level in such a tangent.
+PROBED = 1e-4
+#: The rung of the stated grid.
+TOP = 99
+
+
+class Ladder:
+    """From the coarsest grid up to the `stated` one. Each is made when it is first needed."""
+
+    def __init__(self, runs: Sequence[Run], stated: Discretisation) -> None:
+        self.stated = stated
+        self._grids: list[Discretisation] = []
+        self._coming = self._made(runs)
+
+    def _made(self, runs: Sequence[Run]) -> Iterator[Discretisation]:
+        for axes in coarse_axes(runs[0].system):
+            with contextlib.suppress(ValueError):  # the problem does not fit on these nodes
+                yield Discretisation(runs, functools.partial(coarsened, axes=axes))
+        yield self.stated
+
+    def above(self, grid: Discretisation | None) -> Discretisation:
+        """The next after one that is not the stated grid, or the first."""
+        index = 0 if grid is None else self._grids.index(grid) + 1
+        if index == len(self._grids):
+            self._grids.append(next(self._coming))
+        return self._grids[index]
+
+    def rung(self, grid: Discretisation) -> int:
+        """How many grids are below it; or for the stated one, more than any ladder has."""
+        return TOP if grid is self.stated else self._grids.index(grid)
+
+    def at_rung(self, rung: int) -> Discretisation:
+        grid = self.stated if rung == TOP else self.above(None)
+        while self.rung(grid) < rung and grid is not self.stated:
+            grid = self.above(grid)
+        return grid
+
+    def is_below(self, grid: Discretisation, other: Discretisation) -> bool:
+        return self.rung(grid) < self.rung(other)
+
+
+def _probes(hessian: Hessian) -> list[Array]:
+    """For each run, two draws from the posterior: one of the unknowns with z following them, and one of z alone."""
+    rng = np.random.default_rng(0)
+    by_theta = hessian.theta_root @ rng.choice([-1, 1], hessian.theta_root.shape[1])
+    probes = []
+    for k, (slots, factor) in enumerate(zip(hessian.slots, hessian.factors)):
+        draws = np.pad(factor.root() @ rng.choice([-1, 1], (len(factor.scale), 2)), ((len(slots), 0), (0, 0)))
+        probes.append(
+            np.column_stack([hessian.directions(k) @ by_theta[slots], draws[:, 0]]) if by_theta.any() else draws
+        )
+    return probes
+
+
+def serving(search: Search, hessian: Hessian, exact: Trial, ladder: Ladder) -> tuple[Discretisation, Trial]:
+    """The coarsest grid that serves for the Hessian, and the `exact` trial's point on that which serves for the gradient.
+    Neither is coarser than the search's own."""
+    problem = search.problem
+    probes = _probes(hessian)
+
+    def tangents(trial: Trial) -> Array:
+        return np.vstack(
+            [
+                problem.weighted(trial, k, state.tangent(search.prior.modes, probes[k], PROBED))
+                / np.sqrt(problem.by_row(k, problem.variances))[:, None]
+                for k, state in enumerate(trial.states)
+            ]
+        )
+
+    wanted = tangents(exact)
+    sizes = np.maximum(np.linalg.norm(wanted, axis=0), 1)
+    coarse, grid = None, search.coarse
+    while grid is not ladder.stated:
+        if search.prior.is_carried_by(grid.grid) and (trial := search.solved(grid, exact.theta, exact.z)):
+            error = np.max(np.linalg.norm(tangents(trial) - wanted, axis=0) / sizes)
+            coarse = coarse or (grid if error <= HESSIAN else None)
+            if coarse and error <= GRADIENT and not ladder.is_below(grid, search.trial.grid):
+                return coarse, trial
+        grid = ladder.above(grid)
+    return coarse or grid, exact

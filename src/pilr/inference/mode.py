@@ -1,0 +1,132 @@
+"""The mode under the likeliest prior. Tuning, more modes, the weights of the noise and steps take turns until it stands."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.bases import Grid
+from pilr.inference.evidence import Evidence, combined, tuned
+from pilr.inference.optimise import GRADIENT, Search
+from pilr.inference.parameters import Degeneracy
+from pilr.inference.problem import Problem, Trial
+from pilr.linalg.newton import Outcome, Status
+
+#: With one Hessian, a search takes up to this many steps.
+STEPS = 12
+#: The prior is tuned again after a step whose square is over this many standard errors'. A search that stalls under it
+#: has reached the accuracy of its gradients.
+SETTLED = 1.0
+#: A function needs more modes while the last quarter adds over this many degrees of freedom to a run, and over that
+#: share of all its own.
+LEAST_FREEDOM = 0.3
+FREEDOM_SHARE = 0.015
+#: A run has at most this many modes. Past it, tuning takes minutes.
+MOST_MODES = 2500
+#: This many times the kept modes are examined for one that the residuals show. Its score must pass the largest that
+#: chance gives by this much, in squares.
+EXAMINED = 16
+SURPRISE = 12.0
+
+
+class Rules(NamedTuple):
+    """What a search may change beside x. `follow` gives the readings the weights of a trial, from their freedoms."""
+
+    is_tuned: bool
+    is_known: Array  # for each column, whether its noise is
+    stated: Grid
+    follow: Callable[[Problem, Trial, Array], None] | None = None
+
+
+class Mode(NamedTuple):
+    """Where a search ended. It `is_cut` if it has fewer modes than it needs."""
+
+    outcome: Outcome
+    evidence: Evidence
+    deviance: float
+    degeneracy: Degeneracy
+    is_cut: bool
+
+
+def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
+    """How many more modes, for each function that needs some."""
+    wanted = {}
+    for k, one in enumerate(search.prior.spectra):
+        count, last = len(one.modes.entries), evidence.resolution[one.roughest()]
+        allowed = max(LEAST_FREEDOM * len(search.trial.z), FREEDOM_SHARE * evidence.resolution[one.modes.entries].sum())
+        if last.sum() > allowed and len(one.next_modes(1, [stated])):
+            wanted[k] = count * (1 + (last.mean() > len(search.trial.z) / 2))
+    return wanted
+
+
+def widen(search: Search, wanted: dict[int, int], stated: Grid) -> bool:
+    """Adds those that the coarse grid carries. False if that is under a fifth of what some function wants and could have."""
+    share = min((MOST_MODES - search.prior.size) / sum(wanted.values()), 1)
+    spectra = search.prior.spectra
+    added = {k: spectra[k].next_modes(int(share * count), [stated, search.coarse.grid]) for k, count in wanted.items()}
+    if any(5 * len(added[k]) < len(spectra[k].next_modes(count, [stated])) for k, count in wanted.items()):
+        return False
+    search.prior = search.prior.with_modes(added)
+    search.trial = search.trial.widened(search.prior.size)
+    return True
+
+
+def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode:
+    """In up to so many turns, until the square of the next step is under the tolerance, in standard errors."""
+    problem = search.problem
+    for turn in range(1, limit + 1):
+        at = search.linearised()
+        grams = combined(at.grams, problem.variances)
+        degeneracy = search.degeneracy(grams)
+        evidence = Evidence(at, search.unknowns(degeneracy.is_held), search.prior, problem.variances, grams)
+        evidence, deviance = tuned(evidence, rules.is_known, *[0] * (not rules.is_tuned))
+        search.prior, problem.variances = evidence.prior, evidence.variances
+        by_data = combined(at.gradients, problem.variances)
+        wanted = _wanted(search, evidence, rules.stated) if rules.is_tuned else {}
+        descent = search.descend(evidence.grams, evidence.hessian, by_data, 1 if wanted else STEPS, tolerance)
+        is_met = descent.left < (SETTLED if descent.has_stalled else tolerance)
+        is_settled = descent.first < (
+            tolerance if rules.follow and not descent.has_stalled else max(SETTLED, tolerance)
+        )
+        if wanted and turn < limit and widen(search, wanted, rules.stated):
+            continue
+        is_done = is_met and is_settled and search.jacobians is not None and (turn > 1 or not rules.follow)
+        if is_done or (descent.has_stalled and not is_met):
+            return Mode(
+                Outcome(Status.CONVERGED if is_done else Status.STALLED, turn),
+                evidence,
+                deviance,
+                degeneracy,
+                bool(wanted),
+            )
+        if wanted and search.coarse.grid is not rules.stated and search.prior.size < MOST_MODES:
+            break
+        if rules.follow:
+            rules.follow(problem, search.trial, evidence.freedoms)
+    return Mode(Outcome(Status.OUT_OF_STEPS, turn), evidence, deviance, degeneracy, bool(wanted))
+
+
+def missed_modes(search: Search, mode: Mode, trial: Trial) -> dict[int, Array]:
+    """For each function whose residuals show a mode that was left out, the modes up to that one. A smooth spectrum would
+    never ask for it. Its effect is taken as that of the last modes, which is cautious where rough ones decay."""
+    problem, prior = search.problem, search.prior
+    further = {
+        k: one.next_modes(EXAMINED * len(one.modes.entries), [trial.grid.grid])
+        for k, one in enumerate(prior.spectra)
+        if len(one.modes.entries)
+    }
+    wide = prior.with_modes(further)
+    p = problem.slots.shape[1]
+    scores = np.zeros(wide.size)
+    for k, (state, r) in enumerate(zip(trial.states, problem.residuals(trial)) if wide.size > prior.size else ()):
+        cotangents = problem.unweighted(trial, k, (r / problem.by_row(k, problem.variances))[:, None])
+        squares = state.adjoint(wide.modes, cotangents, GRADIENT)[p:, 0] ** 2
+        for one, widened in zip(prior.spectra, wide.spectra):
+            new = widened.modes.entries[len(one.modes.entries) :]
+            if len(new) and (effect := mode.evidence.grams[k].diagonal()[p + one.roughest()].mean()):
+                scores[new] = np.maximum(scores[new], squares[new] / effect)
+    bar = 2 * math.log(wide.size * len(trial.z)) + SURPRISE
+    own = {k: scores[wide.modes[k].entries[len(prior.modes[k].entries) :]] for k in further}
+    return {k: further[k][: one.argmax() + 2] for k, one in own.items() if one.max(initial=0) > bar}

@@ -1,0 +1,256 @@
+"""The joint mode of theta and z under a given prior and noise, by Levenberg-Marquardt.
+
+The gradient is exact on the grid of the trials, and the Hessian may come from a coarser one. While steps succeed
+undamped, their secants correct it (L-BFGS).
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pilr import report
+from pilr._types import Array
+from pilr.inference.evidence import Linearisation, Unknowns
+from pilr.inference.hessian import Hessian
+from pilr.inference.parameters import NO_EFFECT, Degeneracy, Parameters, degeneracy
+from pilr.inference.prior import Prior
+from pilr.inference.problem import Discretisation, Problem, Trial
+
+#: The tolerance of a level in a sweep for a gradient. For a Jacobian it is the noise, as a share of the readings' size,
+#: but no more than that, and all the levels share it.
+GRADIENT = 1e-4
+ROUGHEST = 0.01
+#: A Jacobian serves until the free values or an unknown have moved by this share of their size.
+STALE = 0.02
+#: No step moves an unknown by over this many factors of e, or the free values by that many times their size.
+LONGEST = (1.5, 3.0)
+#: After a step that fails, the damping grows by this factor, up to so many times. After one that gains that share of
+#: its prediction, it falls by the same, and it ends once it is that small a part of the curvature.
+DAMPING = 5.0
+TRIES = 12
+GOOD_GAIN = 0.4
+NEGLIGIBLE = 0.03
+#: The Jacobian's errors must be this many times smaller, in squares, than the weakest effect of the unknowns.
+DISTINCT = 100.0
+#: A problem is chaotic if a change of the free values grows by this factor.
+CHAOTIC = 1e5
+
+
+class Chaotic(Exception):
+    """Small changes grow so much that no initial values can carry a fit to the last readings."""
+
+
+class Jacobians(NamedTuple):
+    """Those of each run's readings in its x, at a trial."""
+
+    trial: Trial
+    matrices: list[Array]
+
+
+class Descent(NamedTuple):
+    """The squares of the first step and of the one that is left, in standard errors."""
+
+    first: float
+    left: float
+    has_stalled: bool = False
+
+
+class Search:
+    """It moves a `trial`, with Jacobians from the `coarse` grid. A copy goes its own way."""
+
+    def __init__(
+        self, problem: Problem, parameters: Parameters, prior: Prior, trial: Trial, tick: Callable[[], object]
+    ) -> None:
+        self.problem = copy.copy(problem)
+        self.parameters = parameters
+        self.prior = prior
+        self.trial = trial
+        self.coarse = trial.grid
+        self.tick = tick
+        self.damping = 0.0
+        self.roughest = ROUGHEST
+        self.jacobians: Jacobians | None = None
+        self._grams: tuple[object, object, Array] | None = None
+
+    def copy(self) -> "Search":
+        other = copy.copy(self)
+        other.problem = copy.copy(self.problem)
+        return other
+
+    def solved(self, grid: Discretisation, theta: Array, z: Array, is_exact: bool = False) -> Trial | None:
+        return self.problem.solved(grid, self.prior.modes, theta, z, self.trial.horizon, is_exact)
+
+    @property
+    def tolerance(self) -> float:
+        """That of the Jacobian."""
+        return min(self.problem.noise, self.roughest) / math.sqrt(self.coarse.model.levels)
+
+    def _is_stale(self) -> bool:
+        if self.jacobians is None:
+            return True
+        now, then = self.trial, self.jacobians.trial
+        if (then.grid, then.z.shape, then.horizon) != (self.coarse, now.z.shape, now.horizon):
+            return True
+        if not len(now.theta) and now.grid.model.system.is_linear and all(one.is_linear for one in now.grid.samplers):
+            return False
+        moves = np.abs(now.theta - then.theta) / self.parameters.reach(now.theta)
+        return max(moves.max(initial=0), np.linalg.norm(now.z - then.z, axis=1).max()) > STALE
+
+    def _differentiate(self) -> Jacobians:
+        """Where the coarse grid cannot follow, the trial's own takes its place."""
+        trial = self.trial
+        if self.coarse is not trial.grid:
+            trial = self.solved(self.coarse, trial.theta, trial.z) or trial
+        self.coarse = trial.grid
+        self.jacobians = None  # they are large
+        columns = np.eye(self.problem.slots.shape[1] + self.prior.size)
+        self.tick()
+        return Jacobians(trial, [state.tangent(self.prior.modes, columns, self.tolerance) for state in trial.states])
+
+    def differentiated(self) -> Jacobians:
+        """The last ones, if they still serve."""
+        if self.jacobians is None or self._is_stale():
+            self.jacobians = self._differentiate()
+        return self.jacobians
+
+    def _grams_of(self, jacobians: Jacobians) -> Array:
+        problem = self.problem
+        is_fixed = all(one.noise.is_linear for one in problem.runs[0].measurements)
+        if not (is_fixed and self._grams and self._grams[0] is jacobians.matrices and self._grams[1] is problem.runs):
+            weighted = (problem.weighted(self.trial, k, J) for k, J in enumerate(jacobians.matrices))
+            grams = np.array([[J[rows].T @ J[rows] for rows in run.parts] for run, J in zip(problem.runs, weighted)])
+            if (
+                not grams.diagonal(axis1=2, axis2=3)[..., problem.slots.shape[1] :].max(initial=0)
+                < CHAOTIC**2 * problem.n
+            ):
+                raise Chaotic
+            self._grams = (jacobians.matrices, problem.runs, grams)
+        return self._grams[2]
+
+    def pulled_back(self, k: int, cotangents: Array, tolerance: float = GRADIENT) -> Array:
+        """J' times columns like run k's residuals, on the trial's grid."""
+        cotangents = self.problem.unweighted(self.trial, k, cotangents)
+        at = self.jacobians
+        if (
+            at
+            and at.trial.states is self.trial.states
+            and at.trial.z.shape == self.trial.z.shape
+            and at.trial.grid.is_direct
+        ):
+            return at.matrices[k].T @ cotangents
+        return self.trial.states[k].adjoint(self.prior.modes, cotangents, tolerance)
+
+    def linearised(self) -> Linearisation:
+        problem = self.problem
+        grams = self._grams_of(self.differentiated())
+        residuals = problem.residuals(self.trial)
+        read = np.flatnonzero(problem.counts)
+        gradients = np.zeros(grams.shape[:3])
+        for k, r in enumerate(residuals):
+            is_own = problem.by_row(k, np.arange(len(problem.counts)))[:, None] == read
+            gradients[k, read] = self.pulled_back(k, r[:, None] * is_own).T
+        return Linearisation(self.trial.z, grams, gradients, problem.squares(residuals), problem.counts)
+
+    def degeneracy(self, grams: Array) -> Degeneracy:
+        """If the Jacobian is too rough to tell, the next one is less so."""
+        problem, parameters, trial = self.problem, self.parameters, self.trial
+        least = NO_EFFECT * (problem.counts @ (1 / problem.variances)) / parameters.reach(trial.theta) ** 2
+        precision = parameters.precision + parameters.is_fixed * least / NO_EFFECT
+        found = degeneracy(grams, problem.slots, list(map(self.prior.absorbed, trial.z)), precision, least)
+        if not (self.coarse.is_direct or trial.horizon) and found.weakest < DISTINCT * self.tolerance**2:
+            self.roughest = min(problem.noise, self.roughest) / DISTINCT
+            self.jacobians = None
+        return found
+
+    def unknowns(self, is_held: Array | bool = False) -> Unknowns:
+        """A move by a factor of e costs as much as one reading, where the readings say nothing."""
+        parameters, theta = self.parameters, self.trial.theta
+        precision = parameters.precision + NEGLIGIBLE * parameters.reach(theta) ** -2
+        gradient = parameters.precision * (theta - parameters.centre)
+        return Unknowns(self.problem.slots, precision, gradient, is_held | parameters.is_fixed)
+
+    def merit(self, trial: Trial | None) -> float:
+        """Minus twice the log posterior, up to a constant."""
+        if trial is None:
+            return math.inf
+        problem, parameters = self.problem, self.parameters
+        misfit = problem.squares(problem.residuals(trial)) @ (1 / problem.variances)
+        priors = (
+            np.sum(self.prior.precision * trial.z**2) + parameters.precision @ (trial.theta - parameters.centre) ** 2
+        )
+        return float(misfit + priors)
+
+    def data_gradients(self) -> Array:
+        """Half that of the misfit, in each run's x."""
+        problem = self.problem
+        weighted = (r / problem.by_row(k, problem.variances) for k, r in enumerate(problem.residuals(self.trial)))
+        return np.array([self.pulled_back(k, r[:, None])[:, 0] for k, r in enumerate(weighted)])
+
+    def gradients(self, by_data: Array, precision: Array) -> tuple[Array, Array]:
+        """Half those of the merit in theta and in z, under a prior of this precision."""
+        by_theta, by_z = np.split(by_data, [self.problem.slots.shape[1]], axis=1)
+        return self.problem.gathered(by_theta) + self.unknowns().gradient, by_z + precision * self.trial.z
+
+    def _split(self, x: Array) -> tuple[Array, Array]:
+        return x[: len(self.trial.theta)], x[len(self.trial.theta) :].reshape(self.trial.z.shape)
+
+    def _step(self, hessian: Hessian, gradient: Array, secants: list[tuple[Array, Array]]) -> Array:
+        room = self.parameters.bounds - self.trial.theta
+        plain = np.append(*hessian.step(*self._split(gradient), room))
+        if not secants or (self._split(plain)[0] == room).any():
+            return plain
+        shares = []
+        for move, change in secants[::-1]:
+            shares.append(move @ gradient / (move @ change))
+            gradient = gradient - shares[-1] * change
+        step = np.append(*hessian.step(*self._split(gradient)))
+        for (move, change), share in zip(secants, shares[::-1]):
+            step -= move * (share + change @ step / (move @ change))
+        return step
+
+    def _advance(self, grams: Array, is_held: Array, gradient: Array, step: Array) -> Array | None:
+        """Takes the step, or a damped one, and returns the move; None if none gains."""
+        trial, unknowns = self.trial, self.unknowns()
+        reach = self.parameters.reach(trial.theta)
+        merit = self.merit(trial)
+        for _ in range(TRIES):
+            if self.damping:
+                precisions = self.prior.precision + self.damping, unknowns.precision + self.damping / reach**2
+                step = self._step(Hessian(grams, unknowns.slots, *precisions, is_held), gradient, [])
+            by_theta, by_z = self._split(step)
+            factors, size = np.abs(by_theta / reach), np.linalg.norm(by_z, axis=1)
+            curvature = -(gradient @ step) / (factors @ factors + size @ size)
+            excess = max(factors.max(initial=0) / LONGEST[0], size.max() / LONGEST[1], 1)
+            found = self.solved(
+                trial.grid, self.parameters.moved(trial.theta, by_theta / excess), trial.z + by_z / excess
+            )
+            if found is not None and (gain := merit - self.merit(found)) > 0:
+                self.damping /= DAMPING if gain > GOOD_GAIN * -(gradient @ step) / excess else 1
+                self.damping *= self.damping > NEGLIGIBLE * curvature
+                self.trial = found
+                report.current().steps += 1
+                return np.append(found.theta - trial.theta, found.z - trial.z)
+            self.damping = max(DAMPING * self.damping, curvature * excess)
+        self.damping = 0.0
+        return None
+
+    def descend(self, grams: Array, hessian: Hessian, by_data: Array, steps: int, tolerance: float) -> Descent:
+        """Up to so many steps with this Hessian, while the square of the next one is over the tolerance."""
+        gradient = np.append(*self.gradients(by_data, self.prior.precision))
+        secants: list[tuple[Array, Array]] = []
+        gains = []
+        for done in range(1, steps + 1):
+            step = self._step(hessian, gradient, secants)
+            gains.append(float(-gradient @ step))
+            if gains[-1] < tolerance:
+                break
+            if (move := self._advance(grams, hessian.is_held, gradient, step)) is None:
+                return Descent(gains[0], gains[-1], has_stalled=True)
+            if done == steps or (self._is_stale() and self.coarse is self.trial.grid):
+                break
+            before, gradient = gradient, np.append(*self.gradients(self.data_gradients(), self.prior.precision))
+            secants += [(move, gradient - before)] * bool(move @ (gradient - before) > 0)
+        return Descent(gains[0], gains[-1])

@@ -1,0 +1,96 @@
+"""From the user's readings to a Problem. The runs share each column's noise."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.discrete.observed import term_of
+from pilr.discrete.system import System
+from pilr.inference.measurements import (
+    LEAST_READINGS,
+    Column,
+    Measurement,
+    Readings,
+    Summary,
+    measurements_of,
+    rows_by_run,
+)
+from pilr.inference.noise import Adaptive
+from pilr.inference.objective import Objective
+from pilr.inference.problem import Problem, Run, Trial
+from pilr.inference.units import field_sizes, relative_units
+
+
+def slots_of(is_shared: Array, runs: int) -> Array:
+    """Where each run's unknowns are in theta: the shared ones first, and then each run's own."""
+    shared, own = np.count_nonzero(is_shared), np.count_nonzero(~is_shared)
+    return np.where(
+        is_shared, is_shared.cumsum() - 1, shared + (~is_shared).cumsum() - 1 + own * np.arange(runs)[:, None]
+    )
+
+
+class Pooled:
+    """`run` numbers the run of each reading, and each run has one of the `systems`."""
+
+    def __init__(
+        self, systems: Sequence[System], columns: Sequence[Column], readings: Readings, run: Array, is_shared: Array
+    ) -> None:
+        self.whole = measurements_of(
+            systems[0], columns, readings, run if len(systems) > 1 else None, [True] * len(columns)
+        )
+        self.is_adaptive = any(isinstance(one.noise, Adaptive) for one in self.whole)
+        by_run = rows_by_run(run)
+        is_read = [readings.is_read(c) for c in range(len(columns))]
+        places = [np.cumsum(seen) - 1 for seen in is_read]
+        #: For each run and column, where its readings stand among all those of the column.
+        self.rows = [[place[own][seen[own]] for place, seen in zip(places, is_read)] for own in by_run]
+        self.runs = [
+            Run(
+                system,
+                self.whole if len(systems) == 1 else [self._part(system, *pair) for pair in zip(self.whole, rows)],
+                slots,
+            )
+            for system, rows, slots in zip(systems, self.rows, slots_of(is_shared, len(systems)))
+        ]
+
+    def _part(self, system: System, whole: Measurement, rows: Array) -> Measurement:
+        if whole.witness is None:
+            return whole
+        points = {axis: x[rows] for axis, x in whole.witness[0].items()}
+        summary = Summary(len(rows), *whole.summary[1:3], whole.summary.share * len(rows) / whole.summary.n)
+        quantity = whole.quantity or system.names[whole.field or 0]
+        term = term_of(system, quantity if len(rows) else system.names[0], points)
+        part = whole._replace(
+            term=term, values=whole.values[rows], noise=whole.noise.part(rows, 1.0), summary=summary, witness=None
+        )
+        return part._replace(witness=(points, part)) if len(rows) else part
+
+    def problem(self, coarse: System) -> Problem:
+        """The sizes of the fields are found on a `coarse` grid."""
+        whole = self.whole
+        there = [one.on(coarse) if one.quantity else one for one in whole]
+        units = relative_units(coarse, there)
+        sizes = field_sizes(units, Objective(coarse, there, units).size, coarse.fields)
+        assert units.offset is not None
+        spreads = [
+            sizes[one.field] if one.field is not None and one.summary.n < LEAST_READINGS else one.summary.size
+            for one in whole
+        ]
+        scales = np.sqrt([one.summary.n / one.summary.share if one.summary.n else 1 for one in whole]) / spreads
+        variances = np.array([one.known * scale**2 or 1.0 for one, scale in zip(whole, scales)])
+        return Problem(self.runs, units.offset[:: coarse.basis.size].copy(), sizes, scales, variances)
+
+    def follow(self, problem: Problem, trial: Trial, freedoms: Array) -> None:
+        """Gives the problem's readings the working weights of this trial."""
+        runs = [list(run.measurements) for run in problem.runs]
+        for c, whole in enumerate(self.whole):
+            if isinstance(whole.noise, Adaptive):
+                predicted = np.empty(len(whole.values))
+                for run, own, rows in zip(problem.runs, trial.predicted, self.rows):
+                    predicted[rows[c]] = own[run.parts[c]]
+                noise = whole.noise.following(predicted, whole.values, freedoms[c])
+                for measurements, rows in zip(runs, self.rows):
+                    if len(rows[c]):
+                        measurements[c] = measurements[c].with_noise(noise.part(rows[c], 1.0))
+        problem.runs = [run._replace(measurements=own) for run, own in zip(problem.runs, runs)]

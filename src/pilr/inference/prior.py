@@ -1,0 +1,250 @@
+"""The Gaussian prior on the amplitudes z of the free functions' modes. It is diagonal, with a Matérn spectrum for each.
+
+A spectrum's hyperparameters are the logarithms of its variance, its order and its length along each axis, in units of
+the function's size and of the axis's length.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+from pilr import _checks
+from pilr._cached import cached_property
+from pilr._types import Array
+from pilr.bases import Grid
+from pilr.equation import Matern
+from pilr.forward.free_values import FreeFunction
+from pilr.forward.model import ForwardModel
+from pilr.forward.modes import Modes, Waves
+
+#: Tuning starts from the variance 1, this order and this length. A normal hyperprior keeps it in range, with these
+#: standard deviations for the logarithms of the variance, the order and a length.
+ORDER = 3.0
+LENGTH = 0.15
+WIDTHS = (4.0, 1.0, 1.5)
+#: The lengths along the space axes correlate by this much.
+ISOTROPY = 0.9
+#: The constant of a function is not tuned, and has this variance.
+CONSTANT = 100.0
+#: A derivative has this many times the size of its field over the length of its axis.
+STEEPNESS = 4.0
+#: The interval of the cosines is longer by this share on each side, or by that many stated lengths, up to twice itself.
+MARGIN = 0.25
+MARGIN_LENGTHS = 2.0
+#: No mode's variance is under e to this power, which is far below rounding.
+LEAST_LOG_VARIANCE = -80.0
+#: The unknowns are read under a prior with this many times the tuned variance (see `fit`).
+UNDERSMOOTHING = 20.0
+
+
+class Spectrum(NamedTuple):
+    """That of a free function with these `axes`. Hyperparameters that are not tuned were stated."""
+
+    name: str
+    axes: tuple[str, ...]
+    modes: Modes
+    hyper: Array
+    is_tuned: Array
+    is_in_space: Array  # for each axis
+    has_constant: bool
+
+    def squares(self, indices: Array, hyper: Array) -> Array:
+        """(length k)^2 / (2 order), for each mode and axis."""
+        numbers = np.column_stack([waves.numbers(index) for waves, index in zip(self.modes.waves, indices.T)])
+        return numbers**2 * np.exp(2 * hyper[2:] - hyper[1]) / 2
+
+    def log_variances(self, hyper: Array) -> tuple[Array, Array]:
+        """Those of the modes, and their slopes in the hyperparameters."""
+        order, half = math.exp(hyper[1]), len(self.axes) / 2
+        squares = self.squares(self.modes.indices, hyper)
+        total = squares.sum(axis=1)
+        band = sum(math.log(2 * math.pi / waves.period) for waves in self.modes.waves)
+        scale = math.lgamma(order + half) - math.lgamma(order) - half * math.log(2 * math.pi * order) + band
+        logs = hyper[0] + hyper[2:].sum() + scale - (order + half) * np.log1p(total)
+        by_scale = order * (scipy.special.digamma(order + half) - scipy.special.digamma(order)) - half
+        by_order = by_scale - order * np.log1p(total) + (order + half) * total / (1 + total)
+        slopes = np.column_stack(
+            [np.ones(len(total)), by_order, 1 - 2 * (order + half) * squares / (1 + total[:, None])]
+        )
+        is_fixed = (total == 0) | (logs < LEAST_LOG_VARIANCE)
+        logs = np.where(total == 0, math.log(CONSTANT), logs.clip(LEAST_LOG_VARIANCE))
+        return logs, slopes * ~is_fixed[:, None] * self.is_tuned
+
+    @property
+    def centre(self) -> Array:
+        return np.where(self.is_tuned, np.log([1, ORDER, *[LENGTH] * len(self.axes)]), self.hyper)
+
+    @property
+    def hyper_precision(self) -> Array:
+        is_tied = self.is_in_space & self.is_tuned[2:]
+        lengths = np.maximum(ISOTROPY * np.outer(is_tied, is_tied), np.eye(len(self.axes))) * WIDTHS[2] ** 2
+        return np.linalg.inv(scipy.linalg.block_diag(WIDTHS[0] ** 2, WIDTHS[1] ** 2, lengths))
+
+    def counts_on(self, grid: Grid) -> list[int]:
+        """How many waves it carries along each axis."""
+        return [waves.count_on(grid.axis[axis]) for waves, axis in zip(self.modes.waves, self.axes)]
+
+    def next_modes(self, count: int, grids: Sequence[Grid]) -> Array:
+        """Up to so many of those that all the grids carry, from the likeliest on. The waves of a ring come in pairs."""
+        if not count:
+            return self.modes.indices[:0]
+        kept = self.modes.indices
+        shape = np.min([self.counts_on(grid) for grid in grids], axis=0).clip(max=len(kept) + count + 2)
+        is_new = np.ones(shape, bool)
+        is_new[tuple(kept[(kept < shape).all(axis=1)].T)] = False
+        is_new.flat[0] &= self.has_constant
+        indices = np.argwhere(is_new)
+        if len(indices) <= count:
+            return indices[self.squares(indices, self.hyper).sum(axis=1).argsort(kind="stable")]
+        squares = self.squares(indices, self.hyper).sum(axis=1)
+        chosen = np.flatnonzero(squares <= np.partition(squares, count - 1)[count - 1])
+        return indices[chosen[squares[chosen].argsort(kind="stable")]]
+
+    def roughest(self) -> Array:
+        """The entries of z for the last quarter of the modes."""
+        order = self.squares(self.modes.indices, self.hyper).sum(axis=1).argsort(kind="stable")
+        return self.modes.entries[order[len(order) * 3 // 4 :]]
+
+    def as_matern(self) -> Matern:
+        variance, order, *lengths = np.exp(self.hyper).tolist()
+        by_axis = {axis: length * waves.length for axis, length, waves in zip(self.axes, lengths, self.modes.waves)}
+        return Matern(self.modes.size * math.sqrt(variance), by_axis, order)
+
+
+def _stated(prior: Matern | Mapping[str, Matern] | None, function: FreeFunction, field: str) -> Matern:
+    """The std of a field says nothing of its derivatives, which have other units."""
+    if isinstance(prior, Mapping) and function.name in prior:
+        return prior[function.name]
+    own = (prior.get(field) if isinstance(prior, Mapping) else prior) or Matern()
+    return Matern(None, own.length, own.order) if any(function.orders) else own  # type: ignore[arg-type]
+
+
+def _spectrum(function: FreeFunction, model: ForwardModel, stated: Matern, mean: float, size: float) -> Spectrum:
+    grid = model.grid
+    spans = [axis.stop - axis.start for axis in grid.axis.values()]
+    size *= math.prod((STEEPNESS / span) ** order for span, order in zip(spans, function.orders))
+    if isinstance(stated.length, dict):
+        for name in stated.length:
+            _checks.choice(name, "an axis of the prior's length", grid.axes)
+    waves, lengths = [], []
+    for k in function.axes:
+        name, length = grid.axes[k], stated.length
+        length = length.get(name) if isinstance(length, dict) else None if k == model.time else length
+        lengths.append(length and length / spans[k])
+        margin = min(max(MARGIN, MARGIN_LENGTHS * (lengths[-1] or 0)), 2)
+        waves.append(Waves(grid.axis[name].start, spans[k], None if grid.wraps(name) else margin))
+    given = [stated.std and (stated.std / size) ** 2, stated.order, *lengths]
+    hyper = np.log([value or start for value, start in zip(given, [1, ORDER, *[LENGTH] * len(lengths)])])
+    is_level = not (any(function.orders) or function.is_increment)
+    modes = Modes(tuple(waves), mean * is_level, size, np.empty((0, len(waves)), int), np.empty(0, int))
+    axes = tuple(grid.axes[k] for k in function.axes)
+    is_tuned = np.array([value is None for value in given])
+    return Spectrum(
+        function.name, axes, modes, hyper, is_tuned, np.array(function.axes) != model.time, not function.is_increment
+    )
+
+
+class Prior:
+    """It never changes. Modes are added at the end of z."""
+
+    def __init__(self, spectra: Sequence[Spectrum]) -> None:
+        self.spectra = list(spectra)
+        self.modes = [one.modes for one in spectra]
+        self.size = sum(len(one.entries) for one in self.modes)
+        self.hyper = np.concatenate([one.hyper for one in spectra])
+
+    @classmethod
+    def of(
+        cls, model: ForwardModel, stated: Matern | Mapping[str, Matern] | None, means: Array, sizes: Array
+    ) -> "Prior":
+        """With no modes yet, for fields of these means and sizes."""
+        names, functions = model.system.names, model.free.functions
+        for name in stated if isinstance(stated, Mapping) else ():
+            _checks.choice(name, "a key of prior", dict.fromkeys([*names, *(one.name for one in functions)]))
+        return cls(
+            [
+                _spectrum(one, model, _stated(stated, one, names[one.field]), means[one.field], sizes[one.field])
+                for one in functions
+            ]
+        )
+
+    def with_hyper(self, hyper: Array) -> "Prior":
+        parts = np.split(hyper, np.cumsum([len(one.hyper) for one in self.spectra]))
+        return Prior([one._replace(hyper=own) for one, own in zip(self.spectra, parts)])
+
+    def with_modes(self, added: Mapping[int, Array]) -> "Prior":
+        """With these indices for some of the spectra."""
+        spectra, size = list(self.spectra), self.size
+        for k, indices in added.items():
+            modes = self.modes[k]
+            entries = np.append(modes.entries, size + np.arange(len(indices)))
+            spectra[k] = spectra[k]._replace(
+                modes=modes._replace(indices=np.vstack([modes.indices, indices]), entries=entries)
+            )
+            size += len(indices)
+        return Prior(spectra)
+
+    def reaching(self, added: Mapping[int, Array], most: int) -> "Prior":
+        """With those modes, up to the most in all, and with spectra that are still flat at the last of them."""
+        room = max((most - self.size) // len(added), 1)
+        spectra = self.with_modes({k: indices[:room] for k, indices in added.items()}).spectra
+        for k, indices in added.items():
+            one = spectra[k]
+            shorter = np.append(
+                [0, 0], [math.log(one.squares(indices[:room], one.centre).sum(axis=1).max()) / 2] * len(one.axes)
+            )
+            spectra[k] = one._replace(hyper=one.centre - shorter * one.is_tuned)
+        return Prior(spectra)
+
+    @cached_property
+    def _log_variances(self) -> tuple[Array, Array]:
+        logs, slopes = np.empty(self.size), np.zeros((self.size, len(self.hyper)))
+        first = 0
+        for one in self.spectra:
+            logs[one.modes.entries], slopes[one.modes.entries, first : first + len(one.hyper)] = one.log_variances(
+                one.hyper
+            )
+            first += len(one.hyper)
+        return logs, slopes
+
+    @cached_property
+    def precision(self) -> Array:
+        return np.exp(-self._log_variances[0])
+
+    @property
+    def slopes(self) -> Array:
+        """Those of the modes' log variances in the hyperparameters."""
+        return self._log_variances[1]
+
+    def scaled(self, factor: float) -> "Prior":
+        """With this many times the variance, but in a spectrum that was stated in full."""
+        shifts = [math.log(factor) * one.is_tuned.any() * (np.arange(len(one.hyper)) == 0) for one in self.spectra]
+        return self.with_hyper(self.hyper + np.concatenate(shifts))
+
+    @cached_property
+    def weakened(self) -> "Prior":
+        return self.scaled(UNDERSMOOTHING)
+
+    def by_name(self) -> dict[str, Matern]:
+        return {one.name: one.as_matern() for one in self.spectra if len(one.modes.entries)}
+
+    def hyperprior(self) -> tuple[Array, Array]:
+        """Its mean and its precision."""
+        precision = scipy.linalg.block_diag(*(one.hyper_precision for one in self.spectra))
+        return np.concatenate([one.centre for one in self.spectra]), precision
+
+    def is_carried_by(self, grid: Grid) -> bool:
+        return all((one.modes.indices < one.counts_on(grid)).all() for one in self.spectra)
+
+    def absorbed(self, z: Array) -> Array:
+        """Columns: the changes to z that tuning makes free, which are the constant and the scale of each function."""
+        columns = np.zeros((self.size, 2 * len(self.spectra)))
+        for k, one in enumerate(self.spectra):
+            is_constant = ~one.modes.indices.any(axis=1)
+            columns[one.modes.entries, 2 * k] = is_constant
+            columns[one.modes.entries, 2 * k + 1] = z[one.modes.entries] * ~is_constant * one.is_tuned[0]
+        return columns[:, columns.any(axis=0)]

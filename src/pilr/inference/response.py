@@ -1,0 +1,111 @@
+"""How a fit in the free values would move if its grid, its equation or its readings were a little different."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.discrete.accuracy import term_changes
+from pilr.discrete.system import System
+from pilr.forward.grids import doubled, halved
+from pilr.inference.fit import Fit, debiased, hessians, response
+from pilr.inference.hessian import Cholesky
+from pilr.inference.mode import Mode, Rules, converge
+from pilr.inference.optimise import GRADIENT, Search
+from pilr.inference.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, chance_of_gain
+from pilr.inference.problem import Discretisation
+from pilr.linalg.matrices import reciprocal, row_norms
+
+#: A fit at a given prior takes up to so many turns, until the square of its step is this small in standard errors.
+LIMITS = (30, 1e-4)
+#: A response is refined this many times where the Hessian is a coarser grid's.
+REFINEMENTS = 2
+#: Another term is new to the fit if over this share of its effect is, in squares.
+NEW = 1e-6
+
+
+def refitted(search: Search) -> Mode:
+    """The mode under the search's prior and noise, on the grid of its trial."""
+    return converge(search, Rules(False, np.ones(len(search.problem.counts), bool), search.trial.grid.grid), *LIMITS)
+
+
+def resumed(search: Search) -> Fit:
+    """The whole fit from there."""
+    mode = refitted(search)
+    tuned, weak = hessians(search, mode)
+    exact = search.solved(search.trial.grid, *debiased(search, tuned, weak)) or search.trial
+    return Fit(search, mode, tuned, weak, exact, mode.outcome)
+
+
+def _shifts(fit: Fit, restated: Callable[[System], System], refinements: int) -> tuple[Array, float] | None:
+    """Those of each unknown and of the fitted values on another grid, in standard errors. None if it has no solution."""
+    search = fit.search
+    with contextlib.suppress(ValueError, MemoryError):
+        if other := search.solved(Discretisation(search.problem.runs, restated), *fit.exact[:2]):
+            changes = [there - here for there, here in zip(other.predicted, fit.exact.predicted)]
+            shifts, moved = response(
+                search, fit.tuned, fit.weak, changes, refinements * (search.coarse is not search.trial.grid)
+            )
+            is_felt = np.abs(shifts) * row_norms(fit.weak.theta_root) > PRECISE * np.abs(fit.exact.theta)
+            return shifts * is_felt, moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))
+    return None
+
+
+def halving(fit: Fit, axes: Collection[str]) -> tuple[Array, float] | None:
+    """The shifts under steps half as long along these axes."""
+    return _shifts(fit, functools.partial(halved, along=axes), REFINEMENTS)
+
+
+def is_clearly_fine(fit: Fit) -> bool:
+    """Steps twice as long move a fit at least 2^accuracy times as far as steps half as long do."""
+    shifts = _shifts(fit, doubled, 0)
+    gain = 2 ** min(2, *(axis.accuracy for axis in fit.exact.grid.grid.axis.values()))
+    return bool(
+        shifts
+        and np.abs(shifts[0]).max(initial=0) < gain * UNKNOWN_SHIFT * 3 / 4
+        and shifts[1] < gain * VALUE_SHIFT * 3 / 4
+    )
+
+
+def _whitened(search: Search, k: int, changes: Array) -> Array:
+    problem = search.problem
+    return problem.weighted(search.trial, k, changes) / np.sqrt(problem.by_row(k, problem.variances))[:, None]
+
+
+def hat_root(fit: Fit, k: int) -> Array:
+    """K with K K' the hat matrix of run k."""
+    search, hessian = fit.search, fit.mode.evidence.hessian
+    J = _whitened(search, k, search.differentiated().matrices[k])
+    by_z = J[:, hessian.slots.shape[1] :] @ hessian.factors[k].root()
+    return np.hstack([J @ hessian.directions(k) @ hessian.theta_root[hessian.slots[k]], by_z])
+
+
+def chance_of_terms(fit: Fit, k: int) -> float:
+    """For run k, with a constant source in each equation and a factor on each derivative."""
+    search, problem = fit.search, fit.search.problem
+    at = search.differentiated()
+    state = at.trial.states[k]
+    model, solution = state.sampler.model, state.solution
+    system = model.system.at(solution.theta)
+    blocks = [term_changes(term, solution.w).T for term in system.terms[: system.equations]]
+    ends = np.cumsum([block.shape[1] for block in blocks])
+    sides = model.sources(
+        [np.pad(block, ((0, 0), (end - block.shape[1], ends[-1] - end))) for block, end in zip(blocks, ends)]
+    )
+    changes = model.tangent(solution, state.slopes[0], np.zeros((len(solution.theta), ends[-1])), sides, GRADIENT)
+    added, J = _whitened(search, k, changes), _whitened(search, k, at.matrices[k])
+    added *= reciprocal(row_norms(added.T))
+    r = problem.residuals(search.trial)[k] / np.sqrt(problem.by_row(k, problem.variances))
+    precision = np.append(fit.mode.evidence.unknowns.precision[problem.slots[k]], search.prior.precision)
+    followed = Cholesky(J.T @ J, precision).solve(J.T @ added)
+    values, vectors = np.linalg.eigh(added.T @ (added - J @ followed))
+    is_new = values > max(NEW, (3 * search.tolerance) ** 2 * (not at.trial.grid.is_direct))
+    # At the mode, the residuals and the prior balance along every move of x.
+    priors = precision * np.append(0 * solution.theta, search.trial.z[k])
+    scores = ((added - J @ followed).T @ r - followed.T @ priors) @ vectors[:, is_new]
+    before = float(r @ r)
+    left = len(r) * (1 - fit.mode.evidence.freedoms.sum() / problem.n) - is_new.sum()
+    return chance_of_gain(before, before - float(scores**2 @ (1 / values[is_new])), int(is_new.sum()), left)
