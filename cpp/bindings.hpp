@@ -55,7 +55,8 @@ inline Tape tape_of(const py::handle& recorded, Index inputs) {
                     copied<Index>(recorded, "outputs")};
     Index registers = inputs + Index(tape.constants.size());
     for (const auto& [code, a, b] : tape.operations) {
-        require(unsigned(code) < Machine::codes && std::min(a, b) >= 0 && std::max(a, b) < registers, "malformed tape: bad operation");
+        require(unsigned(code) < Machine::codes && std::min(a, b) >= 0 && std::max(a, b) < registers,
+                "malformed tape: bad operation");
         ++registers;
     }
     for (Index output : tape.outputs) require(output >= 0 && output < registers, "malformed tape: bad output");

@@ -216,9 +216,11 @@ PILR_INLINE void evaluate_with(const Evaluation& job, Pattern* patterns, Index f
     }
 }
 
-PILR_CLONES void evaluate_part(const Evaluation& job, Pattern* patterns, Index first, Index rows, double* out, std::exception_ptr& error) {
+PILR_CLONES void evaluate_part(const Evaluation& job, Pattern* patterns, Index first, Index rows, double* out,
+                               std::exception_ptr& error) {
     try {  // GCC lets no exception leave a function that has clones
-        PILR_HAS_AVX512 ? evaluate_with<8>(job, patterns, first, rows, out) : evaluate_with<4>(job, patterns, first, rows, out);
+        PILR_HAS_AVX512 ? evaluate_with<8>(job, patterns, first, rows, out)
+                        : evaluate_with<4>(job, patterns, first, rows, out);
     } catch (...) {
         error = std::current_exception();
     }

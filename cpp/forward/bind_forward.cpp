@@ -11,8 +11,15 @@ using forward::Plan;
 forward::Term term_of(const py::tuple& t) {
     const Packed known = packed_of(t[1]);
     const Index jets = t[2].cast<Index>(), inputs = jets + known.layout.size;
-    return {stencil_of(t[0]), known, jets, tape_of(t[3], inputs), tape_of(t[4], inputs), tape_of(t[5], inputs),
-            copied<std::array<Index, 2>>(t, "unknown"), span_of<Index>(t, 7), t[8].cast<bool>()};
+    return {stencil_of(t[0]),
+            known,
+            jets,
+            tape_of(t[3], inputs),
+            tape_of(t[4], inputs),
+            tape_of(t[5], inputs),
+            copied<std::array<Index, 2>>(t, "unknown"),
+            span_of<Index>(t, 7),
+            t[8].cast<bool>()};
 }
 
 // A plan reads its arrays where they are, so it keeps them alive.
@@ -24,9 +31,11 @@ struct Model {
 
     Index values() const { return plan->geometry.fields * plan->geometry.nodes(); }
 
-    forward::Request request(const Array<double>& theta, const Array<double>& sizes, double tolerance, Index levels, Index sides) const {
+    forward::Request request(const Array<double>& theta, const Array<double>& sizes, double tolerance, Index levels,
+                             Index sides) const {
         require(!plan->stages.empty(), "the rows do not step");
-        require(theta.size() == plan->unknowns && sizes.size() == plan->geometry.fields && sides <= plan->sides, "wrong sizes");
+        require(theta.size() == plan->unknowns && sizes.size() == plan->geometry.fields && sides <= plan->sides,
+                "wrong sizes");
         return {theta.data(), sizes.data(), tolerance, levels, sides};
     }
 };
@@ -37,8 +46,9 @@ struct Readings {
 };
 
 template <auto sweep>
-bool derivatives(const Readings& readings, const Array<double>& theta, const Array<double>& sizes, double tolerance, Index levels,
-                 const Array<double>& w, Array<double> by_theta, Array<double> by_side, Array<double> by_reading, int threads) {
+bool derivatives(const Readings& readings, const Array<double>& theta, const Array<double>& sizes, double tolerance,
+                 Index levels, const Array<double>& w, Array<double> by_theta, Array<double> by_side,
+                 Array<double> by_reading, int threads) {
     const Model& model = *readings.model;
     require(by_theta.ndim() == 2 && by_side.ndim() == 2 && by_reading.ndim() == 2, "columns must be matrices");
     const Index count = by_theta.shape(1);
@@ -48,7 +58,8 @@ bool derivatives(const Readings& readings, const Array<double>& theta, const Arr
             "wrong sizes");
     const forward::Request request = model.request(theta, sizes, tolerance, levels, by_side.shape(0));
     const forward::Columns columns{count, by_theta.mutable_data(), by_side.mutable_data(), by_reading.mutable_data()};
-    return released(threads, [&](Team& team) { return sweep(*model.plan, request, w.data(), readings.sorted, columns, team); });
+    return released(threads,
+                    [&](Team& team) { return sweep(*model.plan, request, w.data(), readings.sorted, columns, team); });
 }
 
 }  // namespace
@@ -58,12 +69,13 @@ void bind_forward(py::module_& m) {
     m.attr("LEAST_PANEL") = forward::least_panel;
     py::class_<Model, std::shared_ptr<Model>>(m, "Plan")
         .def(py::init([](const py::tuple& listed, Index fields, std::vector<Index> first_node, const Array<Index>& rank,
-                         std::vector<int> torus, const std::vector<Sparse>& coarser, std::vector<Index> gauges, Index unknowns,
-                         bool is_linear) {
+                         std::vector<int> torus, const std::vector<Sparse>& coarser, std::vector<Index> gauges,
+                         Index unknowns, bool is_linear) {
             auto model = std::make_shared<Model>(Model{listed, rank, coarser, nullptr});
             std::vector<forward::Term> terms;
             for (const py::handle& term : listed) terms.push_back(term_of(py::reinterpret_borrow<py::object>(term)));
-            forward::Geometry geometry{fields, std::move(first_node), {rank.data(), rank.size()}, std::move(torus), {}, std::move(gauges)};
+            forward::Geometry geometry{fields, std::move(first_node), {rank.data(), rank.size()}, std::move(torus),
+                                       {},     std::move(gauges)};
             for (const Sparse& p : model->coarser) geometry.coarser.push_back(checked(p));
             const Unlocked unlocked;
             model->plan = std::make_unique<Plan>(std::move(terms), std::move(geometry), unknowns, is_linear);
@@ -78,8 +90,8 @@ void bind_forward(py::module_& m) {
              })
         .def(
             "solve",
-            [](const Model& model, const Array<double>& theta, const Array<double>& sizes, double tolerance, Index levels,
-               const Array<double>& sides, const Array<double>& guess, Array<double> w, int threads) {
+            [](const Model& model, const Array<double>& theta, const Array<double>& sizes, double tolerance,
+               Index levels, const Array<double>& sides, const Array<double>& guess, Array<double> w, int threads) {
                 const forward::Request request = model.request(theta, sizes, tolerance, levels, sides.size());
                 require(guess.size() == sizes.size() && w.size() == model.values(), "wrong sizes");
                 double* values = w.mutable_data();
@@ -90,9 +102,10 @@ void bind_forward(py::module_& m) {
             py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg().noconvert(), py::arg());
     py::class_<Readings> readings(m, "SortedRows");
     readings.def_property_readonly("rows", [](const Readings& one) { return one.sorted.rows; });
-    for (const auto& [name, sweep] : {std::pair("tangent", &derivatives<forward::tangent>), std::pair("adjoint", &derivatives<forward::adjoint>)})
-        readings.def(name, sweep, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg().noconvert(), py::arg().noconvert(),
-                     py::arg().noconvert(), py::arg());
+    for (const auto& [name, sweep] :
+         {std::pair("tangent", &derivatives<forward::tangent>), std::pair("adjoint", &derivatives<forward::adjoint>)})
+        readings.def(name, sweep, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg().noconvert(),
+                     py::arg().noconvert(), py::arg().noconvert(), py::arg());
 }
 
 }  // namespace pilr

@@ -46,8 +46,8 @@ PILR_INLINE void hartley(const Circulant::Axis& axis, Lines* x, Lines* room) {
 }
 
 // x has the shape (outer, axis.size, inner), and so outer * inner lines. These groups of them are transformed.
-PILR_CLONES void transform_lines(const Circulant::Axis& axis, double* x, Index outer, Index inner, Index first, Index last,
-                                 Lines* room) {
+PILR_CLONES void transform_lines(const Circulant::Axis& axis, double* x, Index outer, Index inner, Index first,
+                                 Index last, Lines* room) {
     const int n = axis.size;
     for (Index group = first; group < last; ++group) {
         double* start[lines];
@@ -62,7 +62,8 @@ PILR_CLONES void transform_lines(const Circulant::Axis& axis, double* x, Index o
             for (int j = 0; j < n; ++j) {
                 const Index at = axis.order[j] * inner;
                 for (int k = 0; k < lines; k += 4)
-                    room[j].part[k / 4] = Lanes<4>::Vector{start[k][at], start[k + 1][at], start[k + 2][at], start[k + 3][at]};
+                    room[j].part[k / 4] =
+                        Lanes<4>::Vector{start[k][at], start[k + 1][at], start[k + 2][at], start[k + 3][at]};
             }
         hartley(axis, room, room + n);
         if (are_adjacent)
@@ -74,7 +75,8 @@ PILR_CLONES void transform_lines(const Circulant::Axis& axis, double* x, Index o
 }
 
 template <class T>
-PILR_INLINE void multiply_with(const double* inverses, int blocks, Index nodes, bool transposed, T* x, Index first, Index last, T* room) {
+PILR_INLINE void multiply_with(const double* inverses, int blocks, Index nodes, bool transposed, T* x, Index first,
+                               Index last, T* room) {
     if (blocks == 1) {
         for (Index k = first; k < last; ++k) x[k] = inverses[k] * x[k];
         return;
@@ -92,8 +94,8 @@ PILR_INLINE void multiply_with(const double* inverses, int blocks, Index nodes, 
 // Waves are multiplied by their blocks in strips of this many.
 constexpr Index strip = 64;
 
-PILR_CLONES void multiply(const double* inverses, int blocks, Index nodes, bool transposed, double* x, int lanes, Index first,
-                          Index last, double* room) {
+PILR_CLONES void multiply(const double* inverses, int blocks, Index nodes, bool transposed, double* x, int lanes,
+                          Index first, Index last, double* room) {
     for (Index at = first; at < last; at += strip) {
         const Index end = std::min(at + strip, last);
         if (lanes == 1)
@@ -115,7 +117,8 @@ Circulant::Circulant(const std::vector<int>& shape) {
     for (const int n : shape) {
         Axis axis{n, n, {}, {}, {}, {}};
         while (axis.odd % 2 == 0) axis.odd /= 2;
-        for (int k = 0; k < n; ++k) axis.cos.push_back(std::cos(2 * M_PI * k / n)), axis.sin.push_back(std::sin(2 * M_PI * k / n));
+        for (int k = 0; k < n; ++k)
+            axis.cos.push_back(std::cos(2 * M_PI * k / n)), axis.sin.push_back(std::sin(2 * M_PI * k / n));
         const int m = axis.odd, pieces = n / m;
         for (Index j = 0; j < Index(m) * m; ++j) {
             const Index k = j / m * (j % m) % m * pieces;
@@ -165,7 +168,8 @@ std::vector<double> Circulant::mean_stencils(const Jacobian& jacobian) const {
         inner /= axis.size;
         for (double* line = stencils.data(); line < stencils.data() + stencils.size(); line += axis.size * inner)
             for (int k = 1; 2 * k < axis.size; ++k)
-                for (double *a = line + k * inner, *b = line + (axis.size - k) * inner, *end = a + inner; a < end; ++a, ++b)
+                for (double *a = line + k * inner, *b = line + (axis.size - k) * inner, *end = a + inner; a < end;
+                     ++a, ++b)
                     *a = *b = (*a + *b) / 2;
     }
     return stencils;
@@ -201,7 +205,8 @@ bool Circulant::factor(const Jacobian& jacobian) {
 void Circulant::solve(double* x, int lanes, bool transposed, Parts& parts) const {
     transform(x, blocks_, lanes, parts);
     parts.run(nodes_, blocks_ * nodes_ * lanes, [&](Index first, Index last, Index) {
-        multiply(inverses_.data(), blocks_, nodes_, transposed, x, lanes, first, last, room_for(blocks_ * strip * lanes));
+        multiply(inverses_.data(), blocks_, nodes_, transposed, x, lanes, first, last,
+                 room_for(blocks_ * strip * lanes));
     });
     transform(x, blocks_, lanes, parts);
 }

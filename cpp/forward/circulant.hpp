@@ -17,9 +17,9 @@ public:
     void solve(double* x, int lanes, bool transposed, Parts& parts) const;
 
     struct Axis {
-        int size, odd;                // the second is what is left of the first without its factors of two
-        std::vector<int> order;       // in which a line is read
-        std::vector<double> base;     // the transform of that odd size
+        int size, odd;                 // the second is what is left of the first without its factors of two
+        std::vector<int> order;        // in which a line is read
+        std::vector<double> base;      // the transform of that odd size
         std::vector<double> cos, sin;  // of 2 pi k / size
     };
 

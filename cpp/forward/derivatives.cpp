@@ -15,9 +15,19 @@ template <class T, bool transposed>
 class Group {
 public:
     // Its columns are `count` of type T, from the column `first` on.
-    Group(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Index first, Index count)
-        : plan_(plan), request_(request), readings_(readings), columns_(columns), first_(first), jacobian_(plan, request.theta, w),
-          preconditioner_(plan), solver_(jacobian_, preconditioner_, parts_), progress_(count), histories_(count), before_(count) {
+    Group(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
+          Index first, Index count)
+        : plan_(plan),
+          request_(request),
+          readings_(readings),
+          columns_(columns),
+          first_(first),
+          jacobian_(plan, request.theta, w),
+          preconditioner_(plan),
+          solver_(jacobian_, preconditioner_, parts_),
+          progress_(count),
+          histories_(count),
+          before_(count) {
         for (auto& history : histories_) history.resize(plan.geometry.fields * plan.depth);
         for (Index field = 0; field < plan.geometry.fields; ++field)
             metric_.weights.push_back(std::pow(request.sizes[field], transposed ? 2 : -2));
@@ -32,14 +42,17 @@ public:
 
     PILR_INLINE bool run(Team& team) {
         const auto& stages = plan_.stages;
-        const Index count = std::partition_point(stages.begin(), stages.end(), [&](const Stage& s) { return s.first_level < request_.levels; }) - stages.begin();
+        const Index count = std::partition_point(stages.begin(), stages.end(),
+                                                 [&](const Stage& s) { return s.first_level < request_.levels; }) -
+                            stages.begin();
         for (Index done = 0, values = 0; done < count; ++done) {
             const Index s = transposed ? count - 1 - done : done;
             const Layout& layout = *stages[s].layout;
             if ((values += layout.size) > values_between_polls) team.poll(), values = 0;
             jacobian_.linearise(stages[s]);
             if (std::count(has_unknowns_.begin(), has_unknowns_.end(), true)) jacobian_.differentiate();
-            if ((preconditioner_.is_band() || preconditioner_.is_due(layout)) && !preconditioner_.refresh(jacobian_)) return false;
+            if ((preconditioner_.is_band() || preconditioner_.is_due(layout)) && !preconditioner_.refresh(jacobian_))
+                return false;
             metric_.nodes = layout.nodes, side_.resize(layout.size), x_.resize(layout.size);
             int total = 0;
             for (Index k = 0; k < Index(histories_.size()); ++k) {
@@ -53,7 +66,9 @@ public:
     }
 
 private:
-    PILR_INLINE double* at(double* matrix, Index row, Index k) const { return matrix + row * columns_.count + first_ + k * width<T>; }
+    PILR_INLINE double* at(double* matrix, Index row, Index k) const {
+        return matrix + row * columns_.count + first_ + k * width<T>;
+    }
 
     // Calls use(unknown, first row, last row, slopes by row).
     template <class Use>
@@ -86,19 +101,22 @@ private:
         std::fill(side_.begin(), side_.end(), T{});
         jacobian_.subtract_product<false, false>(history, b);
         if (has_unknowns_[k])
-            each_sensitivity([&](Index unknown, int first, int last, const double* slopes) __attribute__((always_inline)) {
-                const T move = load<T>(at(columns_.theta, unknown, k));
-                for (int i = first; i < last; ++i) b[i] -= slopes[i] * move;
-            });
-        each_side(plan_, plan_.stages[s], request_.sides,
-                  [&](Index row, Index side) __attribute__((always_inline)) { b[row] += load<T>(at(columns_.sides, side, k)); });
+            each_sensitivity([&](Index unknown, int first, int last, const double* slopes)
+                                 __attribute__((always_inline)) {
+                                     const T move = load<T>(at(columns_.theta, unknown, k));
+                                     for (int i = first; i < last; ++i) b[i] -= slopes[i] * move;
+                                 });
+        each_side(plan_, plan_.stages[s], request_.sides, [&](Index row, Index side) __attribute__((always_inline)) {
+            b[row] += load<T>(at(columns_.sides, side, k));
+        });
         if (!preconditioner_.is_band()) guess(s, k);
         const int iterations = solver_.template solve<false>(b, x, metric_, request_.tolerance, progress_[k]);
         for (Index field = 0; field < plan_.geometry.fields; ++field, history += depth) {
             for (Index i = kept; i < depth; ++i) history[i - kept] = history[i];
             for (Index i = 0; i < kept; ++i) history[depth - kept + i] = x[(field + 1) * n - kept + i];
         }
-        const Readings::Entry *entry = readings_.entries.data() + readings_.start[s], *end = readings_.entries.data() + readings_.start[s + 1];
+        const Readings::Entry *entry = readings_.entries.data() + readings_.start[s],
+                              *end = readings_.entries.data() + readings_.start[s + 1];
         while (entry < end) {
             const int row = entry->row;
             T sum;
@@ -125,13 +143,15 @@ private:
         const int iterations = solver_.template solve<true>(b, x, metric_, request_.tolerance, progress_[k]);
         jacobian_.subtract_product<true, false>(x, history);
         if (has_unknowns_[k])
-            each_sensitivity([&](Index unknown, int first, int last, const double* slopes) __attribute__((always_inline)) {
-                T sum = load<T>(at(columns_.theta, unknown, k));
-                for (int i = first; i < last; ++i) sum -= slopes[i] * x[i];
-                store(sum, at(columns_.theta, unknown, k));
-            });
-        each_side(plan_, plan_.stages[s], request_.sides,
-                  [&](Index row, Index side) __attribute__((always_inline)) { store(x[row], at(columns_.sides, side, k)); });
+            each_sensitivity([&](Index unknown, int first, int last, const double* slopes)
+                                 __attribute__((always_inline)) {
+                                     T sum = load<T>(at(columns_.theta, unknown, k));
+                                     for (int i = first; i < last; ++i) sum -= slopes[i] * x[i];
+                                     store(sum, at(columns_.theta, unknown, k));
+                                 });
+        each_side(plan_, plan_.stages[s], request_.sides, [&](Index row, Index side) __attribute__((always_inline)) {
+            store(x[row], at(columns_.sides, side, k));
+        });
         return iterations;
     }
 
@@ -162,9 +182,11 @@ PILR_CLONES bool run(Group<T, transposed>& group, Team& team, std::exception_ptr
 }
 
 template <class T, bool transposed>
-bool in_groups(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team) {
+bool in_groups(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
+               Team& team) {
     const Index count = columns.count / width<T>;
-    const Index groups = width<T> == 1 ? count : std::min(count, 2 * ((count + 2 * group_panels - 1) / (2 * group_panels)));
+    const Index groups =
+        width<T> == 1 ? count : std::min(count, 2 * ((count + 2 * group_panels - 1) / (2 * group_panels)));
     std::atomic<bool> is_solved{true};
     team.run(groups, [&](Index g, int) {
         const Index first = count * g / groups, last = count * (g + 1) / groups;
@@ -178,12 +200,16 @@ bool in_groups(const Plan& plan, const Request& request, const double* w, const 
 
 }  // namespace
 
-bool tangent(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team) {
-    return (columns.count < least_panel ? in_groups<double, false> : in_groups<Panel, false>)(plan, request, w, readings, columns, team);
+bool tangent(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
+             Team& team) {
+    return (columns.count < least_panel ? in_groups<double, false> : in_groups<Panel, false>)(plan, request, w,
+                                                                                              readings, columns, team);
 }
 
-bool adjoint(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team) {
-    return (columns.count < least_panel ? in_groups<double, true> : in_groups<Panel, true>)(plan, request, w, readings, columns, team);
+bool adjoint(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
+             Team& team) {
+    return (columns.count < least_panel ? in_groups<double, true> : in_groups<Panel, true>)(plan, request, w, readings,
+                                                                                            columns, team);
 }
 
 }  // namespace pilr::forward

@@ -32,7 +32,8 @@ void Jacobian::evaluate(std::vector<Evaluator>& tapes, Tape Term::* tape, std::v
     for (std::size_t k = 0; k < tapes.size(); ++k) {
         const Term& term = plan_.terms[k];
         if (const int rows = layout->first_row[k + 1] - layout->first_row[k]; rows && !(term.*tape).outputs.empty())
-            tapes[k].run(w_, stage->first_line[k] * term.stencil.length(), rows, &out[layout->first_row[k]], layout->size);
+            tapes[k].run(w_, stage->first_line[k] * term.stencil.length(), rows, &out[layout->first_row[k]],
+                         layout->size);
     }
     keep_finite(out.data(), Index(out.size()));
     for (const Gauge& gauge : layout->gauges)
@@ -47,7 +48,8 @@ bool Jacobian::is_as_before(const Stage& next) const {
 void Jacobian::linearise(const Stage& next) {
     const bool has_same_weights = is_as_before(next);
     stage = &next, layout = next.layout.get();
-    if (has_same_weights && std::none_of(plan_.terms.begin(), plan_.terms.end(), [](auto& t) { return t.varies; })) return;
+    if (has_same_weights && std::none_of(plan_.terms.begin(), plan_.terms.end(), [](auto& t) { return t.varies; }))
+        return;
     if (plan_.is_linear) slopes_before_ = slopes_;
     evaluate(partials_, &Term::partials, slopes_);
     if (has_same_weights && plan_.is_linear && slopes_ == slopes_before_) return;

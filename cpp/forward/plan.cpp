@@ -28,11 +28,13 @@ void check(const Term& term, Index unknowns) {
                 s.entry_start.size == s.term_start.size,
             "malformed stencil");
     for (Index k = 0; k < s.segments(); ++k) require(s.segment_start[k] < s.segment_start[k + 1], "bad segments");
-    for (Index line = 0; line < term.lines(); ++line) s.term_start.part(s.line_class[line] * s.segments(), s.segments() + 1);
+    for (Index line = 0; line < term.lines(); ++line)
+        s.term_start.part(s.line_class[line] * s.segments(), s.segments() + 1);
     for (Index p = 0; p + 1 < s.term_start.size; ++p) {
         const Index first = s.term_start[p], count = s.term_start[p + 1] - first;
         const Index width = s.entry_start[p + 1] - s.entry_start[p];
-        s.entry_offset.part(s.entry_start[p], width), s.term_weight.part(first, count), s.term_offset.part(first, count);
+        s.entry_offset.part(s.entry_start[p], width), s.term_weight.part(first, count),
+            s.term_offset.part(first, count);
         for (Index t = first; t < first + count; ++t)
             require(s.term_jet[t] >= 0 && s.term_jet[t] < term.jets && s.term_entry[t] >= 0 && s.term_entry[t] < width,
                     "malformed stencil");
@@ -91,7 +93,8 @@ template <class Use>
 void Plan::each_entry(const Term& term, Index line, Index segment, Use use) const {
     const Stencil& s = term.stencil;
     const Index anchor = s.line_anchor.data[line] + s.segment_start.data[segment];
-    const Span<Index> offsets = of_pattern(s.entry_offset, s.entry_start, s.line_class.data[line] * s.segments() + segment);
+    const Span<Index> offsets =
+        of_pattern(s.entry_offset, s.entry_start, s.line_class.data[line] * s.segments() + segment);
     for (Index e = 0; e < offsets.size; ++e) {
         const auto [field, node] = value_of(anchor + offsets.data[e]);
         use(field, node);
@@ -132,7 +135,8 @@ bool Plan::cut(const std::vector<std::vector<Index>>& last) {
 // Whether the rows are those of the stage before, moved on in time.
 bool Plan::repeats(Stage& stage, const Stage& before, const std::vector<Index>& end) const {
     const Index shift = before.layout->nodes;
-    if (stage.levels != before.levels || geometry.first_node[stage.first_level + stage.levels] != stage.first_node + shift)
+    if (stage.levels != before.levels ||
+        geometry.first_node[stage.first_level + stage.levels] != stage.first_node + shift)
         return false;
     bool has_same_weights = true;
     for (std::size_t k = 0; k < terms.size(); ++k) {
@@ -145,7 +149,8 @@ bool Plan::repeats(Stage& stage, const Stage& before, const std::vector<Index>& 
             for (Index left = a == b && !lag ? 0 : s.segments(); left--; ++a, ++b) {
                 if (!are_equal(s.entry_offset, s.entry_start, a, b, lag)) return false;
                 has_same_weights = has_same_weights && are_equal(s.term_weight, s.term_start, a, b) &&
-                                   are_equal(s.term_jet, s.term_start, a, b) && are_equal(s.term_entry, s.term_start, a, b);
+                                   are_equal(s.term_jet, s.term_start, a, b) &&
+                                   are_equal(s.term_entry, s.term_start, a, b);
             }
         }
     }
@@ -164,7 +169,15 @@ std::shared_ptr<const Layout> Plan::laid_out(const Stage& stage, const std::vect
         for (Index line = stage.first_line[k]; line < end[k]; ++line)
             for (int segment = 0; segment < s.segments(); ++segment) {
                 const int count = int(s.segment_start[segment + 1] - s.segment_start[segment]);
-                Run run{k, int(line - stage.first_line[k]), segment, row, count, int(layout->columns.size()), 0, 0, layout->entries};
+                Run run{k,
+                        int(line - stage.first_line[k]),
+                        segment,
+                        row,
+                        count,
+                        int(layout->columns.size()),
+                        0,
+                        0,
+                        layout->entries};
                 each_entry(terms[k], line, segment,
                            [&](Index, Index node) { run.own += node >= stage.first_node, ++run.width; });
                 layout->columns.resize(run.entries + run.width);
@@ -173,10 +186,12 @@ std::shared_ptr<const Layout> Plan::laid_out(const Stage& stage, const std::vect
                     const Index at = node - stage.first_node;
                     require(at >= -depth && at + count <= (at < 0 ? 0 : nodes), "a line leaves its level");
                     layout->places.push_back(next[at >= 0]++);
-                    layout->columns[run.entries + layout->places.back()] = int(at + (at < 0 ? (field + 1) * depth : field * nodes));
+                    layout->columns[run.entries + layout->places.back()] =
+                        int(at + (at < 0 ? (field + 1) * depth : field * nodes));
                 });
                 layout->runs.push_back(run);
-                row += count, layout->entries += Index(count) * run.width, layout->own_entries += Index(count) * run.own;
+                row += count, layout->entries += Index(count) * run.width,
+                    layout->own_entries += Index(count) * run.own;
             }
     }
     layout->first_row.push_back(row);
@@ -193,7 +208,9 @@ std::shared_ptr<const Layout> Plan::laid_out(const Stage& stage, const std::vect
 
 // Gives each row a slot. False if the rows cannot set all the values.
 bool Plan::match(Layout& layout, const Stage& stage) const {
-    auto rank_of = [&](Value value) { return geometry.rank[value.node % geometry.rank.size] * geometry.fields + value.field; };
+    auto rank_of = [&](Value value) {
+        return geometry.rank[value.node % geometry.rank.size] * geometry.fields + value.field;
+    };
     std::vector<Index> start{0}, home, rank, zeros(layout.size);
     std::vector<int> columns;
     for (Index field = 0; field < geometry.fields; ++field)
@@ -232,7 +249,9 @@ Readings Plan::sorted(const Csr& rows) const {
     for (Index e = 0; e < count; ++e) {
         const Index node = value_of(rows.column[e]).node;
         if (node < stage->first_node || node >= stage->first_node + stage->layout->nodes)
-            stage = std::partition_point(stages.begin(), stages.end(), [&](const Stage& s) { return s.first_node <= node; }) - 1;
+            stage = std::partition_point(stages.begin(), stages.end(),
+                                         [&](const Stage& s) { return s.first_node <= node; }) -
+                    1;
         ++readings.start[(stage_of[e] = int(stage - stages.begin())) + 2];
     }
     std::partial_sum(readings.start.begin(), readings.start.end(), readings.start.begin());

@@ -8,7 +8,9 @@ constexpr int narrow = 6;
 // A wide one is the last resort, up to this many entries (400 MB).
 constexpr double most_entries = 5e7;
 
-bool is_narrow(const Layout& layout) { return Index(layout.below + layout.above) * layout.size <= narrow * layout.own_entries; }
+bool is_narrow(const Layout& layout) {
+    return Index(layout.below + layout.above) * layout.size <= narrow * layout.own_entries;
+}
 
 // P with each entry times the identity of this size.
 struct Blocked {

@@ -36,9 +36,11 @@ public:
         if (is_circulant && transposed)
             std::copy_n(r, n, y);
         else
-            parts.run(n, n, [&, to = transposed ? layout.slot_of_column.data() : place_of_row](Index a, Index b, Index) __attribute__((always_inline)) {
-                for (Index i = a; i < b; ++i) y[to[i]] = r[i];
-            });
+            parts.run(n, n,
+                      [&, to = transposed ? layout.slot_of_column.data() : place_of_row](Index a, Index b, Index)
+                          __attribute__((always_inline)) {
+                              for (Index i = a; i < b; ++i) y[to[i]] = r[i];
+                          });
         for (const Gauge& gauge : layout.gauges) {
             const T total = transposed ? sum(r + gauge.first, gauge.count) : T{};
             for (int j = gauge.first; j < gauge.first + gauge.count && transposed; ++j)

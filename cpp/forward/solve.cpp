@@ -38,15 +38,22 @@ PILR_CLONES double extrapolate(double* __restrict x, double* w, Index n, Index s
 
 PILR_CLONES double square(const double* x, Index n) { return dot(x, x, n); }
 
-PILR_CLONES void add_and_copy(double share, const double* __restrict f, double* __restrict x, double* __restrict w, Index n) {
+PILR_CLONES void add_and_copy(double share, const double* __restrict f, double* __restrict x, double* __restrict w,
+                              Index n) {
     for (Index i = 0; i < n; ++i) w[i] = x[i] += share * f[i];
 }
 
 class Solver {
 public:
     Solver(const Plan& plan, const Request& request, const double* sides, double* w, Parts& parts)
-        : plan_(plan), request_(request), sides_(sides), w_(w), parts_(parts), jacobian_(plan, request.theta, w),
-          preconditioner_(plan), linear_(jacobian_, preconditioner_, parts) {
+        : plan_(plan),
+          request_(request),
+          sides_(sides),
+          w_(w),
+          parts_(parts),
+          jacobian_(plan, request.theta, w),
+          preconditioner_(plan),
+          linear_(jacobian_, preconditioner_, parts) {
         for (Index k = 0; k < Parts::count(plan.depth * plan.geometry.fields); ++k)
             values_.push_back(evaluators(plan, &Term::value, request.theta));
         metric_.weights.resize(plan.geometry.fields);
@@ -58,7 +65,9 @@ public:
         for (const Stage& stage : plan_.stages) {
             if (stage.first_level >= request_.levels) return stage.first_level;
             if (stage.first_node > polled + values_between_polls) team.poll(), polled = stage.first_node;
-            alike = stage_ && stage.levels == 1 && stage.layout->nodes == last_nodes(stage) ? std::min(alike + 1, foresight) : 0;
+            alike = stage_ && stage.levels == 1 && stage.layout->nodes == last_nodes(stage)
+                        ? std::min(alike + 1, foresight)
+                        : 0;
             enter(stage);
             const bool is_direct = plan_.is_linear && preconditioner_.is_band();
             if (alike && !is_direct && (start(alike), correct())) continue;
@@ -69,7 +78,9 @@ public:
     }
 
 private:
-    Index last_nodes(const Stage& stage) const { return stage.first_node - plan_.geometry.first_node[stage.first_level - 1]; }
+    Index last_nodes(const Stage& stage) const {
+        return stage.first_node - plan_.geometry.first_node[stage.first_level - 1];
+    }
     double* in_w(Index field) const { return w_ + field * plan_.geometry.nodes() + stage_->first_node; }
 
     void enter(const Stage& stage) {
@@ -115,29 +126,36 @@ private:
     void evaluate() {
         const Layout& layout = *stage_->layout;
         const Span<double> w{w_, plan_.geometry.fields * plan_.geometry.nodes()};
-        parts_.run(layout.size, std::min<Index>(layout.size, Index(values_.size()) * Parts::grain), [&](Index a, Index b, Index part) {
-            for (std::size_t k = 0; k < plan_.terms.size(); ++k) {
-                const Index first = std::max<Index>(a, layout.first_row[k]), last = std::min<Index>(b, layout.first_row[k + 1]);
-                const Index row = stage_->first_line[k] * plan_.terms[k].stencil.length() + first - layout.first_row[k];
-                if (first < last) values_[part][k].run(w, row, last - first, &residual_[first], 0);
-            }
-            subtract_from_zero(&residual_[a], b - a);
-        });
+        parts_.run(layout.size, std::min<Index>(layout.size, Index(values_.size()) * Parts::grain),
+                   [&](Index a, Index b, Index part) {
+                       for (std::size_t k = 0; k < plan_.terms.size(); ++k) {
+                           const Index first = std::max<Index>(a, layout.first_row[k]),
+                                       last = std::min<Index>(b, layout.first_row[k + 1]);
+                           const Index row =
+                               stage_->first_line[k] * plan_.terms[k].stencil.length() + first - layout.first_row[k];
+                           if (first < last) values_[part][k].run(w, row, last - first, &residual_[first], 0);
+                       }
+                       subtract_from_zero(&residual_[a], b - a);
+                   });
         for (const Gauge& gauge : layout.gauges)
-            residual_[gauge.row] = -std::accumulate(&x_[gauge.first], &x_[gauge.first] + gauge.count, 0.0) / gauge.count;
+            residual_[gauge.row] =
+                -std::accumulate(&x_[gauge.first], &x_[gauge.first] + gauge.count, 0.0) / gauge.count;
         each_side(plan_, *stage_, request_.sides, [&](Index row, Index side) { residual_[row] += sides_[side]; });
     }
 
     double size_of_step() {
         double total = 0;
         for (Index field = 0; field < plan_.geometry.fields; ++field)
-            total += metric_.weights[field] * over_nodes(field, [&](Index at, double*, Index n) { return square(&step_[at], n); });
+            total += metric_.weights[field] *
+                     over_nodes(field, [&](Index at, double*, Index n) { return square(&step_[at], n); });
         return std::sqrt(total);
     }
 
     void move(double share) {
         for (Index field = 0; field < plan_.geometry.fields; ++field)
-            over_nodes(field, [&](Index at, double* w, Index n) { return add_and_copy(share, &step_[at], &x_[at], w, n), 0.0; });
+            over_nodes(field, [&](Index at, double* w, Index n) {
+                return add_and_copy(share, &step_[at], &x_[at], w, n), 0.0;
+            });
     }
 
     PILR_CLONES void precondition() { preconditioner_.apply<false>(residual_.data(), step_.data(), room_, parts_); }
@@ -149,7 +167,8 @@ private:
     }
 
     bool correct() {
-        if (preconditioner_.is_due(*stage_->layout) && !(jacobian_.linearise(*stage_), preconditioner_.refresh(jacobian_)))
+        if (preconditioner_.is_due(*stage_->layout) &&
+            !(jacobian_.linearise(*stage_), preconditioner_.refresh(jacobian_)))
             return false;
         Iterations iterations(rate_);
         anderson_.restart();

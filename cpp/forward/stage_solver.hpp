@@ -32,7 +32,8 @@ public:
     }
 
     bool have_failed() const {
-        return !std::isfinite(last_) || count_ > most || (count_ > patience && last_ > first_ * std::pow(slowest, count_));
+        return !std::isfinite(last_) || count_ > most ||
+               (count_ > patience && last_ > first_ * std::pow(slowest, count_));
     }
 
 private:

@@ -14,8 +14,8 @@ struct Request {
     Index sides;          // how many of the last sides are given; the others are zero
 };
 
-// Returns the number of levels that it found, which is less where the solution blows up. `guess` has a constant for each
-// field, from which the first stage is sought.
+// Returns the number of levels that it found, which is less where the solution blows up. `guess` has a constant for
+// each field, from which the first stage is sought.
 Index solve(const Plan& plan, const Request& request, const double* sides, const double* guess, double* w, Team& team);
 
 // Row-major matrices with as many columns each: one row for each unknown, given side and reading.
@@ -29,8 +29,10 @@ inline constexpr Index least_panel = 5;
 
 // At the solution w, the tangent adds to the readings, and the adjoint sets theta and the sides. Each is false if a
 // stage is singular.
-bool tangent(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team);
-bool adjoint(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns, Team& team);
+bool tangent(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
+             Team& team);
+bool adjoint(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
+             Team& team);
 
 // Calls use(row, side) for the rows of a stage that have one of the last `given` sides.
 template <class Use>

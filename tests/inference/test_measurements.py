@@ -11,11 +11,11 @@ from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, Unknown, V
 from pilr.discrete.quantities import expression_term
 from pilr.equation.scope import scope_of
 from pilr.inference.fullspace.fitting import Fitter, Settings
+from pilr.inference.fullspace.selection import tuned_fit
+from pilr.inference.fullspace.tuning import Candidates
 from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
 from pilr.inference.noise import Noise
 from pilr.inference.objective import Hyperparameters
-from pilr.inference.fullspace.selection import tuned_fit
-from pilr.inference.fullspace.tuning import Candidates
 from pilr.linalg.matrices import scaled
 
 BASES = [

@@ -33,7 +33,7 @@ def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
         at = search.linearised()
         grams = combined(at.grams, problem.variances)
         effects = problem.gathered(at.grams.sum(axis=1).diagonal(axis1=1, axis2=2)[:, : problem.slots.shape[1]])
-        is_shown = (stated.centre == 0) & (effects > 0)
+        is_shown = (stated.centre == 0) & (effects > 0) & search.trial.z.any()  # constant fields show only rounding
         shown = np.sqrt(problem.n / np.where(is_shown, effects, 1)) / LINEAR
         stated = stated._replace(scale=np.where(is_shown, shown, stated.scale))
         hold = stated.reach(origin) ** -2

@@ -41,7 +41,7 @@ ORDERS = (2, 4)
 
 class Gaussian(NamedTuple):
     """For all the runs. Given theta, a run's z moves by its `coupling`, and has its `root` of a covariance. The
-    Jacobians came from the grid that is so many `rungs` up the ladder."""
+    Jacobians came from the grid on that `rung` of the ladder."""
 
     theta: Array
     z: Array
@@ -50,7 +50,7 @@ class Gaussian(NamedTuple):
     couplings: Array
     roots: Array
     freedoms: Array
-    rungs: int
+    rung: int
 
 
 def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
@@ -94,7 +94,7 @@ class Laplace:
         if trial is None:
             raise ValueError("the fit blows up when it is solved again")
         search = Search(problem, self.parameters, prior or self.prior, trial, lambda: None)
-        search.coarse = ladder.at_rung(gaussian.rungs)
+        search.coarse = ladder.at_rung(gaussian.rung)
         return search
 
     def grid_shifts(self) -> list[dict[str, float]]:

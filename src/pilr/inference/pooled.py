@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.sparse as sp
 
 from pilr._types import Array
 from pilr.discrete.observed import term_of
+from pilr.discrete.quantities import FieldRows
 from pilr.discrete.system import System
 from pilr.inference.measurements import (
     LEAST_READINGS,
@@ -16,7 +18,7 @@ from pilr.inference.measurements import (
     measurements_of,
     rows_by_run,
 )
-from pilr.inference.noise import Adaptive
+from pilr.inference.noise import Adaptive, Gaussian
 from pilr.inference.objective import Objective
 from pilr.inference.problem import Problem, Run, Trial
 from pilr.inference.units import field_sizes, relative_units
@@ -55,16 +57,19 @@ class Pooled:
         ]
 
     def _part(self, system: System, whole: Measurement, rows: Array) -> Measurement:
-        if whole.witness is None:
-            return whole
+        if whole.witness is None or not len(rows):
+            nothing = FieldRows(sp.csr_array((0, system.basis.size)), whole.field or 0, system.fields)
+            return Measurement(
+                nothing, np.empty(0), Gaussian(None), Summary(0, 0.0, 0.0, 0.0), nothing.field, known=whole.known
+            )
         points = {axis: x[rows] for axis, x in whole.witness[0].items()}
         summary = Summary(len(rows), *whole.summary[1:3], whole.summary.share * len(rows) / whole.summary.n)
         quantity = whole.quantity or system.names[whole.field or 0]
-        term = term_of(system, quantity if len(rows) else system.names[0], points)
+        term = term_of(system, quantity, points)
         part = whole._replace(
             term=term, values=whole.values[rows], noise=whole.noise.part(rows, 1.0), summary=summary, witness=None
         )
-        return part._replace(witness=(points, part)) if len(rows) else part
+        return part._replace(witness=(points, part))
 
     def problem(self, coarse: System) -> Problem:
         """The sizes of the fields are found on a `coarse` grid."""

@@ -52,6 +52,19 @@ class Spectrum(NamedTuple):
     is_in_space: Array  # for each axis
     has_constant: bool
 
+    @classmethod
+    def of(cls, function: FreeFunction, model: ForwardModel, modes: Modes, hyper: Array, is_tuned: Array) -> "Spectrum":
+        axes = tuple(model.grid.axes[k] for k in function.axes)
+        return cls(
+            function.name,
+            axes,
+            modes,
+            hyper,
+            is_tuned,
+            np.array(function.axes) != model.time,
+            not function.is_increment,
+        )
+
     def squares(self, indices: Array, hyper: Array) -> Array:
         """(length k)^2 / (2 order), for each mode and axis."""
         numbers = np.column_stack([waves.numbers(index) for waves, index in zip(self.modes.waves, indices.T)])
@@ -141,11 +154,7 @@ def _spectrum(function: FreeFunction, model: ForwardModel, stated: Matern, mean:
     hyper = np.log([value or start for value, start in zip(given, [1, ORDER, *[LENGTH] * len(lengths)])])
     is_level = not (any(function.orders) or function.is_increment)
     modes = Modes(tuple(waves), mean * is_level, size, np.empty((0, len(waves)), int), np.empty(0, int))
-    axes = tuple(grid.axes[k] for k in function.axes)
-    is_tuned = np.array([value is None for value in given])
-    return Spectrum(
-        function.name, axes, modes, hyper, is_tuned, np.array(function.axes) != model.time, not function.is_increment
-    )
+    return Spectrum.of(function, model, modes, hyper, np.array([value is None for value in given]))
 
 
 class Prior:

@@ -16,7 +16,7 @@ from pilr._types import Array, Seed
 from pilr.equation import Matern
 from pilr.inference import checks, diagnosis
 from pilr.inference.fullspace import constraints
-from pilr.inference.fullspace.fitting import Fitter, Settings
+from pilr.inference.fullspace.fitting import Fit, Fitter, Settings
 from pilr.inference.fullspace.radius import within_radius
 from pilr.inference.fullspace.resolution import too_few_functions
 from pilr.inference.fullspace.room import require_room
@@ -217,9 +217,13 @@ class PILR(RegressorMixin, BaseEstimator):
         """In the free values, if the problem is of that kind."""
         with progress(self.verbose) as tick:
             found = stepped.fitted(self, columns, data, runs, splits, tick)
-        if found is None:
-            return False
-        result, outcome, scores = found
+            if found is None:
+                return False
+            result, outcome, scores = found
+            relaxed = stepped.relaxed(self, result, data, tick)
+        if relaxed:
+            self._finish_one(columns, candidates_of(self), relaxed, relaxed, scores, names)
+            return True
         with report.stage("checks"):
             self._adopt(result, "reduced", outcome.converged, _completed(stepped.ROUTE, outcome), scores, names)
             _check_converged(outcome)
@@ -248,6 +252,18 @@ class PILR(RegressorMixin, BaseEstimator):
                 else (tuned_fit(fitter, request), None)
             )
             fit = within_radius(fitter, free)
+        self._finish_one(columns, request, free, fit, scores, names)
+
+    def _finish_one(
+        self,
+        columns: Sequence[Column],
+        request: Candidates,
+        free: Fit,
+        fit: Fit,
+        scores: dict[str, Array] | None,
+        names: Sequence[str],
+    ) -> None:
+        """The `free` fit is that without a radius."""
         with report.stage("checks"):
             if fit.posterior.hyper.nu == math.inf and fit.converged:
                 route = fit.itinerary and fit.itinerary.route

@@ -14,8 +14,12 @@ from pilr.errors import AccuracyWarning
 from pilr.forward.model import Singular
 from pilr.inference import checks, diagnosis
 from pilr.inference.fit import LIMITS, Fit
+from pilr.inference.fullspace import fitting
+from pilr.inference.fullspace.relaxation import is_suspect
+from pilr.inference.fullspace.room import require_room
+from pilr.inference.fullspace.selection import relaxed_fit
 from pilr.inference.laplace import FreePosterior, Laplace, gaussian_of
-from pilr.inference.measurements import Column, Readings
+from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.optimise import Chaotic
 from pilr.inference.pooled import Pooled
 from pilr.inference.problem import model_of
@@ -26,6 +30,7 @@ from pilr.regression.options import candidates_of, settings_of
 from pilr.regression.results import OneRun, Result, SeveralRuns
 from pilr.regression.runs import check_runs, labelled, varieties_of
 from pilr.regression.validation import AROUND, Split, held_out_error, results_of, validated_runs
+from pilr.variety import Variety
 
 if TYPE_CHECKING:
     from pilr.regression.estimator import PILR
@@ -58,6 +63,22 @@ def _require_kind(model: "PILR") -> None:
         raise Declined("its conditions leave no values free")
 
 
+def result_of(
+    stated: Variety,
+    columns: Sequence[Column],
+    joint: Laplace,
+    labels: Sequence[Any] | None,
+    varieties: Sequence[Variety],
+    solutions: Sequence[Array],
+) -> Result:
+    """Each run has a variety and a solution. A plain fit has no labels."""
+    fits = [OneRun(own, columns, FreePosterior(joint, k, w)) for k, (own, w) in enumerate(zip(varieties, solutions))]
+    if labels is None:
+        return fits[0]
+    noise = np.nanmax([np.where(one.counts, one.noise, 0) for one in fits], axis=0) + 0 * joint.noise
+    return SeveralRuns(stated, dict(zip(labels, fits)), noise, float(joint.gaussian.freedoms.sum()))
+
+
 class _Fitter:
     """Fits of one estimator to some of its readings."""
 
@@ -88,12 +109,8 @@ class _Fitter:
             raise Declined("it blows up from every start")
         search = fit.search
         joint = Laplace(search.problem, search.parameters, search.prior, gaussian_of(fit, starter.ladder), fit)
-        posteriors = [FreePosterior(joint, k, state.solution.w) for k, state in enumerate(fit.exact.states)]
-        fits = [OneRun(own, self.columns, posterior) for own, posterior in zip(varieties, posteriors)]
-        if runs is None:
-            return fits[0], fit
-        noise = np.nanmax([np.where(one.counts, one.noise, 0) for one in fits], axis=0) + 0 * joint.noise
-        return SeveralRuns(variety, dict(zip(labels, fits)), noise, float(joint.gaussian.freedoms.sum())), fit
+        solutions = [state.solution.w for state in fit.exact.states]
+        return result_of(variety, self.columns, joint, None if runs is None else labels, varieties, solutions), fit
 
     @report.stage("validation")
     def validated(self, data: Readings, splits: Sequence[Split]) -> tuple[Result, Fit, dict[str, Array]]:
@@ -158,6 +175,21 @@ def fitted(
             and candidates_of(model).xi is None
         ):
             report.current().passed_over[ROUTE] = str(reason)
+        return None
+
+
+def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], object]) -> fitting.Fit | None:
+    """The fit at a finite nu, if "auto" finds the equation contradicted. That is sought in the full space."""
+    request, posterior = candidates_of(model), exact.first.posterior
+    if request.nu is not None or model.prior is not None or isinstance(exact, SeveralRuns) or not is_suspect(posterior):
+        return None
+    system, settings = model.variety.system, settings_of(model, request)
+    try:
+        require_room(system, request)
+        fitter = fitting.Fitter.of(system, measurements_of(system, exact.columns, data), settings, True, math.inf, tick)
+        return relaxed_fit(fitter, request, posterior.estimate)
+    except MemoryError as error:
+        report.note(f"a finite nu was not tried: {error}")
         return None
 
 

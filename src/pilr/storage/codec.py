@@ -20,7 +20,7 @@ from pilr._types import Array
 from pilr.bases import Axis, BSpline, Chebyshev, Exponential, Fourier, Functions, Grid, Indicator, RandomFeatures
 from pilr.bases.base import Product, Sum
 from pilr.discrete.known import Expansion
-from pilr.equation import Condition, Equation, Integral, PerRun, Unknown, UnknownField
+from pilr.equation import Condition, Equation, Integral, Matern, PerRun, Unknown, UnknownField
 from pilr.equation.dates import Dates, date
 from pilr.equation.series import Series
 from pilr.inference.posterior import Band
@@ -56,6 +56,14 @@ def _series(along: str | None, index: Any, values: Array, flaw: str | None, **ki
         if knots.shape != (len(values),):
             raise ValueError(f"a Series of shape {values.shape} has an index of shape {knots.shape}")
     return Series(along, index, values, flaw, **kind)
+
+
+def shaped(value: Any, what: str, *shape: int | None) -> Array:
+    """A finite array of this shape, where None is any length."""
+    array = _checks.real_array(value, what)
+    if array.ndim != len(shape) or any(size not in (None, found) for size, found in zip(shape, array.shape)):
+        raise ValueError(f"{what} do not match its variety")
+    return array
 
 
 def label(stored: Any) -> Any:
@@ -111,6 +119,7 @@ _TYPES = {
     "Equation": _Type(Equation, Equation, "text params fields", {"text": lambda equation: equation.texts}),
     "Condition": _Type(Condition, _condition, "text on where"),
     "Unknown": _Type(Unknown, Unknown, "start bounds std"),
+    "Matern": _Type(Matern, Matern, "std length order"),
     "Integral": _Type(Integral, Integral, "text over window"),
     "PerRun": _Type(
         PerRun,

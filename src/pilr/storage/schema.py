@@ -21,16 +21,23 @@ from pilr.discrete.system import Statement
 from pilr.equation import Condition
 from pilr.equation.perrun import label_of
 from pilr.inference.fullspace.posterior import FullPosterior
+from pilr.inference.laplace import FreePosterior
 from pilr.inference.measurements import Column, Measurement, Summary, places_of
 from pilr.inference.noise import ADAPTIVE, Adaptive, Gaussian
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
+from pilr.inference.pooled import slots_of
+from pilr.inference.posterior import Posterior
+from pilr.inference.problem import Run
 from pilr.inference.units import Units
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR
+from pilr.regression.labels import shared_entries
 from pilr.regression.observing import columns_of
 from pilr.regression.results import OneRun, SeveralRuns
+from pilr.regression.stepped import result_of
 from pilr.report import Report, Stage
-from pilr.storage import codec
+from pilr.storage import codec, gaussian
+from pilr.storage.codec import shaped
 from pilr.trials import Collocation
 from pilr.variety import Variety
 
@@ -38,7 +45,7 @@ Fields = dict[str, Any]
 #: Gives what is stored of a variety, from that and its fitted w.
 Describer = Callable[[Variety, Array], Any]
 
-VERSION = 3
+VERSION = 4
 #: The fingerprint is taken at the fit times a rough factor of this size and spread, which keeps its signs.
 FACTOR = 1.1
 SPREAD = 0.1
@@ -76,10 +83,10 @@ def _problem(variety: Variety, w: Array) -> Fields:
     return statement_of(variety) | {"trials": trials, "conditions": conditions, "fingerprint": fingerprint(variety, w)}
 
 
-def _measurement(measurement: Measurement) -> Fields:
+def _measurement(measurement: Measurement, by_points: bool = False) -> Fields:
     term, values, noise, summary = measurement[:4]
     assert isinstance(noise, Gaussian | Adaptive)
-    if isinstance(term, FieldRows) and isinstance(noise, Gaussian):
+    if isinstance(term, FieldRows) and isinstance(noise, Gaussian) and not (by_points and len(values)):
         own = {"field": term.field, "matrix": term.matrix, "weights": noise.factors}
         if measurement.witness is not None:
             points, sample = measurement.witness
@@ -98,6 +105,7 @@ def _measurement(measurement: Measurement) -> Fields:
         "mean": summary.mean,
         "spread": summary.spread,
         "share": summary.share,
+        "known_variance": measurement.known,
     }
 
 
@@ -118,20 +126,57 @@ def _report(report: Report) -> Fields:
     }
 
 
-def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
-    posterior = run.posterior
-    objective = posterior.objective
-    units = objective.units
-    hyper = posterior.hyper
+def _options(model: PILR, run: OneRun) -> Fields:
     options = {name: getattr(model, name) for name in PILR._get_param_names() if name != "variety"}
     is_plain = [column.quantity for column in run.columns] == list(run.variety.fields) and model.observe is None
     options["observe"] = None if is_plain else {column.name: column.quantity for column in run.columns}
-    noises = {column.name: column.noise for column in run.columns}
-    options["noise"] = noises if len({*noises.values()}) > 1 else run.columns[0].noise
+    noises = {column.name: column.std or column.noise for column in run.columns}
+    options["noise"] = noises if len({*noises.values()}) > 1 else next(iter(noises.values()))
     options |= {name: None for name in ("cv", "random_state") if not isinstance(options[name], Integral)}
+    return options
+
+
+def _account(model: PILR) -> Fields:
     return {
+        "cv_results": getattr(model, "cv_results_", None),
+        "feature_names": list(getattr(model, "feature_names_in_", ())),
+        "report": _report(model.report_),
+    }
+
+
+def _in_free_values(model: PILR, posterior: FreePosterior, problem: Describer) -> Fields:
+    result = model._fitted
+    runs = result.runs if isinstance(result, SeveralRuns) else {None: result}
+    stated = problem(result.variety, result.first.coefficients)
+    fits = [
+        {
+            "problem": None if one.variety is result.variety else problem(one.variety, one.coefficients),
+            "measurements": [
+                _measurement(measurement, by_points=True) for measurement in one.posterior.objective.measurements
+            ],
+            "coefficients": one.coefficients,
+        }
+        for one in runs.values()
+    ]
+    return _account(model) | {
+        "problem": stated,
+        "options": _options(model, result.first),
+        "labels": list(map(label_of, runs)) if isinstance(result, SeveralRuns) else None,
+        "fits": fits,
+        "posterior": gaussian.describe(posterior.joint),
+        "converged": model.converged_,
+    }
+
+
+def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
+    posterior = run.posterior
+    assert isinstance(posterior, FullPosterior)
+    objective = posterior.objective
+    units = objective.units
+    hyper = posterior.hyper
+    return _account(model) | {
         "problem": problem(run.variety, run.coefficients),
-        "options": options,
+        "options": _options(model, run),
         "measurements": [_measurement(measurement) for measurement in objective.measurements],
         "units": {
             "offset": units.offset,
@@ -156,19 +201,18 @@ def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
             "solver": model.solver_,
             "converged": model.converged_,
         },
-        "cv_results": getattr(model, "cv_results_", None),
-        "feature_names": list(getattr(model, "feature_names_in_", ())),
-        "report": _report(model.report_),
     }
 
 
-def _pooled(posterior: FullPosterior) -> Fields:
+def _pooled(posterior: Posterior) -> Fields:
     root, is_lost = posterior._spread
     return {"variance": posterior.variance, "root": root, "undetermined": is_lost.diagonal(), "null": posterior.null}
 
 
 def describe(model: PILR, problem: Describer = _problem) -> Fields:
     """All that a file holds. Each run is described like a model of its own."""
+    if isinstance(posterior := model._fitted.first.posterior, FreePosterior):
+        return _in_free_values(model, posterior, problem)
     if isinstance(result := model._fitted, OneRun):
         return _one_run(model, result, problem)
     fits = [_one_run(model, one, problem) | {"pooled": _pooled(one.posterior)} for one in result.runs.values()]
@@ -184,16 +228,8 @@ def describe(model: PILR, problem: Describer = _problem) -> Fields:
     }
 
 
-def _array(value: Any, what: str, *shape: int | None) -> Array:
-    """A finite array of this shape, where None is any length."""
-    array = _checks.real_array(value, what)
-    if array.ndim != len(shape) or any(size not in (None, found) for size, found in zip(shape, array.shape)):
-        raise ValueError(f"{what} do not match its variety")
-    return array
-
-
 def _optional(value: Any, what: str, length: int) -> Array | None:
-    return None if value is None else _array(value, what, length)
+    return None if value is None else shaped(value, what, length)
 
 
 def read_problem(fields: Fields | Variety) -> Variety:
@@ -207,19 +243,19 @@ def read_problem(fields: Fields | Variety) -> Variety:
 
 
 def _read_points(stored: Fields, variety: Variety, count: int) -> dict[str, Array]:
-    return variety.basis.read({axis: _array(x, "its observations", count) for axis, x in stored.items()})
+    return variety.basis.read({axis: shaped(x, "its observations", count) for axis, x in stored.items()})
 
 
 def _read_quantity(fields: Fields, variety: Variety, column: Column, values: Array, summary: Summary) -> Measurement:
     what = "its observations"
     system = variety.system
     points = _read_points(fields["points"], variety, len(values))
-    weights = _array(fields["weights"], what, len(values))
+    weights = shaped(fields["weights"], what, len(values))
     noise: Gaussian | Adaptive = Gaussian(weights)
     if kind := ADAPTIVE.get(column.noise):
         noise = kind(weights, values, places_of(system, points))
         for name in kind.STATE:
-            setattr(noise, name, _array(fields["working"][name], what, *np.shape(getattr(noise, name)))[()])
+            setattr(noise, name, shaped(fields["working"][name], what, *np.shape(getattr(noise, name)))[()])
     field = field_of(system, column.quantity)
     quantity = column.quantity if field is None else None
     one = Measurement(term_of(system, column.quantity, points), values, noise, summary, field, None, quantity)
@@ -228,7 +264,7 @@ def _read_quantity(fields: Fields, variety: Variety, column: Column, values: Arr
 
 def _read_measurement(fields: Fields, variety: Variety, column: Column) -> Measurement:
     what = "its observations"
-    values = _array(fields["values"], what, None)
+    values = shaped(fields["values"], what, None)
     summary = Summary(
         _checks.count(fields["count"], f"the number of {what}", least=min(len(values), 1)),
         _checks.number(fields["mean"], f"the mean of {what}"),
@@ -245,7 +281,7 @@ def _read_measurement(fields: Fields, variety: Variety, column: Column) -> Measu
     whole = Measurement(FieldRows(matrix, field, len(variety.fields)), values, noise, summary, field)
     if (sample := fields.get("sample")) is None:
         return whole
-    values = _array(sample["values"], what, None)
+    values = shaped(sample["values"], what, None)
     points = _read_points(sample["points"], variety, len(values))
     noise = Gaussian(_optional(sample["weights"], what, len(values)))
     term = PointValues(variety.basis, points, field, len(variety.fields))
@@ -256,9 +292,9 @@ def _read_estimate(fields: Fields, variety: Variety) -> Estimate:
     what = "its coefficients"
     unknowns = variety.system.unknowns.size
     return Estimate(
-        _array(fields["coefficients"], what, variety.n_coefficients),
-        _array(fields["unknowns"], what, unknowns),
-        _array(fields["unknowns_penalty"], what, None, unknowns),
+        shaped(fields["coefficients"], what, variety.n_coefficients),
+        shaped(fields["unknowns"], what, unknowns),
+        shaped(fields["unknowns_penalty"], what, None, unknowns),
     )
 
 
@@ -276,12 +312,47 @@ def _read_report(fields: Fields) -> Report:
 def rebuild(fields: Fields) -> PILR:
     """The model that `describe` gave these fields for. They come from a file, so each is checked."""
     model = PILR(read_problem(fields["problem"]), **fields["options"])
+    if "posterior" in fields:
+        names = list(map(str, fields["feature_names"]))
+        found = _read_in_free_values(fields, model)
+        model._adopt(
+            found, "reduced", bool(fields["converged"]), _read_report(fields["report"]), fields["cv_results"], names
+        )
+        return model
     result = _read_runs(fields["runs"], model) if "runs" in fields else _read_run(fields, model.variety, model)
     first = fields["runs"]["fits"][0] if "runs" in fields else fields
     family, converged = str(first["fit"]["solver"]), bool(first["fit"]["converged"])
     names = list(map(str, first.get("feature_names", ())))
     model._adopt(result, family, converged, _read_report(first["report"]), first["cv_results"], names)
     return model
+
+
+def _read_measurements(stored: list[Fields], variety: Variety, columns: list[Column]) -> list[Measurement]:
+    measurements = [
+        _read_measurement(one, variety, column)._replace(
+            known=_checks.number(one.get("known_variance", 0), "its noise", 0)
+        )
+        for one, column in zip(stored, columns, strict=True)
+    ]
+    if not any(m.summary.n and m.summary.share for m in measurements):
+        raise ValueError("it holds no observations")
+    return measurements
+
+
+def _read_in_free_values(fields: Fields, model: PILR) -> OneRun | SeveralRuns:
+    stated, fits = model.variety, fields["fits"]
+    columns = columns_of(stated.system, model.observe, model.noise)
+    labels = fields["labels"] and list(map(codec.label, fields["labels"]))
+    if len(fits) != (len(labels) if labels else 1):
+        raise ValueError("its runs do not match their labels")
+    varieties = [stated if fit["problem"] is None else read_problem(fit["problem"]) for fit in fits]
+    runs = [
+        Run(variety.system, _read_measurements(fit["measurements"], variety, columns), slots)
+        for variety, fit, slots in zip(varieties, fits, slots_of(shared_entries(stated), len(fits)))
+    ]
+    joint = gaussian.rebuild(fields["posterior"], runs, stated.system.unknowns)
+    solutions = [shaped(fit["coefficients"], "its coefficients", stated.n_coefficients) for fit in fits]
+    return result_of(stated, columns, joint, labels, varieties, solutions)
 
 
 def _read_runs(fields: Fields, model: PILR) -> SeveralRuns:
@@ -291,9 +362,11 @@ def _read_runs(fields: Fields, model: PILR) -> SeveralRuns:
     for label, fit in zip(map(codec.label, fields["labels"]), fields["fits"], strict=True):
         runs[label] = _read_run(fit, read_problem(fit["problem"]), model)
         pooled = fit["pooled"]
-        is_lost = _array(pooled["undetermined"], what, size).astype(bool)
-        null = _array(pooled["null"], what, size, None) if "null" in pooled else None
-        runs[label].posterior.pool(float(pooled["variance"]), _array(pooled["root"], what, size, None), is_lost, null)
+        is_lost = shaped(pooled["undetermined"], what, size).astype(bool)
+        null = shaped(pooled["null"], what, size, None) if "null" in pooled else None
+        posterior = runs[label].posterior
+        assert isinstance(posterior, FullPosterior)
+        posterior.pool(float(pooled["variance"]), shaped(pooled["root"], what, size, None), is_lost, null)
     if not runs:
         raise ValueError("it holds no runs")
     noise = _checks.real_array(fields["noise"], "its noise", allow_nan=True)
@@ -302,11 +375,7 @@ def _read_runs(fields: Fields, model: PILR) -> SeveralRuns:
 
 def _read_run(fields: Fields, variety: Variety, model: PILR) -> OneRun:
     columns = columns_of(variety.system, model.observe, model.noise)
-    measurements = [
-        _read_measurement(one, variety, column) for one, column in zip(fields["measurements"], columns, strict=True)
-    ]
-    if not any(m.summary.n and m.summary.share for m in measurements):
-        raise ValueError("it holds no observations")
+    measurements = _read_measurements(fields["measurements"], variety, columns)
     lengths = {
         "offset": variety.n_coefficients,
         "field_scales": len(variety.fields),

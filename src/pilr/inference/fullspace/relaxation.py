@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from pilr import report
-from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.tuning import MANY, Candidates, Scored, Tuner, best_of
 from pilr.inference.objective import Linearization
+from pilr.inference.posterior import Posterior
 from pilr.inference.units import term_weights
 
 #: It is considered if neighbouring residuals correlate by this much, and by this many standard errors.
@@ -37,10 +37,10 @@ def _is_affordable(problem: Linearization) -> bool:
     return axes == 1 or problem.system.width <= most
 
 
-def is_suspect(fit: FullPosterior) -> bool:
+def is_suspect(fit: Posterior) -> bool:
     """Whether the residuals of an exact fit call for the search."""
     objective = fit.objective
-    if fit.hyper.xi == 0 or not objective.system.size or math.sqrt(fit.misfit) < ROUNDING * objective.size:
+    if not objective.system.size or math.sqrt(fit.misfit) < ROUNDING * objective.size:
         return False
     return any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in fit.correlations)
 

@@ -236,7 +236,12 @@ class _Selector:
 
     def _with_prior(self, candidates: Candidates) -> Fit:
         fit = self.fitter.followed(self._resolved(candidates), functools.partial(self._retuned, candidates))
-        if candidates.nu is None and is_suspect(fit.posterior) and (relaxed := self._relaxed(fit, candidates)):
+        if (
+            candidates.nu is None
+            and fit.posterior.hyper.xi
+            and is_suspect(fit.posterior)
+            and (relaxed := self._relaxed(fit, candidates))
+        ):
             fit = self.fitter.followed(relaxed)
         if fit.rung and fit.is_swept:
             fit.rung.report()
@@ -259,6 +264,14 @@ class _Selector:
 def likeliest_fit(fitter: Fitter, candidates: Candidates) -> Fit:
     """The fit at the likeliest of the candidates."""
     return _Selector(fitter).best(candidates)
+
+
+@report.stage("tuning")
+def relaxed_fit(fitter: Fitter, candidates: Candidates, exact: Estimate) -> Fit | None:
+    """The fit at a finite nu, if the data call for one beside this exact estimate."""
+    fitter.starter.given = exact
+    fit = _Selector(fitter).best(candidates)
+    return fit if fit.is_relaxed else None
 
 
 @report.stage("tuning")

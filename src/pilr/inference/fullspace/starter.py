@@ -30,6 +30,8 @@ class Starter:
         self.is_natural = is_natural
         self.limits = limits
         self.tick = tick
+        #: An estimate that another fit has found, which no search then needs to.
+        self.given: Estimate | None = None
         self._natural = objective if is_natural else None
         self._curves: dict[float, Estimate] = {}
         self._shots: list[Shot | None] = []
@@ -111,6 +113,8 @@ class Starter:
 
     def start(self, nu: float = math.inf) -> Estimate:
         """Where Gauss-Newton begins: at the best trajectory if that is trusted, and else at a smooth curve."""
+        if self.given:
+            return self.given
         if nu < math.inf or (shot := self.shot()) is None:
             return self.curve(nu)
         return shot.estimate if shot.is_trusted else self.curve_if_finite() or shot.estimate

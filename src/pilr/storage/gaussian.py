@@ -1,0 +1,110 @@
+"""The named fields of a posterior in the free values, from one and back. docs/reference.md describes each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pilr import _checks
+from pilr.discrete.unknowns import Unknowns
+from pilr.forward.free_values import FreeFunction
+from pilr.forward.model import ForwardModel
+from pilr.forward.modes import Modes, Waves
+from pilr.inference.laplace import Gaussian, Laplace
+from pilr.inference.parameters import Parameters
+from pilr.inference.prior import Prior, Spectrum
+from pilr.inference.problem import Problem, Run, model_of
+from pilr.storage.codec import shaped
+
+Fields = dict[str, Any]
+_WHAT = "the values of its posterior"
+
+
+def _spectrum(one: Spectrum) -> Fields:
+    modes = one.modes
+    return {
+        "name": one.name,
+        "mean": modes.mean,
+        "size": modes.size,
+        "margins": [waves.margin for waves in modes.waves],
+        "waves": modes.indices,
+        "entries": modes.entries,
+        "hyperparameters": one.hyper,
+        "tuned": one.is_tuned,
+    }
+
+
+def describe(joint: Laplace) -> Fields:
+    problem, gaussian = joint.problem, joint.gaussian
+    return {
+        "field_means": problem.means,
+        "field_sizes": problem.sizes,
+        "reading_scales": problem.scales,
+        "noise_variances": problem.variances,
+        "spectra": list(map(_spectrum, joint.prior.spectra)),
+        "unknowns": gaussian.theta,
+        "unknowns_scales": joint.parameters.scale,
+        "unknowns_root": gaussian.theta_root,
+        "null": gaussian.null,
+        "amplitudes": gaussian.z,
+        "couplings": gaussian.couplings,
+        "amplitudes_roots": gaussian.roots,
+        "freedoms": gaussian.freedoms,
+        "rung": gaussian.rung,
+    }
+
+
+def _read_spectrum(fields: Fields, function: FreeFunction, model: ForwardModel) -> Spectrum:
+    grid = model.grid
+    axes = tuple(grid.axes[k] for k in function.axes)
+    waves = tuple(
+        Waves(
+            grid.axis[axis].start,
+            np.ptp(grid.domain[axis]),
+            None if grid.wraps(axis) else _checks.number(margin, _WHAT, 0),
+        )
+        for axis, margin in zip(axes, fields["margins"], strict=True)
+    )
+    indices = shaped(fields["waves"], _WHAT, None, len(axes)).astype(int)
+    entries = shaped(fields["entries"], _WHAT, len(indices)).astype(int)
+    modes = Modes(waves, _checks.number(fields["mean"], _WHAT), _checks.number(fields["size"], _WHAT), indices, entries)
+    hyper, is_tuned = (shaped(fields[name], _WHAT, 2 + len(axes)) for name in ("hyperparameters", "tuned"))
+    if fields["name"] != function.name or (indices < 0).any():
+        raise ValueError("its free values do not match its variety")
+    return Spectrum.of(function, model, modes, hyper, is_tuned.astype(bool))
+
+
+def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
+    """Each run has these unknowns. The fields come from a file, so each is checked."""
+    model = model_of(runs[0].system)
+    columns, count = len(runs[0].measurements), len(runs)
+
+    def read(name: str, *shape: int | None) -> Any:
+        return shaped(fields[name], _WHAT, *shape)
+
+    positive = (
+        read("field_sizes", model.system.fields),
+        read("reading_scales", columns),
+        read("noise_variances", columns),
+    )
+    problem = Problem(runs, read("field_means", model.system.fields), *positive)
+    prior = Prior([_read_spectrum(*pair, model) for pair in zip(fields["spectra"], model.free.functions, strict=True)])
+    entries = np.sort(np.concatenate([one.entries for one in prior.modes]))
+    if (
+        min(one.min() for one in positive) <= 0
+        or (entries != np.arange(prior.size)).any()
+        or not prior.is_carried_by(model.grid)
+    ):
+        raise ValueError(f"{_WHAT} do not match its variety")
+    gaussian = Gaussian(
+        read("unknowns", problem.unknowns),
+        read("amplitudes", count, prior.size),
+        read("unknowns_root", problem.unknowns, None),
+        read("null", problem.unknowns, None),
+        read("couplings", count, prior.size, unknowns.size),
+        read("amplitudes_roots", count, prior.size, None),
+        read("freedoms", columns),
+        _checks.count(fields["rung"], "its rung", 0),
+    )
+    parameters = Parameters.of(unknowns, problem.slots)._replace(scale=read("unknowns_scales", problem.unknowns))
+    return Laplace(problem, parameters, prior, gaussian)
