@@ -56,10 +56,10 @@ def against_adam():
 def one_step(n_t):
     """One Gauss-Newton step with an exact constraint, from the solution of the linear problem."""
     try:
+        from pilr.inference.data.measurements import Column, Readings, measurements_of
+        from pilr.inference.data.units import Units
         from pilr.inference.fullspace.gauss_newton import GaussNewton
-        from pilr.inference.measurements import Column, Readings, measurements_of
         from pilr.inference.objective import Estimate, Hyperparameters, Objective
-        from pilr.inference.units import Units
     except ImportError:
         raise NotImplementedError("this commit has other internals") from None
 

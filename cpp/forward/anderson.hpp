@@ -6,17 +6,17 @@
 
 namespace pilr::forward {
 
-// Inner products of a stage's values, in which each field has a weight.
+// Inner products of a stage's values, in which each field is multiplied by its scale, so that no square overflows.
 struct Metric {
     Index nodes = 0;
-    std::vector<double> weights;
+    std::vector<double> scales;
 
-    Index size() const { return nodes * Index(weights.size()); }
+    Index size() const { return nodes * Index(scales.size()); }
 
     template <class T>
     PILR_INLINE T operator()(const T* a, const T* b) const {
         T sum{};
-        for (std::size_t f = 0; f < weights.size(); ++f) sum += weights[f] * inner(a + f * nodes, b + f * nodes, nodes);
+        for (std::size_t f = 0; f < scales.size(); ++f) sum += inner(scales[f], a + f * nodes, b + f * nodes, nodes);
         return sum;
     }
 };

@@ -11,6 +11,16 @@ constexpr Index group_panels = 8;
 // Ctrl-C is looked for after about this many values.
 constexpr Index values_between_polls = 1 << 12;
 
+// Puts the values x of a stage with n nodes at the end of the history.
+template <class T>
+PILR_INLINE void remember(const Plan& plan, Index n, const T* x, T* history) {
+    const Index depth = plan.depth, kept = std::min(n, depth);
+    for (Index field = 0; field < plan.geometry.fields; ++field, history += depth) {
+        for (Index i = kept; i < depth; ++i) history[i - kept] = history[i];
+        for (Index i = 0; i < kept; ++i) history[depth - kept + i] = x[(field + 1) * n - kept + i];
+    }
+}
+
 template <class T, bool transposed>
 class Group {
 public:
@@ -30,7 +40,7 @@ public:
           before_(count) {
         for (auto& history : histories_) history.resize(plan.geometry.fields * plan.depth);
         for (Index field = 0; field < plan.geometry.fields; ++field)
-            metric_.weights.push_back(std::pow(request.sizes[field], transposed ? 2 : -2));
+            metric_.scales.push_back(transposed ? request.sizes[field] : 1 / request.sizes[field]);
         for (Index k = 0; k < count; ++k) {
             const double* theta = columns.theta + first + k * width<T>;
             double moved = transposed;
@@ -97,7 +107,6 @@ private:
 
     PILR_INLINE int step(Index s, Index k) {
         T *b = side_.data(), *x = x_.data(), *history = histories_[k].data();
-        const Index n = metric_.nodes, depth = plan_.depth, kept = std::min(n, depth);
         std::fill(side_.begin(), side_.end(), T{});
         jacobian_.subtract_product<false, false>(history, b);
         if (has_unknowns_[k])
@@ -111,10 +120,7 @@ private:
         });
         if (!preconditioner_.is_band()) guess(s, k);
         const int iterations = solver_.template solve<false>(b, x, metric_, request_.tolerance, progress_[k]);
-        for (Index field = 0; field < plan_.geometry.fields; ++field, history += depth) {
-            for (Index i = kept; i < depth; ++i) history[i - kept] = history[i];
-            for (Index i = 0; i < kept; ++i) history[depth - kept + i] = x[(field + 1) * n - kept + i];
-        }
+        remember(plan_, metric_.nodes, x, history);
         const Readings::Entry *entry = readings_.entries.data() + readings_.start[s],
                               *end = readings_.entries.data() + readings_.start[s + 1];
         while (entry < end) {
@@ -171,6 +177,55 @@ private:
     std::vector<T> side_, x_;
 };
 
+// Its solves begin afresh, so that it is one linear map.
+class LinearStep : public Step {
+public:
+    LinearStep(const Plan& plan, const Request& request, const double* w, const Stage& stage)
+        : plan_(plan),
+          tolerance_(request.tolerance),
+          jacobian_(plan, request.theta, w),
+          preconditioner_(plan),
+          solver_(jacobian_, preconditioner_, parts_),
+          metric_{stage.layout->nodes, {}} {
+        for (Index field = 0; field < plan.geometry.fields; ++field) metric_.scales.push_back(1 / request.sizes[field]);
+        jacobian_.linearise(stage);
+        is_regular_ = preconditioner_.refresh(jacobian_);
+    }
+
+    bool advance(double* history) override {
+        side_.assign(metric_.size(), 0.0);
+        jacobian_.subtract_product<false, false>(history, side_.data());
+        if (!solve()) return false;
+        remember(plan_, metric_.nodes, x_.data(), history);
+        return true;
+    }
+
+    double sensitivity() override {
+        side_.assign(metric_.size(), 0.0);
+        jacobian_.each_own([&](int row, int, double value) { side_[row] = std::hypot(side_[row], value); });
+        const double size = 1 / *std::max_element(metric_.scales.begin(), metric_.scales.end());
+        for (Index i = 0; i < metric_.size(); ++i) side_[i] *= size * std::cos(double(i) * i);
+        return solve() ? std::sqrt(inner(1 / size, x_.data(), x_.data(), metric_.size())) : std::numeric_limits<double>::infinity();
+    }
+
+private:
+    bool solve() {
+        Progress<double> progress;
+        x_.assign(metric_.size(), 0.0);
+        return is_regular_ = is_regular_ && solver_.solve<false>(side_.data(), x_.data(), metric_, tolerance_, progress) >= 0;
+    }
+
+    const Plan& plan_;
+    double tolerance_;
+    Parts parts_;
+    Jacobian jacobian_;
+    Preconditioner preconditioner_;
+    StageSolver<double> solver_;
+    Metric metric_;
+    bool is_regular_;
+    std::vector<double> side_, x_;
+};
+
 template <class T, bool transposed>
 PILR_CLONES bool run(Group<T, transposed>& group, Team& team, std::exception_ptr& error) {
     try {  // GCC lets no exception leave a function that has clones
@@ -199,6 +254,12 @@ bool in_groups(const Plan& plan, const Request& request, const double* w, const 
 }
 
 }  // namespace
+
+std::unique_ptr<Step> Step::at(const Plan& plan, const Request& request, const double* w, Index level) {
+    const auto after = std::partition_point(plan.stages.begin() + 1, plan.stages.end(),
+                                            [&](const Stage& s) { return s.first_level <= level; });
+    return std::make_unique<LinearStep>(plan, request, w, after[-1]);
+}
 
 bool tangent(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
              Team& team) {

@@ -1,5 +1,7 @@
 #include "jacobian.hpp"
 
+#include <numeric>
+
 namespace pilr::forward {
 namespace {
 
@@ -7,31 +9,52 @@ PILR_CLONES void keep_finite(double* x, Index n) {
     for (Index i = 0; i < n; ++i) x[i] = x[i] - x[i] == 0 ? x[i] : 0;
 }
 
+std::unique_ptr<const Tape> identity(const Term& term) {
+    Tape tape{{}, {}, std::vector<Index>(term.jets + term.known.layout.size)};
+    std::iota(tape.outputs.begin(), tape.outputs.end(), 0);
+    return std::make_unique<const Tape>(tape);
+}
+
+std::vector<std::pair<Index, double>> replacements(const Term& term, const double* theta) {
+    std::vector<std::pair<Index, double>> replaced;
+    for (const auto& [known, unknown] : term.unknown) replaced.emplace_back(known, theta[unknown]);
+    return replaced;
+}
+
 }  // namespace
 
-std::vector<Evaluator> evaluators(const Plan& plan, Tape Term::* tape, const double* theta) {
-    std::vector<Evaluator> found;
-    for (const Term& term : plan.terms) {
-        std::vector<std::pair<Index, double>> replaced;
-        for (const auto& [known, unknown] : term.unknown) replaced.emplace_back(known, theta[unknown]);
-        found.emplace_back(term.stencil, term.*tape, term.known, term.jets, replaced);
-    }
+TermEvaluator::TermEvaluator(const Term& term, Output output, const double* theta)
+    : term_(term),
+      output_(output),
+      identity_(term.law ? identity(term) : nullptr),
+      evaluator_(term.stencil, identity_ ? *identity_ : term.tapes[output], term.known, term.jets, replacements(term, theta)) {}
+
+void TermEvaluator::run(Span<double> w, Index first, Index rows, double* out, Index stride) {
+    if (!identity_) return evaluator_.run(w, first, rows, out, stride);
+    inputs_.resize(identity_->outputs.size() * rows);
+    evaluator_.run(w, first, rows, inputs_.data(), rows);
+    term_.law(output_, inputs_.data(), rows, out, stride);
+}
+
+std::vector<TermEvaluator> evaluators(const Plan& plan, Output output, const double* theta) {
+    std::vector<TermEvaluator> found;
+    for (const Term& term : plan.terms) found.emplace_back(term, output, theta);
     return found;
 }
 
 Jacobian::Jacobian(const Plan& plan, const double* theta, const double* w)
     : plan_(plan),
       w_{w, plan.geometry.fields * plan.geometry.nodes()},
-      partials_(evaluators(plan, &Term::partials, theta)),
-      by_unknown_(evaluators(plan, &Term::sensitivities, theta)) {}
+      partials_(evaluators(plan, partials, theta)),
+      by_unknown_(evaluators(plan, sensitivities, theta)) {}
 
-void Jacobian::evaluate(std::vector<Evaluator>& tapes, Tape Term::* tape, std::vector<double>& out) {
+void Jacobian::evaluate(std::vector<TermEvaluator>& tapes, Output output, std::vector<double>& out) {
     std::size_t outputs = 0;
-    for (const Term& term : plan_.terms) outputs = std::max(outputs, (term.*tape).outputs.size());
+    for (const Term& term : plan_.terms) outputs = std::max(outputs, term.tapes[output].outputs.size());
     out.resize(outputs * layout->size);
     for (std::size_t k = 0; k < tapes.size(); ++k) {
         const Term& term = plan_.terms[k];
-        if (const int rows = layout->first_row[k + 1] - layout->first_row[k]; rows && !(term.*tape).outputs.empty())
+        if (const int rows = layout->first_row[k + 1] - layout->first_row[k]; rows && !term.tapes[output].outputs.empty())
             tapes[k].run(w_, stage->first_line[k] * term.stencil.length(), rows, &out[layout->first_row[k]],
                          layout->size);
     }
@@ -51,14 +74,31 @@ void Jacobian::linearise(const Stage& next) {
     if (has_same_weights && std::none_of(plan_.terms.begin(), plan_.terms.end(), [](auto& t) { return t.varies; }))
         return;
     if (plan_.is_linear) slopes_before_ = slopes_;
-    evaluate(partials_, &Term::partials, slopes_);
+    evaluate(partials_, partials, slopes_);
     if (has_same_weights && plan_.is_linear && slopes_ == slopes_before_) return;
     values.resize(layout->entries);
     assemble();
     ++version;
 }
 
-void Jacobian::differentiate() { evaluate(by_unknown_, &Term::sensitivities, sensitivities_); }
+void Jacobian::linearise_inertia(const Stage& next) {
+    stage = &next, layout = next.layout.get();
+    evaluate(partials_, partials, slopes_);
+    for (std::size_t k = 0; k < plan_.terms.size(); ++k)
+        for (Index jet = 0; jet < plan_.terms[k].jets; ++jet)
+            if (double* slopes = &slopes_[jet * layout->size]; !plan_.terms[k].is_inertial[jet])
+                std::fill(slopes + layout->first_row[k], slopes + layout->first_row[k + 1], 0.0);
+    values.resize(layout->entries);
+    assemble();
+    ++version;
+}
+
+void Jacobian::blend(double share, const Jacobian& other) {
+    for (std::size_t e = 0; e < values.size(); ++e) values[e] = share * values[e] + (1 - share) * other.values[e];
+    ++version;
+}
+
+void Jacobian::differentiate() { evaluate(by_unknown_, sensitivities, sensitivities_); }
 
 PILR_CLONES void Jacobian::assemble() {
     for (const Run& run : layout->runs) {

@@ -5,8 +5,24 @@
 
 namespace pilr::forward {
 
-// One for each term: this one of its tapes, at these values of the unknowns.
-std::vector<Evaluator> evaluators(const Plan& plan, Tape Term::* tape, const double* theta);
+// One output of a term, at given values of the unknowns. It serves one thread.
+class TermEvaluator {
+public:
+    TermEvaluator(const Term& term, Output output, const double* theta);
+
+    // As Evaluator::run.
+    void run(Span<double> w, Index first, Index rows, double* out, Index stride);
+
+private:
+    const Term& term_;
+    Output output_;
+    std::unique_ptr<const Tape> identity_;  // which gives a law its inputs
+    Evaluator evaluator_;
+    std::vector<double> inputs_;
+};
+
+// One for each term.
+std::vector<TermEvaluator> evaluators(const Plan& plan, Output output, const double* theta);
 
 class Jacobian {
 public:
@@ -14,6 +30,12 @@ public:
 
     // The slopes in the values. Those that are not finite count as zero.
     void linearise(const Stage& stage);
+
+    // What is left of those as the step shrinks to nothing.
+    void linearise_inertia(const Stage& stage);
+
+    // Leaves this share of the slopes, and takes the rest from another Jacobian of the same stage.
+    void blend(double share, const Jacobian& other);
 
     // The slopes in the unknowns, of the same stage. That of a term's unknown u at a row is sensitivity(u)[row].
     void differentiate();
@@ -69,13 +91,13 @@ public:
 private:
     static constexpr int long_run = 4;  // from here on a vector loop pays
 
-    void evaluate(std::vector<Evaluator>& tapes, Tape Term::* tape, std::vector<double>& out);
+    void evaluate(std::vector<TermEvaluator>& tapes, Output output, std::vector<double>& out);
     bool is_as_before(const Stage& next) const;
     void assemble();
 
     const Plan& plan_;
     Span<double> w_;
-    std::vector<Evaluator> partials_, by_unknown_;
+    std::vector<TermEvaluator> partials_, by_unknown_;
     std::vector<double> slopes_, slopes_before_, sensitivities_;
 };
 

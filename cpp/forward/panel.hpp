@@ -93,12 +93,18 @@ PILR_INLINE double largest(const T& x) {
     return most;
 }
 
-// The sum of a[i] * b[i], in each column.
+// The sum of (scale a[i]) (scale b[i]), in each column.
 template <class T>
-PILR_INLINE T inner(const T* a, const T* b, Index n) {
-    if constexpr (width<T> == 1) return dot(a, b, n);
+PILR_INLINE T inner(double scale, const T* a, const T* b, Index n) {
     T sum{};
-    for (Index i = 0; i < n; ++i) sum += a[i] * b[i];
+    Index i = 0;
+    if constexpr (width<T> == 1) {
+        Panel parts;
+        for (; i + width<Panel> <= n; i += width<Panel>) parts += (scale * Panel::load(a + i)) * (scale * Panel::load(b + i));
+        const Lanes<4>::Vector four = (parts.part[0] + parts.part[1]) + (parts.part[2] + parts.part[3]);
+        sum = (four[0] + four[2]) + (four[1] + four[3]);
+    }
+    for (; i < n; ++i) sum += (scale * a[i]) * (scale * b[i]);
     return sum;
 }
 

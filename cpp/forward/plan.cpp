@@ -18,8 +18,8 @@ void require(bool holds, const char* what) {
 // The arrays of a pattern are read without checks from here on.
 void check(const Term& term, Index unknowns) {
     const Stencil& s = term.stencil;
-    require(term.jets > 0 && term.value.outputs.size() == 1 && Index(term.partials.outputs.size()) == term.jets &&
-                term.sensitivities.outputs.size() == term.unknown.size(),
+    require(term.jets > 0 && term.tapes[value].outputs.size() == 1 && Index(term.tapes[partials].outputs.size()) == term.jets &&
+                term.tapes[sensitivities].outputs.size() == term.unknown.size() && Index(term.is_inertial.size()) == term.jets,
             "a tape has the wrong number of outputs");
     for (const auto& [known, unknown] : term.unknown)
         require(unknown >= 0 && unknown < unknowns && !term.known.layout[known][1] && !term.known.layout[known][2],
@@ -39,6 +39,18 @@ void check(const Term& term, Index unknowns) {
             require(s.term_jet[t] >= 0 && s.term_jet[t] < term.jets && s.term_entry[t] >= 0 && s.term_entry[t] < width,
                     "malformed stencil");
     }
+}
+
+bool is_polynomial(const Term& term) {
+    constexpr Index divide = 3;  // the codes under it add and multiply
+    const Tape& tape = term.tapes[value];
+    std::vector<bool> varies(term.jets + term.known.layout.size + tape.constants.size());
+    std::fill_n(varies.begin(), term.jets, true);
+    for (const auto& [code, a, b] : tape.operations) {
+        if (code >= divide && (varies[b] || (code > divide && varies[a]))) return false;
+        varies.push_back(varies[a] || varies[b]);
+    }
+    return !term.law;
 }
 
 // The part of an array that belongs to a pattern.
@@ -73,6 +85,7 @@ Plan::Plan(std::vector<Term> given_terms, Geometry given_geometry, Index unknown
     std::vector<std::vector<Index>> last;
     for (Term& term : terms) {
         check(term, unknowns);
+        has_poles = has_poles || !is_polynomial(term);
         last.push_back(last_levels(term));
         term.first_row = sides;
         sides += term.lines() * term.stencil.length();

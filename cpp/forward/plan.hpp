@@ -4,6 +4,7 @@
 // A stage numbers its own values field by field. It reads earlier ones from a history, which holds the last `depth`
 // nodes of each field. Stages of the same shape share one Layout, so the plan does not grow with the levels.
 #pragma once
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -12,15 +13,22 @@
 
 namespace pilr::forward {
 
+// What a term's tapes give: its rows, their slopes in the jets, and those in its unknowns.
+enum Output { value, partials, sensitivities };
+
 // The rows of an equation or a condition. Each line lies within one level, and lines ascend in time.
 struct Term {
     Stencil stencil;
     Packed known;
     Index jets;
-    Tape value, partials, sensitivities;
+    Tape tapes[3];  // by Output
     std::vector<std::array<Index, 2>> unknown;  // for each sensitivity: which known value, and which unknown it is
     Span<Index> home;                           // for each line, the value of w that its first row should set
     bool varies;                                // whether its slopes depend on the place or on the state
+    std::vector<bool> is_inertial;              // for each jet, whether it is left as a step shrinks to nothing
+    // If set, it runs in place of the tapes, which cannot hold a user's function of the state. It is given each input
+    // at some rows, and writes each output a stride apart.
+    std::function<void(Output, const double* inputs, Index rows, double* out, Index stride)> law;
 
     Index first_row = 0;  // among those of all the terms
     Index lines() const { return stencil.line_anchor.size; }
@@ -96,7 +104,7 @@ public:
     std::vector<Term> terms;
     Geometry geometry;
     Index unknowns;
-    bool is_linear;
+    bool is_linear, has_poles = false;
     std::vector<Stage> stages;
     Index depth = 0;
     Index sides = 0;  // one for each row of each term, and then for each gauge at each level

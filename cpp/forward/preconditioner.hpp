@@ -11,8 +11,9 @@ class Preconditioner {
 public:
     explicit Preconditioner(const Plan& plan) : plan_(plan) {}
 
+    bool fits(const Layout& layout) const { return layout_ == &layout; }
     // Whether it should be made again before this stage is solved.
-    bool is_due(const Layout& layout) const { return layout_ != &layout || excess_ >= costs[kind_]; }
+    bool is_due(const Layout& layout) const { return !fits(layout) || excess_ >= costs[kind_]; }
     bool is_band() const { return kind_ == band; }
     bool is_fresh(const Jacobian& jacobian) const { return layout_ && version_ == jacobian.version; }
 

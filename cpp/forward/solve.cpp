@@ -1,242 +1,221 @@
 // Each stage is extrapolated from the last few, and corrected with a preconditioner that is kept from stage to stage.
-// Where that fails, Newton's method starts from the stage before.
-#include <numeric>
-
-#include "stage_solver.hpp"
-#include "sweeps.hpp"
+// Where that fails, Newton's method starts from the level before.
+//
+// A stiff step has several roots. That which belongs to the solution is joined to the level before by the roots of ever
+// shorter steps, and along that path the Jacobian never turns a correction around. So a new Jacobian is accepted only if
+// it agrees in direction with the one before it. Rate laws have poles just below zero, which a step may leap unseen, so a
+// value that changes sign is checked at zero too. If either test fails, the step is lengthened gradually from nothing.
+#include "level.hpp"
 
 namespace pilr::forward {
 namespace {
 
-// The weights of polynomials through the last one to four levels, the latest first.
+// A stage is extrapolated from up to this many levels. A guess that is off by more than that share of the fields may
+// lead to another root.
 constexpr int foresight = 4;
-constexpr double extrapolations[foresight][foresight] = {{1}, {2, -1}, {3, -3, 1}, {4, -6, 4, -1}};
-// A guess that is off by more than this share of the fields may lead to another root.
 constexpr double foreseen = 0.1;
-// Newton's method takes up to so many steps, of which that many may fail to shrink. Each is solved to the share.
-constexpr int newton_steps = 40, setbacks = 5;
+// Newton's method takes up to so many steps. Each is solved to the share.
+constexpr int newton_steps = 100;
 constexpr double forcing = 1e-4;
-// Steps under this share that no longer halve are the rounding of an ill-conditioned stage.
-constexpr double stagnant = 1e-9;
+// Steps under the first share that no longer halve are the rounding of an ill-conditioned stage. One under the second
+// reaches no other branch, though at a kink it may fail to contract.
+constexpr double stagnant = 1e-9, harmless = 1e-3;
+// On the way to the whole step, a stride that fails shrinks by this factor. Under the shortest, as a share of the way so
+// far, the branch has ended. The roots on the way are found to the rough share.
+constexpr double stride_factor = 4, shortest = 1e-6, rough = 1e-4;
+// A step takes up to so many strides, and is blowing up once it has passed the ends of that many branches.
+constexpr int strides = 200, jumps = 12;
 // A second thread pays from this many values in a level.
 constexpr Index wide = 2 * Parts::grain;
 // Ctrl-C is looked for after about this many values.
 constexpr Index values_between_polls = 1 << 14;
 
-PILR_CLONES void subtract_from_zero(double* x, Index n) {
-    for (Index i = 0; i < n; ++i) x[i] = -x[i];
+PILR_CLONES void accelerate(Anderson<double>& anderson, Level& level) {
+    anderson.step(level.x.data(), level.step.data(), level.metric);
 }
 
-// x and w become the weighted sum of the `count` levels before w, which are `step` apart. Returns its square.
-PILR_CLONES double extrapolate(double* __restrict x, double* w, Index n, Index step, int count) {
-    const double* weights = extrapolations[count - 1];
-    for (Index i = 0; i < n; ++i) x[i] = weights[0] * w[i - step];
-    for (int k = 1; k < count; ++k) axpy(weights[k], w - (k + 1) * step, x, n);
-    std::copy_n(x, n, w);
-    return dot(x, x, n);
-}
-
-PILR_CLONES double square(const double* x, Index n) { return dot(x, x, n); }
-
-PILR_CLONES void add_and_copy(double share, const double* __restrict f, double* __restrict x, double* __restrict w,
-                              Index n) {
-    for (Index i = 0; i < n; ++i) w[i] = x[i] += share * f[i];
-}
-
-class Solver {
+class Solver : Level {
 public:
-    Solver(const Plan& plan, const Request& request, const double* sides, double* w, Parts& parts)
-        : plan_(plan),
-          request_(request),
-          sides_(sides),
-          w_(w),
-          parts_(parts),
-          jacobian_(plan, request.theta, w),
-          preconditioner_(plan),
-          linear_(jacobian_, preconditioner_, parts) {
-        for (Index k = 0; k < Parts::count(plan.depth * plan.geometry.fields); ++k)
-            values_.push_back(evaluators(plan, &Term::value, request.theta));
-        metric_.weights.resize(plan.geometry.fields);
-    }
+    Solver(const Plan& plan, const Request& request, const double* sides, double* w, Parts& parts, Team& team)
+        : Level(plan, request, sides, w, parts), team_(team), inertia_(plan, request.theta, w) {}
 
-    Index run(const double* guess, Team& team) {
+    Reached run(const double* guess, bool may_jump) {
+        Reached reached;
         Index polled = 0;
         int alike = 0;  // how many of the last levels have as many nodes as this stage
-        for (const Stage& stage : plan_.stages) {
-            if (stage.first_level >= request_.levels) return stage.first_level;
-            if (stage.first_node > polled + values_between_polls) team.poll(), polled = stage.first_node;
-            alike = stage_ && stage.levels == 1 && stage.layout->nodes == last_nodes(stage)
-                        ? std::min(alike + 1, foresight)
-                        : 0;
-            enter(stage);
-            const bool is_direct = plan_.is_linear && preconditioner_.is_band();
-            if (alike && !is_direct && (start(alike), correct())) continue;
-            alike ? start(1) : start_level(guess);
-            if (!newton()) return stage.first_level;
+        for (const Stage& next : plan.stages) {
+            if ((reached.levels = next.first_level) >= request.levels) return reached;
+            if (next.first_node > polled + values_between_polls) team_.poll(), polled = next.first_node;
+            const bool is_alike = stage && next.levels == 1 &&
+                                  next.layout->nodes == next.first_node - plan.geometry.first_node[next.first_level - 1];
+            alike = is_alike ? std::min(alike + 1, foresight) : 0;
+            enter(next);
+            const bool is_direct = plan.is_linear && preconditioner.is_band();
+            if (alike && !is_direct && preconditioner.fits(*next.layout) && (extrapolate(alike), correct())) continue;
+            repeat(guess);
+            const int left = plan.is_linear || !next.first_level ? newton(1, false) - 1 : continued(may_jump);
+            if (left < 0) return repeat(guess), reached;
+            if (left && reached.jump < 0) reached.jump = next.first_level + next.levels - 1;
         }
-        return plan_.geometry.levels();
+        reached.levels = plan.geometry.levels();
+        return reached;
     }
 
 private:
-    Index last_nodes(const Stage& stage) const {
-        return stage.first_node - plan_.geometry.first_node[stage.first_level - 1];
-    }
-    double* in_w(Index field) const { return w_ + field * plan_.geometry.nodes() + stage_->first_node; }
-
-    void enter(const Stage& stage) {
-        stage_ = &stage, metric_.nodes = stage.layout->nodes;
-        for (auto* v : {&x_, &residual_, &step_}) v->resize(stage.layout->size);
-    }
-
-    // The sum of work(field, first, count) over parts of the field's nodes.
-    template <class Work>
-    double over_nodes(Index field, Work work) {
-        double sums[Parts::most] = {};
-        parts_.run(metric_.nodes, metric_.nodes, [&](Index a, Index b, Index part) {
-            sums[part] = work(field * metric_.nodes + a, in_w(field) + a, b - a);
-        });
-        return std::accumulate(sums, sums + Parts::most, 0.0);
-    }
-
-    // Errors are measured beside a field's given size, or its own if that is larger.
-    void weigh(Index field, double square) {
-        const double size = request_.sizes[field];
-        metric_.weights[field] = 1 / std::max(square, metric_.nodes * size * size);
-    }
-
-    void start(int levels) {
-        for (Index field = 0; field < plan_.geometry.fields; ++field)
-            weigh(field, over_nodes(field, [&](Index at, double* w, Index n) {
-                      return extrapolate(&x_[at], w, n, metric_.nodes, levels);
-                  }));
-    }
-
-    // From each field's mean at the level before.
-    void start_level(const double* guess) {
-        const Index n = metric_.nodes, before = stage_->first_level ? last_nodes(*stage_) : 0;
-        for (Index field = 0; field < plan_.geometry.fields; ++field) {
-            double* w = in_w(field);
-            const double mean = before ? std::accumulate(w - before, w, 0.0) / before : guess[field];
-            std::fill_n(w, n, mean), std::fill_n(&x_[field * n], n, mean);
-            weigh(field, n * mean * mean);
+    // The residual of a share of the step. False if it is not finite.
+    bool evaluate(double share) {
+        Level::evaluate();
+        if (share < 1) {
+            held_.resize(x.size());
+            for (std::size_t i = 0; i < x.size(); ++i) held_[i] = (1 - share) * (x[i] - origin_[i]), residual[i] *= share;
+            inertia_.subtract_product<false, true>(held_.data(), residual.data());
         }
+        return std::all_of(residual.begin(), residual.end(), [](double r) { return std::isfinite(r); });
     }
 
-    // The sides less the rows, at w.
-    void evaluate() {
-        const Layout& layout = *stage_->layout;
-        const Span<double> w{w_, plan_.geometry.fields * plan_.geometry.nodes()};
-        parts_.run(layout.size, std::min<Index>(layout.size, Index(values_.size()) * Parts::grain),
-                   [&](Index a, Index b, Index part) {
-                       for (std::size_t k = 0; k < plan_.terms.size(); ++k) {
-                           const Index first = std::max<Index>(a, layout.first_row[k]),
-                                       last = std::min<Index>(b, layout.first_row[k + 1]);
-                           const Index row =
-                               stage_->first_line[k] * plan_.terms[k].stencil.length() + first - layout.first_row[k];
-                           if (first < last) values_[part][k].run(w, row, last - first, &residual_[first], 0);
-                       }
-                       subtract_from_zero(&residual_[a], b - a);
-                   });
-        for (const Gauge& gauge : layout.gauges)
-            residual_[gauge.row] =
-                -std::accumulate(&x_[gauge.first], &x_[gauge.first] + gauge.count, 0.0) / gauge.count;
-        each_side(plan_, *stage_, request_.sides, [&](Index row, Index side) { residual_[row] += sides_[side]; });
+    bool refresh(double share) {
+        jacobian.linearise(*stage);
+        if (share < 1) jacobian.blend(share, inertia_);
+        return preconditioner.refresh(jacobian);
     }
 
-    double size_of_step() {
-        double total = 0;
-        for (Index field = 0; field < plan_.geometry.fields; ++field)
-            total += metric_.weights[field] *
-                     over_nodes(field, [&](Index at, double*, Index n) { return square(&step_[at], n); });
-        return std::sqrt(total);
-    }
-
-    void move(double share) {
-        for (Index field = 0; field < plan_.geometry.fields; ++field)
-            over_nodes(field, [&](Index at, double* w, Index n) {
-                return add_and_copy(share, &step_[at], &x_[at], w, n), 0.0;
-            });
-    }
-
-    PILR_CLONES void precondition() { preconditioner_.apply<false>(residual_.data(), step_.data(), room_, parts_); }
-    PILR_CLONES void accelerate() { anderson_.step(x_.data(), step_.data(), metric_); }
-    PILR_CLONES int solve_linear(double tolerance) {
-        Progress<double> progress;
-        std::fill(step_.begin(), step_.end(), 0.0);
-        return linear_.solve<false>(residual_.data(), step_.data(), metric_, tolerance, progress);
-    }
+    // Keeps the step that the present preconditioner would take, for `is_turned`.
+    void propose() { precondition(), proposed_ = step; }
+    bool is_turned(double change) const { return change > harmless && !(metric(step.data(), proposed_.data()) > 0); }
 
     bool correct() {
-        if (preconditioner_.is_due(*stage_->layout) &&
-            !(jacobian_.linearise(*stage_), preconditioner_.refresh(jacobian_)))
-            return false;
+        bool is_new = preconditioner.is_due(*stage->layout);
+        Level::evaluate();
+        if (is_new && !(propose(), refresh(1))) return false;
         Iterations iterations(rate_);
         anderson_.restart();
-        for (bool is_last = false; !is_last;) {
-            evaluate(), precondition();
+        for (bool is_last = false; !is_last; is_new = false) {
+            if (iterations.count()) Level::evaluate();
+            precondition();
             const double change = size_of_step();
-            is_last = iterations.have_converged(change, request_.tolerance);
-            if (!(change < foreseen) || (!is_last && iterations.have_failed())) return rate_ = 1, false;
+            is_last = iterations.have_converged(change, request.tolerance);
+            if (!(change < foreseen) || (!is_last && iterations.have_failed()) || (is_new && is_turned(change)))
+                return rate_ = 1, false;
             if (anderson_.has_begun() || (!is_last && iterations.is_slow()))
-                accelerate(), move(0);
+                accelerate(anderson_, *this), move(0);
             else
                 move(1);
         }
-        preconditioner_.count(iterations.count());
-        return true;
+        preconditioner.count(iterations.count());
+        if (!plan.has_poles) return true;
+        start_.resize(x.size());
+        for (Index field = 0, n = metric.nodes; field < plan.geometry.fields; ++field)
+            std::copy_n(in_w(field) - n, n, &start_[field * n]);
+        return !has_leapt(1, false);
     }
 
-    bool newton() {
+    // Seeks a root from the present values. With `keeps_branch` the present preconditioner must be on the branch.
+    bool newton(double share, bool keeps_branch) {
         double previous = std::numeric_limits<double>::infinity();
-        for (int k = 0, failures = 0; k < newton_steps && failures <= setbacks; ++k) {
-            evaluate();
-            if (!std::all_of(residual_.begin(), residual_.end(), [](double r) { return std::isfinite(r); })) {
-                if (!k) return false;
-                for (double& x : step_) x /= 2;  // it left the domain of a root or a logarithm
-                move(-1), ++failures;
+        for (int k = 0; k < newton_steps; ++k, team_.poll()) {
+            if (!evaluate(share)) {  // it left the domain of a root or a logarithm
+                if (!k || (keeps_branch && previous > harmless)) return false;
+                for (double& entry : step) entry /= 2;
+                move(-1);
                 continue;
             }
-            jacobian_.linearise(*stage_);
-            if (!preconditioner_.refresh(jacobian_) || solve_linear(forcing) < 0) return false;
-            const double change = size_of_step();
+            if (keeps_branch) propose();
+            if (!refresh(share) || !solve(forcing)) return false;
+            // From a guess, the first step may be far larger than the fields, and take their digits.
+            if (plan.is_linear && preconditioner.is_band() && (k || stage->first_level))
+                return move(1), std::all_of(x.begin(), x.end(), [](double entry) { return std::isfinite(entry); });
+            const double change = largest_of_step();
             if (!std::isfinite(change)) return false;
+            if (change > previous / 2 && change < stagnant) return true;
+            if (keeps_branch && ((change > previous / 2 && previous > harmless) || is_turned(change))) return false;
             move(1);
-            // From a constant, the first step may be far larger than the fields, and take their digits.
-            if (plan_.is_linear && preconditioner_.is_band() && (k || stage_->first_level)) return true;
-            if (change * (k ? std::min(change / previous, 1.0) : 1) <= request_.tolerance) return true;
-            if (change < stagnant && change > previous / 2) return true;
-            failures += change > previous;
+            if (change * (k ? std::min(change / previous, 1.0) : 1) <= (share < 1 ? rough : request.tolerance)) return true;
             previous = change;
         }
         return false;
     }
 
-    const Plan& plan_;
-    const Request& request_;
-    const double* sides_;
-    double* w_;
-    Parts& parts_;
-    std::vector<std::vector<Evaluator>> values_;  // for each part
-    Jacobian jacobian_;
-    Preconditioner preconditioner_;
-    StageSolver<double> linear_;
+    // Whether the values that changed sign since the `start_` fail to head for the root when they are put at zero.
+    bool has_leapt(double share, bool is_linearised) {
+        auto has_crossed = [&](std::size_t i) { return start_[i] * x[i] < 0; };
+        std::size_t first = 0;
+        while (first < x.size() && !has_crossed(first)) ++first;
+        if (first == x.size()) return false;
+        root_ = x;
+        for (std::size_t i = first; i < x.size(); ++i) x[i] *= !has_crossed(i);
+        assign(x);
+        bool is_finite = evaluate(share) && (is_linearised ? solve(forcing) : (precondition(), true));
+        double miss = 0, distance = 0;
+        for (Index field = 0, n = metric.nodes; field < plan.geometry.fields && is_finite; ++field) {
+            const double weight = std::sqrt(n) * metric.scales[field];
+            for (Index i = field * n; i < (field + 1) * n; ++i) {
+                is_finite &= std::isfinite(step[i]);
+                miss = std::max(miss, weight * std::abs(x[i] + step[i] - root_[i]));
+                distance = std::max(distance, weight * std::abs(x[i] - root_[i]));
+            }
+        }
+        assign(root_);
+        return !is_finite || miss > distance / 2 + (share < 1 ? rough : std::max(stagnant, request.tolerance));
+    }
+
+    // If it fails, the values are as before.
+    bool on_branch(double share) {
+        start_ = x;
+        if (newton(share, true) && !has_leapt(share, true)) return true;
+        assign(start_);
+        return false;
+    }
+
+    enum Way { whole, ended, singular };
+
+    // Lengthens the step from nothing. If the branch ends, the values are its last root.
+    Way lengthen() {
+        origin_ = x;
+        inertia_.linearise_inertia(*stage);
+        if (!refresh(0)) return singular;
+        double share = 0, stride = 1;
+        for (int attempt = 0; attempt < strides; ++attempt) {
+            const double next = std::min(share + stride, 1.0);
+            if (on_branch(next)) {
+                if (next == 1) return whole;
+                share = next, stride *= 2;
+                continue;
+            }
+            stride = (next - share) / stride_factor;
+            if (stride < shortest * std::max(share, shortest) || !refresh(share)) break;
+        }
+        return ended;
+    }
+
+    // The number of branches that the step left, or -1 if it has no root.
+    int continued(bool may_jump) {
+        for (int left = 0; left < (may_jump ? jumps : 1); ++left) {
+            const Way way = lengthen();
+            if (way == whole) return left;
+            if (way == singular) return newton(1, false) ? left : -1;  // its rows have no limit as the step shrinks
+        }
+        return -1;
+    }
+
+    Team& team_;
+    Jacobian inertia_;
     Anderson<double> anderson_;
-    Metric metric_;
-    const Stage* stage_ = nullptr;
     double rate_ = 1;
-    std::vector<double> x_, residual_, step_, room_;
+    std::vector<double> proposed_, held_;
+    std::vector<double> origin_, start_, root_;  // the values before a step is lengthened, before a search, and after it
 };
 
 }  // namespace
 
-Index solve(const Plan& plan, const Request& request, const double* sides, const double* guess, double* w, Team& team) {
+Reached solve(const Plan& plan, const Request& request, const double* sides, const double* guess, bool may_jump, double* w,
+              Team& team) {
     const Index values = plan.stages.back().layout->size;
-    Index levels = 0;
+    Reached reached;
     Crew::gather(team, values < wide ? 1 : Parts::count(values), [&](Crew& crew) {
         Parts parts(&crew);
-        levels = Solver(plan, request, sides, w, parts).run(guess, team);
+        reached = Solver(plan, request, sides, w, parts, team).run(guess, may_jump);
     });
-    return levels;
+    return reached;
 }
 
 }  // namespace pilr::forward

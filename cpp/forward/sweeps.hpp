@@ -8,15 +8,21 @@ namespace pilr::forward {
 // What every sweep is told.
 struct Request {
     const double* theta;
-    const double* sizes;  // of each field, beside which errors are measured
+    const double* sizes;  // of each field, beside which errors are measured; in `solve` they may be zero
     double tolerance;     // for one stage
     Index levels;         // how many are wanted
     Index sides;          // how many of the last sides are given; the others are zero
 };
 
-// Returns the number of levels that it found, which is less where the solution blows up. `guess` has a constant for
-// each field, from which the first stage is sought.
-Index solve(const Plan& plan, const Request& request, const double* sides, const double* guess, double* w, Team& team);
+// The levels that were found, which are fewer where the solution blows up; and the first that left its branch, or -1.
+struct Reached {
+    Index levels = 0, jump = -1;
+};
+
+// The first stage is sought from a `guess` of each field's first level. Where the branch of the roots ends, it stops
+// unless it `may_jump`. The stage at which it stops is left with the values of the level before.
+Reached solve(const Plan& plan, const Request& request, const double* sides, const double* guess, bool may_jump, double* w,
+              Team& team);
 
 // Row-major matrices with as many columns each: one row for each unknown, given side and reading.
 struct Columns {
@@ -33,6 +39,18 @@ bool tangent(const Plan& plan, const Request& request, const double* w, const Re
              Team& team);
 bool adjoint(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
              Team& team);
+
+// The stage that holds a level, linearised at w.
+class Step {
+public:
+    virtual ~Step() = default;
+    static std::unique_ptr<Step> at(const Plan& plan, const Request& request, const double* w, Index level);
+
+    // Moves a change of the history on by this stage. False if that is singular.
+    virtual bool advance(double* history) = 0;
+    // The norm of the change that a rough side makes, if each of its entries has the size of its row; or infinity.
+    virtual double sensitivity() = 0;
+};
 
 // Calls use(row, side) for the rows of a stage that have one of the last `given` sides.
 template <class Use>

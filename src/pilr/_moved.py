@@ -1,4 +1,4 @@
-"""The modules of pilr 0.1.0 that have moved, kept importable because pickles name their classes."""
+"""The modules of released versions that have moved, kept importable because pickles name their classes."""
 
 import importlib
 import sys
@@ -7,16 +7,30 @@ from typing import Any
 
 #: For each former module, where each of its stored classes is now.
 MOVED = {
+    "inference.measurements": {
+        name: f"inference.data.measurements.{name}" for name in ("Column", "Measurement", "Summary")
+    },
+    "inference.noise": {
+        name: f"inference.data.noise.{name}" for name in ("Gaussian", "Lognormal", "Poisson", "Robust", "Correlated")
+    },
+    "inference.posterior": {
+        "Band": "inference.uncertainty.posterior.Band",
+        "Posterior": "inference.fullspace.posterior.FullPosterior",
+    },
+    "inference.units": {"Units": "inference.data.units.Units"},
     "linalg.decision": {"Rank": "linalg.ranks.Rank"},
     "regression.linear": {"Choice": "inference.objective.Hyperparameters"},
     "regression.newton": {"Point": "inference.objective.Estimate"},
     "regression.observations": {
-        "Data": "inference.measurements.Readings",
+        "Data": "inference.data.measurements.Readings",
         "Frame": "storage.stand_ins.Attributes",
         "Observations": "storage.stand_ins.Attributes",
         "Observed": "storage.stand_ins.Observed",
     },
-    "regression.posterior": {"Band": "inference.posterior.Band", "Posterior": "storage.stand_ins.Posterior"},
+    "regression.posterior": {
+        "Band": "inference.uncertainty.posterior.Band",
+        "Posterior": "storage.stand_ins.Posterior",
+    },
     "variety.block": {"Block": "storage.stand_ins.Block"},
     "variety.gridrows": {"GridRows": "storage.stand_ins.GridRows"},
     "variety.known": {"Expansion": "discrete.known.Expansion"},

@@ -143,7 +143,12 @@ class SortedRows:
         /,
     ) -> bool: ...
 
+class Step:
+    def advance(self, history: Array, /) -> bool: ...
+    def sensitivity(self) -> float: ...
+
 class Plan:
+    depth: int
     steps: bool
     sides: int
     def __init__(
@@ -168,7 +173,9 @@ class Plan:
         levels: int,
         sides: Array,
         guess: Array,
+        may_jump: bool,
         w: Array,
         threads: int,
         /,
-    ) -> int: ...
+    ) -> tuple[int, int]: ...
+    def step(self, theta: Array, sizes: Array, tolerance: float, level: int, w: Array, /) -> Step: ...

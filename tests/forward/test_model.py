@@ -90,7 +90,9 @@ class Case:
 
     def solved(self, by_theta=0, by_side=0):
         ones = np.ones(len(self.variety.fields))
-        at = self.model.solve(self.theta + by_theta, self.sides + by_side, 0 * ones, ones)
+        at = self.model.solve(
+            self.theta + by_theta, self.sides + by_side, np.zeros(len(ones) * self.model.numbering.first_node[1]), ones
+        )
         assert at.levels == self.model.levels
         return at
 
@@ -136,7 +138,7 @@ def test_the_threads_change_no_digit(name):
 
 def test_a_solution_that_blows_up_tells_how_far_it_got():
     model = ForwardModel(Variety(Equation("u_t = u_xx + u^2"), Grid(t=clock(200, stop=2), x=ring(8))).system)
-    at = model.solve(np.empty(0), np.ones(8), np.zeros(1), np.ones(1))
+    at = model.solve(np.empty(0), np.ones(8), np.zeros(8), np.ones(1))
     assert 90 < at.levels <= 100 and at.w[8 * 50] == pytest.approx(2, rel=1e-3)
 
 

@@ -10,11 +10,11 @@ from scipy.linalg import block_diag
 from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, Unknown, Variety
 from pilr.discrete.quantities import expression_term
 from pilr.equation.scope import scope_of
+from pilr.inference.data.measurements import Column, Measurement, Readings, measurements_of
+from pilr.inference.data.noise import Noise
 from pilr.inference.fullspace.fitting import Fitter, Settings
 from pilr.inference.fullspace.selection import tuned_fit
 from pilr.inference.fullspace.tuning import Candidates
-from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
-from pilr.inference.noise import Noise
 from pilr.inference.objective import Hyperparameters
 from pilr.linalg.matrices import scaled
 

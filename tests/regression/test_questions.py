@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 import pilr
 from pilr import PILR, Axis, BSpline, Chebyshev, Condition, Equation, Grid, Unknown, UnknownField, Variety
 from pilr.errors import AccuracyWarning
-from pilr.inference import profile
+from pilr.inference.fullspace import profile
 
 T = np.linspace(0.2, 5, 15)
 Y = 3 * np.exp(-0.7 * T) + np.random.default_rng(0).normal(0, 0.15, len(T))

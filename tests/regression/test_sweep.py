@@ -8,9 +8,9 @@ import pytest
 import pilr
 from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety, _checks
 from pilr.discrete.modes import level_modes
+from pilr.inference.data.measurements import Column, measurements_of
 from pilr.inference.fullspace import fitting, relaxation, selection, truncation
 from pilr.inference.fullspace.twins import twin_of
-from pilr.inference.measurements import Column, measurements_of
 from pilr.inference.objective import Estimate
 from pilr.linalg.routes import sweep
 from pilr.regression.reading import read

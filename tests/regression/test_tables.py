@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from pilr import PILR, AccuracyWarning, Axis, Collocation, Condition, Equation, Grid, Integral, Unknown, Variety
-from pilr.inference.measurements import Column, Readings
+from pilr.inference.data.measurements import Column, Readings
 from pilr.regression.copies import without_copies
 from pilr.report import collecting
 

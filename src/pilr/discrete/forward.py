@@ -53,6 +53,7 @@ class Forward:
         self.conditions = list(stated.conditions)
         self.terms = stated.terms[stated.equations :]  # those of the conditions
         self.openings: list[Opening] = []
+        self.outflows: list[str] = []  # the field of each term at an outflow
         self.system = stated
         if leaves_open:
             self._trim(stated.has_trimmed_corners)
@@ -131,6 +132,11 @@ class Forward:
     def grid(self) -> Grid:
         assert isinstance(self.basis, Grid)
         return self.basis
+
+    def where(self, level: int) -> str:
+        assert self.time is not None
+        name = self.grid.axes[self.time]
+        return f"{name} = {self.grid.axis[name].ends[level]:g}"
 
     def levels(self) -> Array:
         """The level at which each value of w is found. An explicit step finds a multiplier only with the next one."""
@@ -229,6 +235,7 @@ class Forward:
             if nodes.any():
                 condition = Condition(self.forms[index].text, on=np.broadcast_to(nodes, self.grid.shape))
                 terms.append(self.discretiser.condition_term(condition, self.equations))
+                self.outflows.append(field)
         for k in first_order if terms else ():
             block = {index: field for index, field in paired.items() if orders[index, k] < 2}
             across = {index: closed[index] for index in block if orders[index, k]}

@@ -1,5 +1,7 @@
 """The rows that hold a stepped problem's initial values."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pilr._types import Array, Matrix
@@ -18,7 +20,20 @@ def initial_table(forward: Forward, field: str, order: int, nodes: Array) -> Loc
     return Local(columns + forward.fields.index(field) * grid.size, weights, forward.system.width)
 
 
+def columns_of(forward: Forward, field: str, indices: Sequence[Array]) -> Array:
+    """The places in w of a field's values at these nodes. A node outside the mask has a negative one."""
+    grid = forward.grid
+    nodes = np.ravel_multi_index(indices, grid.shape)
+    nodes = nodes if grid.mask is None else grid.lattice.numbering[nodes]
+    return np.where(nodes < 0, -1, forward.fields.index(field) * grid.size + nodes)
+
+
+def initial_nodes(forward: Forward, field: str, order: int) -> Array:
+    """Those that are stepped, and that no condition holds."""
+    return forward.stepped_nodes() & ~forward.held_nodes(field, order)
+
+
 def initial_rows(forward: Forward, field: str, order: int) -> tuple[Matrix, Array]:
-    """Those rows at the nodes that are stepped and that no condition holds, and these nodes."""
-    nodes = forward.stepped_nodes() & ~forward.held_nodes(field, order)
+    """The table at those nodes, and the nodes."""
+    nodes = initial_nodes(forward, field, order)
     return initial_table(forward, field, order, nodes).csr(), nodes

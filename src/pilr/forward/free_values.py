@@ -13,7 +13,7 @@ from pilr._types import Array
 from pilr.bases.points import Local
 from pilr.discrete.forward import Forward
 from pilr.discrete.gridrows import GridRows
-from pilr.discrete.initial import initial_table
+from pilr.discrete.initial import columns_of, initial_table
 from pilr.discrete.structure import gauge_fields, paired_fields
 
 
@@ -85,11 +85,9 @@ class FreeValues:
         self.functions.append(FreeFunction(name, self.forward.fields.index(field), every, *rest, **options))  # type: ignore[arg-type]
 
     def _columns(self, field: str, indices: list[Array]) -> Array:
-        nodes = np.ravel_multi_index(indices, self.grid.shape)
-        nodes = nodes if self.grid.mask is None else self.grid.lattice.numbering[nodes]
-        if nodes.min() < 0:
+        if (columns := columns_of(self.forward, field, indices)).min() < 0:
             raise ValueError("an open boundary moves")
-        return self.forward.fields.index(field) * self.grid.size + nodes
+        return columns
 
     def _add_initial(self, field: str, order: int, nodes: Array) -> None:
         indices = list(np.nonzero(nodes))

@@ -1,137 +1,15 @@
 """The forward model: the solution w of a stepped PDE from its unknowns theta and the sides that hold its free values."""
 
-from typing import NamedTuple
-
-import numpy as np
-import scipy.sparse as sp
-
-from pilr import _checks, _native
-from pilr._threads import get_threads
-from pilr._types import Array, Matrix
-from pilr.bases import Grid
 from pilr.discrete.forward import Forward
-from pilr.discrete.levels import rank_at
-from pilr.discrete.slots import coarsenings
-from pilr.discrete.structure import multipliers, paired_fields
 from pilr.discrete.system import System
 from pilr.forward.free_values import FreeValues
-from pilr.forward.terms import Numbering, form_term, linear_term
-from pilr.linalg.matrices import native
-
-#: A level with more nodes than this gets coarser ones for multigrid. A band can serve a smaller one.
-MULTIGRID_NODES = 500
-#: The tolerance of a stage that is solved to rounding.
-ROUNDING = 1e-15
+from pilr.forward.stepping import Stepping, require_stepped
 
 
-class Singular(ValueError):
-    """A level of the linearised equation has no solution that the iterations reach."""
-
-
-class Solution(NamedTuple):
-    """Of its first `levels`; w is zero at the others. `sizes` are those of the fields, which errors are measured by."""
-
-    w: Array
-    theta: Array
-    sizes: Array
-    levels: int
-
-
-def _padded(columns: Array, count: int) -> Array:
-    if columns.shape[1] == count:
-        return np.ascontiguousarray(columns, float)
-    padded = np.zeros((len(columns), count))
-    padded[:, : columns.shape[1]] = columns
-    return padded
-
-
-class ForwardModel:
+class ForwardModel(Stepping):
     """For a system that can be stepped, or else it raises ValueError. `free` tells what its sides are."""
 
     def __init__(self, system: System) -> None:
-        grid, time = system.basis, system.axis_of_levels
-        forms = [term.form for term in system.terms[: system.equations]]
-        if not isinstance(grid, Grid) or time is None or len(grid.axes) == 1 or system.equations != system.fields:
-            raise ValueError("it is no stepped PDE on a grid")
-        if any(term.laws for term in system.terms) or not system.unknowns.is_number.all():
-            raise ValueError("a parameter is an unknown function, or a function of the state")
-        if multipliers(forms, system.names, time):
-            raise ValueError("a field is the multiplier of a constraint")
-        self.system = system
-        self.grid = grid
-        self.time = time
-        self.levels = grid.shape[time]
-        forward = Forward(system, time, leaves_open=True)
+        forward = Forward(system, require_stepped(system, system.axis_of_levels), leaves_open=True)
         self.free = FreeValues(forward)
-        numbering = self.numbering = Numbering(grid, time)
-        paired = paired_fields(forms, system.names, time)
-        fields = [system.names.index(name) for name in [*map(paired.get, range(len(forms))), *forward.held]]
-        stated = [form_term(*pair, system.unknowns, numbering) for pair in zip(forward.system.terms, fields)]
-        self._orders = [order for _, order in stated[: system.equations]]
-        terms = [term for term, _ in stated] + [linear_term(*table, numbering) for table in self.free.tables]
-        space = [grid.axis[grid.axes[k]] for k in numbering.axes[1:]]
-        is_torus = grid.mask is None and all(axis.periodic and axis.spacing for axis in space)
-        rank = rank_at(grid, time, np.ix_(*map(np.arange, grid.shape)))
-        is_wide = grid.size > MULTIGRID_NODES * self.levels
-        self._plan = _native.Plan(
-            tuple(terms),
-            system.fields,
-            numbering.first_node.tolist(),
-            rank.ravel() if grid.mask is None else numbering.to_kernels(grid.flatten(rank)),
-            [axis.size for axis in space] * is_torus,
-            [native(P) for P in coarsenings(grid, time, 1)] if is_wide else [],
-            [system.names.index(name) for name in self.free.gauges],
-            system.unknowns.size,
-            system.is_linear,
-        )
-        if not self._plan.steps:
-            raise ValueError("its rows do not fix each level from those before it")
-
-    def solve(
-        self, theta: Array, sides: Array, guess: Array, sizes: Array, tolerance: float = ROUNDING, levels: int = 0
-    ) -> Solution:
-        """As far as it gets, which is at least so many `levels`, or all of them, unless it blows up. The first level is
-        sought from a `guess` for each field. The `tolerance` is for each level, as a share of the fields' sizes."""
-        _checks.require_memory(8.0 * self.system.width, "The solution", "use a coarser grid")
-        w = np.zeros(self.system.width)
-        found = self._plan.solve(theta, sizes, tolerance, levels or self.levels, sides, guess, w, get_threads())
-        return Solution(self.numbering.from_kernels(w), theta, sizes, found)
-
-    def reader(self, rows: Matrix) -> _native.SortedRows:
-        """Sparse rows on w, as the sweeps take them."""
-        starts, columns, values, width = native(sp.csr_array(rows))
-        return self._plan.sorted(
-            (starts, self.numbering.of_columns(columns).astype(np.int32, copy=False), values, width)
-        )
-
-    def last_levels(self, rows: Matrix) -> Array:
-        """That which each of these sparse rows reads."""
-        nodes = np.append(self.numbering.of_columns(rows.indices) % self.grid.size, 0)
-        last = np.where(np.diff(rows.indptr), np.maximum.reduceat(nodes, rows.indptr[:-1]), 0)
-        return self.numbering.first_node.searchsorted(last, "right") - 1
-
-    def sources(self, changes: list[Array]) -> Array:
-        """As sides, columns of changes to the rows of each equation."""
-        rows = [-change if order is None else -change[order] for change, order in zip(changes, self._orders)]
-        return np.pad(np.vstack(rows), ((0, self._plan.sides - sum(map(len, rows))), (0, 0)))
-
-    def _swept(self, sweep: object, at: Solution, tolerance: float, *columns: Array) -> list[Array]:
-        count = max(one.shape[1] for one in columns)
-        room = count if count < _native.LEAST_PANEL else -(-count // _native.PANEL) * _native.PANEL
-        _checks.require_memory(8.0 * room * sum(map(len, columns)), "The Jacobian", "use fewer readings")
-        padded = [_padded(one, room) for one in columns]
-        w = self.numbering.to_kernels(at.w)
-        if count and not sweep(at.theta, at.sizes, tolerance, at.levels, w, *padded, get_threads()):  # type: ignore[operator]
-            raise Singular("a level of the linearised equation is singular, or too hard to solve")
-        return [one[:, :count] for one in padded]
-
-    def tangent(
-        self, at: Solution, reader: _native.SortedRows, by_theta: Array, by_side: Array, tolerance: float
-    ) -> Array:
-        """How the rows change, for each column of changes to theta and to the sides."""
-        return self._swept(reader.tangent, at, tolerance, by_theta, by_side, np.empty((reader.rows, 0)))[2]
-
-    def adjoint(self, at: Solution, reader: _native.SortedRows, cotangents: Array, tolerance: float) -> list[Array]:
-        """The transpose of `tangent`: the slopes of cotangents.T @ rows @ w in theta, and in the sides."""
-        outputs = np.empty((len(at.theta), 0)), np.empty((self.free.count, 0))
-        return self._swept(reader.adjoint, at, tolerance, *outputs, cotangents)[:2]
+        super().__init__(forward, self.free.tables, self.free.gauges)

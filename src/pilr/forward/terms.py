@@ -2,19 +2,21 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from pilr._kernels.stencil import Packed, Stencil
-from pilr._kernels.tape import Tape
+from pilr._kernels.tape import Tape, broadcast
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Local
+from pilr.discrete.forward import Forward
 from pilr.discrete.gridrows import GridRows
+from pilr.discrete.laws import with_laws
 from pilr.discrete.rows import SparseRows
 from pilr.discrete.terms import FormTerm
-from pilr.discrete.unknowns import Unknowns
 
 _NO_OPERATIONS = np.empty((0, 3), np.int64)
 
@@ -29,6 +31,8 @@ class Term(NamedTuple):
     unknown: Array  # pairs: a known value, and the unknown that it is
     home: Array  # for each line, the value that its first row should set
     varies: bool
+    is_inertial: list[bool]
+    law: Callable[[int, Array], Array] | None = None  # runs a tape, by its number, on rows of inputs
 
 
 class Numbering:
@@ -116,7 +120,16 @@ def _transposed(rows: SparseRows, placement: GridRows, numbering: Numbering) -> 
     return other
 
 
-def form_term(term: FormTerm, field: int, unknowns: Unknowns, numbering: Numbering) -> tuple[Term, Array | None]:
+def _with_laws(term: FormTerm, number: int, inputs: Array) -> Array:
+    form = term.form
+    tape = (form.value, form.partials, form.sensitivities)[number]
+    outputs = np.empty((len(tape.outputs), inputs.shape[1]))
+    for k, values in enumerate(broadcast(tape, with_laws(tape, form.jets + form.known, list(inputs), term.laws))):
+        outputs[k] = values
+    return outputs
+
+
+def form_term(term: FormTerm, field: int, forward: Forward, numbering: Numbering) -> tuple[Term, Array | None]:
     """For rows that set this field; and the row of the term that each of its rows is, or None if they are in order."""
     rows, placement, form = term.rows, term.placement, term.form
     assert isinstance(rows, SparseRows) and isinstance(placement, GridRows)
@@ -125,27 +138,41 @@ def form_term(term: FormTerm, field: int, unknowns: Unknowns, numbering: Numberi
     order = None
     if not placement.is_box:
         stencil, order = _listed(rows, numbering)
-        known = term.take(order).bound
+        listed = term.take(order)
+        known = listed.rows.bind(listed.known)
         home = numbering.stated_nodes([x[order] for x in nodes])
     else:
         nodes[axes[0]], nodes[axes[-1]] = 0 * nodes[axes[0]], nodes[axes[-1]].take([0], axes[-1])
         home = numbering.stated_nodes(nodes).transpose(axes).ravel()
-        stencil, known = rows.stencil, term.bound
+        stencil, known = rows.stencil, rows.bind(term.known) if term.laws else term.bound
         if numbering.places is not None:
             order = np.arange(rows.size).reshape(rows.shape).transpose(axes).ravel()
             rows = _transposed(rows, placement, numbering)
             stencil = rows.stencil
             known = rows.bind([x if np.size(x) == 1 else np.transpose(x, axes) for x in term.known])
-    unknown = np.array([(j, unknowns.slices[form.known[j].name].start) for j in form.unknown], np.int64).reshape(-1, 2)
+    slices = forward.system.unknowns.slices
+    unknown = np.array([(j, slices[form.known[j].name].start) for j in form.unknown], np.int64).reshape(-1, 2)
     home = numbering.of_columns(home + field * numbering.grid.size)
     tapes = form.value, form.partials, form.sensitivities
-    return Term(stencil, known, len(form.jets), *tapes, unknown, home, form.varies or not form.is_linear), order
+    law = functools.partial(_with_laws, term) if term.laws else None
+    varies = form.varies or not form.is_linear
+    return Term(stencil, known, len(form.jets), *tapes, unknown, home, varies, forward.inertial_jets(form), law), order
 
 
 def linear_term(table: Local, home: Array, numbering: Numbering) -> Term:
     """For the rows of a table, which must ascend in time. Each sets the value of w that is its `home`."""
     rows = SparseRows((len(home),), table.size, [(table.columns, table.values)])
-    tape = functools.partial(Tape, _NO_OPERATIONS, np.ones(1))
-    tapes = (tape(np.array(outputs, np.int64)) for outputs in ([0], [1], []))
+    value, slope, none = (Tape(_NO_OPERATIONS, np.ones(1), np.array(outputs, np.int64)) for outputs in ([0], [1], []))
     stencil = _renumbered(rows.take(np.arange(rows.size)).stencil, np.zeros(rows.size, np.int64), numbering)
-    return Term(stencil, rows.bind([]), 1, *tapes, np.empty((0, 2), np.int64), numbering.of_columns(home), False)  # type: ignore[call-arg]
+    return Term(
+        stencil,
+        rows.bind([]),
+        1,
+        value,
+        slope,
+        none,
+        np.empty((0, 2), np.int64),
+        numbering.of_columns(home),
+        False,
+        [True],
+    )

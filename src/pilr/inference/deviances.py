@@ -9,8 +9,8 @@ import numpy as np
 import scipy.special
 
 from pilr._types import Array, Matrix
-from pilr.inference.measurements import Measurement
-from pilr.inference.noise import Lognormal, Noise, Poisson
+from pilr.inference.data.measurements import Measurement
+from pilr.inference.data.noise import Lognormal, Noise, Poisson
 from pilr.linalg.matrices import scaled
 
 #: Within this share of its count, a mean's deviance would cancel, and Pearson's residual is as good.

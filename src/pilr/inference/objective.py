@@ -14,8 +14,8 @@ from pilr.bases.base import stack
 from pilr.bases.points import as_matrix
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
-from pilr.inference.measurements import LEAST_READINGS, Measurement
-from pilr.inference.units import Units
+from pilr.inference.data.measurements import LEAST_READINGS, Measurement
+from pilr.inference.data.units import Units
 from pilr.linalg.matrices import csr, magnitudes, multiplied, norm, roughness, scaled
 from pilr.linalg.route import Itinerary
 from pilr.linalg.solver import RoutedFactor, Solver
@@ -160,11 +160,34 @@ class Objective:
             norm(values - values.mean()) / math.sqrt(len(values)), measurement.summary.spread, LEAST_SIZE * balanced
         )
 
+    @property
+    def known(self) -> Array:
+        """For each measurement, the standard deviation of a weighted residual if its noise is known, and else 0."""
+        return self.weights * [one.known * (one.summary.n > 0) for one in self.measurements]
+
+    @property
+    def is_known(self) -> bool:
+        """Whether all the noise is."""
+        return all(one.known for one in self.measurements if one.summary.n)
+
+    def pooled_variance(self, errors: Array, freedoms: Array) -> float:
+        """That of a weighted residual. A measurement whose noise is known counts with that, and not with its errors."""
+        left = np.maximum([one.summary.n for one in self.measurements] - freedoms, 0) + NONE_LEFT * (self.known > 0)
+        return float(np.where(self.known, left * self.known**2, errors).sum() / left.sum())
+
+    def with_known(self, noise: Array) -> Array:
+        """The noise of a reading of average weight in each measurement, with that which was stated in its place."""
+        stated = [one.known * math.sqrt(one.summary.n / (one.summary.share or 1)) for one in self.measurements]
+        return np.where(self.known, stated, noise)
+
     def noise(self, estimate: Estimate, freedoms: Array) -> Array:
         """For each measurement, the standard deviation of a reading of average weight; NaN if it has none.
 
         `freedoms` are their parts of the hat matrix's trace.
         """
+        return self.with_known(self._estimated_noise(estimate, freedoms))
+
+    def _estimated_noise(self, estimate: Estimate, freedoms: Array) -> Array:
         counts, shares = np.array([(m.summary.n, m.summary.share) for m in self.measurements]).T
         left = np.maximum(counts - freedoms, NONE_LEFT)
         with np.errstate(all="ignore"):

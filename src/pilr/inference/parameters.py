@@ -7,6 +7,7 @@ import scipy.linalg
 
 from pilr._types import TINY, Array
 from pilr.discrete.unknowns import Unknowns
+from pilr.inference.problem import units_of
 from pilr.linalg.matrices import reciprocal
 
 #: An unknown moves by factors down to this share of its start, and by sums below that, so it can change sign.
@@ -33,8 +34,9 @@ class Parameters(NamedTuple):
         """Each run has these unknowns, in its slots."""
         which = np.zeros(slots.max(initial=-1) + 1, int)
         which[slots] = np.arange(unknowns.size)
-        start = unknowns.start[which]
-        return cls(start, unknowns.precisions[which] ** 2, unknowns.bounds[:, which], np.abs(start))
+        units = units_of(unknowns)[which]
+        start = unknowns.start[which] / units
+        return cls(start, (units * unknowns.precisions[which]) ** 2, unknowns.bounds[:, which] / units, np.abs(start))
 
     def reach(self, theta: Array) -> Array:
         """The move that counts as one factor of e."""

@@ -9,7 +9,7 @@ from pilr._types import Array
 from pilr.discrete.observed import term_of
 from pilr.discrete.quantities import FieldRows
 from pilr.discrete.system import System
-from pilr.inference.measurements import (
+from pilr.inference.data.measurements import (
     LEAST_READINGS,
     Column,
     Measurement,
@@ -18,10 +18,10 @@ from pilr.inference.measurements import (
     measurements_of,
     rows_by_run,
 )
-from pilr.inference.noise import Adaptive, Gaussian
+from pilr.inference.data.noise import Adaptive, Gaussian
+from pilr.inference.data.units import field_sizes, relative_units
 from pilr.inference.objective import Objective
 from pilr.inference.problem import Problem, Run, Trial
-from pilr.inference.units import field_sizes, relative_units
 
 
 def slots_of(is_shared: Array, runs: int) -> Array:
@@ -83,7 +83,7 @@ class Pooled:
             for one in whole
         ]
         scales = np.sqrt([one.summary.n / one.summary.share if one.summary.n else 1 for one in whole]) / spreads
-        variances = np.array([one.known * scale**2 or 1.0 for one, scale in zip(whole, scales)])
+        variances = np.array([(one.known * scale) ** 2 or 1.0 for one, scale in zip(whole, scales)])
         return Problem(self.runs, units.offset[:: coarse.basis.size].copy(), sizes, scales, variances)
 
     def follow(self, problem: Problem, trial: Trial, freedoms: Array) -> None:

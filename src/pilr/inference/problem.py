@@ -1,6 +1,7 @@
 """What a fit in the free values is about: runs, each with a forward model and its readings. A plain fit is one run.
 
 The unknowns theta are those of all the runs, and z has a row of amplitudes for each. A run's own part of both is its x.
+Each unknown is measured in a unit near its start, so that no square overflows.
 """
 
 import math
@@ -16,10 +17,13 @@ from pilr._types import Array, Matrix
 from pilr.bases.base import stack
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
-from pilr.forward.model import ROUNDING, ForwardModel, Solution
+from pilr.discrete.unknowns import Unknowns
+from pilr.forward.model import ForwardModel
 from pilr.forward.modes import Modes, Synthesis
-from pilr.inference.measurements import Measurement
-from pilr.inference.units import Units
+from pilr.forward.stepping import ROUNDING, Solution
+from pilr.inference.data.measurements import Measurement
+from pilr.inference.data.units import Units
+from pilr.linalg.matrices import power_of_two
 
 #: The errors of a solution add up to no more than this share of a standard error. No level is rougher than that.
 SOLVED = 0.01
@@ -31,6 +35,10 @@ def model_of(system: System) -> ForwardModel:
     if "forward model" not in system.shared or system.shared["forward model"].system is not system:
         system.shared["forward model"] = ForwardModel(system)
     return system.shared["forward model"]
+
+
+def units_of(unknowns: Unknowns) -> Array:
+    return power_of_two(np.abs(unknowns.start) + (unknowns.start == 0))
 
 
 class Run(NamedTuple):
@@ -52,6 +60,7 @@ class Sampler:
         self.model = model
         system = model.system
         self.unknowns = system.unknowns
+        self.units = units_of(system.unknowns)
         self.terms = [
             one.term
             if system is run.system
@@ -109,7 +118,7 @@ class State:
     def tangent(self, modes: Sequence[Modes], columns: Array, tolerance: float) -> Array:
         reader, direct = self.slopes
         by_theta, by_z = np.split(columns, [len(self.solution.theta)])
-        sides = self.sampler.synthesis(modes).changes(by_z)
+        by_theta, sides = self.sampler.units[:, None] * by_theta, self.sampler.synthesis(modes).changes(by_z)
         changes = self.sampler.model.tangent(self.solution, reader, by_theta, sides, tolerance)
         return changes if direct is None else changes + direct @ by_theta
 
@@ -117,7 +126,7 @@ class State:
         reader, direct = self.slopes
         by_theta, sides = self.sampler.model.adjoint(self.solution, reader, cotangents, tolerance)
         by_theta = by_theta if direct is None else by_theta + direct.T @ cotangents
-        return np.vstack([by_theta, self.sampler.synthesis(modes).transposed(sides)])
+        return np.vstack([self.sampler.units[:, None] * by_theta, self.sampler.synthesis(modes).transposed(sides)])
 
 
 class Discretisation:
@@ -196,12 +205,12 @@ class Problem:
         """None if it blows up. If it `is_exact`, it is solved to rounding."""
         digits = np.min(self.sizes / (self.sizes + np.abs(self.means)))
         tolerance = min(SOLVED * self.noise / math.sqrt(self.n) / grid.model.levels, ROUGHEST) * digits
+        tolerance = ROUNDING if is_exact else max(tolerance, ROUNDING)
         states = []
         for sampler, slots, own in zip(grid.samplers, self.slots, z):
             sides = sampler.synthesis(modes).sides(own)
-            solution = sampler.model.solve(
-                theta[slots], sides, self.means, self.sizes, ROUNDING if is_exact else max(tolerance, ROUNDING), horizon
-            )
+            guess = np.repeat(self.means, sampler.model.numbering.first_node[1])
+            solution = sampler.model.solve(sampler.units * theta[slots], sides, guess, self.sizes, tolerance, horizon)
             if solution.levels < (horizon or sampler.model.levels):
                 return None
             states.append(State(sampler, solution, sampler.last_levels < horizon if horizon else None))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.measurements import WITNESSES
+from pilr.inference.data.measurements import WITNESSES
 from pilr.inference.objective import Estimate, Objective
 
 #: Each reading is compared with its nearest two, if there are enough for a standard error to mean anything.

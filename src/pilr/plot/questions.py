@@ -9,8 +9,8 @@ import scipy.special
 from pilr import _checks
 from pilr._types import Array
 from pilr.equation import UnknownField
-from pilr.inference.measurements import places_of
-from pilr.inference.profile import quantile
+from pilr.inference.data.measurements import places_of
+from pilr.inference.uncertainty.profile import quantile
 from pilr.plot import canvas
 from pilr.plot.fitted import CURVE, IMAGE
 from pilr.regression import PILR

@@ -10,7 +10,7 @@ import scipy.special
 from pilr import report
 from pilr._types import Array
 from pilr.errors import AccuracyWarning
-from pilr.inference.measurements import Column, Readings
+from pilr.inference.data.measurements import Column, Readings
 
 #: Where no replicates differ, the noise is taken to be this share of the readings' spread at least. That of one reading
 #: may be as little as that share of its value, as under lognormal noise.

@@ -14,7 +14,8 @@ from pilr._pickling import pickles
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
 from pilr.equation import Matern
-from pilr.inference import checks, diagnosis
+from pilr.inference.data.measurements import Column, Readings, measurements_of
+from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fullspace import constraints
 from pilr.inference.fullspace.fitting import Fit, Fitter, Settings
 from pilr.inference.fullspace.radius import within_radius
@@ -22,9 +23,8 @@ from pilr.inference.fullspace.resolution import too_few_functions
 from pilr.inference.fullspace.room import require_room
 from pilr.inference.fullspace.selection import tuned_fit
 from pilr.inference.fullspace.tuning import Candidates
-from pilr.inference.laplace import FreePosterior
-from pilr.inference.measurements import Column, Readings, measurements_of
-from pilr.inference.profile import quantile
+from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.profile import quantile
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
 from pilr.regression import results, stepped
@@ -429,7 +429,7 @@ class PILR(RegressorMixin, BaseEstimator):
         named as in `params_names_`.
         """
         with blas_threads(False):
-            return self._fitted.profile(name).interval(quantile(results.freedom_left(self._fitted), level))
+            return self._fitted.profile(name).interval(quantile(results.freedom_of_noise(self._fitted), level))
 
     def check_grid(self) -> dict[str, Any]:
         """For each unknown, how far a fit with steps half as long moves it, in standard errors and with its sign. It

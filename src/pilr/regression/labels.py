@@ -9,7 +9,7 @@ from pilr import _tables
 from pilr._types import Array
 from pilr.equation import PerRun
 from pilr.equation.perrun import label_of
-from pilr.inference.measurements import Readings
+from pilr.inference.data.measurements import Readings
 from pilr.regression.reading import stand_ins
 from pilr.variety import Variety
 

@@ -8,8 +8,8 @@ from pilr import _checks
 from pilr.discrete.observed import Quantity
 from pilr.discrete.system import System
 from pilr.equation import Integral, syntax
-from pilr.inference.measurements import Column
-from pilr.inference.noise import ADAPTIVE
+from pilr.inference.data.measurements import Column
+from pilr.inference.data.noise import ADAPTIVE
 
 
 def quantity_of(value: Any, what: str) -> Quantity:
@@ -23,7 +23,7 @@ def quantity_of(value: Any, what: str) -> Quantity:
 def _noise_of(value: Any) -> tuple[str, float]:
     """Its name, and its standard deviation if that is known."""
     if not isinstance(value, Real) or isinstance(value, bool):
-        return _checks.choice(value, "noise, if it is no standard deviation,", ["gaussian", *ADAPTIVE]), 0.0
+        return _checks.choice(value, "noise that is no standard deviation", ["gaussian", *ADAPTIVE]), 0.0
     if (std := _checks.number(value, "noise")) <= 0:
         raise ValueError(f"a known noise is a standard deviation above 0, got {value!r}; 'gaussian' has it estimated")
     return "gaussian", std

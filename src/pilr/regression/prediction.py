@@ -11,9 +11,9 @@ from pilr._types import Array
 from pilr.bases.points import Points, as_matrix, count_of
 from pilr.discrete.observed import Quantity, field_of, term_of
 from pilr.equation import Integral, dates
-from pilr.inference.forecast import Forecast
-from pilr.inference.measurements import Column
-from pilr.inference.posterior import Posterior
+from pilr.inference.data.measurements import Column
+from pilr.inference.uncertainty.forecast import Forecast
+from pilr.inference.uncertainty.posterior import Posterior
 from pilr.regression.observing import quantity_of
 from pilr.regression.reading import points_for, read_points
 from pilr.variety import Variety

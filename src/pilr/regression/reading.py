@@ -11,8 +11,8 @@ from pilr.bases import Basis
 from pilr.bases.points import Points, count_of
 from pilr.discrete.observed import Quantity
 from pilr.equation import dates
-from pilr.inference.measurements import Column, Readings
-from pilr.inference.noise import ADAPTIVE
+from pilr.inference.data.measurements import Column, Readings
+from pilr.inference.data.noise import ADAPTIVE
 from pilr.variety import Variety
 
 

@@ -8,20 +8,21 @@ import numpy as np
 import scipy.linalg
 
 from pilr import _checks
+from pilr._cached import cached_property
 from pilr._types import Array
 from pilr.bases.points import Points, count_of
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import PerRun, syntax
 from pilr.equation.perrun import label_of
-from pilr.inference.derived import derived
+from pilr.inference.data.measurements import Column, rows_by_run
 from pilr.inference.fullspace.joint import Pooled
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.profile import FullProfile, JointProfile
 from pilr.inference.fullspace.refinement import grid_shifts, joint_grid_shifts
-from pilr.inference.laplace import FreePosterior
-from pilr.inference.measurements import Column, rows_by_run
-from pilr.inference.posterior import Posterior
-from pilr.inference.profile import FreeProfile, Profile
+from pilr.inference.uncertainty.derived import derived
+from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.posterior import Posterior
+from pilr.inference.uncertainty.profile import FreeProfile, Profile
 from pilr.linalg.matrices import reciprocal, row_norms
 from pilr.regression.labels import per_run, read_labels, shared_entries
 from pilr.regression.prediction import Predictor
@@ -42,14 +43,13 @@ class OneRun:
         self.variety = variety
         self.columns = columns
         self.posterior = posterior
-        self._xi = xi
+        if xi is not None:
+            self.xi = xi
 
-    @property
+    @cached_property
     def xi(self) -> float:
-        if self._xi is None:
-            assert isinstance(self.posterior, FreePosterior)
-            self._xi = self.posterior.equivalent_xi()
-        return self._xi
+        assert isinstance(self.posterior, FreePosterior)
+        return self.posterior.equivalent_xi()
 
     @property
     def first(self) -> "OneRun":
@@ -250,6 +250,12 @@ Result = OneRun | SeveralRuns
 
 def freedom_left(result: Result) -> float:
     return max(sum(result.counts) - result.freedom, 0.0)
+
+
+def freedom_of_noise(result: Result) -> float:
+    """That of Student's t. A noise that is known has no error."""
+    is_known = all(column.std for column, count in zip(result.columns, result.counts) if count)
+    return math.inf if is_known else freedom_left(result)
 
 
 def errors_of(result: Result) -> Array:

@@ -9,14 +9,14 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.equation import Unknown
-from pilr.inference import checks, diagnosis
+from pilr.inference.data.measurements import Column, Readings
+from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fullspace.fitting import Settings
 from pilr.inference.fullspace.pooling import Pool
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.resolution import too_few_functions
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.tuning import Candidates
-from pilr.inference.measurements import Column, Readings
 from pilr.linalg.newton import Outcome
 from pilr.regression.labels import per_run, read_labels, shared_entries
 from pilr.regression.results import OneRun, SeveralRuns

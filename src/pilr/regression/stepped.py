@@ -11,19 +11,19 @@ from pilr._threads import blas_work
 from pilr._types import Array
 from pilr.equation import Matern
 from pilr.errors import AccuracyWarning
-from pilr.forward.model import Singular
-from pilr.inference import checks, diagnosis
+from pilr.forward.stepping import Singular
+from pilr.inference.data.measurements import Column, Readings, measurements_of
+from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fit import LIMITS, Fit
 from pilr.inference.fullspace import fitting
 from pilr.inference.fullspace.relaxation import is_suspect
 from pilr.inference.fullspace.room import require_room
 from pilr.inference.fullspace.selection import relaxed_fit
-from pilr.inference.laplace import FreePosterior, Laplace, gaussian_of
-from pilr.inference.measurements import Column, Readings, measurements_of
 from pilr.inference.optimise import Chaotic
 from pilr.inference.pooled import Pooled
 from pilr.inference.problem import model_of
 from pilr.inference.starts import Starter
+from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
 from pilr.linalg.newton import Outcome
 from pilr.regression.labels import shared_entries
 from pilr.regression.options import candidates_of, settings_of

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from pilr._types import Array
+from pilr.inference.data.measurements import Column
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.laplace import FreePosterior
-from pilr.inference.measurements import Column
-from pilr.inference.posterior import PRECISE, Posterior
-from pilr.inference.profile import quantile
 from pilr.inference.residuals import LEAST_READINGS, correlations
 from pilr.inference.restating import witnessed
-from pilr.regression.results import OneRun, Result, SeveralRuns, errors_of, freedom_left
+from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.posterior import PRECISE, Posterior
+from pilr.inference.uncertainty.profile import quantile
+from pilr.regression.results import OneRun, Result, SeveralRuns, errors_of, freedom_left, freedom_of_noise
 from pilr.report import UNRECORDED, Report
 
 #: Correlations of at least this size are listed, and at most that many, the strongest first.
@@ -150,7 +150,7 @@ def summary_of(result: Result, report: Report, converged: bool, level: float) ->
     """Of several runs, the residuals and the grid are those of the first."""
     specs, first = result.specs, result.first
     left = freedom_left(result)
-    height = quantile(left, level)
+    height = quantile(freedom_of_noise(result), level)
     entries = [(name, one, k) for name, one, k in result.entries() if specs.is_number[k]]
     names = [name for name, _, _ in entries]
     values = np.array([one.theta[k] for _, one, k in entries])
@@ -172,7 +172,7 @@ def summary_of(result: Result, report: Report, converged: bool, level: float) ->
         ],
         "Correlations": _pairs(names, correlation),
         "Noise": [
-            f"{column.name}: {noise:.3g} ({column.noise}, {count} readings)"
+            f"{column.name}: {noise:.3g} ({'as stated' if column.std else column.noise}, {count} readings)"
             for column, noise, count in zip(result.columns, result.noise, result.counts)
             if count
         ],

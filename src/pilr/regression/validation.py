@@ -12,13 +12,13 @@ import numpy as np
 from pilr import _checks, report
 from pilr._types import Array, Seed
 from pilr.discrete.system import System
+from pilr.inference.data.measurements import Column, Measurement, Readings, measurements_of
+from pilr.inference.data.units import Units
 from pilr.inference.fullspace.fitting import Fit, Fitter, Settings
 from pilr.inference.fullspace.radius import within_radius
 from pilr.inference.fullspace.selection import tuned_fit
 from pilr.inference.fullspace.tuning import Candidates
-from pilr.inference.measurements import Column, Measurement, Readings, measurements_of
 from pilr.inference.objective import Hyperparameters, Objective
-from pilr.inference.units import Units
 from pilr.regression.labels import read_labels
 from pilr.regression.results import OneRun, SeveralRuns
 

@@ -23,7 +23,7 @@ from pilr.discrete.known import Expansion
 from pilr.equation import Condition, Equation, Integral, Matern, PerRun, Unknown, UnknownField
 from pilr.equation.dates import Dates, date
 from pilr.equation.series import Series
-from pilr.inference.posterior import Band
+from pilr.inference.uncertainty.posterior import Band
 from pilr.linalg.matrices import checked
 from pilr.trials import Collocation, Weak
 

@@ -10,10 +10,10 @@ from pilr.discrete.unknowns import Unknowns
 from pilr.forward.free_values import FreeFunction
 from pilr.forward.model import ForwardModel
 from pilr.forward.modes import Modes, Waves
-from pilr.inference.laplace import Gaussian, Laplace
 from pilr.inference.parameters import Parameters
 from pilr.inference.prior import Prior, Spectrum
 from pilr.inference.problem import Problem, Run, model_of
+from pilr.inference.uncertainty.laplace import Gaussian, Laplace
 from pilr.storage.codec import shaped
 
 Fields = dict[str, Any]

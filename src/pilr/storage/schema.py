@@ -20,15 +20,15 @@ from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement
 from pilr.equation import Condition
 from pilr.equation.perrun import label_of
+from pilr.inference.data.measurements import Column, Measurement, Summary, places_of
+from pilr.inference.data.noise import ADAPTIVE, Adaptive, Gaussian
+from pilr.inference.data.units import Units
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.laplace import FreePosterior
-from pilr.inference.measurements import Column, Measurement, Summary, places_of
-from pilr.inference.noise import ADAPTIVE, Adaptive, Gaussian
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.pooled import slots_of
-from pilr.inference.posterior import Posterior
 from pilr.inference.problem import Run
-from pilr.inference.units import Units
+from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.posterior import Posterior
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR
 from pilr.regression.labels import shared_entries
@@ -105,7 +105,7 @@ def _measurement(measurement: Measurement, by_points: bool = False) -> Fields:
         "mean": summary.mean,
         "spread": summary.spread,
         "share": summary.share,
-        "known_variance": measurement.known,
+        "known_std": measurement.known,
     }
 
 
@@ -329,9 +329,7 @@ def rebuild(fields: Fields) -> PILR:
 
 def _read_measurements(stored: list[Fields], variety: Variety, columns: list[Column]) -> list[Measurement]:
     measurements = [
-        _read_measurement(one, variety, column)._replace(
-            known=_checks.number(one.get("known_variance", 0), "its noise", 0)
-        )
+        _read_measurement(one, variety, column)._replace(known=_checks.number(one.get("known_std", 0), "its noise", 0))
         for one, column in zip(stored, columns, strict=True)
     ]
     if not any(m.summary.n and m.summary.share for m in measurements):

@@ -9,11 +9,11 @@ from pilr.discrete import gridrows, system, terms
 from pilr.discrete.layout import layout_of
 from pilr.discrete.quantities import FieldRows
 from pilr.discrete.rules import Rules
+from pilr.inference.data.measurements import Measurement, Summary
+from pilr.inference.data.noise import Gaussian
+from pilr.inference.data.units import Units
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.measurements import Measurement, Summary
-from pilr.inference.noise import Gaussian
 from pilr.inference.objective import Objective
-from pilr.inference.units import Units
 from pilr.storage.migrations import RULES
 
 State = dict[str, Any]
@@ -60,7 +60,7 @@ class System:
         _become(self, system.System, kept | {"terms": state["blocks"], "layout": layout, "has_trimmed_corners": False})
 
 
-class Posterior:
+class Posterior(FullPosterior):
     def __setstate__(self, state: State) -> None:
         frame = state["frame"]
         fields = frame.observations.fields

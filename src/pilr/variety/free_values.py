@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import scipy.sparse as sp
 
-from pilr._types import Array, Matrix
+from pilr._types import Array
+from pilr.bases.points import Local
 from pilr.discrete.forward import Forward
-from pilr.discrete.initial import initial_rows
+from pilr.discrete.initial import columns_of, initial_nodes, initial_table
 from pilr.discrete.pitfalls import high_index
 from pilr.discrete.system import System
+from pilr.forward.stepping import Stepping
 from pilr.variety.projection import ON_VARIETY
 from pilr.variety.stepper import Stepper
 
@@ -17,36 +19,56 @@ from pilr.variety.stepper import Stepper
 MOST_GROWTH = 1e3
 
 
-def _free_rows(forward: Forward) -> Iterator[Matrix]:
+def _free_tables(forward: Forward) -> Iterator[tuple[Local, Array]]:
+    """Each with the value of w that each of its rows sets."""
     assert forward.time is not None
-    grid = forward.grid
     unstepped = ~forward.stepped_nodes()
     for index, field in enumerate(forward.fields):
-        yield from (
-            initial_rows(forward, field, k)[0] for k in range(forward.orders[field]) if (field, k) not in forward.given
-        )
-        ends = index * grid.size + np.flatnonzero(grid.flatten(unstepped & ~forward.held_nodes(field)))
-        yield sp.csr_array((np.ones(len(ends)), ends, np.arange(len(ends) + 1)), (len(ends), forward.system.width))
+        for order in range(forward.orders[field]):
+            if (field, order) not in forward.given:
+                nodes = initial_nodes(forward, field, order)
+                yield initial_table(forward, field, order, nodes), columns_of(forward, field, nodes.nonzero())
+        nodes = np.flatnonzero(forward.grid.flatten(unstepped & ~forward.held_nodes(field)))
+        ends = index * forward.grid.size + nodes[forward.grid.index_along(forward.time)[nodes].argsort(kind="stable")]
+        yield Local(ends[:, None], np.ones((len(ends), 1)), forward.system.width), ends
 
 
 class FreeValues:
     """Linear `rows` that read the free values of w. With them the rows of the system are as many as its columns."""
 
-    def __init__(self, forward: Forward, rows: Matrix) -> None:
+    def __init__(self, forward: Forward) -> None:
         self.forward = forward
-        self.rows = rows
+        self.tables = list(_free_tables(forward))
+        self.rows = sp.vstack([table.csr() for table, _ in self.tables], format="csr")
 
-    def point(self, shapes: Array, mixtures: Array) -> Array | None:
-        """The point with the free values of mixture @ shapes, for the first mixture that steps to the end, if any."""
-        system = self.forward.stated
-        stepper = Stepper(self.forward, self.rows, self.rows @ shapes.T)
-        for mixture in mixtures if stepper.serves else ():
-            start = mixture @ shapes
-            swept = stepper.run(np.append(system.theta, mixture), start, 0)
-            is_tame = swept.levels == stepper.levels and np.abs(swept.w).max() <= MOST_GROWTH * np.abs(start).max()
-            # The stepper leaves out the spare rows at corners, which may disagree with the rest.
-            if is_tame and system.violation(swept.w) <= ON_VARIETY:
-                return swept.w
+    def _stepped(self, starts: Array) -> Iterator[Array | None]:
+        """The solution with the free values of each start; None where that blows up."""
+        forward, system = self.forward, self.forward.stated
+        if len(forward.grid.axes) == 1:
+            stepper = Stepper(forward, self.rows, self.rows @ starts.T)
+            for mixture, start in zip(np.eye(len(starts)), starts) if stepper.serves else ():
+                swept = stepper.run(np.append(system.theta, mixture), start, 0)
+                yield swept.w if swept.levels == stepper.levels else None
+            return
+        try:
+            stepping = Stepping(forward, self.tables)
+        except ValueError:
+            return
+        first = np.tile(forward.grid.index_along(stepping.time) == 0, system.fields)
+        for start in starts:
+            found = stepping.solve(system.theta, self.rows @ start, start[first], np.zeros(system.fields))
+            yield found.w if found.levels == stepping.levels else None
+
+    def point(self, starts: Array) -> Array | None:
+        """The point with the free values of the first of these vectors that steps to the end, if any does."""
+        for start, w in zip(starts, self._stepped(starts)):
+            # The steps leave out the spare rows at corners, which may disagree with the rest.
+            if (
+                w is not None
+                and np.abs(w).max() <= MOST_GROWTH * np.abs(start).max()
+                and self.forward.stated.violation(w) <= ON_VARIETY
+            ):
+                return w
         return None
 
 
@@ -61,9 +83,8 @@ def free_values(system: System) -> FreeValues | None:
     ):
         return None
     try:
-        forward = Forward(system, time)
-        rows = sp.vstack(list(_free_rows(forward)), format="csr")
+        free = FreeValues(forward := Forward(system, time))
     except ValueError:  # the rows that would close it do not fit on these nodes
         return None
     is_own = len(forward.system.terms) == len(system.terms)  # an outflow or a regularity would narrow the variety
-    return FreeValues(forward, rows) if is_own and forward.system.size + rows.shape[0] == system.width else None
+    return free if is_own and forward.system.size + free.rows.shape[0] == system.width else None

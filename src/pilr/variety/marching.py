@@ -1,16 +1,16 @@
-"""Solving the rows of a grid level by level."""
+"""Solving level by level with sparse factors, where `forward.stepping` does not serve: an ODE, a multiplier, or rows that
+repeat. It also tells where rows leave values open."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.sparse as sp
-import scipy.sparse.linalg
 
 from pilr._types import Array, Matrix
 from pilr.discrete.forward import Forward
 from pilr.discrete.terms import FormTerm
+from pilr.forward.stability import instability
 from pilr.linalg.matrices import row_norms
 from pilr.variety import steps
 from pilr.variety.stepper import Swept
@@ -21,16 +21,6 @@ CONSISTENT = 1e-8
 #: From this stage on, all stages hold the same kinds of rows. Earlier ones hold initial values, and one of them that
 #: leaves values open is joined to the next.
 REGULAR_STAGE = 3
-#: A scheme is unstable if it amplifies an oscillating error this much over the run.
-UNSTABLE = 10
-#: Growth factors are found densely up to this state. Past it ARPACK finds them to this tolerance, in so many restarts,
-#: which hides any under VISIBLE.
-DENSE_STATE = 150
-ARPACK_TOLERANCE = 1e-3
-ARPACK_RESTARTS = 20
-VISIBLE = 1.01
-#: A growth factor with a real part above this is the equation's own. It is 1 but for rounding.
-OWN_GROWTH = 1 + 1e-12
 
 
 class Undetermined(ValueError):
@@ -38,6 +28,11 @@ class Undetermined(ValueError):
 
     def __init__(self, where: str, remedy: str = "add a Condition on each boundary, or make the axis periodic") -> None:
         super().__init__(f"the rows do not determine every value at {where}; {remedy}")
+
+
+class BlownUp(ValueError):
+    def __init__(self, where: str) -> None:
+        super().__init__(f"the solution blows up, or Newton's method fails, at {where}; take more steps")
 
 
 def _restricted(J: Matrix, columns: Array) -> Matrix:
@@ -105,7 +100,6 @@ class March:
         self.axis = forward.time
         self.forward = forward
         self.is_linear = system.is_linear
-        self.upwind = system.layout.upwind
         self.w = w
         #: The warning that the scheme is unstable, and the first place at which a step left its branch.
         self.instability: str | None = None
@@ -136,65 +130,16 @@ class March:
         # Repeated rows leave a surplus, which is not carried from one stage to the next.
         self.ends = np.flatnonzero(spare >= np.maximum.accumulate(np.maximum(spare, 0)))
         if not self.ends.size or self.ends[-1] != levels - 1:
-            raise Undetermined(self.where(self.ends[-1] + 1 if self.ends.size else 0))
+            raise Undetermined(self.forward.where(self.ends[-1] + 1 if self.ends.size else 0))
         self.cuts = np.pad(totals[:, self.ends], ((0, 0), (1, 0))).T
 
-    def where(self, level: int) -> str:
-        name = self.grid.axes[self.axis]
-        return f"{name} = {self.grid.axis[name].ends[level]:g}"
-
-    def _growth(self, stage: _Stage, end: int, values: Array, solve: Solve) -> float:
-        """The largest factor of a growth that oscillates, which is the scheme's own: an equation's growth is resolved
-        by many steps."""
+    def _check_stability(self, stage: _Stage, end: int, values: Array, solve: Solve) -> None:
         J = stage.rows(values)
         width = len(values)
-        size = (end - int(self.level[J.indices].min())) * width
-        if not 0 < size <= stage.first:
-            return 0.0
-        earlier = _restricted(J, self.columns[stage.first - size : stage.first])
-        step = scipy.sparse.linalg.LinearOperator(
-            (size, size), lambda x: np.concatenate([x.ravel()[width:], -solve(earlier @ x.ravel())]), dtype=float
-        )
-        try:
-            if size <= DENSE_STATE:
-                growth = np.linalg.eigvals(step @ np.eye(size))
-            else:
-                start = np.cos(np.arange(size) ** 2.0)
-                growth = scipy.sparse.linalg.eigs(
-                    step, 2, v0=start, tol=ARPACK_TOLERANCE, maxiter=ARPACK_RESTARTS, return_eigenvectors=False
-                )
-                growth = np.where(np.abs(growth) > VISIBLE, growth, 0)
-        except (scipy.sparse.linalg.ArpackError, np.linalg.LinAlgError):
-            return 0.0
-        worst = float(np.abs(growth[growth.real <= OWN_GROWTH]).max(initial=0))
-        return max(worst, self._zigzag_growth(step, self.columns[stage.first - size : stage.first]))
-
-    def _zigzag_growth(self, step: scipy.sparse.linalg.LinearOperator, columns: Array) -> float:
-        """How much faster than a constant a zigzag grows along a one-sided axis, as it does against the flow."""
-        grid = self.grid
-        field, node = np.divmod(columns, grid.size)
-        index = np.unravel_index(node if grid.mask is None else np.flatnonzero(grid.mask)[node], grid.shape)
-
-        def growth(signs: Array) -> float:
-            return float(signs @ (step @ signs)) / len(signs)
-
-        return max(
-            (
-                growth(signs * (-1.0) ** index[k]) / max(growth(signs), 1)
-                for k in self.upwind
-                for signs in (np.ones(len(columns)), (-1.0) ** field)
-            ),
-            default=0.0,
-        )
-
-    def _check_stability(self, stage: _Stage, end: int, values: Array, solve: Solve) -> None:
-        worst = self._growth(stage, end, values, solve)
-        if worst > 1 and math.log(worst) * len(self.ends) > math.log(UNSTABLE):
-            self.instability = (
-                f"the scheme is unstable: it multiplies some errors by {worst:.4g} at each of {len(self.ends) - 1} "
-                f"steps; take more steps along {self.grid.axes[self.axis]}, or use scheme='backward' or 'midpoint'"
-                + "; and check that each one-sided space axis leans against the flow, at accuracy 1 or 2"
-                * bool(self.upwind)
+        if 0 < (size := (end - int(self.level[J.indices].min())) * width) <= stage.first:
+            earlier = _restricted(J, columns := self.columns[stage.first - size : stage.first])
+            self.instability = instability(
+                self.forward, lambda x: np.concatenate([x[width:], -solve(earlier @ x)]), columns, len(self.ends) - 1
             )
 
     def _guess(self, stage: _Stage, before: _Stage | None) -> Array:
@@ -218,16 +163,18 @@ class March:
             found = steps.newton(stage, start, solve, keeps_branch=False)
         else:
             found, has_jumped = steps.continued(stage, start, solve)
-            self.jump = self.jump or (self.where(end) if has_jumped else None)
+            self.jump = self.jump or (self.forward.where(end) if has_jumped else None)
         if found is None:
             if steps.is_nearly_singular(stage.jacobian(start)):
                 raise Singular
-            raise ValueError(f"the solution blows up, or Newton's method fails, at {self.where(end)}; take more steps")
+            raise BlownUp(self.forward.where(end))
         values = self.w[stage.columns] = found[0]
         if stage.shape[0] > stage.shape[1]:
             misses = np.abs(stage.residual(values) / row_norms(stage.rows(values)))
             if misses.max() > CONSISTENT * np.abs(values).max():
-                raise ValueError(f"the conditions contradict the initial values, or each other, at {self.where(end)}")
+                raise ValueError(
+                    f"the conditions contradict the initial values, or each other, at {self.forward.where(end)}"
+                )
         return found
 
     def _require_regular_steps(self) -> None:
@@ -240,7 +187,7 @@ class March:
                 if not steps.is_nearly_singular(stage.jacobian(self.w[stage.columns])):
                     return
             remedy = f"check that conditions fix the level of {self.forward.multipliers[0]!r}, or eliminate that field"
-            raise Undetermined(self.where(int(self.ends[k])), remedy)
+            raise Undetermined(self.forward.where(int(self.ends[k])), remedy)
 
     def run(self, is_strict: bool, rest: Callable[[], Swept | None]) -> Array:
         """w. If `is_strict`, a level that is singular but for rounding is undetermined too.
@@ -260,16 +207,16 @@ class March:
                 values, solve = self._solved(stage, end, before, solve if is_regular else None)
             except Singular:
                 if end >= min(self.settled, self.ends[-1]):
-                    raise Undetermined(self.where(end)) from None
+                    raise Undetermined(self.forward.where(end)) from None
                 continue
             if is_strict and not is_regular and steps.is_nearly_singular(stage.jacobian(values)):
-                raise Undetermined(self.where(end))
+                raise Undetermined(self.forward.where(end))
             is_alike = before is not None and len(before.columns) == len(values)
             if is_alike and not is_checked and k >= min(REGULAR_STAGE, len(self.ends) - 1):
                 self._check_stability(stage, end, values, solve)
                 is_checked = True
                 if (swept := rest()) is not None and swept.levels > self.ends[-1]:
-                    self.jump = None if swept.jump < 0 else self.where(swept.jump)
+                    self.jump = None if swept.jump < 0 else self.forward.where(swept.jump)
                     return swept.w
             before = stage
             low = self.cuts[k + 1].tolist()

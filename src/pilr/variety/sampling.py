@@ -52,10 +52,11 @@ def _point_near(system: System, field: Array, free: FreeValues | None) -> Array:
     """By stepping from the field's free values if that serves, and otherwise by Newton's method on all the rows."""
     constant = system.basis.constant()
     level = np.zeros(system.width) if constant is None else np.tile(constant, system.fields)
-    if free is not None and (w := free.point(np.array([field, level]), np.array(STARTS))) is not None:
+    starts = np.array(STARTS) @ np.array([field, level])
+    if free is not None and (w := free.point(starts)) is not None:
         return w
-    for size, shift in STARTS:
-        if (w := restore(system, size * field + shift * level)) is not None:
+    for start in starts:
+        if (w := restore(system, start)) is not None:
             return w
     raise ValueError(
         "found no point on the variety from random starts; it may be empty or far from fields of size 1. "

@@ -1,32 +1,34 @@
 """`simulate`: the solution that follows from initial values."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from pilr import _checks, report
-from pilr._types import Array, Matrix
+from pilr._types import TINY, Array
 from pilr.bases import Grid
+from pilr.bases.points import Local
 from pilr.bases.sampling import call
 from pilr.discrete.forward import Forward
-from pilr.discrete.initial import initial_rows
+from pilr.discrete.initial import columns_of, initial_nodes, initial_table
 from pilr.discrete.logged import as_values
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, StabilityWarning
-from pilr.variety.marching import March
+from pilr.forward.stability import instability
+from pilr.forward.stepping import Stepping
+from pilr.variety.marching import REGULAR_STAGE, BlownUp, March
 from pilr.variety.ringing import ringing
 from pilr.variety.stepper import Stepper, Swept
+from pilr.variety.steps import SINGULAR
 
 #: A field that has no initial value is first sought from this one, where roots, logarithms and quotients are finite.
 GUESS = 1.0
-#: Levels of up to this many values, with one space axis or more, are stepped in compiled code. On wider ones the
-#: vectorised kernels and a reused sparse factor are faster. Its plan takes some twenty times the memory of w, which
-#: limits the values in all.
-WIDEST = (400, 100)
-MOST_VALUES = 5e6
+#: The tolerance of a level in the test of stability, which must tell a factor from 1; and in the test for a singular one.
+GROWTH_TOLERANCE = 1e-13
+SINGULAR_TOLERANCE = 1e-3
 
 
 def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
@@ -67,24 +69,30 @@ def _by_derivative(forward: Forward, initial: Any) -> dict[tuple[str, int], tupl
     return {keys[key]: (key, value) for key, value in initial.items()}
 
 
-def _start(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]]) -> tuple[Matrix, Array, Array]:
-    """Linear rows that hold the initial values where no condition does, those values, and a guess of w."""
+class _Start(NamedTuple):
+    """Tables that hold the initial values where no condition does, those values, and a guess of each field's first
+    level, in the shape of the grid."""
+
+    tables: list[tuple[Local, Array]]
+    values: Array
+    guess: list[Array]
+
+
+def _start(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]]) -> _Start:
     assert forward.time is not None
-    grid = forward.grid
-    width = forward.system.width
-    rows = [sp.csr_array((0, width))]
+    tables = []
     values = [np.empty(0)]
-    guess = np.full((len(forward.fields), grid.size), GUESS)
+    guess = [np.full(forward.kept_nodes().shape, GUESS)] * len(forward.fields)
     for (field, order), (key, value) in initial.items():
         what = f"initial[{key!r}]"
-        level = _face_values(value, grid, forward.time, what)
+        level = _face_values(value, forward.grid, forward.time, what)
         if not order:
-            guess[forward.fields.index(field)] = grid.flatten(np.nan_to_num(level, nan=GUESS))
+            guess[forward.fields.index(field)] = np.nan_to_num(level, nan=GUESS)
         if forward.orders[field]:
-            held, nodes = initial_rows(forward, field, order)
-            rows.append(held)
+            nodes = initial_nodes(forward, field, order)
+            tables.append((initial_table(forward, field, order, nodes), columns_of(forward, field, nodes.nonzero())))
             values.append(_checks.real_array(level[nodes], what))
-    return sp.vstack(rows, format="csr"), np.concatenate(values), guess.ravel()
+    return _Start(tables, np.concatenate(values), guess)
 
 
 def require_low_index(forward: Forward) -> None:
@@ -97,35 +105,77 @@ def require_outflow(forward: Forward, w: Array) -> None:
         raise ValueError(f"nothing sets the inflow at {where}; add a Condition there, or make the axis periodic")
 
 
-def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], is_strict: bool) -> Array:
-    """w, with a warning if it is in doubt."""
-    rows, values, guess = _start(forward, initial)
-    steps = March(forward, rows, values, guess)
+class _Run(NamedTuple):
+    w: Array
+    jump: str | None  # the first place at which a step left its branch
+    is_stable: bool
+
+
+def _stepped(forward: Forward, start: _Start, is_strict: bool) -> _Run | None:
+    """By the forward model's kernels. None if the rows do not fix one level at a time."""
+    try:
+        stepping = Stepping(forward, start.tables)
+    except ValueError:
+        return None
+    system, last = forward.system, stepping.levels - 1
+    guess = np.concatenate([level[forward.kept_nodes()] for level in start.guess])
+    at = stepping.solve(system.theta, start.values, guess, np.zeros(system.fields), may_jump=True)
+    regular = min(REGULAR_STAGE + forward.grid.axis[forward.grid.axes[stepping.time]].accuracy, last)
+    early = np.abs(at.w[stepping.history(max(min(regular, at.levels), 1))]).reshape(system.fields, -1).max(axis=1)
+    at = at._replace(sizes=np.where(early > TINY, early, 1))
+    examined = [*range(min(regular, at.levels) + 1)] * is_strict + [at.levels] * (at.levels <= last)
+    if any(not stepping.step(at, level, SINGULAR_TOLERANCE).sensitivity() < SINGULAR for level in examined):
+        return None
+    message = None
+    level, nodes = min(regular, at.levels - 1), np.diff(stepping.numbering.first_node)
+    if level >= min(REGULAR_STAGE, last) and nodes[level] == nodes[level - 1]:
+        step, columns = stepping.step(at, level, GROWTH_TOLERANCE), stepping.history(level)
+        sizes = at.sizes[columns // forward.grid.size]
+
+        def advanced(state: Array) -> Array:
+            state = sizes * state
+            return step.advance(state) * state / sizes
+
+        if message := instability(forward, advanced, columns, last):
+            report.warn(message, StabilityWarning)
+    if at.levels <= last:
+        raise BlownUp(forward.where(at.levels))
+    return _Run(at.w, None if at.jump < 0 else forward.where(at.jump), not message)
+
+
+def _marched(forward: Forward, start: _Start, is_strict: bool) -> _Run:
+    system = forward.system
+    rows = sp.vstack([sp.csr_array((0, system.width)), *(table.csr() for table, _ in start.tables)], format="csr")
+    guess = np.concatenate([forward.grid.flatten(level) for level in start.guess])
+    steps = March(forward, rows, start.values, guess)
 
     def compiled() -> Swept | None:
-        system = forward.system
-        shape = forward.grid.shape
-        if system.width > min(MOST_VALUES, WIDEST[len(shape) > 2] * shape[steps.axis]):
-            return None
-        stepper = Stepper(forward, rows, values[:, None]) if system.unknowns.is_number.all() else None
+        is_small = len(forward.grid.axes) == 1
+        stepper = (
+            Stepper(forward, rows, start.values[:, None]) if is_small and system.unknowns.is_number.all() else None
+        )
         return stepper.run(np.append(system.theta, 1), guess, 0, may_jump=True) if stepper and stepper.serves else None
 
     try:
-        w = steps.run(is_strict, compiled)
+        return _Run(steps.run(is_strict, compiled), steps.jump, not steps.instability)
     finally:  # an unstable scheme may be why it failed
         if steps.instability:
             report.warn(steps.instability, StabilityWarning)
+
+
+def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], is_strict: bool) -> Array:
+    """w, with a warning if it is in doubt. If `is_strict`, a level that is singular but for rounding is undetermined."""
+    start = _start(forward, initial)
+    w, jump, is_stable = _stepped(forward, start, is_strict) or _marched(forward, start, is_strict)
     if not forward.system.is_linear:
         require_outflow(forward, w)
-    if steps.jump:
+    if jump:
         report.warn(
-            f"the step to {steps.jump} has no root that continues the previous level, so the solution jumped to "
+            f"the step to {jump} has no root that continues the previous level, so the solution jumped to "
             "another; take more steps",
             AccuracyWarning,
         )
-    for message in (
-        [] if steps.instability else [*ringing(forward.stated, w, is_forward=True), *strays(forward.stated, w)]
-    ):
+    for message in [*ringing(forward.stated, w, is_forward=True), *strays(forward.stated, w)] if is_stable else []:
         report.warn(message, AccuracyWarning)
     return w
 

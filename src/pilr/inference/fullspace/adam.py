@@ -14,7 +14,7 @@ from pilr._kernels.tape import Tape
 from pilr._types import TINY, Array, Matrix
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm
-from pilr.inference.measurements import Measurement
+from pilr.inference.data.measurements import Measurement
 from pilr.inference.objective import Hyperparameters, Objective
 from pilr.linalg.newton import Outcome, Status
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pilr import report
 from pilr.discrete.system import System
+from pilr.inference.data.units import term_weights
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
-from pilr.inference.units import term_weights
 from pilr.variety.trajectories import initial_keys, trajectories_of
 
 #: The norm that holds a scheme's own modes costs the solution itself this share of one reading's variance. At a high

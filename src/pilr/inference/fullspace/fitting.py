@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from pilr import report
 from pilr.discrete.system import System
-from pilr.inference.checks import Doubts
+from pilr.inference.data.measurements import Measurement
+from pilr.inference.data.units import units_of
+from pilr.inference.diagnostics.checks import Doubts
 from pilr.inference.fullspace.gauss_newton import GaussNewton, Guidance
 from pilr.inference.fullspace.marginal import Tilt
 from pilr.inference.fullspace.posterior import FullPosterior
@@ -13,9 +15,7 @@ from pilr.inference.fullspace.search import Shot
 from pilr.inference.fullspace.starter import Starter
 from pilr.inference.fullspace.truncation import Rung
 from pilr.inference.fullspace.turns import TURNS, Turn, stands_still, takes_turns
-from pilr.inference.measurements import Measurement
 from pilr.inference.objective import Estimate, Hyperparameters, Linearizer, Objective
-from pilr.inference.units import units_of
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
 

@@ -17,7 +17,7 @@ from pilr.errors import AccuracyWarning
 from pilr.inference.fullspace import unknowns
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.objective import Hyperparameters, Objective
-from pilr.inference.posterior import PRECISE
+from pilr.inference.uncertainty.posterior import PRECISE
 from pilr.linalg.matrices import row_norms
 
 #: The weaker prior has this share of the tuned xi.

@@ -7,11 +7,11 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.discrete.system import System
+from pilr.inference.data.measurements import Column, Readings, measurements_of, rows_by_run
+from pilr.inference.data.noise import Adaptive
+from pilr.inference.data.units import units_of
 from pilr.inference.fullspace.turns import row_noise
-from pilr.inference.measurements import Column, Readings, measurements_of, rows_by_run
-from pilr.inference.noise import Adaptive
 from pilr.inference.objective import NONE_LEFT, Estimate, Objective
-from pilr.inference.units import units_of
 
 
 class Pool:
@@ -74,11 +74,13 @@ class Pool:
         their numbers of readings; those are returned."""
         counts, shares = np.array([(one.summary.n, one.summary.share) for one in self.whole.measurements]).T
         errors = self.gains**-2 @ [one.errors(at) for one, at in zip(objectives, estimates)]
-        left = counts.sum() - freedom
+        left, whole = counts.sum() - freedom, self.whole.changed(units=objectives[0].units)
         with np.errstate(all="ignore"):
             self.variance = float(errors.sum() / left) if left > NONE_LEFT else math.nan
-            self.noise = np.sqrt(errors / shares * counts.sum() / left) / objectives[0].weights
-        return freedom * counts / counts.sum()
+            self.noise = whole.with_known(np.sqrt(errors / shares * counts.sum() / left) / whole.weights)
+        freedoms = freedom * counts / counts.sum()
+        self.variance = whole.pooled_variance(errors, freedoms) if whole.known.any() else self.variance
+        return freedoms
 
     @property
     def row_noise(self) -> float:

@@ -11,7 +11,7 @@ from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.inference.fullspace import response, unknowns
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
-from pilr.inference.posterior import FINEST, NARROWED, TOGETHER, Posterior
+from pilr.inference.uncertainty.posterior import FINEST, NARROWED, TOGETHER, Posterior
 from pilr.linalg.contract import Factor, Resolution
 from pilr.linalg.matrices import csr, is_extreme, reciprocal, row_norms, scaled
 
@@ -146,6 +146,8 @@ class FullPosterior(Posterior):
     def variance(self) -> float:
         """Of the noise in one row of the data, as the objective weighs it."""
         n = self.objective.n
+        if self.objective.known.any():
+            return self.objective.pooled_variance(self.objective.errors(self.estimate), self.freedoms)
         if (left := n - self.freedoms.sum()) > NONE_LEFT:
             return max(self.misfit - self.objective.prior_misfit(self.estimate.theta), 0.0) / left
         # Only the fit's norm is left to tell the scale.
@@ -154,7 +156,7 @@ class FullPosterior(Posterior):
     @property
     def noise(self) -> Array:
         objective = self.objective
-        if len(objective.measurements) == 1:
+        if len(objective.measurements) == 1 and not objective.is_known:
             return np.array([math.sqrt(self.variance * objective.n) / objective.units.weight(0)])
         return objective.noise(self.estimate, self.freedoms)
 

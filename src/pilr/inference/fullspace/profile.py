@@ -13,8 +13,8 @@ from pilr.inference.fullspace.gauss_newton import GaussNewton
 from pilr.inference.fullspace.joint import Place, Pooled
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
-from pilr.inference.profile import Held, Profile
 from pilr.inference.restating import restated
+from pilr.inference.uncertainty.profile import Held, Profile
 
 #: Each fit on a profile ends at a gain of this share of one reading's variance.
 GAIN = 1e-4

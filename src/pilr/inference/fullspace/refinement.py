@@ -11,13 +11,13 @@ from pilr.bases.points import as_matrix
 from pilr.discrete.system import System
 from pilr.equation import Unknown, UnknownField
 from pilr.forward.grids import halved
-from pilr.inference.checks import has_converged
 from pilr.inference.fullspace.fitting import Fitter, Settings
 from pilr.inference.fullspace.joint import Pooled
 from pilr.inference.fullspace.leaning import restored
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.restating import restated
+from pilr.inference.uncertainty.posterior import has_converged
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome, Status
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 from pilr import report
+from pilr.inference.data.units import term_weights
 from pilr.inference.fullspace.tuning import MANY, Candidates, Scored, Tuner, best_of
 from pilr.inference.objective import Linearization
-from pilr.inference.posterior import Posterior
-from pilr.inference.units import term_weights
+from pilr.inference.uncertainty.posterior import Posterior
 
 #: It is considered if neighbouring residuals correlate by this much, and by this many standard errors.
 CORRELATION = 0.2

@@ -19,13 +19,13 @@ from pilr.bases.points import as_matrix
 from pilr.discrete.accuracy import finer, on_basis, rough_smooth_error
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
-from pilr.inference.diagnosis import largest_shift
+from pilr.inference.data.measurements import Measurement
+from pilr.inference.data.noise import Adaptive, Gaussian
+from pilr.inference.diagnostics.diagnosis import largest_shift
 from pilr.inference.fullspace.fitting import Fitter, Settings
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.measurements import Measurement
-from pilr.inference.noise import Adaptive, Gaussian
 from pilr.inference.objective import Estimate, Objective
-from pilr.inference.posterior import PRECISE, VALUE_SHIFT
+from pilr.inference.uncertainty.posterior import PRECISE, VALUE_SHIFT
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.plain import solve
 

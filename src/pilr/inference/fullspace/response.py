@@ -12,7 +12,7 @@ from pilr.discrete.accuracy import more_accurate, rough_error, term_changes
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
 from pilr.inference.fullspace import unknowns
-from pilr.inference.posterior import PRECISE, VALUE_SHIFT, chance_of_gain
+from pilr.inference.uncertainty.posterior import PRECISE, VALUE_SHIFT, chance_of_gain
 from pilr.linalg.decompositions import span
 from pilr.linalg.matrices import apply, dense, row_norms
 

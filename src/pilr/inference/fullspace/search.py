@@ -9,12 +9,12 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array
-from pilr.inference.checks import Doubts
+from pilr.inference.data.units import field_sizes
+from pilr.inference.diagnostics.checks import Doubts
 from pilr.inference.fullspace.shooting import Optimum, Shooting
 from pilr.inference.fullspace.starts import initial_guess, modal_guess
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.residuals import WHITE, highest_score
-from pilr.inference.units import field_sizes
 from pilr.linalg.decompositions import span
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Outcome

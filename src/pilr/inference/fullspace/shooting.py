@@ -12,7 +12,7 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.quantities import PointValues
 from pilr.discrete.system import System
-from pilr.inference.measurements import Measurement
+from pilr.inference.data.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
 from pilr.linalg.decompositions import DEPENDENT, span, svd
 from pilr.linalg.matrices import csr, native, reciprocal, row_norms

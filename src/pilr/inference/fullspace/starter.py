@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 from pilr import report
 from pilr.bases import Grid
+from pilr.inference.data.units import units_of
 from pilr.inference.fullspace.search import Search, Shot
 from pilr.inference.fullspace.starts import approach
 from pilr.inference.fullspace.twins import Twin, twin_of
 from pilr.inference.objective import Estimate, Objective
-from pilr.inference.units import units_of
 from pilr.variety.trajectories import trajectories_of
 
 #: Trajectories in the plane are sought on levels of these many nodes in turn, until one is trusted.

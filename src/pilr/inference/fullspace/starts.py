@@ -9,10 +9,10 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.discrete.penalty import SystemPenalty
+from pilr.inference.data.units import term_weights
 from pilr.inference.fullspace.gauss_newton import GaussNewton
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.residuals import WHITE, highest_score
-from pilr.inference.units import term_weights
 from pilr.linalg.matrices import norm
 from pilr.linalg.solver import Solver
 

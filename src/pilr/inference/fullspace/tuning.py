@@ -90,6 +90,13 @@ class Tuner:
         self.cap = 1 / problem.objective.n
         self.floor = (LEAST_NOISE * problem.objective.size) ** 2
 
+    def _misfit(self, energy: float) -> float:
+        """Its part of the deviance, under the likeliest noise or the known one."""
+        objective = self.problem.objective
+        if objective.is_known:
+            return energy / objective.known.max() ** 2
+        return self.n * math.log((energy + self.floor) / self.floor)
+
     def likelihood(self, order: int, ratio: float) -> Likelihood:
         problem = self.problem
         curve = problem.solver(order).curve(ratio, problem.data.y, problem.b)
@@ -98,7 +105,7 @@ class Tuner:
         def at(xi: float) -> Scored:
             energy, log_ratio = curve.score(xi)
             hyper = Hyperparameters(xi, ratio * xi, order, problem.term_weights)
-            return Scored(self.n * math.log((energy + self.floor) / self.floor) + log_ratio, math.sqrt(energy), hyper)
+            return Scored(self._misfit(energy) + log_ratio, math.sqrt(energy), hyper)
 
         return Likelihood(at, curve.top)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr import report
+from pilr.inference.data.noise import Adaptive
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.noise import Adaptive
 from pilr.inference.objective import Objective
 
 #: The turns end once one moves the fit by under this share of a standard error. There are at most that many.

@@ -13,7 +13,7 @@ from pilr.discrete.equations import Discretiser
 from pilr.discrete.quantities import FieldRows
 from pilr.discrete.regridding import axis_like
 from pilr.discrete.system import System
-from pilr.inference.measurements import Measurement
+from pilr.inference.data.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
 from pilr.linalg.matrices import csr
 

@@ -9,15 +9,18 @@ import numpy as np
 import scipy.special
 from scipy.sparse.csgraph import connected_components
 
+from pilr import report
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.discrete.known import Expansion
 from pilr.discrete.terms import Term
 from pilr.equation import Unknown
+from pilr.errors import AccuracyWarning
+from pilr.inference.data.units import Units
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.residuals import Correlation, correlations
-from pilr.inference.units import Units
 from pilr.linalg.matrices import norm, reciprocal, row_norms
+from pilr.linalg.newton import Outcome
 
 #: Two undetermined unknowns act together if they correlate by this much.
 TOGETHER = 0.5
@@ -42,6 +45,15 @@ def chance_of_gain(before: float, after: float, added: int, left: float) -> floa
     if added < 1 or left < LEAST_FREEDOM or not before > after > 0:
         return 1.0
     return float(scipy.special.fdtrc(added, left, (before - after) / added / (after / left)))
+
+
+def has_converged(outcome: Outcome | None) -> bool:
+    """Whether a fit for `check_grid` has, with a warning if not."""
+    if outcome is None or outcome.converged:
+        return True
+    message = f"a fit of check_grid {outcome.sentence}, so the shifts are NaN; fit on the finer grid yourself"
+    report.warn(message, AccuracyWarning)
+    return False
 
 
 class Band(Expansion):

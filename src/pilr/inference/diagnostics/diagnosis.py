@@ -11,9 +11,9 @@ import scipy.special
 
 from pilr import report
 from pilr.errors import AccuracyWarning
-from pilr.inference.outliers import outliers
-from pilr.inference.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, Posterior
-from pilr.inference.shapes import misshapen
+from pilr.inference.diagnostics.outliers import outliers
+from pilr.inference.diagnostics.shapes import misshapen
+from pilr.inference.uncertainty.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, Posterior
 
 #: How often each of the two tests on the residuals may fire on a true equation with independent noise.
 FALSE_ALARMS = 0.003
@@ -22,6 +22,8 @@ FALSE_ALARMS = 0.003
 SUGGESTIVE = 1.0
 SUGGESTIVE_IF_LINEAR = 1.5
 SMALL_BASIS = 20_000
+#: Residuals may pass a stated noise by this factor.
+UNDERSTATED = 1.1
 
 
 def _contradiction(posterior: Posterior) -> str | None:
@@ -51,6 +53,22 @@ def _contradiction(posterior: Posterior) -> str | None:
         + ("finite nu" if posterior.nu == math.inf else "lower nu")
         + ". If the error of a sensor drifts, give noise='ar1'" * evidence.startswith("neighbouring")
     )
+
+
+def _understated(posterior: Posterior) -> str | None:
+    """A chi-square test of the noise that was stated."""
+    objective = posterior.objective
+    errors = objective.errors(posterior.estimate) if objective.known.any() else []
+    for k, (error, known) in enumerate(zip(errors, objective.known)):
+        if known and (left := objective.measurements[k].summary.n - posterior.freedoms[k]) >= 1:
+            ratio = math.sqrt(error / left) / known
+            if ratio > UNDERSTATED and scipy.special.chdtrc(left, left * ratio**2) < FALSE_ALARMS:
+                return (
+                    f"the residuals{f' of column {k} of y' * (len(errors) > 1)} are {ratio:.2g} times as large as the "
+                    "noise that was stated, so the error bars are too narrow. Check that noise and the equation, or "
+                    "give noise='gaussian' to have it estimated"
+                )
+    return None
 
 
 def largest_shift(shifts: dict[str, float]) -> str | None:
@@ -83,14 +101,14 @@ def _first_flaw(posterior: Posterior, of_basis: Callable[[Posterior], str | None
         return wild.message
     if message := _contradiction(posterior):
         return message + wild.remark
-    return misshapen(posterior) or wild.message
+    return _understated(posterior) or misshapen(posterior) or wild.message
 
 
 def check_error_bars(posterior: Posterior, of_basis: Callable[[Posterior], str | None]) -> None:
     """`of_basis` checks a smooth one."""
     objective = posterior.objective
     message = None
-    if objective.system.unknowns.size and objective.n - posterior.freedoms.sum() < 0.5:
+    if objective.system.unknowns.size and objective.n - posterior.freedoms.sum() < 0.5 and not objective.is_known:
         message = (
             f"the fit passes through all {objective.n} readings, so they do not show their noise, and the error bars "
             "mean little. Add readings, or fix some unknowns or initial values"

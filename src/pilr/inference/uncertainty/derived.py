@@ -6,7 +6,7 @@ import numpy as np
 
 from pilr._kernels.tape import broadcast
 from pilr.equation import syntax
-from pilr.inference.posterior import Posterior
+from pilr.inference.uncertainty.posterior import Posterior
 
 
 def derived(posterior: Posterior, text: str) -> tuple[float, float]:

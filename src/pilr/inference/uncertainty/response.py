@@ -15,8 +15,8 @@ from pilr.inference.fit import Fit, debiased, hessians, response
 from pilr.inference.hessian import Cholesky
 from pilr.inference.mode import Mode, Rules, converge
 from pilr.inference.optimise import GRADIENT, Search
-from pilr.inference.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, chance_of_gain
 from pilr.inference.problem import Discretisation
+from pilr.inference.uncertainty.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, chance_of_gain
 from pilr.linalg.matrices import reciprocal, row_norms
 
 #: A fit at a given prior takes up to so many turns, until the square of its step is this small in standard errors.

@@ -8,7 +8,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.discrete.system import System
-from pilr.inference.measurements import LEAST_READINGS, Measurement
+from pilr.inference.data.measurements import LEAST_READINGS, Measurement
 from pilr.linalg.matrices import ORDINARY_LENGTH, is_extreme, norm, power_of_two, row_norms
 from pilr.variety.sampling import smooth_fields
 
@@ -183,6 +183,12 @@ def _within_range(system: System, measurements: Sequence[Measurement], units: Un
 
 
 def units_of(system: System, measurements: Sequence[Measurement], is_natural: bool, keeps_nu: bool = False) -> Units:
-    """Natural ones, or else as good as the user's. A finite nu that the user gave must keep its meaning."""
+    """Natural ones, or else as good as the user's. A finite nu that the user gave must keep its meaning. Measurements
+    whose noise is known are trusted by that."""
     units = relative_units(system, measurements) if is_natural else Units()
-    return _within_range(system, measurements, units, keeps_nu)
+    units = _within_range(system, measurements, units, keeps_nu)
+    known = np.array([one.known * (one.summary.n > 0) * units.weight(k) for k, one in enumerate(measurements)])
+    if np.count_nonzero(known) < 2:
+        return units
+    first = known[known > 0][0]
+    return units._replace(trust=first / np.where(known, known, first))

@@ -10,20 +10,19 @@ import numpy as np
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.forward.grids import halved
-from pilr.forward.model import Solution
 from pilr.forward.modes import Synthesis
-from pilr.inference import response
-from pilr.inference.checks import has_converged
+from pilr.forward.stepping import Solution
+from pilr.inference.data.units import Units
 from pilr.inference.fit import Fit
 from pilr.inference.hessian import Cholesky
 from pilr.inference.ladder import Ladder
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.optimise import Search
 from pilr.inference.parameters import INVOLVED, Parameters
-from pilr.inference.posterior import FINEST, Posterior
 from pilr.inference.prior import Prior
-from pilr.inference.problem import Discretisation, Problem, model_of
-from pilr.inference.units import Units
+from pilr.inference.problem import Discretisation, Problem, model_of, units_of
+from pilr.inference.uncertainty import response
+from pilr.inference.uncertainty.posterior import FINEST, Posterior, has_converged
 from pilr.linalg.matrices import csr, reciprocal, roughness, row_norms
 
 #: The tolerance of a level in a sweep for error bars.
@@ -116,7 +115,9 @@ class Laplace:
         known = np.array([one.known for one in problem.runs[0].measurements])
         shares = np.sum([[one.summary.share for one in run.measurements] for run in problem.runs], axis=0)
         with np.errstate(all="ignore"):
-            return np.sqrt(np.where(known, known, problem.variances / problem.scales**2) * problem.counts / shares)
+            return np.where(known, known, np.sqrt(problem.variances) / problem.scales) * np.sqrt(
+                problem.counts / shares
+            )
 
 
 def _root(covariance: Array, sizes: Array) -> Array:
@@ -136,11 +137,12 @@ class FreePosterior(Posterior):
         self.run = run
         system, measurements, self.slots = joint.problem.runs[run]
         self.objective = Objective(system, measurements, joint.problem.units)
-        self.estimate = Estimate(w, joint.gaussian.theta[self.slots], np.empty((0, len(self.slots))))
+        self.units = units_of(system.unknowns)
+        self.estimate = Estimate(w, self.units * joint.gaussian.theta[self.slots], np.empty((0, len(self.slots))))
         self.order = int(np.clip(round(math.exp(joint.prior.spectra[0].hyper[1])), *ORDERS))
         counts = np.array([len(one.values) for one in measurements])
         self.freedoms = joint.gaussian.freedoms * counts / np.maximum(joint.problem.counts, 1)
-        null = joint.gaussian.null[self.slots]
+        null = self.units[:, None] * joint.gaussian.null[self.slots]
         self.null = null[:, null.any(axis=0)]
 
     @cached_property
@@ -161,8 +163,9 @@ class FreePosterior(Posterior):
     def equivalent_xi(self) -> float:
         """The weight at which the smoothness norm of this `order` is as strong as the prior."""
         problem, system = self.joint.problem, self.objective.system
-        squares = np.nansum(self.noise**2 * problem.counts) / problem.n
-        norm = roughness(system.smoothness_root(self.order), self.estimate.w)
+        unit = problem.sizes.max()
+        squares = np.nansum((self.noise / unit) ** 2 * problem.counts) / problem.n
+        norm = roughness(system.smoothness_root(self.order), self.estimate.w / unit)
         return float(squares * self.freedoms.sum() / self.objective.n / (norm or math.inf))
 
     @cached_property
@@ -172,13 +175,13 @@ class FreePosterior(Posterior):
         unit = self.null * reciprocal(row_norms(self.null))[:, None] if self.null.size else self.null
         lost = np.abs(unit @ unit.T) > INVOLVED
         if len(slots) == 1:
-            return np.pad(root, ((0, 0), (0, len(root) - root.shape[1]))), lost
+            return self.units[:, None] * np.pad(root, ((0, 0), (0, len(root) - root.shape[1]))), lost
         own = root[self.slots]
         shared = root[slots[0][slots[0] == slots[1]]]
         shared = shared[shared.any(axis=1)]
         common = own @ np.linalg.qr(shared.T)[0]
         rest = _root(own @ own.T - common @ common.T, row_norms(own)) if len(own) else own
-        return np.hstack([np.pad(common, ((0, 0), (0, len(own) - common.shape[1]))), rest]), lost
+        return self.units[:, None] * np.hstack([np.pad(common, ((0, 0), (0, len(own) - common.shape[1]))), rest]), lost
 
     @cached_property
     def _columns(self) -> tuple[Synthesis, Array]:
@@ -196,7 +199,7 @@ class FreePosterior(Posterior):
         wide = prior.with_modes(matters)
         p, added = len(self.slots), wide.size - prior.size
         columns = np.zeros((p + wide.size, p + root.shape[1] + added))
-        columns[:p, :p] = np.eye(p)
+        columns[:p, :p] = np.diag(self.units)
         columns[p : p + prior.size, : p + root.shape[1]] = np.hstack([gaussian.couplings[self.run], root])
         columns[p + prior.size :, p + root.shape[1] :] = np.diag(wide.precision[prior.size :] ** -0.5)
         return Synthesis(model, wide.modes), columns
@@ -212,14 +215,14 @@ class FreePosterior(Posterior):
         if count < min(columns.shape[1], batch):
             by_theta, sides = model.adjoint(at, reader, np.eye(count), TOLERANCE)
             found = np.vstack([by_theta, synthesis.transposed(sides)]).T @ columns
-            return found[:, :p], row_norms(found[:, p:])
+            return found[:, :p] / self.units, row_norms(found[:, p:])
         slopes, std = np.empty((count, 0)), np.zeros(count)
         for first in range(0, columns.shape[1], batch):
             some = columns[:, first : first + batch]
             found = model.tangent(at, reader, some[:p], synthesis.changes(some[p:]), TOLERANCE)
             slopes, found = (slopes, found) if first else (found[:, :p].copy(), found[:, p:])
             std = np.hypot(std, row_norms(found))
-        return slopes, std
+        return slopes / self.units, std
 
     def spread(self, rows: Matrix, slopes: Array) -> Array:
         through, given = self._responses(rows := csr(rows))

@@ -15,7 +15,7 @@ from pilr.discrete.regridding import axis_like
 from pilr.discrete.system import System
 from pilr.equation import Integral, dates
 from pilr.errors import AccuracyWarning
-from pilr.inference.posterior import PRECISE, VALUE_SHIFT, Posterior
+from pilr.inference.uncertainty.posterior import PRECISE, VALUE_SHIFT, Posterior
 from pilr.linalg.contract import Unsuitable
 from pilr.linalg.matrices import csr, dense
 from pilr.variety.continuation import Continuation

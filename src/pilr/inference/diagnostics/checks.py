@@ -11,9 +11,8 @@ from pilr._types import Array
 from pilr.discrete.corners import AGREE
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.errors import AccuracyWarning
-from pilr.inference.posterior import Posterior
+from pilr.inference.uncertainty.posterior import Posterior
 from pilr.linalg.matrices import row_norms
-from pilr.linalg.newton import Outcome
 from pilr.variety.ringing import ringing
 
 #: An unknown has run off if it is this many times its start, and its standard error is that many times its value.
@@ -82,12 +81,3 @@ def check_unknowns(posterior: Posterior, doubts: Doubts) -> None:
         report.warn(message, AccuracyWarning)
     for name in dict.fromkeys(names[specs.is_at_bound(theta) & specs.is_number].tolist()):
         report.note(f"{name!r} is at its bound, which its standard error ignores")
-
-
-def has_converged(outcome: Outcome | None) -> bool:
-    """Whether a fit for `check_grid` has, with a warning if not."""
-    if outcome is None or outcome.converged:
-        return True
-    message = f"a fit of check_grid {outcome.sentence}, so the shifts are NaN; fit on the finer grid yourself"
-    report.warn(message, AccuracyWarning)
-    return False

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pilr._types import Array
-from pilr.inference.noise import Correlated, Gaussian, Noise
-from pilr.inference.outliers import PER_MEDIAN, WILD, advice
-from pilr.inference.posterior import Posterior
+from pilr.inference.data.noise import Correlated, Gaussian, Noise
+from pilr.inference.diagnostics.outliers import PER_MEDIAN, WILD, advice
+from pilr.inference.uncertainty.posterior import Posterior
 
 #: The tests need this many degrees of freedom in a measurement.
 LEAST_FREEDOM = 30

@@ -12,7 +12,7 @@ import scipy.special
 
 from pilr._types import Array
 from pilr.equation import dates
-from pilr.inference.posterior import Posterior
+from pilr.inference.uncertainty.posterior import Posterior
 
 #: A residual is wild from this many standard deviations on, which are that multiple of the median deviation.
 WILD = 10

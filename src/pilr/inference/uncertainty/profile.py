@@ -11,11 +11,11 @@ from pilr import _checks, report
 from pilr.equation import Unknown
 from pilr.errors import AccuracyWarning
 from pilr.inference.deviances import with_deviance
-from pilr.inference.laplace import FreePosterior
 from pilr.inference.objective import NONE_LEFT
 from pilr.inference.optimise import Chaotic, Search
-from pilr.inference.posterior import Posterior
-from pilr.inference.response import refitted
+from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.posterior import Posterior
+from pilr.inference.uncertainty.response import refitted
 from pilr.linalg.contract import Unsuitable
 from pilr.linalg.matrices import row_norms
 
@@ -161,10 +161,10 @@ class FreeProfile(Profile):
         super().__init__(posterior, name, search := posterior.joint.search(prior=posterior.joint.prior.weakened))
         runs = search.problem.runs
         search.problem.runs = [run._replace(measurements=list(map(with_deviance, run.measurements))) for run in runs]
-        self.slot = posterior.slots[self.index]
+        self.slot, self.unit = posterior.slots[self.index], posterior.units[self.index]
 
     def _best(self, value: float, start: Search) -> tuple[float, Search] | None:
-        search = start.copy()
+        search, value = start.copy(), value / self.unit
         theta, z = start.trial[:2]
         search.parameters = start.parameters.holding(self.slot, value)
         moved = np.where(np.arange(len(theta)) == self.slot, value, theta)

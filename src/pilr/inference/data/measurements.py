@@ -17,7 +17,7 @@ from pilr.discrete.quantities import FieldRows, PointValues
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm, Term
 from pilr.discrete.unknowns import Unknowns
-from pilr.inference.noise import ADAPTIVE, Adaptive, Gaussian, Noise
+from pilr.inference.data.noise import ADAPTIVE, Adaptive, Gaussian, Noise
 from pilr.linalg.streaming import compress_rows
 
 #: About this many readings of each measurement are enough to find structure in its residuals.
@@ -108,7 +108,7 @@ class Measurement(NamedTuple):
     field: int | None = None  # whose values these are, if they are no other quantity
     witness: "tuple[Points, Measurement] | None" = None
     quantity: Quantity | None = None  # if it is no field
-    known: float = 0.0  # the variance of a residual, if the noise is known
+    known: float = 0.0  # the standard deviation of a residual, if the noise is known
 
     @classmethod
     def of(cls, term: Term, readings: Readings, total: float, field: int | None = None) -> "Measurement":
@@ -214,7 +214,7 @@ def measurements_of(
         raise ValueError("there are no observations: X is empty, or every y is NaN, or every sample_weight is zero")
     runs = [None if run is None else run[readings.is_read(k)] for k in range(len(parts))]
     found = [_measured(system, columns[k], part, total, runs[k], any(keeps[k : k + 1])) for k, part in enumerate(parts)]
-    found = [one._replace(known=column.std**2 / total) for one, column in zip(found, columns)]
+    found = [one._replace(known=column.std / math.sqrt(total)) for one, column in zip(found, columns)]
     forms = [term.form for term in [*system.terms, *(one.term for one in found)] if isinstance(term, FormTerm)]
     used = {form.known[j].name for form in forms for j in form.unknown}
     if checks and (unused := [name for name in system.unknowns.specs if name not in used]):

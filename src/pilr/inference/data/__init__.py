@@ -1,0 +1,1 @@
+"""The readings, their noise and their units."""

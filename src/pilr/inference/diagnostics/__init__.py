@@ -1,0 +1,1 @@
+"""What a fit checks about itself."""

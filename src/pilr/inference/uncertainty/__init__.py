@@ -1,0 +1,1 @@
+"""What a finished fit can be asked: errors, bands, intervals and forecasts."""
