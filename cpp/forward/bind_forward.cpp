@@ -27,7 +27,8 @@ forward::Term term_of(const py::tuple& t) {
                 const py::gil_scoped_acquire locked;
                 const auto found = law(int(output), Array<double>({inputs, rows}, given)).cast<Array<double>>();
                 require(found.size() == outputs[output] * rows, "a law gave the wrong number of values");
-                for (Index k = 0; k < outputs[output]; ++k) std::copy_n(found.data() + k * rows, rows, out + k * stride);
+                for (Index k = 0; k < outputs[output]; ++k)
+                    std::copy_n(found.data() + k * rows, rows, out + k * stride);
             });
         };
     return term;
@@ -101,12 +102,15 @@ void bind_forward(py::module_& m) {
         .def_property_readonly("steps", [](const Model& model) { return !model.plan->stages.empty(); })
         .def_property_readonly("sides", [](const Model& model) { return model.plan->sides; })
         .def_property_readonly("depth", [](const Model& model) { return model.plan->depth; })
-        .def("step", [](std::shared_ptr<Model> model, const Array<double>& theta, const Array<double>& sizes, double tolerance,
-                        Index level, const Array<double>& w) {
-            const forward::Request request = model->request(theta, sizes, tolerance, level, 0);
-            require(w.size() == model->values(), "wrong sizes");
-            return Step{model, w, released(1, [&](Team&) { return forward::Step::at(*model->plan, request, w.data(), level); })};
-        })
+        .def("step",
+             [](std::shared_ptr<Model> model, const Array<double>& theta, const Array<double>& sizes, double tolerance,
+                Index level, const Array<double>& w) {
+                 const forward::Request request = model->request(theta, sizes, tolerance, level, 0);
+                 require(w.size() == model->values(), "wrong sizes");
+                 return Step{model, w, released(1, [&](Team&) {
+                                 return forward::Step::at(*model->plan, request, w.data(), level);
+                             })};
+             })
         .def("sorted",
              [](std::shared_ptr<Model> model, const Sparse& sparse) {
                  const Csr rows = checked(sparse);
@@ -115,22 +119,28 @@ void bind_forward(py::module_& m) {
         .def(
             "solve",
             [](const Model& model, const Array<double>& theta, const Array<double>& sizes, double tolerance,
-               Index levels, const Array<double>& sides, const Array<double>& guess, bool may_jump, Array<double> w, int threads) {
+               Index levels, const Array<double>& sides, const Array<double>& guess, bool may_jump, Array<double> w,
+               int threads) {
                 const forward::Request request = model.request(theta, sizes, tolerance, levels, sides.size());
-                require(guess.size() == sizes.size() * model.plan->geometry.first_node[1] && w.size() == model.values(), "wrong sizes");
+                require(guess.size() == sizes.size() * model.plan->geometry.first_node[1] && w.size() == model.values(),
+                        "wrong sizes");
                 double* values = w.mutable_data();
                 const forward::Reached reached = released(threads, [&](Team& team) {
                     return forward::solve(*model.plan, request, sides.data(), guess.data(), may_jump, values, team);
                 });
                 return std::pair(reached.levels, reached.jump);
             },
-            py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg().noconvert(), py::arg());
+            py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg().noconvert(),
+            py::arg());
     py::class_<Step>(m, "Step")
-        .def("advance", [](Step& one, Array<double> history) {
-            require(history.size() == one.model->plan->geometry.fields * one.model->plan->depth, "wrong sizes");
-            double* values = history.mutable_data();
-            return released(1, [&](Team&) { return one.step->advance(values); });
-        }, py::arg().noconvert())
+        .def(
+            "advance",
+            [](Step& one, Array<double> history) {
+                require(history.size() == one.model->plan->geometry.fields * one.model->plan->depth, "wrong sizes");
+                double* values = history.mutable_data();
+                return released(1, [&](Team&) { return one.step->advance(values); });
+            },
+            py::arg().noconvert())
         .def("sensitivity", [](Step& one) { return released(1, [&](Team&) { return one.step->sensitivity(); }); });
     py::class_<Readings> readings(m, "SortedRows");
     readings.def_property_readonly("rows", [](const Readings& one) { return one.sorted.rows; });

@@ -205,14 +205,16 @@ public:
         jacobian_.each_own([&](int row, int, double value) { side_[row] = std::hypot(side_[row], value); });
         const double size = 1 / *std::max_element(metric_.scales.begin(), metric_.scales.end());
         for (Index i = 0; i < metric_.size(); ++i) side_[i] *= size * std::cos(double(i) * i);
-        return solve() ? std::sqrt(inner(1 / size, x_.data(), x_.data(), metric_.size())) : std::numeric_limits<double>::infinity();
+        return solve() ? std::sqrt(inner(1 / size, x_.data(), x_.data(), metric_.size()))
+                       : std::numeric_limits<double>::infinity();
     }
 
 private:
     bool solve() {
         Progress<double> progress;
         x_.assign(metric_.size(), 0.0);
-        return is_regular_ = is_regular_ && solver_.solve<false>(side_.data(), x_.data(), metric_, tolerance_, progress) >= 0;
+        return is_regular_ =
+                   is_regular_ && solver_.solve<false>(side_.data(), x_.data(), metric_, tolerance_, progress) >= 0;
     }
 
     const Plan& plan_;

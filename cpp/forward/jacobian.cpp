@@ -27,7 +27,8 @@ TermEvaluator::TermEvaluator(const Term& term, Output output, const double* thet
     : term_(term),
       output_(output),
       identity_(term.law ? identity(term) : nullptr),
-      evaluator_(term.stencil, identity_ ? *identity_ : term.tapes[output], term.known, term.jets, replacements(term, theta)) {}
+      evaluator_(term.stencil, identity_ ? *identity_ : term.tapes[output], term.known, term.jets,
+                 replacements(term, theta)) {}
 
 void TermEvaluator::run(Span<double> w, Index first, Index rows, double* out, Index stride) {
     if (!identity_) return evaluator_.run(w, first, rows, out, stride);
@@ -54,7 +55,8 @@ void Jacobian::evaluate(std::vector<TermEvaluator>& tapes, Output output, std::v
     out.resize(outputs * layout->size);
     for (std::size_t k = 0; k < tapes.size(); ++k) {
         const Term& term = plan_.terms[k];
-        if (const int rows = layout->first_row[k + 1] - layout->first_row[k]; rows && !term.tapes[output].outputs.empty())
+        if (const int rows = layout->first_row[k + 1] - layout->first_row[k];
+            rows && !term.tapes[output].outputs.empty())
             tapes[k].run(w_, stage->first_line[k] * term.stencil.length(), rows, &out[layout->first_row[k]],
                          layout->size);
     }

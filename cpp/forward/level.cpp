@@ -27,11 +27,13 @@ PILR_CLONES void add_and_copy(double share, const double* __restrict f, double* 
     for (Index i = 0; i < n; ++i) w[i] = x[i] += share * f[i];
 }
 
-PILR_CLONES void apply(const Preconditioner& preconditioner, const double* r, double* x, std::vector<double>& room, Parts& parts) {
+PILR_CLONES void apply(const Preconditioner& preconditioner, const double* r, double* x, std::vector<double>& room,
+                       Parts& parts) {
     preconditioner.apply<false>(r, x, room, parts);
 }
 
-PILR_CLONES int iterate(StageSolver<double>& solver, const double* b, double* x, const Metric& metric, double tolerance) {
+PILR_CLONES int iterate(StageSolver<double>& solver, const double* b, double* x, const Metric& metric,
+                        double tolerance) {
     Progress<double> progress;
     return solver.solve<false>(b, x, metric, tolerance, progress);
 }
@@ -59,17 +61,19 @@ void Level::enter(const Stage& next) {
 }
 
 void Level::weigh() {
-    const double floor = std::max(faintest * *std::max_element(sizes_.begin(), sizes_.end()),
-                                  std::numeric_limits<double>::min());
+    const double floor =
+        std::max(faintest * *std::max_element(sizes_.begin(), sizes_.end()), std::numeric_limits<double>::min());
     for (Index field = 0; field < plan.geometry.fields; ++field)
-        metric.scales[field] = 1 / std::sqrt(metric.nodes) / std::max(sizes_[field], request.sizes[field] ? request.sizes[field] : floor);
+        metric.scales[field] =
+            1 / std::sqrt(metric.nodes) / std::max(sizes_[field], request.sizes[field] ? request.sizes[field] : floor);
 }
 
 void Level::extrapolate(int levels) {
     for (Index field = 0; field < plan.geometry.fields; ++field) {
         const double scale = metric.scales[field], total = over_nodes(field, [&](Index at, double* w, Index n) {
-            return extrapolated(&x[at], w, n, metric.nodes, levels), square(scale, &x[at], n);
-        });
+                                                       return extrapolated(&x[at], w, n, metric.nodes, levels),
+                                                              square(scale, &x[at], n);
+                                                   });
         sizes_[field] = std::sqrt(total / metric.nodes) / scale;
     }
     weigh();
@@ -85,19 +89,22 @@ void Level::repeat(const double* guess) {
                 std::copy_n(before, count, own);
             else
                 std::fill_n(own, first[l + 1] - first[l], std::accumulate(before, before + count, 0.0) / count);
-        sizes_[field] = std::abs(*std::max_element(before, before + count, [](double a, double b) { return std::abs(a) < std::abs(b); }));
+        sizes_[field] = std::abs(
+            *std::max_element(before, before + count, [](double a, double b) { return std::abs(a) < std::abs(b); }));
     }
     assign(x), weigh();
 }
 
 void Level::assign(const std::vector<double>& values) {
     x = values;
-    for (Index field = 0; field < plan.geometry.fields; ++field) std::copy_n(&x[field * metric.nodes], metric.nodes, in_w(field));
+    for (Index field = 0; field < plan.geometry.fields; ++field)
+        std::copy_n(&x[field * metric.nodes], metric.nodes, in_w(field));
 }
 
 void Level::move(double share) {
     for (Index field = 0; field < plan.geometry.fields; ++field)
-        over_nodes(field, [&](Index at, double* w, Index n) { return add_and_copy(share, &step[at], &x[at], w, n), 0.0; });
+        over_nodes(field,
+                   [&](Index at, double* w, Index n) { return add_and_copy(share, &step[at], &x[at], w, n), 0.0; });
 }
 
 void Level::evaluate() {
@@ -105,7 +112,8 @@ void Level::evaluate() {
     const Span<double> w{w_, plan.geometry.fields * plan.geometry.nodes()};
     auto evaluate_part = [&](Index a, Index b, Index part) {
         for (std::size_t k = 0; k < plan.terms.size(); ++k) {
-            const Index first = std::max<Index>(a, layout.first_row[k]), last = std::min<Index>(b, layout.first_row[k + 1]);
+            const Index first = std::max<Index>(a, layout.first_row[k]),
+                        last = std::min<Index>(b, layout.first_row[k + 1]);
             const Index row = stage->first_line[k] * plan.terms[k].stencil.length() + first - layout.first_row[k];
             if (first < last) values_[part][k].run(w, row, last - first, &residual[first], 0);
         }
@@ -127,7 +135,8 @@ bool Level::solve(double tolerance) {
 double Level::size_of_step() {
     double total = 0;
     for (Index field = 0; field < plan.geometry.fields; ++field)
-        total += over_nodes(field, [&](Index at, double*, Index n) { return square(metric.scales[field], &step[at], n); });
+        total +=
+            over_nodes(field, [&](Index at, double*, Index n) { return square(metric.scales[field], &step[at], n); });
     return std::sqrt(total);
 }
 

@@ -100,7 +100,8 @@ PILR_INLINE T inner(double scale, const T* a, const T* b, Index n) {
     Index i = 0;
     if constexpr (width<T> == 1) {
         Panel parts;
-        for (; i + width<Panel> <= n; i += width<Panel>) parts += (scale * Panel::load(a + i)) * (scale * Panel::load(b + i));
+        for (; i + width<Panel> <= n; i += width<Panel>)
+            parts += (scale * Panel::load(a + i)) * (scale * Panel::load(b + i));
         const Lanes<4>::Vector four = (parts.part[0] + parts.part[1]) + (parts.part[2] + parts.part[3]);
         sum = (four[0] + four[2]) + (four[1] + four[3]);
     }

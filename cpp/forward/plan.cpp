@@ -18,8 +18,10 @@ void require(bool holds, const char* what) {
 // The arrays of a pattern are read without checks from here on.
 void check(const Term& term, Index unknowns) {
     const Stencil& s = term.stencil;
-    require(term.jets > 0 && term.tapes[value].outputs.size() == 1 && Index(term.tapes[partials].outputs.size()) == term.jets &&
-                term.tapes[sensitivities].outputs.size() == term.unknown.size() && Index(term.is_inertial.size()) == term.jets,
+    require(term.jets > 0 && term.tapes[value].outputs.size() == 1 &&
+                Index(term.tapes[partials].outputs.size()) == term.jets &&
+                term.tapes[sensitivities].outputs.size() == term.unknown.size() &&
+                Index(term.is_inertial.size()) == term.jets,
             "a tape has the wrong number of outputs");
     for (const auto& [known, unknown] : term.unknown)
         require(unknown >= 0 && unknown < unknowns && !term.known.layout[known][1] && !term.known.layout[known][2],

@@ -21,7 +21,7 @@ struct Term {
     Stencil stencil;
     Packed known;
     Index jets;
-    Tape tapes[3];  // by Output
+    Tape tapes[3];                              // by Output
     std::vector<std::array<Index, 2>> unknown;  // for each sensitivity: which known value, and which unknown it is
     Span<Index> home;                           // for each line, the value of w that its first row should set
     bool varies;                                // whether its slopes depend on the place or on the state

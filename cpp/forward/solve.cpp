@@ -2,9 +2,10 @@
 // Where that fails, Newton's method starts from the level before.
 //
 // A stiff step has several roots. That which belongs to the solution is joined to the level before by the roots of ever
-// shorter steps, and along that path the Jacobian never turns a correction around. So a new Jacobian is accepted only if
-// it agrees in direction with the one before it. Rate laws have poles just below zero, which a step may leap unseen, so a
-// value that changes sign is checked at zero too. If either test fails, the step is lengthened gradually from nothing.
+// shorter steps, and along that path the Jacobian never turns a correction around. So a new Jacobian is accepted only
+// if it agrees in direction with the one before it. Rate laws have poles just below zero, which a step may leap unseen,
+// so a value that changes sign is checked at zero too. If either test fails, the step is lengthened gradually from
+// nothing.
 #include "level.hpp"
 
 namespace pilr::forward {
@@ -20,8 +21,8 @@ constexpr double forcing = 1e-4;
 // Steps under the first share that no longer halve are the rounding of an ill-conditioned stage. One under the second
 // reaches no other branch, though at a kink it may fail to contract.
 constexpr double stagnant = 1e-9, harmless = 1e-3;
-// On the way to the whole step, a stride that fails shrinks by this factor. Under the shortest, as a share of the way so
-// far, the branch has ended. The roots on the way are found to the rough share.
+// On the way to the whole step, a stride that fails shrinks by this factor. Under the shortest, as a share of the way
+// so far, the branch has ended. The roots on the way are found to the rough share.
 constexpr double stride_factor = 4, shortest = 1e-6, rough = 1e-4;
 // A step takes up to so many strides, and is blowing up once it has passed the ends of that many branches.
 constexpr int strides = 200, jumps = 12;
@@ -46,8 +47,9 @@ public:
         for (const Stage& next : plan.stages) {
             if ((reached.levels = next.first_level) >= request.levels) return reached;
             if (next.first_node > polled + values_between_polls) team_.poll(), polled = next.first_node;
-            const bool is_alike = stage && next.levels == 1 &&
-                                  next.layout->nodes == next.first_node - plan.geometry.first_node[next.first_level - 1];
+            const bool is_alike =
+                stage && next.levels == 1 &&
+                next.layout->nodes == next.first_node - plan.geometry.first_node[next.first_level - 1];
             alike = is_alike ? std::min(alike + 1, foresight) : 0;
             enter(next);
             const bool is_direct = plan.is_linear && preconditioner.is_band();
@@ -67,7 +69,8 @@ private:
         Level::evaluate();
         if (share < 1) {
             held_.resize(x.size());
-            for (std::size_t i = 0; i < x.size(); ++i) held_[i] = (1 - share) * (x[i] - origin_[i]), residual[i] *= share;
+            for (std::size_t i = 0; i < x.size(); ++i)
+                held_[i] = (1 - share) * (x[i] - origin_[i]), residual[i] *= share;
             inertia_.subtract_product<false, true>(held_.data(), residual.data());
         }
         return std::all_of(residual.begin(), residual.end(), [](double r) { return std::isfinite(r); });
@@ -129,7 +132,8 @@ private:
             if (change > previous / 2 && change < stagnant) return true;
             if (keeps_branch && ((change > previous / 2 && previous > harmless) || is_turned(change))) return false;
             move(1);
-            if (change * (k ? std::min(change / previous, 1.0) : 1) <= (share < 1 ? rough : request.tolerance)) return true;
+            if (change * (k ? std::min(change / previous, 1.0) : 1) <= (share < 1 ? rough : request.tolerance))
+                return true;
             previous = change;
         }
         return false;
@@ -202,13 +206,14 @@ private:
     Anderson<double> anderson_;
     double rate_ = 1;
     std::vector<double> proposed_, held_;
-    std::vector<double> origin_, start_, root_;  // the values before a step is lengthened, before a search, and after it
+    std::vector<double> origin_, start_,
+        root_;  // the values before a step is lengthened, before a search, and after it
 };
 
 }  // namespace
 
-Reached solve(const Plan& plan, const Request& request, const double* sides, const double* guess, bool may_jump, double* w,
-              Team& team) {
+Reached solve(const Plan& plan, const Request& request, const double* sides, const double* guess, bool may_jump,
+              double* w, Team& team) {
     const Index values = plan.stages.back().layout->size;
     Reached reached;
     Crew::gather(team, values < wide ? 1 : Parts::count(values), [&](Crew& crew) {

@@ -21,8 +21,8 @@ struct Reached {
 
 // The first stage is sought from a `guess` of each field's first level. Where the branch of the roots ends, it stops
 // unless it `may_jump`. The stage at which it stops is left with the values of the level before.
-Reached solve(const Plan& plan, const Request& request, const double* sides, const double* guess, bool may_jump, double* w,
-              Team& team);
+Reached solve(const Plan& plan, const Request& request, const double* sides, const double* guess, bool may_jump,
+              double* w, Team& team);
 
 // Row-major matrices with as many columns each: one row for each unknown, given side and reading.
 struct Columns {

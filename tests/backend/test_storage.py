@@ -116,8 +116,8 @@ def test_truncated_foreign_and_newer_files(tmp_path):
         write()
         with pytest.raises(ValueError, match="not a file written by pilr.save"):
             pilr.load(path)
-    with pytest.raises(ValueError, match="version 4.*upgrade"):
-        pilr.load(rewritten(path, lambda header, _: header.update(version=4)))
+    with pytest.raises(ValueError, match="version 5.*upgrade"):
+        pilr.load(rewritten(path, lambda header, _: header.update(version=5)))
 
 
 @pytest.mark.parametrize(("slot", "value"), [(2, 0), (2, -1), (2, 2.5), (4, -1), (5, 0), (5, -1)])

@@ -8,6 +8,10 @@ from pilr import PILR, Axis, Equation, Grid, PerRun, Unknown, Variety
 from pilr.inference.fullspace import leaning, truncation
 
 
+def under_the_norm(variety):
+    return PILR(variety, smoothness=[2, 3, 4])
+
+
 def bistable(nodes, steps, readings, seed, truth):
     side = Axis(0, 2 * np.pi, nodes, periodic=True, accuracy=4)
     equation = Equation("u_t = a*(u_xx + u_yy) + b*(u - u^3)", {name: Unknown(0.7 * x) for name, x in truth.items()})
@@ -33,19 +37,19 @@ TRUTH = {"a": 0.12, "b": 2}
 
 def test_many_readings_get_a_weaker_prior(monkeypatch, tmp_path):
     variety, X, y = bistable(14, 12, 1800, 0, TRUTH)
-    model = PILR(variety).fit(X, y)
+    model = under_the_norm(variety).fit(X, y)
     assert misses(model, TRUTH) < 2 and "so it was weakened" in model.report_.notes[-1]
     pilr.save(model, tmp_path / "model.pilr")
     assert pilr.load(tmp_path / "model.pilr").params_std_ == pytest.approx(model.params_std_, rel=1e-3)
     monkeypatch.setattr(leaning, "SHIFTS", (np.inf, np.inf))
-    tuned = PILR(variety).fit(X, y)
+    tuned = under_the_norm(variety).fit(X, y)
     assert misses(tuned, TRUTH) > 2.5 and model.xi_ == pytest.approx(tuned.xi_ / 100)
 
 
 def test_few_readings_get_a_warning_with_the_value_to_trust():
     variety, X, y = bistable(14, 12, 180, 0, TRUTH)
     with pytest.warns(pilr.AccuracyWarning, match="leans on the smoothness prior") as caught:
-        model = PILR(variety).fit(X, y)
+        model = under_the_norm(variety).fit(X, y)
     name, value, error = trusted(caught[0])
     assert misses(model, TRUTH) > 2.5 and abs(value - TRUTH[name]) < 2 * error
 
@@ -54,7 +58,7 @@ def test_likelier_modes_are_not_kept_if_more_would_move_an_unknown(monkeypatch):
     monkeypatch.setattr(truncation, "LARGE_BASIS", 0)
     truth = {"a": 0.05, "b": 2}
     variety, X, y = bistable(24, 8, 1000, 1, truth)
-    model = PILR(variety).fit(X, y)
+    model = under_the_norm(variety).fit(X, y)
     assert misses(model, truth) < 2 and "smoothest 81 modes" not in str(model.report_)
 
 
@@ -68,10 +72,10 @@ def in_runs(readings, count):
 def test_one_run_leans_as_the_plain_fit_does(is_own):
     variety, X, y, runs = in_runs(180, 1)
     with pytest.warns(pilr.AccuracyWarning, match="'b' leans") as plain:
-        expected = PILR(variety).fit(X, y)
+        expected = under_the_norm(variety).fit(X, y)
     variety = variety.with_params(b=PerRun(Unknown(1.4))) if is_own else variety
     with pytest.warns(pilr.AccuracyWarning, match="'b', in the run with" if is_own else "'b' leans") as joint:
-        model = PILR(variety).fit(X, y, runs=runs)
+        model = under_the_norm(variety).fit(X, y, runs=runs)
     assert model.params_["a"] == pytest.approx(expected.params_["a"], abs=0.15 * expected.params_std_["a"])
     assert trusted(joint[0])[1:] == pytest.approx(trusted(plain[0])[1:], rel=0.03)
 
@@ -80,14 +84,14 @@ def test_one_run_leans_as_the_plain_fit_does(is_own):
 def test_runs_get_one_warning_with_the_value_from_them_all():
     variety, X, y, runs = in_runs(180, 3)
     with pytest.warns(pilr.AccuracyWarning, match="leans on the smoothness prior") as caught:
-        PILR(variety).fit(X, y, runs=runs)
+        under_the_norm(variety).fit(X, y, runs=runs)
     name, value, error = trusted(caught[0])
     assert len(caught) == 1 and abs(value - TRUTH[name]) < 2 * error < 0.45 * TRUTH[name]  # one run leaves 0.64
 
 
 def test_runs_are_weakened_together():
     variety, X, y, runs = in_runs(1800, 2)
-    model = PILR(variety).fit(X, y, runs=runs)
+    model = under_the_norm(variety).fit(X, y, runs=runs)
     assert misses(model, TRUTH) < 2 and "so it was weakened" in model.report_.notes[-1]
 
 
@@ -96,12 +100,12 @@ def test_a_weakened_fit_checks_its_grid_under_the_likeliest_prior(monkeypatch, t
     variety, X, y = bistable(10, 6, 900, 0, TRUTH)
     runs = np.zeros(len(y)) if has_runs else None
     with pytest.warns(pilr.AccuracyWarning, match="the grid is too coarse"):
-        pilr.save(model := PILR(variety).fit(X, y, runs=runs), tmp_path / "model.pilr")
+        pilr.save(model := under_the_norm(variety).fit(X, y, runs=runs), tmp_path / "model.pilr")
     assert "so it was weakened" in model.report_.notes[-1]
     shifts = pilr.load(tmp_path / "model.pilr").check_grid()
     monkeypatch.setattr(leaning, "SHIFTS", (np.inf, np.inf))
     with pytest.warns(pilr.AccuracyWarning, match="the grid is too coarse"):
-        tuned = PILR(variety).fit(X, y, runs=runs)
+        tuned = under_the_norm(variety).fit(X, y, runs=runs)
     for name, shift in tuned.check_grid().items():
         error = model.params_std_[name]
         assert shifts[name] * error == pytest.approx(shift * tuned.params_std_[name], abs=0.3 * error)

@@ -78,7 +78,7 @@ def test_counts_of_an_integral_beside_a_lognormal_level():
 
 
 @pytest.mark.parametrize("noise", ["robust", "ar1", "lognormal"])
-def test_a_tuned_fit_stays_on_the_sweep(noise):
+def test_a_tuned_fit_is_made_in_the_free_values(noise):
     grid = Grid(t=Axis(0, 1, 40, scheme="midpoint"), x=Axis(0, 1, 48, periodic=True, accuracy=4))
     variety = Variety(Equation("u_t = c*(1 + t)*u_xx", {"c": Unknown(0.05)}), grid)
     rng = np.random.default_rng(0)
@@ -91,7 +91,7 @@ def test_a_tuned_fit_stays_on_the_sweep(noise):
     }
     model = PILR(variety, noise=noise).fit(np.c_[t, x], clean + errors[noise])
     mean, std = model.predict(np.c_[t, x], return_std=True)
-    assert model.report_.route == "sweep" and abs(model.params_["c"] - 0.02) < 3 * model.params_std_["c"] < 0.004
+    assert model.report_.route == "forward" and abs(model.params_["c"] - 0.02) < 3 * model.params_std_["c"] < 0.004
     assert np.mean(np.abs(mean - clean) < 2 * std) > 0.85
 
 

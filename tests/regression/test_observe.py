@@ -74,10 +74,10 @@ def slab(text="u_t = 0.2*(1 + t)*u_xx", size=1.0):
 
 
 @pytest.mark.parametrize("size", [1e-8, 1, 1e8])
-def test_a_flux_and_a_total_stay_on_the_sweep(size):
+def test_a_flux_and_a_total_are_fitted_in_the_free_values(size):
     variety, t, level, y = slab(size=size)
     model = PILR(variety, observe={"flux": "-u_x", "heat": Integral("u", over="x")}).fit({"t": t, "x": 0}, y)
-    assert model.report_.route == "sweep" and model.noise_ == pytest.approx([0.005 * size] * 2, rel=0.3)
+    assert model.report_.route == "forward" and model.noise_ == pytest.approx([0.005 * size] * 2, rel=0.3)
     assert model.predict({"t": t[5:], "x": 0.5}, quantity="u") == pytest.approx(level[5:], rel=0.01)
     assert model.predict({"t": t, "x": 0}).shape == (40, 2)
     assert model.predict(t[5:], quantity="heat") == pytest.approx(2 / np.pi * level[5:], rel=0.01)

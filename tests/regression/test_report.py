@@ -13,7 +13,7 @@ from pilr import PILR, AccuracyWarning, Axis, Equation, Grid, Unknown, Variety, 
 def test_a_linear_fit_names_its_route_and_stages():
     X, y, _ = (problem := gallery.heat(30, 6)).draw(30, random_state=0)
     start = time.perf_counter()
-    report = PILR(problem.variety).fit(X, y).report_
+    report = PILR(problem.variety, smoothness=3).fit(X, y).report_
     assert 0 < report.seconds <= time.perf_counter() - start and all(s.seconds > 0 for s in report.stages.values())
     assert (report.route, report.passed_over, report.steps, report.starts, report.warnings) == (
         "stepping",
@@ -41,7 +41,9 @@ def test_a_nonlinear_fit_tells_of_its_start_and_steps():
     X, y, _ = (problem := gallery.nonlinear_diffusion(20, 6)).draw(30, random_state=1)
     model = PILR(problem.variety).fit(X, y)
     assert model.report_.steps == model.n_iter_ > 1 and "converged in" in model.report_.outcome
-    assert "smooth modes" in model.report_.starts[0] and "start" in model.report_.stages
+    assert model.report_.route == "forward" and "start" in model.report_.stages
+    assert model.report_.starts[0].startswith("the given starts: left noise of")
+    assert "smooth modes" in PILR(problem.variety, smoothness=2).fit(X, y).report_.starts[0]
     with pytest.warns(ConvergenceWarning, match="did not converge in 5 steps"):
         report = PILR(problem.variety, xi=1e-4, nu=1e-2, solver="adam", max_iter=5).fit(X, y).report_
     assert (report.route, report.steps, report.starts) == ("adam", 5, ["w = 0"])

@@ -1,4 +1,4 @@
-"""Self-tuned fits on the sweep, which keeps a few modes, against the frontal route, which keeps all."""
+"""Tuned fits under the norm on the sweep, which keeps a few modes, against the frontal route, which keeps all."""
 
 import pickle
 
@@ -9,7 +9,7 @@ import pilr
 from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety, _checks
 from pilr.discrete.modes import level_modes
 from pilr.inference.data.measurements import Column, measurements_of
-from pilr.inference.fullspace import fitting, relaxation, selection, truncation
+from pilr.inference.fullspace import fitting, relaxation, truncation
 from pilr.inference.fullspace.twins import twin_of
 from pilr.inference.objective import Estimate
 from pilr.linalg.routes import sweep
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:the grid is too coarse", "ignore:.*zigzags"
 )  # the data are the grids' own
 
+ORDERS = [2, 3, 4]
 TIME = Axis(0, 1, 30, scheme="midpoint")
 RING = Axis(0, 1, 72, periodic=True, accuracy=4)
 LINE = Axis(0, 1, 72)
@@ -61,7 +62,9 @@ def observed(name):
 @pytest.mark.parametrize("name", CASES)
 def test_the_sweep_agrees_with_the_frontal_route(name):
     variety, X, y = observed(name)
-    ours, frontal = (PILR(variety, nu=np.inf, solver=solver).fit(X, y) for solver in ("auto", "frontal"))
+    ours, frontal = (
+        PILR(variety, nu=np.inf, smoothness=ORDERS, solver=solver).fit(X, y) for solver in ("auto", "frontal")
+    )
     assert (ours.report_.route, ours.solver_) == ("sweep", "reduced")
     assert any("modes" in note for note in ours.report_.notes) == CASES[name][-1]
     P = np.vstack([X[:50], X[50:80] * (np.arange(X.shape[1]) > 0)])
@@ -72,7 +75,7 @@ def test_the_sweep_agrees_with_the_frontal_route(name):
 
 def test_the_modes_are_saved(tmp_path):
     variety, X, y = observed("burgers")
-    pilr.save(model := PILR(variety).fit(X, y), tmp_path / "model")
+    pilr.save(model := PILR(variety, smoothness=ORDERS).fit(X, y), tmp_path / "model")
     loaded = pilr.load(tmp_path / "model")
     assert loaded.predict(X, return_std=True)[1] == pytest.approx(model.predict(X, return_std=True)[1], rel=1e-9)
     assert loaded.params_std_ == pytest.approx(model.params_std_, rel=1e-9)
@@ -124,7 +127,9 @@ def test_boundaries_of_every_kind_are_swept_in_a_few_modes(name):
     X = rng.random((150, len(grid.axes))) * [1, 1, 0.6][: len(grid.axes)]
     clean = 1 + X[:, 0] * X[:, 1] ** 8 if "start" in name else decaying(*X.T)
     y = clean + 0.05 * rng.standard_normal(len(X))
-    ours, frontal = (PILR(variety, nu=np.inf, solver=solver).fit(X, y) for solver in ("auto", "frontal"))
+    ours, frontal = (
+        PILR(variety, nu=np.inf, smoothness=ORDERS, solver=solver).fit(X, y) for solver in ("auto", "frontal")
+    )
     assert any("modes" in note for note in ours.report_.notes)
     agree(ours, frontal, X)
 
@@ -159,17 +164,6 @@ def reacting(nodes, steps, text="u_t = c*(u_xx + u_yy) + u*(1 - u)"):
     return Variety(Equation(text, {"c": Unknown(0.02)}), grid), X, y
 
 
-def test_a_coarser_fit_guides_a_large_one_to_the_same_answer(monkeypatch):
-    variety, X, y = reacting(24, 12)
-    plain = PILR(variety).fit(X, y)
-    monkeypatch.setattr(selection, "GUIDED", 5000)
-    guided = PILR(variety).fit(X, y)
-    assert plain.report_.starts[0].endswith("on a grid of 9 x 16 x 16 nodes")
-    assert guided.report_.starts[-1] == "the fit on a grid of 9 x 12 x 12 nodes"
-    assert any("modes" in note for note in guided.report_.notes)
-    agree(guided, plain, X)
-
-
 def test_a_contradicted_equation_that_is_too_large_to_relax_says_so(monkeypatch):
     variety, X, y = reacting(12, 6, "u_t = c*(u_xx + u_yy) - u^2")
     monkeypatch.setattr(relaxation, "MOST_VALUES", (100, 100))
@@ -180,7 +174,7 @@ def test_a_contradicted_equation_that_is_too_large_to_relax_says_so(monkeypatch)
 
 @pytest.mark.parametrize(
     ("nodes", "options", "what"),
-    [(400, {}, "The fit"), (100, {"xi": 1.0, "nu": 1.0, "smoothness": 2}, "The sparse factor")],
+    [(400, {"smoothness": 2}, "The fit"), (100, {"xi": 1.0, "nu": 1.0, "smoothness": 2}, "The sparse factor")],
 )
 def test_a_fit_that_has_no_room_is_refused_before_its_start(monkeypatch, nodes, options, what):
     variety = Variety(Equation("u_t = u_xx + u_yy - u^3"), Grid(**square(nodes, 50, periodic=True)))
@@ -241,15 +235,15 @@ def test_the_last_modes_that_can_be_swept_stand_with_a_warning(monkeypatch):
     monkeypatch.setattr(truncation, "LARGE_BASIS", 0)
     monkeypatch.setattr(truncation, "MOST_FACTORED", (0, 0))
     with pytest.warns(pilr.AccuracyWarning) as caught:
-        PILR(variety, nu=np.inf).fit(X, y)
+        PILR(variety, nu=np.inf, smoothness=ORDERS).fit(X, y)
     assert "25 modes of each free level are the most that can be swept" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("limit", ["SLOW_BASIS", "LARGE_BASIS"])
 def test_a_large_fit_keeps_the_modes_that_twice_as_many_do_not_move(monkeypatch, limit):
     variety, X, y = reacting(20, 8)
-    settled = PILR(variety).fit(X, y)
+    settled = PILR(variety, smoothness=ORDERS).fit(X, y)
     monkeypatch.setattr(truncation, limit, 0)
-    model = PILR(variety).fit(X, y)
+    model = PILR(variety, smoothness=ORDERS).fit(X, y)
     assert model.report_.notes == ["the smoothest 81 modes of each free level give the same fit as twice as many"]
     agree(model, settled, X)

@@ -1,4 +1,4 @@
-"""The compiled stepper, against the rows themselves and against differences."""
+"""The compiled stepper of ODEs, against the rows themselves and against differences."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,6 @@ from pilr.variety import stepper
 from pilr.variety.trajectories import trajectories_of
 
 UNKNOWNS = {"a": Unknown(0.3), "b": Unknown(1.2)}
-WALLS = [Condition("u = b*sin(pi*x)", t=0), Condition("u = 0", x=0), Condition("u_x = a*t", x=1)]
 
 
 def line(scheme, **options):
@@ -30,24 +29,6 @@ CASES = {
     ),
     "algebraic": stated(["u_t = -a*v", "v^3 + v = b*u"], ["u", "v"], t=line("midpoint")),
     "linear system": stated(["u_t = a*v", "v_t = -b*u"], ["u", "v"], [Condition("u = b", t=0)], t=line("midpoint")),
-    "walls": stated("u_t = a*diff((1 + u^2)*u_x, x)", None, WALLS, t=line("backward"), x=Axis(0, 1, 20)),
-    "time last": stated("u_t = a*u_xx", None, WALLS, x=Axis(0, 1, 20, accuracy=4), t=line("midpoint")),
-    "ring": stated(
-        "u_t + b*u*u_x = a*u_xx",
-        None,
-        [Condition("u = sin(2*pi*x)", t=0)],
-        t=line("midpoint"),
-        x=Axis(0, 1, 25, periodic=True, accuracy=4),
-    ),
-    "disc": stated(
-        "u_t = a*(u_xx + u_yy) - b*u^3",
-        None,
-        [Condition("u = 1 + x", t=0), Condition("u = 1", on="boundary")],
-        t=Axis(0, 1, 8, scheme="backward"),
-        x=Axis(-1, 1, 10),
-        y=Axis(-1, 1, 8),
-        mask=lambda x, y: x**2 + y**2 < 1.1,
-    ),
 }
 
 
@@ -91,13 +72,13 @@ def test_what_cannot_be_stepped_has_no_twin():
     for variety in (
         Variety(field, Grid(t=line("midpoint"))),
         stated("u_t = b - a*u", t=Axis(0, 1, 20, periodic=True)),
-        stated("u_t = a*b*u_xx", None, WALLS[:2], t=line("backward"), x=Axis(0, 1, 9)),
+        stated("u_t = a*b*u_xx", t=line("backward"), x=Axis(0, 1, 9)),
     ):
         assert trajectories_of(variety.system) is None
 
 
 def test_a_malformed_plan_is_refused():
-    forward = stepper.Forward(CASES["walls"].system, 0)
+    forward = stepper.Forward(CASES["algebraic"].system, 0)
     terms, columns = [stepper._stepped(forward, term) for term in forward.system.terms], stepper._columns(forward)
     far = terms[0]._replace(stencil=terms[0].stencil._replace(term_offset=terms[0].stencil.term_offset + 10**6))
     for arguments in (

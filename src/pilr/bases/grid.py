@@ -154,6 +154,13 @@ class Grid(Basis):
         full[..., self.mask] = w
         return full
 
+    def read_at(self, points: Points) -> Points:
+        """Where these points are read: in the paper's cells, that is at the node which begins each."""
+        if self.interpolation != "constant":
+            return points
+        cells = {name: np.floor(self.axis[name].position(x)).astype(int) for name, x in points.items()}
+        return {name: self.axis[name].ends[np.minimum(cell, self.axis[name].steps)] for name, cell in cells.items()}
+
     def table(self, points: Points, orders: Orders) -> Local:
         positions = np.column_stack([axis.position(points[name]) for name, axis in self.axis.items()])
         if self.interpolation == "constant":

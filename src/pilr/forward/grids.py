@@ -50,11 +50,15 @@ def _grid_of(system: System) -> Grid:
     return system.basis
 
 
+def _like(grid: Grid, mask: Array | None, axes: Mapping[str, Axis]) -> Grid:
+    """Cells belong to the stated grid alone; see `Grid.read_at`."""
+    return Grid(interpolation="auto" if grid.interpolation == "constant" else grid.interpolation, mask=mask, **axes)
+
+
 def coarsened(system: System, axes: Mapping[str, Axis]) -> System:
     """Raises ValueError if the problem does not fit on these axes."""
     grid = _grid_of(system)
-    coarse = Grid(interpolation=grid.interpolation, mask=coarse_mask(grid, axes), **axes)
-    return on_grid(system, coarse, lambda _, values: sampled(values, grid, axes))
+    return on_grid(system, _like(grid, coarse_mask(grid, axes), axes), lambda _, values: sampled(values, grid, axes))
 
 
 def _orders(system: System) -> Array:
@@ -126,4 +130,4 @@ def halved(system: System, along: Collection[str]) -> System:
         for (name, axis), at in zip(grid.axis.items(), positions)
     }
     mask = None if grid.mask is None else carried("mask", grid.mask)
-    return on_grid(system, Grid(interpolation=grid.interpolation, mask=mask, **axes), carried)
+    return on_grid(system, _like(grid, mask, axes), carried)

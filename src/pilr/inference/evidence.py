@@ -115,7 +115,7 @@ def tuned(first: Evidence, is_known: Array, steps: int = STEPS) -> tuple[Evidenc
         by_noise = (best.at.counts - best.freedoms) @ np.log(variances / best.variances) ** 2
         if (by_noise - gradient @ step) / 2 < GAIN:
             break
-        step /= max(1, np.abs(step).max() / LONGEST)
+        step /= max(1, np.abs(step).max(initial=0) / LONGEST)
         grams = combined(best.at.grams, variances)
         for share in SHARES:
             trial = Evidence(best.at, best.unknowns, best.prior.with_hyper(hyper + share * step), variances, grams)

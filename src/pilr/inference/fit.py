@@ -51,6 +51,7 @@ class Fit(NamedTuple):
     weak: Hessian
     exact: Trial
     outcome: Outcome
+    doubts: tuple[list[Array], float] = ([], 0.0)  # as diagnostics.checks.Doubts
 
 
 def _hessians(search: Search, mode: Mode, grams: Array) -> tuple[Hessian, Hessian]:

@@ -43,15 +43,17 @@ class Ladder:
             self._grids.append(next(self._coming))
         return self._grids[index]
 
+    def __iter__(self) -> Iterator[Discretisation]:
+        grid = None
+        while grid is not self.stated:
+            yield (grid := self.above(grid))
+
     def rung(self, grid: Discretisation) -> int:
         """How many grids are below it; or for the stated one, more than any ladder has."""
         return TOP if grid is self.stated else self._grids.index(grid)
 
     def at_rung(self, rung: int) -> Discretisation:
-        grid = self.stated if rung == TOP else self.above(None)
-        while self.rung(grid) < rung and grid is not self.stated:
-            grid = self.above(grid)
-        return grid
+        return self.stated if rung == TOP else next(grid for grid in self if self.rung(grid) >= rung)
 
     def is_below(self, grid: Discretisation, other: Discretisation) -> bool:
         return self.rung(grid) < self.rung(other)

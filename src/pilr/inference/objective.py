@@ -10,6 +10,7 @@ import scipy.sparse as sp
 
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
+from pilr.bases import Basis, Grid
 from pilr.bases.base import stack
 from pilr.bases.points import as_matrix
 from pilr.discrete.penalty import SystemPenalty
@@ -32,6 +33,17 @@ NONE_LEFT = 1e-3
 LEAST_NOISE = 1e-6
 #: Before any fit, it is taken as this share.
 FIRST_NOISE = 0.1
+#: The digits of a double, which the differences of a smoothness norm use up. The margin admits order 4 on 10^4 steps.
+DIGITS = 16.2
+#: Least squares averages those errors, so a fit keeps six digits while the differences use up no more than these.
+SPARE_DIGITS = 13.3
+
+
+def highest_order(basis: Basis, digits: float = DIGITS) -> int:
+    """A difference of order s over N steps carries N^s rounding errors, which may use up so many digits."""
+    axes = basis.axis.values() if isinstance(basis, Grid) else ()
+    finest = max(((a.stop - a.start) / (a.spacing or np.diff(a.ends).min()) for a in axes), default=2)
+    return max(int(digits / math.log10(max(finest, 2))), 2)
 
 
 class Hyperparameters(NamedTuple):

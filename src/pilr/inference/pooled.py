@@ -1,6 +1,7 @@
 """From the user's readings to a Problem. The runs share each column's noise."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -32,44 +33,57 @@ def slots_of(is_shared: Array, runs: int) -> Array:
     )
 
 
-class Pooled:
-    """`run` numbers the run of each reading, and each run has one of the `systems`."""
-
-    def __init__(
-        self, systems: Sequence[System], columns: Sequence[Column], readings: Readings, run: Array, is_shared: Array
-    ) -> None:
-        self.whole = measurements_of(
-            systems[0], columns, readings, run if len(systems) > 1 else None, [True] * len(columns)
+def _part(system: System, whole: Measurement, rows: Array) -> Measurement:
+    """These of its readings, predicted by this system."""
+    if whole.witness is None or not len(rows):
+        nothing = FieldRows(sp.csr_array((0, system.basis.size)), whole.field or 0, system.fields)
+        return Measurement(
+            nothing, np.empty(0), Gaussian(None), Summary(0, 0.0, 0.0, 0.0), nothing.field, known=whole.known
         )
-        self.is_adaptive = any(isinstance(one.noise, Adaptive) for one in self.whole)
-        by_run = rows_by_run(run)
+    points, readings = whole.witness
+    points = {axis: x[rows] for axis, x in points.items()}
+    summary = Summary(len(rows), *whole.summary[1:3], whole.summary.share * len(rows) / whole.summary.n)
+    term = term_of(system, whole.quantity or system.names[whole.field or 0], points)
+    part = whole._replace(
+        term=term, values=readings.values[rows], noise=readings.noise.part(rows, 1.0), summary=summary, witness=None
+    )
+    return part._replace(witness=(points, part))
+
+
+class Pooled(NamedTuple):
+    """The measurements of all the `runs` together are the `whole`. For each run and column, the `rows` tell where its
+    readings stand among those."""
+
+    whole: list[Measurement]
+    runs: list[Run]
+    rows: list[list[Array]]
+
+    @classmethod
+    def of(
+        cls, systems: Sequence[System], columns: Sequence[Column], readings: Readings, run: Array, is_shared: Array
+    ) -> "Pooled":
+        """`run` numbers the run of each reading, and each run has one of the `systems`."""
+        is_plain = len(systems) == 1
+        whole = measurements_of(systems[0], columns, readings, None if is_plain else run, [True] * len(columns))
         is_read = [readings.is_read(c) for c in range(len(columns))]
         places = [np.cumsum(seen) - 1 for seen in is_read]
-        #: For each run and column, where its readings stand among all those of the column.
-        self.rows = [[place[own][seen[own]] for place, seen in zip(places, is_read)] for own in by_run]
-        self.runs = [
-            Run(
-                system,
-                self.whole if len(systems) == 1 else [self._part(system, *pair) for pair in zip(self.whole, rows)],
-                slots,
-            )
-            for system, rows, slots in zip(systems, self.rows, slots_of(is_shared, len(systems)))
+        rows = [[place[own][seen[own]] for place, seen in zip(places, is_read)] for own in rows_by_run(run)]
+        runs = [
+            Run(system, whole if is_plain else [_part(system, *pair) for pair in zip(whole, own)], slots)
+            for system, own, slots in zip(systems, rows, slots_of(is_shared, len(systems)))
         ]
+        return cls(whole, runs, rows)
 
-    def _part(self, system: System, whole: Measurement, rows: Array) -> Measurement:
-        if whole.witness is None or not len(rows):
-            nothing = FieldRows(sp.csr_array((0, system.basis.size)), whole.field or 0, system.fields)
-            return Measurement(
-                nothing, np.empty(0), Gaussian(None), Summary(0, 0.0, 0.0, 0.0), nothing.field, known=whole.known
-            )
-        points = {axis: x[rows] for axis, x in whole.witness[0].items()}
-        summary = Summary(len(rows), *whole.summary[1:3], whole.summary.share * len(rows) / whole.summary.n)
-        quantity = whole.quantity or system.names[whole.field or 0]
-        term = term_of(system, quantity, points)
-        part = whole._replace(
-            term=term, values=whole.values[rows], noise=whole.noise.part(rows, 1.0), summary=summary, witness=None
-        )
-        return part._replace(witness=(points, part))
+    @classmethod
+    def of_witnesses(cls, system: System, measurements: Sequence[Measurement]) -> "Pooled":
+        """One run, with the readings whose places these measurements have kept."""
+        rows = [np.arange(len(one.witness[1].values) if one.witness else 0) for one in measurements]
+        whole = [_part(system, *pair) for pair in zip(measurements, rows)]
+        return cls(whole, [Run(system, whole, np.arange(system.unknowns.size))], [rows])
+
+    @property
+    def is_adaptive(self) -> bool:
+        return any(isinstance(one.noise, Adaptive) for one in self.whole)
 
     def problem(self, coarse: System) -> Problem:
         """The sizes of the fields are found on a `coarse` grid."""

@@ -164,7 +164,7 @@ class Prior:
         self.spectra = list(spectra)
         self.modes = [one.modes for one in spectra]
         self.size = sum(len(one.entries) for one in self.modes)
-        self.hyper = np.concatenate([one.hyper for one in spectra])
+        self.hyper = np.concatenate([np.empty(0), *(one.hyper for one in spectra)])
 
     @classmethod
     def of(
@@ -232,7 +232,7 @@ class Prior:
     def scaled(self, factor: float) -> "Prior":
         """With this many times the variance, but in a spectrum that was stated in full."""
         shifts = [math.log(factor) * one.is_tuned.any() * (np.arange(len(one.hyper)) == 0) for one in self.spectra]
-        return self.with_hyper(self.hyper + np.concatenate(shifts))
+        return self.with_hyper(self.hyper + np.concatenate([np.empty(0), *shifts]))
 
     @cached_property
     def weakened(self) -> "Prior":
@@ -243,8 +243,8 @@ class Prior:
 
     def hyperprior(self) -> tuple[Array, Array]:
         """Its mean and its precision."""
-        precision = scipy.linalg.block_diag(*(one.hyper_precision for one in self.spectra))
-        return np.concatenate([one.centre for one in self.spectra]), precision
+        precision = scipy.linalg.block_diag(np.empty((0, 0)), *(one.hyper_precision for one in self.spectra))
+        return np.concatenate([np.empty(0), *(one.centre for one in self.spectra)]), precision
 
     def is_carried_by(self, grid: Grid) -> bool:
         return all((one.modes.indices < one.counts_on(grid)).all() for one in self.spectra)

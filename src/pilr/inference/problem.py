@@ -58,13 +58,13 @@ class Sampler:
 
     def __init__(self, run: Run, model: ForwardModel) -> None:
         self.model = model
-        system = model.system
+        system, stated = model.system, model_of(run.system).grid
         self.unknowns = system.unknowns
         self.units = units_of(system.unknowns)
         self.terms = [
             one.term
             if system is run.system
-            else term_of(system, one.quantity or system.names[one.field or 0], one.witness[0])
+            else term_of(system, one.quantity or system.names[one.field or 0], stated.read_at(one.witness[0]))
             for one in run.measurements
             if one.witness and len(one.values)
         ]

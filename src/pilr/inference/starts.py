@@ -1,14 +1,17 @@
 """Which starts a fit tries, and which of their fits it keeps."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from pilr import report
+from pilr._types import Array
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Matern
+from pilr.forward.stepping import Solution
 from pilr.inference.fit import Fit, finished
 from pilr.inference.horizons import HORIZONS, grown
 from pilr.inference.ladder import Ladder
@@ -18,11 +21,14 @@ from pilr.inference.optimise import Search
 from pilr.inference.parameters import Parameters
 from pilr.inference.pooled import Pooled
 from pilr.inference.prior import Prior
-from pilr.inference.problem import Discretisation, Problem
+from pilr.inference.problem import Discretisation, Problem, units_of
 from pilr.inference.residuals import highest_score
+from pilr.linalg.matrices import row_norms
 
 #: A search begins with this many modes of a function of one, two or more axes.
 FIRST_MODES = (9, 29, 57)
+#: A search that goes no further takes this many times as many.
+ROUGH_MODES = 2.0
 #: A fit is in doubt if neighbouring residuals correlate by this many standard errors, if it leaves over that share of
 #: the readings' size, or if it has under so many readings for each degree of freedom.
 CORRELATED = 2.5
@@ -30,8 +36,12 @@ ROUGH = 0.3
 AMPLE = 12
 #: The other starts are compared after up to so many turns, to this tolerance.
 COMPARED = (12, 0.5)
-#: Two optima are the same if twice their log evidences differ by under this.
+#: Two optima are as good as each other if twice their log evidences differ by under this.
 SAME = 2.0
+#: Optima are apart from this many standard errors on. Then a fit that leaves that share of the readings' size may have
+#: missed a better one.
+APART = 4.0
+UNEXPLAINED = 0.5
 
 
 class Start(NamedTuple):
@@ -57,6 +67,48 @@ STARTS = (
     Start("the given starts, on all the readings at once", horizons=(1,)),
 )
 RAISED = Start("the given starts, with the hidden fields above zero", level=1.0)
+
+
+class Precedent(NamedTuple):
+    """What a fit of other readings takes over. The `noise` of a column is that of a residual, times the root of their
+    number, since the factors of the rows are those of a weighted mean."""
+
+    theta: Array
+    z: Array
+    parameters: Parameters
+    prior: Prior
+    means: Array
+    sizes: Array
+    noise: Array
+    coarse_nodes: int
+
+    @classmethod
+    def of(cls, search: Search) -> "Precedent":
+        problem = search.problem
+        noise = np.sqrt(problem.variances * problem.n) / problem.scales
+        return cls(
+            *search.trial[:2],
+            search.parameters,
+            search.prior,
+            problem.means,
+            problem.sizes,
+            noise,
+            search.coarse.grid.size,
+        )
+
+
+def _are_apart(one: Search, other: Search, errors: Array) -> bool:
+    return bool((np.abs(one.trial.theta - other.trial.theta) > APART * np.where(errors > 0, errors, np.inf)).any())
+
+
+def _doubts(best: Fit, found: list[tuple[float, Search]]) -> tuple[list[Array], float]:
+    """Other unknowns that fit as well, and the share of the variance that is left if that is large and the starts
+    disagree."""
+    problem, errors = best.search.problem, row_norms(best.weak.theta_root)
+    units, slots = units_of(problem.runs[0].system.unknowns), problem.slots[0]
+    apart = [(deviance, one) for deviance, one in found if _are_apart(one, best.search, errors)]
+    rivals = [units * one.trial.theta[slots] for deviance, one in apart if deviance < found[0][0] + SAME]
+    return rivals, problem.noise**2 * (bool(apart) and problem.noise > UNEXPLAINED)
 
 
 class Starter:
@@ -136,9 +188,7 @@ class Starter:
 
     def _first_fit(self, limits: tuple[int, float]) -> tuple[Fit, Start] | None:
         """From the first start that can be solved, on the coarsest grid that leads to the stated one."""
-        grid = None
-        while grid is not self.ladder.stated:
-            grid = self.ladder.above(grid)
+        for grid in self.ladder:
             for start in self._starts():
                 with report.stage("start"):
                     search = self.begun(start, grid)
@@ -150,11 +200,34 @@ class Starter:
                     break
         return None
 
+    def _compared(self, own: Search, first: Start, errors: Array) -> list[tuple[float, Search]]:
+        """The deviances of a search and of those from the other starts, from the least on."""
+        found = [(converge(own, self.rules, *COMPARED).deviance, own)]
+        for start in (one for one in self._starts() if one is not first):
+            if search := self.begun(start, own.coarse):
+                deviance = converge(search, self.rules, *COMPARED).deviance
+            self._told(start, search)
+            if search and abs(deviance - found[0][0]) < SAME:
+                return found + [(deviance, search)] * _are_apart(search, found[0][1], errors)
+            found = sorted(found + [(deviance, search)] if search else found, key=lambda one: one[0])
+        return found
+
+    def rough(self) -> tuple[Solution, float] | None:
+        """The first run's solution from the given starts alone, and its residuals as a share of the readings' size. It
+        only has to find the basin."""
+        for grid in self.ladder:
+            search = self.begun(STARTS[0]._replace(modes=ROUGH_MODES), grid)
+            trial = search and search.solved(self.ladder.stated, *search.trial[:2], True)
+            if search and trial:
+                self._told(Start("the given starts and a few smooth modes"), search)
+                return trial.states[0].solution, math.sqrt(search.problem.variances.max())
+        return None
+
     def best(self, limits: tuple[int, float]) -> Fit | None:
         """A fit that is in doubt is compared with those from the other starts by evidence, until two agree."""
-        if (found := self._first_fit(limits)) is None:
+        if (begun := self._first_fit(limits)) is None:
             return None
-        best, first = found
+        best, first = begun
         if self.is_linear or not self._is_in_doubt(best):
             return best
         grid, offsets = best.search.coarse, best.search.coarse.offsets
@@ -162,31 +235,20 @@ class Starter:
             own = best.search.copy()
             own.trial = own.solved(grid, *own.trial[:2]) or own.trial
             grid.offsets = [0.0] * len(offsets)
-            least, rival = converge(own, self.rules, *COMPARED).deviance, None
-            for start in self._starts():
-                if start is first:
-                    continue
-                search = self.begun(start, grid)
-                deviance = converge(search, self.rules, *COMPARED).deviance if search else np.inf
-                self._told(start, search)
-                if abs(deviance - least) < SAME:
-                    break
-                if deviance < least:
-                    least, rival = deviance, search
+            found = self._compared(own, first, row_norms(best.weak.theta_root))
         grid.offsets = offsets
-        other = rival and finished(rival, self.rules, self.ladder, limits)
-        return other if other and (other.outcome.converged or not best.outcome.converged) else best
+        other = found[0][1] is not own and finished(found[0][1], self.rules, self.ladder, limits)
+        best = other if other and (other.outcome.converged or not best.outcome.converged) else best
+        return best._replace(doubts=_doubts(best, found))
 
-    def like(self, other: Fit, factor: float, limits: tuple[int, float]) -> Fit | None:
+    def like(self, other: Precedent, factor: float, limits: tuple[int, float]) -> Fit | None:
         """From another fit of the same unknowns, under its noise and its prior with the variance times a factor."""
-        before = other.search
         problem = copy.copy(self.problem)
-        problem.means, problem.sizes = before.problem.means, before.problem.sizes
-        shares = problem.n / before.problem.n  # the factors of the rows are those of a weighted mean
-        problem.variances = before.problem.variances * (problem.scales / before.problem.scales) ** 2 / shares
-        prior, grid = before.prior.scaled(factor), self.ladder.above(None)
-        while grid.grid.size < before.coarse.grid.size:
-            grid = self.ladder.above(grid)
-        trial = problem.solved(grid, prior.modes, *before.trial[:2])
-        search = trial and Search(problem, before.parameters, prior, trial, self.tick)
+        problem.means, problem.sizes = other.means, other.sizes
+        problem.variances = (other.noise * problem.scales) ** 2 / problem.n
+        prior = other.prior.scaled(factor)
+        grid = next(one for one in self.ladder if one.grid.size >= other.coarse_nodes)
+        grid.offsets = [0.0] * len(problem.runs)
+        trial = problem.solved(grid, prior.modes, other.theta, other.z)
+        search = trial and Search(problem, other.parameters, prior, trial, self.tick)
         return search and finished(search, self.rules._replace(is_tuned=False), self.ladder, limits)

@@ -9,7 +9,8 @@ import numpy as np
 
 from pilr import _checks
 from pilr.inference.fullspace.fitting import Settings
-from pilr.inference.fullspace.tuning import SPARE_DIGITS, Candidates, highest_order
+from pilr.inference.fullspace.tuning import Candidates
+from pilr.inference.objective import SPARE_DIGITS, highest_order
 from pilr.linalg.solver import FAMILIES
 from pilr.variety import Variety
 

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import joblib
 import numpy as np
 
 from pilr import report
@@ -13,23 +14,25 @@ from pilr.equation import Matern
 from pilr.errors import AccuracyWarning
 from pilr.forward.stepping import Singular
 from pilr.inference.data.measurements import Column, Readings, measurements_of
+from pilr.inference.data.units import Units
 from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fit import LIMITS, Fit
 from pilr.inference.fullspace import fitting
+from pilr.inference.fullspace.fitting import Settings
 from pilr.inference.fullspace.relaxation import is_suspect
 from pilr.inference.fullspace.room import require_room
 from pilr.inference.fullspace.selection import relaxed_fit
 from pilr.inference.optimise import Chaotic
 from pilr.inference.pooled import Pooled
 from pilr.inference.problem import model_of
-from pilr.inference.starts import Starter
+from pilr.inference.starts import Precedent, Starter
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
 from pilr.linalg.newton import Outcome
 from pilr.regression.labels import shared_entries
 from pilr.regression.options import candidates_of, settings_of
 from pilr.regression.results import OneRun, Result, SeveralRuns
 from pilr.regression.runs import check_runs, labelled, varieties_of
-from pilr.regression.validation import AROUND, Split, held_out_error, results_of, validated_runs
+from pilr.regression.validation import AROUND, Split, as_completed, held_out_error, results_of, validated_runs
 from pilr.variety import Variety
 
 if TYPE_CHECKING:
@@ -56,11 +59,9 @@ def _require_kind(model: "PILR") -> None:
     if model.radius is not None or model.solver not in ("auto", "reduced"):
         raise Declined("a radius or a solver was given")
     try:
-        functions = model_of(model.variety.system).free.functions
+        model_of(model.variety.system)
     except ValueError as error:
         raise Declined(str(error)) from None
-    if all(one.is_gauge for one in functions):
-        raise Declined("its conditions leave no values free")
 
 
 def result_of(
@@ -79,55 +80,64 @@ def result_of(
     return SeveralRuns(stated, dict(zip(labels, fits)), noise, float(joint.gaussian.freedoms.sum()))
 
 
-class _Fitter:
-    """Fits of one estimator to some of its readings."""
+class _Fitter(NamedTuple):
+    """Fits of one estimator's problem to some of its readings."""
 
-    def __init__(self, model: "PILR", columns: Sequence[Column], tick: Callable[[], object]) -> None:
-        self.model = model
-        self.columns = columns
-        self.tick = tick
-        self.settings = settings_of(model, candidates_of(model))
+    variety: Variety
+    columns: Sequence[Column]
+    prior: Matern | Mapping[str, Matern] | None
+    settings: Settings
 
-    def __call__(self, data: Readings, runs: Any, like: Fit | None = None, factor: float = 1.0) -> tuple[Result, Fit]:
-        """It may take the prior of a fit that it is `like`, with the variance times a factor."""
-        variety = self.model.variety
+    def prepared(self, data: Readings, runs: Any, tick: Callable[[], object]) -> Callable[..., tuple[Result, Fit]]:
+        """A function that fits these readings. It may be given a precedent, and a factor on that prior's variance."""
+        variety = self.variety
         labels, run = ([None], np.zeros(len(data.columns[0]), int)) if runs is None else labelled(data, runs)
         varieties = [variety] if runs is None else varieties_of(variety, labels, run)
         with report.stage("reading"):
-            pooled = Pooled([one.system for one in varieties], self.columns, data, run, shared_entries(variety))
-            starter = Starter(pooled, variety.system.unknowns, self.model.prior, self.tick)
+            pooled = Pooled.of([one.system for one in varieties], self.columns, data, run, shared_entries(variety))
+            starter = Starter(pooled, variety.system.unknowns, self.prior, tick)
         tol = self.settings.tol
         limits = (self.settings.max_iter or LIMITS[0], LIMITS[1] if tol is None else tol * starter.problem.n)
-        try:
-            with report.stage("solving"), blas_work(False), np.errstate(all="ignore"):
-                fit = starter.best(limits) if like is None else starter.like(like, factor, limits)
-        except Chaotic:
-            raise Declined("small changes of its initial values grow too much") from None
-        except Singular as error:
-            raise Declined(str(error)) from None
-        if fit is None:
-            raise Declined("it blows up from every start")
-        search = fit.search
-        joint = Laplace(search.problem, search.parameters, search.prior, gaussian_of(fit, starter.ladder), fit)
-        solutions = [state.solution.w for state in fit.exact.states]
-        return result_of(variety, self.columns, joint, None if runs is None else labels, varieties, solutions), fit
 
-    @report.stage("validation")
-    def validated(self, data: Readings, splits: Sequence[Split]) -> tuple[Result, Fit, dict[str, Array]]:
-        """Among multiples of the tuned prior's variance."""
-        tuned, like = self(data, None)
-        units = tuned.first.posterior.error_units
-        errors = [
-            [
-                held_out_error(self(data.take(train), None, like, 1 / factor)[0].first, data.take(test), units)
-                for train, test in splits
-            ]
-            for factor in AROUND
-        ]
-        mean = np.nan_to_num(errors, nan=np.inf).mean(axis=1)
-        listed = [(tuned.first.xi * factor, math.inf, tuned.first.posterior.order) for factor in AROUND]
-        chosen = data if self.model.refit else data.take(splits[0][0])
-        return *self(chosen, None, like, 1 / AROUND[int(mean.argmin())]), results_of(listed, mean)
+        def fitted(like: Precedent | None = None, factor: float = 1.0) -> tuple[Result, Fit]:
+            try:
+                with report.stage("solving"), blas_work(False), np.errstate(all="ignore"):
+                    fit = starter.best(limits) if like is None else starter.like(like, factor, limits)
+            except Chaotic:
+                raise Declined("small changes of its initial values grow too much") from None
+            except Singular as error:
+                raise Declined(str(error)) from None
+            if fit is None:
+                raise Declined("it blows up from every start")
+            search = fit.search
+            joint = Laplace(search.problem, search.parameters, search.prior, gaussian_of(fit, starter.ladder), fit)
+            solutions = [state.solution.w for state in fit.exact.states]
+            return result_of(variety, self.columns, joint, None if runs is None else labels, varieties, solutions), fit
+
+        return fitted
+
+    def fold_errors(
+        self, data: Readings, split: Split, like: Precedent, factors: Sequence[float], units: Units
+    ) -> list[float]:
+        with report.recording():
+            fitted, test = self.prepared(data.take(split[0]), None, lambda: None), data.take(split[1])
+            return [held_out_error(fitted(like, 1 / factor)[0].first, test, units) for factor in factors]
+
+
+@report.stage("validation")
+def _validated(
+    model: "PILR", fitter: _Fitter, data: Readings, splits: Sequence[Split], tick: Callable[[], object]
+) -> tuple[Result, Fit, dict[str, Array]]:
+    """Among multiples of the tuned prior's variance."""
+    fitted = fitter.prepared(data, None, tick)
+    tuned, fit = fitted()
+    like, posterior = Precedent.of(fit.search), tuned.first.posterior
+    factors = AROUND if like.prior.size else [1.0]
+    tasks = [joblib.delayed(fitter.fold_errors)(data, split, like, factors, posterior.error_units) for split in splits]
+    errors = np.nan_to_num([(found, tick())[0] for found in as_completed(tasks, model.n_jobs)], nan=np.inf).mean(axis=0)
+    listed = [(tuned.first.xi * factor, math.inf, posterior.order) for factor in factors]
+    fitted = fitted if model.refit else fitter.prepared(data.take(splits[0][0]), None, tick)
+    return *fitted(like, 1 / factors[int(errors.argmin())]), results_of(listed, errors)
 
 
 def _fitted(
@@ -137,18 +147,19 @@ def _fitted(
     runs: Any,
     splits: Sequence[Split],
     tick: Callable[[], object],
-) -> tuple[Result, Outcome, dict[str, Array] | None]:
-    fitter, scores = _Fitter(model, columns, tick), None
+) -> tuple[Result, Fit, dict[str, Array] | None]:
+    request = candidates_of(model)
+    fitter, scores = _Fitter(model.variety, columns, model.prior, settings_of(model, request)), None
     if splits and runs is None:
-        result, fit, scores = fitter.validated(data, splits)
-        return result, fit.outcome, scores
+        return _validated(model, fitter, data, splits, tick)
     if splits:
-        _, scores = validated_runs(
-            lambda data, runs, _: fitter(data, runs)[0], data, runs, candidates_of(model), splits
-        )  # type: ignore[arg-type, return-value]
+
+        def several(data: Readings, runs: Any, _: object) -> SeveralRuns:
+            return cast(SeveralRuns, fitter.prepared(data, runs, tick)()[0])
+
+        _, scores = validated_runs(several, data, runs, request, splits)
         data, runs = (data, runs) if model.refit else (data.take(splits[0][0]), runs[splits[0][0]])
-    result, fit = fitter(data, runs)
-    return result, fit.outcome, scores
+    return *fitter.prepared(data, runs, tick)(), scores
 
 
 def fitted(
@@ -163,7 +174,8 @@ def fitted(
     _require_prior(model.prior)
     try:
         _require_kind(model)
-        return _fitted(model, columns, data, runs, splits, tick)
+        result, fit, scores = _fitted(model, columns, data, runs, splits, tick)
+        return result, fit.outcome, scores
     except Declined as reason:
         if model.prior is not None:
             raise ValueError(
@@ -199,7 +211,8 @@ def check(result: Result, outcome: Outcome) -> None:
     assert isinstance(posterior, FreePosterior) and posterior.joint.fit is not None
     joint, fit = posterior.joint, posterior.joint.fit
     coarse = " x ".join(map(str, fit.search.coarse.grid.shape))
-    report.note(f"it kept {joint.prior.size} modes of the free values, and took their Jacobian on {coarse} nodes")
+    kept = f"it kept {joint.prior.size} modes of the free values, and" if joint.prior.size else "no values are free; it"
+    report.note(f"{kept} took the Jacobian on {coarse} nodes")
     try:
         with blas_work(False), np.errstate(all="ignore"):
             if fit.mode.is_cut:
@@ -212,7 +225,7 @@ def check(result: Result, outcome: Outcome) -> None:
                 check_runs(result, outcome.converged)
             else:
                 checks.check_scheme(posterior)
-                checks.check_unknowns(posterior, checks.Doubts())
+                checks.check_unknowns(posterior, checks.Doubts(*fit.doubts))
                 if outcome.converged:
                     diagnosis.check_error_bars(posterior, lambda _: None)
     finally:

@@ -139,7 +139,9 @@ def _method(run: OneRun) -> tuple[str, list[str]]:
     if isinstance(posterior, FreePosterior):
         prior = posterior.joint.prior
         lines = [f"{name}: {one!r}" for name, one in prior.by_name().items()]
-        return f"{prior.size} modes of the free values, with the equation exact", lines
+        return (
+            f"{prior.size} modes of the free values" if prior.size else "least squares"
+        ) + ", with the equation exact", lines
     assert isinstance(posterior, FullPosterior)
     hyper = posterior.hyper
     method = f"xi = {hyper.xi:.3g}, smoothness {hyper.order}" if run.xi else "least squares"

@@ -76,8 +76,8 @@ class Contest(NamedTuple):
             ], account.warnings
 
 
-def _each(tasks: Sequence[Any], n_jobs: int | None) -> Iterable[Any]:
-    """Their results as they come, if joblib's backend can give them so."""
+def as_completed(tasks: Sequence[Any], n_jobs: int | None) -> Iterable[Any]:
+    """Their results in order, each as soon as it is there if joblib's backend can give them so."""
     is_lazy = joblib.parallel.get_active_backend()[0].supports_return_generator
     return joblib.Parallel(n_jobs, return_as="generator" if is_lazy else "list")(tasks)
 
@@ -92,7 +92,7 @@ def validation_errors(
     tasks = [joblib.delayed(contest.errors)(split, slice(*cut)) for split in splits for cut in itertools.pairwise(cuts)]
     errors = []
     given = report.current().warnings
-    for found, warned in _each(tasks, n_jobs):
+    for found, warned in as_completed(tasks, n_jobs):
         errors += found
         given += [line for line in warned if line not in given]
         tick()

@@ -89,7 +89,7 @@ def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
     )
     problem = Problem(runs, read("field_means", model.system.fields), *positive)
     prior = Prior([_read_spectrum(*pair, model) for pair in zip(fields["spectra"], model.free.functions, strict=True)])
-    entries = np.sort(np.concatenate([one.entries for one in prior.modes]))
+    entries = np.sort(np.concatenate([np.empty(0), *(one.entries for one in prior.modes)]))
     if (
         min(one.min() for one in positive) <= 0
         or (entries != np.arange(prior.size)).any()

@@ -158,14 +158,14 @@ def _in_free_values(model: PILR, posterior: FreePosterior, problem: Describer) -
         }
         for one in runs.values()
     ]
-    return _account(model) | {
+    return {
         "problem": stated,
         "options": _options(model, result.first),
         "labels": list(map(label_of, runs)) if isinstance(result, SeveralRuns) else None,
         "fits": fits,
         "posterior": gaussian.describe(posterior.joint),
         "converged": model.converged_,
-    }
+    } | _account(model)
 
 
 def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
@@ -174,7 +174,7 @@ def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
     objective = posterior.objective
     units = objective.units
     hyper = posterior.hyper
-    return _account(model) | {
+    return {
         "problem": problem(run.variety, run.coefficients),
         "options": _options(model, run),
         "measurements": [_measurement(measurement) for measurement in objective.measurements],
@@ -201,7 +201,7 @@ def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
             "solver": model.solver_,
             "converged": model.converged_,
         },
-    }
+    } | _account(model)
 
 
 def _pooled(posterior: Posterior) -> Fields:

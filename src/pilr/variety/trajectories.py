@@ -16,7 +16,6 @@ from pilr.discrete.forward import Forward
 from pilr.discrete.gridrows import GridRows, highest_orders
 from pilr.discrete.initial import initial_rows
 from pilr.discrete.layout import end_of
-from pilr.discrete.modes import level_modes
 from pilr.discrete.pitfalls import high_index
 from pilr.discrete.structure import gauge_fields, paired_fields, time_orders
 from pilr.discrete.system import System
@@ -28,9 +27,6 @@ STEPS = 1000
 STEPS_PER_FUNCTION = 4
 #: Solutions are carried back to that basis by a dense least-squares fit, so it may have no more functions than this.
 MOST_FUNCTIONS = 1000
-#: A free initial field is taken from this many smooth modes, with one space axis or more. More would let a search
-#: explain by them what the equation should.
-MODES = (25, 49)
 
 Key = tuple[str, int]  # a field, and an order of its derivative in time
 
@@ -100,34 +96,46 @@ def with_gauges_pinned(system: System, time: int) -> System:
     return pinned.with_terms(terms)
 
 
+def steppable(stated: System) -> System:
+    """The system itself, or a twin with nearby solutions that can be stepped. Raises ValueError if it has none."""
+    basis = stated.basis
+    is_ode = len(basis.axes) == 1
+    time = 0 if is_ode else stated.layout.time
+    if (
+        time is None
+        or basis.wraps(basis.axes[time])
+        or stated.equations != stated.fields
+        or stated.kept is not None
+        or not stated.unknowns.is_number.all()
+        or not (stated.is_on_nodes or (is_ode and basis.size <= MOST_FUNCTIONS))
+        or high_index(stated, time)
+    ):
+        raise ValueError("it cannot be stepped")
+    grid, conditions = _grid(stated, time), tuple(_split(stated, time)[0])
+    if grid is basis and stated.is_on_nodes and len(conditions) == len(stated.statement.conditions):
+        return stated
+    if "steppable" not in stated.shared:
+        statement = stated.statement._replace(basis=grid, trials=None, conditions=conditions)
+        stated.shared["steppable"] = Discretiser(statement, stated.layout.rules).system()
+    return stated.shared["steppable"]
+
+
 class Trajectories:
-    """A twin of the `stated` system that can be stepped. Its parameters are the unknowns, and then for each of the
-    `free` initial values its amplitude in each of a few modes. These have so many `waves`; an ODE has just one.
+    """The steppable twin of a `stated` ODE. Its parameters are the unknowns, and then the `free` initial values.
 
     It `is_exact` if it has just the stated solutions. Otherwise it has nearby ones, from which a fit can start.
     """
 
-    def __init__(self, stated: System, time: int) -> None:
+    def __init__(self, stated: System) -> None:
         self.stated = stated
-        self.time = time
-        self.grid = _grid(stated, time)
-        conditions, self.free = _split(stated, time)
-        keeps_rows = self.grid is stated.basis and stated.is_on_nodes
-        keeps_rows &= len(conditions) == len(stated.statement.conditions)
-        statement = stated.statement._replace(basis=self.grid, trials=None, conditions=tuple(conditions))
-        twin = stated if keeps_rows else Discretiser(statement, stated.layout.rules).system()
-        forward = Forward(with_gauges_pinned(twin, time), time)
+        forward = Forward(twin := steppable(stated), 0)
+        self.grid = forward.grid
+        self.free = _split(stated, 0)[1]
         self.system = forward.system
-        modes, self.waves = np.ones((1, 1)), np.zeros(1)
-        self.has_free_fields = len(self.grid.axes) > 1 and bool(self.free)
-        if self.has_free_fields:
-            modes, self.waves = level_modes(self.grid, time, MODES[len(self.grid.axes) > 2])
-        #: Whether the stated conditions were enough, with no outflow or regularity added, and no field left free.
-        self.is_closed = len(self.system.terms) == len(twin.terms) and not self.has_free_fields
-        self.is_exact = keeps_rows and self.is_closed
-        given = [initial_rows(forward, *key) for key in self.free]
-        rows = sp.vstack([sp.csr_array((0, twin.width)), *(rows for rows, _ in given)], format="csr")
-        blocks = [modes[nodes.ravel()] * len(modes) ** 0.5 for _, nodes in given]
+        self.is_exact = twin is stated and len(self.system.terms) == len(twin.terms)
+        given = [initial_rows(forward, *key)[0] for key in self.free]
+        rows = sp.vstack([sp.csr_array((0, twin.width)), *given], format="csr")
+        blocks = [np.ones((one.shape[0], 1)) for one in given]
         self.stepper = Stepper(forward, rows, scipy.linalg.block_diag(np.empty((0, 0)), *blocks))
 
     @cached_property
@@ -141,9 +149,9 @@ class Trajectories:
         return (w.reshape(self.stated.fields, -1) @ self._projection.T).ravel()
 
     def free_values(self, w: Array) -> Array:
-        """Those of a w of a stated ODE."""
+        """Those of a w of the stated system."""
         basis = self.stated.basis
-        axis = basis.axes[self.time]
+        axis = basis.axes[0]
         start = {axis: np.array([basis.domain[axis][0]])}
         fields = dict(zip(self.stated.names, w.reshape(self.stated.fields, -1)))
         rows = (as_matrix(basis.table(start, basis.orders({axis: order}))) for _, order in self.free)
@@ -151,28 +159,15 @@ class Trajectories:
 
 
 def _made(system: System) -> Trajectories | None:
-    basis = system.basis
-    is_ode = len(basis.axes) == 1
-    time = 0 if is_ode else system.layout.time
-    if (
-        time is None
-        or basis.wraps(basis.axes[time])
-        or system.equations != system.fields
-        or system.kept is not None
-        or not system.unknowns.is_number.all()
-        or not (system.is_on_nodes or (is_ode and basis.size <= MOST_FUNCTIONS))
-        or high_index(system, time)
-    ):
-        return None
     try:
-        made = Trajectories(system, time)
-    except ValueError:  # the twin's scheme does not fit on these nodes, or meets a singular coefficient
+        made = Trajectories(system)
+    except ValueError:  # also if the twin's scheme does not fit on these nodes, or meets a singular coefficient
         return None
     return made if made.stepper.serves else None
 
 
 def trajectories_of(system: System) -> Trajectories | None:
-    """None unless the system is an ODE, or a PDE on a grid with its boundary values."""
+    """None unless the system is an ODE that can be stepped."""
     if "trajectories" not in system.shared:
-        system.shared["trajectories"] = _made(system)
+        system.shared["trajectories"] = _made(system) if len(system.basis.axes) == 1 else None
     return system.shared["trajectories"]

@@ -8,7 +8,8 @@ from pilr import report
 from pilr.discrete.system import System
 from pilr.inference.data.units import term_weights
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
-from pilr.variety.trajectories import initial_keys, trajectories_of
+from pilr.inference.problem import model_of
+from pilr.variety.trajectories import initial_keys, steppable
 
 #: The norm that holds a scheme's own modes costs the solution itself this share of one reading's variance. At a high
 #: order it costs a mode that alternates from node to node far more than the data could gain by it.
@@ -23,6 +24,14 @@ class Freedom(NamedTuple):
 
     values: int
     spurious: int
+
+
+def _is_closed(system: System) -> bool:
+    """Whether a PDE's conditions leave free only the modes of its scheme."""
+    try:
+        return not model_of(steppable(system)).free.functions
+    except ValueError:
+        return False
 
 
 def few_free_values(objective: Objective, start: Callable[[], Estimate], n: int | None = None) -> Freedom | None:
@@ -40,7 +49,7 @@ def few_free_values(objective: Objective, start: Callable[[], Estimate], n: int 
     if found <= values + needed and not system.is_on_nodes:
         found = objective.linearize(start()).solver(0).prior(math.inf).freedom()
     values = min(values, max(found, 0))
-    is_few = found <= values + needed or (len(axes) > 1 and (twin := trajectories_of(system)) and twin.is_closed)
+    is_few = found <= values + needed or (len(axes) > 1 and _is_closed(system))
     if not is_few or (n or objective.n) <= values + unknowns.size:
         return None
     return Freedom(values, max(found - values, 0))

@@ -7,7 +7,7 @@ import numpy as np
 from pilr import report
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.fullspace.tuning import SPARE_DIGITS, highest_order
+from pilr.inference.objective import SPARE_DIGITS, highest_order
 from pilr.linalg.matrices import dense, row_norms
 from pilr.linalg.route import Route
 from pilr.variety.consistency import is_scheme_error, require_solvable

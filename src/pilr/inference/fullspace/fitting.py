@@ -8,7 +8,7 @@ from pilr.discrete.system import System
 from pilr.inference.data.measurements import Measurement
 from pilr.inference.data.units import units_of
 from pilr.inference.diagnostics.checks import Doubts
-from pilr.inference.fullspace.gauss_newton import GaussNewton, Guidance
+from pilr.inference.fullspace.gauss_newton import GaussNewton
 from pilr.inference.fullspace.marginal import Tilt
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.search import Shot
@@ -99,10 +99,6 @@ class Fitter:
         family = "auto" if settings.solver == "adam" else settings.solver
         return cls(Objective(system, measurements, units, family, uses), settings, natural, tick)
 
-    def on(self, objective: Objective) -> "Fitter":
-        """With the same settings, and nothing else shared."""
-        return Fitter(objective, self.settings, self.natural, self.tick)
-
     @report.stage("solving")
     def given(
         self,
@@ -111,7 +107,6 @@ class Fitter:
         start: Estimate | None = None,
         held_out: Sequence[Measurement] | None = None,
         tol: float | None = None,
-        guidance: Guidance | None = None,
     ) -> Fit:
         """The fit at these hyperparameters. Adam stops early on the error of what is `held_out`."""
         settings = self.settings
@@ -128,7 +123,7 @@ class Fitter:
             posterior.reuse(problem, factor)
             return Fit(posterior, itinerary)
         tol = tol or settings.tol or max(TOLERANCE, hyper.is_marginal * MARGINAL_GAIN / objective.n)
-        search = GaussNewton(objective, hyper, tol, self.tick, self.linearize, guidance)
+        search = GaussNewton(objective, hyper, tol, self.tick, self.linearize)
         estimate, outcome = search.minimize(start or self.starter.start(hyper.nu), settings.max_iter or STEPS)
         step = search.latest
         assert step is not None

@@ -190,13 +190,6 @@ class Progress(NamedTuple):
     violation: float = math.inf
 
 
-class Guidance(NamedTuple):
-    """For a search from the optimum of a similar problem: its tilt, and how to tune again after the first step."""
-
-    tilt: Tilt
-    retune: Callable[[Linearization], float]  # gives xi
-
-
 class GaussNewton:
     """Minimises one objective at given hyperparameters. `latest` is the last step, with its factor."""
 
@@ -207,17 +200,15 @@ class GaussNewton:
         tol: float,
         tick: Callable[[], object],
         linearize: Linearizer | None = None,
-        guidance: Guidance | None = None,
     ) -> None:
         self.linearize = linearize or Linearizer()
-        self.guidance = guidance
         self.objective = objective
         self.hyper = hyper
         self.tol = tol
         self.tick = tick
         self.has_fields = not objective.system.unknowns.is_number.all()
         self.progress = Progress()
-        self.tilt = guidance.tilt if guidance else Tilt(objective.system.unknowns.size)
+        self.tilt = Tilt(objective.system.unknowns.size)
         self.latest: FitStep | None = None
 
     def _propose(self, estimate: Estimate) -> FitStep | None:
@@ -227,13 +218,8 @@ class GaussNewton:
         if not all(np.isfinite(A.data if sp.issparse(A) else A).all() for A in matrices):
             return None
         done = self.progress.steps
-        if self.guidance and done == 1:
-            self.hyper = self.hyper._replace(xi=self.guidance.retune(problem))
-            self.tilt = self.tilt.carried()  # the first move, from another grid, shows nothing of the curvature
         step = self.latest = FitStep(problem, self.hyper, estimate, self.has_fields and done < RETUNED_STEPS, self.tilt)
-        self.progress = step.judge(
-            self.progress, self.tol, may_be_last=done > 0 or not (self.has_fields or self.guidance)
-        )
+        self.progress = step.judge(self.progress, self.tol, may_be_last=done > 0 or not self.has_fields)
         report.current().steps += 1
         self.tick()
         return step

@@ -36,12 +36,6 @@ class Tilt:
         self.places: list[Array] = []
         self._last: tuple[Array, Array] | None = None
 
-    def carried(self) -> "Tilt":
-        """For a search near where this one ended, which takes the slope again only if it moves away."""
-        other = Tilt(len(self.slope))
-        other.slope, other.places = self.slope.copy(), self.places[-1:]
-        return other
-
     def tempered(self, theta: Array, move: Array, R: Array) -> Array:
         """The move, shortened by the curvature that the last one showed beyond the model's (a secant rule)."""
         last, self._last = self._last, (theta, move)

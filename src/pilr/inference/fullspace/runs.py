@@ -18,7 +18,7 @@ from pilr.inference.fullspace.selection import likeliest_fit
 from pilr.inference.fullspace.tuning import Candidates
 from pilr.inference.fullspace.turns import STILL, TURNS
 from pilr.linalg.newton import Outcome, Status
-from pilr.variety.trajectories import initial_keys, trajectories_of
+from pilr.variety.trajectories import trajectories_of
 
 #: The shared unknowns start from the fits of up to this many runs alone, those with the most readings.
 PILOTS = 5
@@ -108,8 +108,7 @@ class Runs(Joint):
         system = members[0].objective.system
         twin = trajectories_of(system)
         with report.stage("start"):
-            is_few = twin and not twin.has_free_fields and len(twin.free) <= len(initial_keys(system))
-            place = self._shots(members) if is_few and self.specs.size else None
+            place = self._shots(members) if twin and self.specs.size else None
         if place and twin:
             place, outcome = self.solve(place)
             freedoms = [self._freedom_of(one, candidates) for one in place.members]

@@ -1,4 +1,4 @@
-"""The best trajectory from several starts. It takes as many as are needed to trust that one."""
+"""The best trajectory of an ODE from several starts. It takes as many as are needed to trust that one."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from pilr._types import Array
 from pilr.inference.data.units import field_sizes
 from pilr.inference.diagnostics.checks import Doubts
 from pilr.inference.fullspace.shooting import Optimum, Shooting
-from pilr.inference.fullspace.starts import initial_guess, modal_guess
+from pilr.inference.fullspace.starts import initial_guess
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.residuals import WHITE, highest_score
 from pilr.linalg.decompositions import span
@@ -37,11 +37,6 @@ SCREENED = 8
 RANDOM_STARTS = 24
 BEFORE_CURVE = 6
 WORK = 2e7
-#: With free fields one search takes up to so many steps, to a loose tolerance. It has found the basin if its residuals
-#: are white, or leave under this share of the variance.
-ROUGH_STEPS = 20
-ROUGH_TOLERANCE = 0.02
-CLOSE_ENOUGH = 0.05
 #: Optima tie if twice their log-likelihoods differ by under this.
 TIE = 0.01
 #: Under this difference the data cannot choose, as between the aliases of a frequency, so the starts do.
@@ -84,8 +79,6 @@ class Search:
         self.theta = objective.system.unknowns.start
         sizes = field_sizes(natural.units, natural.size, objective.system.fields)
         level, free, self.is_hidden = initial_guess(objective, trajectories.free, sizes)
-        if trajectories.has_free_fields:
-            free = modal_guess(objective, trajectories.free, trajectories.waves, sizes)
         self.start = np.append(self.theta, free[0])
         self.sizes = np.append(np.where(self.theta, np.abs(self.theta), 1), free[1])
         guess = np.repeat(level, trajectories.grid.size)
@@ -236,20 +229,6 @@ class Search:
                 break
             best = found
         return best if best is first else shooting.descend(best.x, self.steps, self.tol) or best
-
-    def rough(self) -> Shot | None:
-        """From the given starts alone, with a few modes of the free fields. It only has to find the basin."""
-        shooting = self.shooting
-        x = shooting.grown(self.origin, self.steps)
-        best = shooting.descend(x, ROUGH_STEPS, ROUGH_TOLERANCE, hold=shooting.hold)
-        self.tick()
-        ending = "blew up" if best is None else f"left {best.misfit:.3g} of the variance"
-        report.current().starts.append(f"the trajectory of the given starts and a few smooth modes: {ending}")
-        if best is None:
-            return None
-        estimate = shooting.estimate(best.w, best.parameters)
-        is_trusted = best.misfit < CLOSE_ENOUGH or highest_score(shooting.objective, estimate) < WHITE
-        return Shot(estimate, best.outcome, is_trusted, False, None, Doubts())
 
     def run(self, reweights: bool) -> Shot | None:
         """None if every trajectory blew up."""

@@ -3,19 +3,17 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from pilr import report
 from pilr.discrete.modes import mode_counts
 from pilr.inference.fullspace import classical, leaning
 from pilr.inference.fullspace.fitting import Fit, Fitter
-from pilr.inference.fullspace.gauss_newton import Guidance
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.relaxation import Relaxation, is_suspect
-from pilr.inference.fullspace.truncation import Ladder, Rung, Verdict
+from pilr.inference.fullspace.truncation import Ladder
 from pilr.inference.fullspace.tuning import Candidates, Scored, Tuner
 from pilr.inference.fullspace.turns import Turn
-from pilr.inference.fullspace.twins import twin_of
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Objective
 from pilr.linalg.matrices import norm
 
@@ -31,8 +29,6 @@ SAME_MISFIT = 0.1
 #: Measurements are reweighted up to this many times, until their noises agree to this share.
 REWEIGHTINGS = 3
 SAME_NOISE = 0.1
-#: A nonlinear fit in the plane is guided by a coarser one if it has more values than this.
-GUIDED = 150_000
 #: Of two fits, the later is kept if its misfit is lower by this share.
 BETTER = 1e-4
 
@@ -161,40 +157,13 @@ class _Selector:
             report.note("each measurement was weighted by its own noise")
         return fit
 
-    def _guided(self, candidates: Candidates, counts: Sequence[int]) -> Fit | None:
-        """A large fit in the plane takes its start, its order and its modes from the fit with steps twice as long."""
-        system = self.fitter.objective.system
-        twin = twin_of(self.fitter.objective, 2) if len(system.basis.axes) > 2 and system.width > GUIDED else None
-        if twin is None:
-            return None
-        with report.stage("start"):
-            fit = _Selector(self.fitter.on(twin.objective))._resolved(candidates)
-        report.current().starts.append(f"the fit {twin.words}")
-        assert fit.tilt is not None
-        hyper, start = fit.posterior.hyper, twin.lifted(fit.posterior.estimate)
-        candidates = candidates._replace(orders=[hyper.order])
-        guidance = Guidance(fit.tilt.carried(), lambda problem: self._likeliest(problem, candidates, None).xi)
-        modes = fit.posterior.objective.modes or counts[min(len(mode_counts(twin.objective.system)), len(counts) - 1)]
-        rung = Rung(
-            self.fitter.objective.changed(modes=modes), verdict=fit.rung.verdict if fit.rung else Verdict.SETTLED
-        )
-        del fit, twin  # they are large
-        return self.fitter.given(hyper, rung.objective, start, guidance=guidance)._replace(rung=rung)
-
     def _resolved(self, candidates: Candidates) -> Fit:
         """The tuned fit with as few modes as will do."""
         is_exact = candidates.is_exact
         counts = mode_counts(self.fitter.objective.system, not is_exact) if candidates.allows_modes else []
         start = None
         if counts and not self.fitter.objective.is_linear:
-            if is_exact and (fit := self._guided(candidates, counts)):
-                if fit.stands:
-                    return fit
-                start = fit.posterior.estimate
-                candidates = candidates._replace(orders=[fit.posterior.hyper.order])
-                counts = counts[counts.index(fit.posterior.objective.modes or counts[0]) :]
-                del fit
-            start = start or self.starter.start(max(candidates.nu or [math.inf]))
+            start = self.starter.start(max(candidates.nu or [math.inf]))
 
         def tune(problem: Linearization, last: Hyperparameters | None) -> Scored:
             return Tuner(problem, self.tick).tune(

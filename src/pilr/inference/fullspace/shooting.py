@@ -170,9 +170,7 @@ class Shooting:
         self.guess = guess
         self.count = self.stepper.count
         self.unknowns = system.unknowns.size
-        self.projected = len(trajectories.free) * (
-            system.is_linear and self.objective.has_linear_data and not trajectories.has_free_fields
-        )
+        self.projected = len(trajectories.free) * (system.is_linear and self.objective.has_linear_data)
         self.moving = self.count - self.projected
         self.scales = LINEAR_SHARE * sizes[: self.moving]
         self.limits = np.pad(system.unknowns.bounds, ((0, 0), (0, self.moving - self.unknowns)), constant_values=np.inf)

@@ -1,19 +1,27 @@
 """Which start a nonlinear fit takes. Each is made once, and shared by the candidates of a fit."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+
+import numpy as np
 
 from pilr import report
 from pilr.bases import Grid
+from pilr.inference import starts
 from pilr.inference.data.units import units_of
+from pilr.inference.diagnostics.checks import Doubts
 from pilr.inference.fullspace.search import Search, Shot
 from pilr.inference.fullspace.starts import approach
-from pilr.inference.fullspace.twins import Twin, twin_of
+from pilr.inference.fullspace.twins import twin_of
 from pilr.inference.objective import Estimate, Objective
-from pilr.variety.trajectories import trajectories_of
+from pilr.inference.optimise import Chaotic
+from pilr.inference.pooled import Pooled
+from pilr.inference.residuals import WHITE, highest_score
+from pilr.linalg.newton import Outcome, Status
+from pilr.variety.trajectories import steppable, trajectories_of
 
-#: Trajectories in the plane are sought on levels of these many nodes in turn, until one is trusted.
-SHOT_NODES = (256, 1100)
+#: A rough solution has found the basin if its residuals are white, or leave under this share of the readings' size.
+CLOSE = 0.22
 #: The smooth curve is tightened on a grid of at most this many nodes, by the number of its axes; or on one with that
 #: many for each place that was read, if that is more. It takes some thirty sparse factors.
 CURVE_NODES = (4000, 20_000, 2500)
@@ -48,12 +56,6 @@ class Starter:
         read = max(measurement.summary.n for measurement in self.objective.measurements) * (axes < len(CURVE_NODES))
         return (basis.size / max(CURVE_NODES[min(axes, len(CURVE_NODES)) - 1], NODES_PER_READING * read)) ** (1 / axes)
 
-    def _lifted(self, twin: Twin | None, estimate: Estimate) -> Estimate:
-        if twin is None:
-            return estimate
-        report.current().starts[-1] += f", {twin.words}"
-        return twin.lifted(estimate)
-
     @report.stage("start")
     def curve(self, nu: float) -> Estimate:
         """The start from a smooth curve. Values of nu in one decade share it."""
@@ -63,7 +65,9 @@ class Starter:
             twin = twin_of(natural, self._curve_factor())
             tries_held = bool(natural.system.unknowns.size) and self._shots == [None]
             estimate = approach(twin.objective if twin else natural, key, self.tick, tries_held)
-            self._curves[key] = self._lifted(twin, estimate)
+            if twin:
+                report.current().starts[-1] += f", {twin.words}"
+            self._curves[key] = twin.lifted(estimate) if twin else estimate
         return self._curves[key]
 
     def curve_if_finite(self) -> Estimate | None:
@@ -72,38 +76,34 @@ class Starter:
         except ValueError:
             return None
 
-    def _twins(self) -> Iterator[Twin | None]:
-        """The grids on which to seek a trajectory with free fields, in turn. None is the stated one."""
-        system = self.objective.system
-        grid = system.basis
-        if isinstance(grid, Grid) and len(grid.axes) > 2 and system.layout.time is not None:
-            nodes = grid.size / grid.shape[system.layout.time]
-            for most in SHOT_NODES:
-                if (twin := twin_of(self._in_natural_units(), (nodes / most) ** (1 / (len(grid.axes) - 1)))) is None:
-                    break
-                yield twin
-            else:
-                return
-        yield None
+    def _rough(self) -> Shot | None:
+        """Of a PDE: a few smooth modes of its free values, fitted by the forward model."""
+        objective = self._in_natural_units()
+        if any(one.summary.n and not one.witness for one in objective.measurements):
+            return None
+        try:
+            pooled = Pooled.of_witnesses(steppable(objective.system), objective.measurements)
+            with np.errstate(all="ignore"):
+                found = starts.Starter(pooled, objective.system.unknowns, None, self.tick).rough()
+        except (ValueError, Chaotic):
+            return None
+        if found is None:
+            return None
+        estimate = Estimate.of(found[0].w, objective.system)._replace(theta=found[0].theta)
+        is_trusted = found[1] < CLOSE or highest_score(objective, estimate) < WHITE
+        return Shot(estimate, Outcome(Status.CONVERGED, 0), is_trusted, False, None, Doubts())
 
-    def _shot_on(self, twin: Twin | None) -> Shot | None:
-        objective = twin.objective if twin else self.objective
+    @report.stage("start")
+    def _searched(self) -> Shot | None:
+        objective = self.objective
+        if len(objective.system.basis.axes) > 1:
+            return self._rough()
         trajectories = trajectories_of(objective.system)
         is_read = all(m.field is not None or m.quantity for m in objective.measurements)
         if trajectories is None or not (is_read or isinstance(objective.system.basis, Grid)):
             return None
-        natural = twin.objective if twin else self._in_natural_units()
-        search = Search(trajectories, objective, natural, self.curve_if_finite, self.limits, self.tick)
-        shot = search.rough() if trajectories.has_free_fields or twin else search.run(reweights=self.is_natural)
-        return shot and shot._replace(estimate=self._lifted(twin, shot.estimate))
-
-    @report.stage("start")
-    def _searched(self) -> Shot | None:
-        best = None
-        for twin in self._twins():
-            if (best := self._shot_on(twin) or best) and best.is_trusted:
-                break
-        return best
+        search = Search(trajectories, objective, self._in_natural_units(), self.curve_if_finite, self.limits, self.tick)
+        return search.run(reweights=self.is_natural)
 
     def shot(self) -> Shot | None:
         """The best stepped trajectory, if the problem has any."""

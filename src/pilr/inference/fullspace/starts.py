@@ -50,8 +50,6 @@ EARLY_SHARE = 0.02
 #: size from zero, since growth from zero or from the wrong side never reaches the data.
 STRAY = 0.3
 LEAST_START = 0.01
-#: The size of a field's smoothest modes, beside its own. A search moves by a tenth of a size, so that is the field's.
-MODE_SIZE = 10
 
 
 def _early(t: Array, y: Array, size: float) -> tuple[float, float, float]:
@@ -74,7 +72,7 @@ def initial_guess(objective: Objective, free: Sequence[tuple[str, int]], sizes: 
     """A level for each field of these sizes; rows of guesses and of sizes for the `free` initial values of an ODE,
     each a field and an order; and which of those belong to a field that is not observed."""
     system = objective.system
-    axis = system.basis.axes[system.layout.time or 0]
+    axis = system.basis.axes[0]
     early = np.column_stack([sizes, 0 * sizes, np.full(len(sizes), 1 / np.ptp(system.basis.domain[axis]))])
     is_hidden = np.ones(len(sizes), bool)
     for measurement in objective.measurements:
@@ -86,18 +84,6 @@ def initial_guess(objective: Objective, free: Sequence[tuple[str, int]], sizes: 
     guesses = [early[k, order] if order < 2 else 0.0 for k, order in keys]
     scales = [sizes[k] * early[k, 2] ** order for k, order in keys]
     return early[:, 0], np.array([guesses, scales]), is_hidden[[k for k, _ in keys]]
-
-
-def modal_guess(objective: Objective, free: Sequence[tuple[str, int]], waves: Array, sizes: Array) -> Array:
-    """Rows of guesses and of sizes for the modes of the `free` initial fields. Each field starts level, at the mean of
-    its readings, and is expected to vary the less in a mode the more `waves` that has."""
-    system = objective.system
-    means = {m.field: m.summary.mean for m in objective.measurements if m.summary.n}
-    span = np.ptp(system.basis.domain[system.basis.axes[system.layout.time or 0]])
-    keys = [(system.names.index(field), order) for field, order in free]
-    guesses = [means.get(k, sizes[k]) * (order == 0) * (waves == 0) for k, order in keys]
-    scales = [MODE_SIZE * sizes[k] / np.maximum(waves, 1) ** 2 * (2 * np.pi / span) ** order for k, order in keys]
-    return np.array([np.concatenate(guesses), np.concatenate(scales)])
 
 
 def smooth_curve(objective: Objective) -> tuple[Array, float]:

@@ -4,9 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from pilr.bases import Basis, Grid
 from pilr.inference.fullspace.scans import descend, minimize
 from pilr.inference.objective import Hyperparameters, Linearization
 from pilr.linalg.problem import SAME_RATIO
@@ -14,10 +11,6 @@ from pilr.linalg.problem import SAME_RATIO
 #: Past this many observations, a sample of that many may guide the search for xi.
 MANY = 2500
 SAMPLE = 1000
-#: The digits of a double, which the differences of a smoothness norm use up. The margin admits order 4 on 10^4 steps.
-DIGITS = 16.2
-#: Least squares averages those errors, so a fit keeps six digits while the differences use up no more than these.
-SPARE_DIGITS = 13.3
 #: Noise under this share of the data's size is rounding. It is a floor, which keeps the deviance finite on clean data.
 LEAST_NOISE = 1e-14
 #: The scan for xi goes on until it is this much worse than its best, plus half the number of observations.
@@ -70,13 +63,6 @@ class Likelihood(NamedTuple):
 
 def best_of(scored: Sequence[Scored]) -> Scored:
     return min(scored, key=lambda one: one.deviance)
-
-
-def highest_order(basis: Basis, digits: float = DIGITS) -> int:
-    """A difference of order s over N steps carries N^s rounding errors, which may use up so many digits."""
-    axes = basis.axis.values() if isinstance(basis, Grid) else ()
-    finest = max(((a.stop - a.start) / (a.spacing or np.diff(a.ends).min()) for a in axes), default=2)
-    return max(int(digits / math.log10(max(finest, 2))), 2)
 
 
 class Tuner:

@@ -1,4 +1,4 @@
-"""The same fit on a coarser grid, where its early stages cost little."""
+"""The same fit on a coarser grid, where the search from a smooth curve costs little."""
 
 import math
 from typing import NamedTuple
@@ -9,10 +9,10 @@ import scipy.sparse as sp
 from pilr._types import Array, Matrix
 from pilr.bases import Axis, Grid
 from pilr.bases.points import Local, Points, as_matrix
-from pilr.discrete.equations import Discretiser
 from pilr.discrete.quantities import FieldRows
-from pilr.discrete.regridding import axis_like
+from pilr.discrete.regridding import on_grid
 from pilr.discrete.system import System
+from pilr.forward.grids import coarse_mask, sampled, thinned
 from pilr.inference.data.measurements import Measurement
 from pilr.inference.objective import Estimate, Objective
 from pilr.linalg.matrices import csr
@@ -24,9 +24,7 @@ WORTHWHILE = 0.6
 
 
 def _thinned(axis: Axis, factor: float) -> Axis:
-    steps = min(axis.steps, max(math.ceil(axis.steps / factor), LEAST_STEPS))
-    ends = np.interp(np.linspace(0, axis.steps, steps + 1), np.arange(axis.steps + 1), axis.ends)
-    return axis_like(axis, ends)
+    return thinned(axis, max(math.ceil(axis.steps / factor), LEAST_STEPS))
 
 
 class Coarsening:
@@ -42,22 +40,12 @@ class Coarsening:
             axes[name] = _thinned(grid.axis[name], least)
         self.whole = self.coarse = Grid(interpolation="cubic", mask=None, **axes)
         self.nearest = np.arange(self.whole.size)
-        if grid.mask is not None:
-            from scipy.ndimage import distance_transform_edt, maximum_filter  # slow to import
+        if (mask := coarse_mask(grid, axes)) is not None:
+            from scipy.ndimage import distance_transform_edt  # slow to import
 
-            # The edge is made of kept nodes, so the mask grows by half a coarse step to leave it in its place.
-            widths = [1 + 2 * round((a.steps / axes[name].steps - 1) / 2) for name, a in grid.axis.items()]
-            mask = self.sampled(maximum_filter(grid.mask, widths))
             self.coarse = Grid(interpolation="cubic", mask=mask, **axes)
             nodes = distance_transform_edt(~mask, return_distances=False, return_indices=True)
             self.nearest = (np.cumsum(mask) - 1)[np.ravel_multi_index(nodes, mask.shape)].ravel()
-
-    def sampled(self, values: Array) -> Array:
-        """An array that broadcasts to the grid, at the nodes nearest to the coarse ones."""
-        for k, (name, axis) in enumerate(self.grid.axis.items()):
-            if values.shape[k] > 1:
-                values = values.take(np.rint(axis.position(self.whole.axis[name].nodes)).astype(int), k)
-        return values
 
     def table(self, points: Points) -> Matrix:
         """From a coarse field to its values at the points."""
@@ -95,14 +83,7 @@ class Coarsening:
         return moved._replace(witness=(points, sample))
 
     def system(self, system: System) -> System:
-        statement = system.statement
-        arrays = {
-            name: self.sampled(value)
-            for name, value in statement.equation.params.items()
-            if isinstance(value, np.ndarray) and value.ndim == len(self.grid.axes)
-        }
-        statement = statement._replace(equation=statement.equation.with_params(**arrays), basis=self.coarse)
-        return Discretiser(statement, system.layout.rules).system(system.has_trimmed_corners)
+        return on_grid(system, self.coarse, lambda _, values: sampled(values, self.grid, self.coarse.axis))
 
 
 class Twin(NamedTuple):

@@ -13,17 +13,18 @@ from pilr.forward.grids import halved
 from pilr.forward.modes import Synthesis
 from pilr.forward.stepping import Solution
 from pilr.inference.data.units import Units
+from pilr.inference.evidence import combined
 from pilr.inference.fit import Fit
 from pilr.inference.hessian import Cholesky
 from pilr.inference.ladder import Ladder
-from pilr.inference.objective import Estimate, Objective
+from pilr.inference.objective import SPARE_DIGITS, Estimate, Objective, highest_order
 from pilr.inference.optimise import Search
 from pilr.inference.parameters import INVOLVED, Parameters
 from pilr.inference.prior import Prior
 from pilr.inference.problem import Discretisation, Problem, model_of, units_of
 from pilr.inference.uncertainty import response
 from pilr.inference.uncertainty.posterior import FINEST, Posterior, has_converged
-from pilr.linalg.matrices import csr, reciprocal, roughness, row_norms
+from pilr.linalg.matrices import csr, is_extreme, reciprocal, roughness, row_norms
 
 #: The tolerance of a level in a sweep for error bars.
 TOLERANCE = 1e-4
@@ -52,6 +53,16 @@ class Gaussian(NamedTuple):
     rung: int
 
 
+def _null(fit: Fit) -> Array:
+    """The directions that nothing determines may turn with theta, so they are found again at the answer itself."""
+    if not (null := fit.mode.degeneracy.null).size:
+        return null
+    search = fit.search.copy()
+    search.trial, search.jacobians = fit.exact, None
+    found = search.degeneracy(combined(search.linearised().grams, search.problem.variances)).null
+    return found if found.shape == null.shape else null
+
+
 def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
     """The uncertainty of the hyperparameters adds to that of z, to first order."""
     prior, evidence = fit.search.prior, fit.mode.evidence
@@ -64,7 +75,7 @@ def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
     return Gaussian(
         *fit.exact[:2],
         fit.weak.theta_root,
-        fit.mode.degeneracy.null,
+        _null(fit),
         couplings,
         np.array(roots),
         evidence.freedoms,
@@ -139,7 +150,9 @@ class FreePosterior(Posterior):
         self.objective = Objective(system, measurements, joint.problem.units)
         self.units = units_of(system.unknowns)
         self.estimate = Estimate(w, self.units * joint.gaussian.theta[self.slots], np.empty((0, len(self.slots))))
-        self.order = int(np.clip(round(math.exp(joint.prior.spectra[0].hyper[1])), *ORDERS))
+        orders = [round(math.exp(one.hyper[1])) for one in joint.prior.spectra if len(one.modes.entries)]
+        highest = min(ORDERS[1], highest_order(system.basis, SPARE_DIGITS))
+        self.order = int(np.clip(orders[0], ORDERS[0], highest)) if orders else 0
         counts = np.array([len(one.values) for one in measurements])
         self.freedoms = joint.gaussian.freedoms * counts / np.maximum(joint.problem.counts, 1)
         null = self.units[:, None] * joint.gaussian.null[self.slots]
@@ -155,14 +168,18 @@ class FreePosterior(Posterior):
 
     @property
     def error_units(self) -> Units:
-        """Those of the column with most readings."""
+        """Those of the column with most readings, or its size if their squares would overflow."""
         problem = self.joint.problem
         scales = np.sqrt(problem.variances) / problem.scales
-        return Units(reading_scales=scales / scales[problem.counts.argmax()])
+        first = problem.counts.argmax()
+        size = problem.runs[0].measurements[first].summary.size
+        return Units(reading_scales=scales / scales[first] * (size if is_extreme(size) else 1))
 
     def equivalent_xi(self) -> float:
-        """The weight at which the smoothness norm of this `order` is as strong as the prior."""
+        """The weight at which the smoothness norm of this `order` is as strong as the prior; 0 if there is none."""
         problem, system = self.joint.problem, self.objective.system
+        if not self.order:
+            return 0.0
         unit = problem.sizes.max()
         squares = np.nansum((self.noise / unit) ** 2 * problem.counts) / problem.n
         norm = roughness(system.smoothness_root(self.order), self.estimate.w / unit)
