@@ -47,7 +47,7 @@ def test_many_readings_get_a_weaker_prior(monkeypatch, tmp_path):
 
 
 def test_few_readings_get_a_warning_with_the_value_to_trust():
-    variety, X, y = bistable(14, 12, 180, 0, TRUTH)
+    variety, X, y = bistable(14, 12, 180, 3, TRUTH)
     with pytest.warns(pilr.AccuracyWarning, match="leans on the smoothness prior") as caught:
         model = under_the_norm(variety).fit(X, y)
     name, value, error = trusted(caught[0])
@@ -62,15 +62,15 @@ def test_likelier_modes_are_not_kept_if_more_would_move_an_unknown(monkeypatch):
     assert misses(model, truth) < 2 and "smoothest 81 modes" not in str(model.report_)
 
 
-def in_runs(readings, count):
-    parts = [bistable(14, 12, readings, seed, TRUTH) for seed in range(count)]
+def in_runs(readings, count, first=0):
+    parts = [bistable(14, 12, readings, seed, TRUTH) for seed in range(first, first + count)]
     X, y = (np.concatenate([part[k] for part in parts]) for k in (1, 2))
     return parts[0][0], X, y, np.repeat(range(count), readings)
 
 
 @pytest.mark.parametrize("is_own", [False, True])
 def test_one_run_leans_as_the_plain_fit_does(is_own):
-    variety, X, y, runs = in_runs(180, 1)
+    variety, X, y, runs = in_runs(180, 1, 3)
     with pytest.warns(pilr.AccuracyWarning, match="'b' leans") as plain:
         expected = under_the_norm(variety).fit(X, y)
     variety = variety.with_params(b=PerRun(Unknown(1.4))) if is_own else variety

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import pilr
 from pilr import PILR, gallery, report
-from pilr.inference.fullspace.gauss_newton import GaussNewton
+from pilr.inference.optimise import Search
 from pilr.regression import progress
 
 PROBLEM = gallery.nonlinear_diffusion(20, 6)
@@ -87,7 +87,7 @@ def test_an_interrupted_fit_leaves_the_estimator_and_blas_as_they_were(monkeypat
         threads = threadpool_info()
         patch.setattr(sys, "stderr", terminal := Terminal())
         patch.setattr(progress, "DELAY", 0)
-        patch.setattr(GaussNewton, "minimize", interrupt)
+        patch.setattr(Search, "descend", interrupt)
         with pytest.raises(KeyboardInterrupt):
             model.fit(DATA[0], -DATA[1])
         assert threadpool_info() == threads and not report.stage_name()

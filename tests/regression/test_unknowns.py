@@ -97,6 +97,7 @@ def test_an_eigenvalue():
 
 
 @pytest.mark.filterwarnings("ignore:the grid is too coarse")  # the data come from this very grid
+@pytest.mark.filterwarnings("ignore:the grid is too coarse")  # the data come from this very grid
 def test_an_exponent_over_a_region_of_zeros():
     grid = Grid(t=Axis(0, 1, 50, scheme="midpoint"), x=Axis(0, 1, 30))
     conditions = [Condition("u = max(0, 1 - 40*(x - 0.5)^2)", t=0), Condition("u = 0", x=0), Condition("u = 0", x=1)]

@@ -9,9 +9,8 @@ from pilr.inference.hessian import Hessian
 from pilr.inference.objective import OWN_FREEDOM
 from pilr.inference.prior import Prior
 
-#: Scoring ends at a gain of this much in twice the log evidence, or after that many steps.
+#: Scoring ends at a gain of this much in twice the log evidence.
 GAIN = 0.05
-STEPS = 12
 #: A step changes no hyperparameter by more than this, and is then cut to these shares until it gains.
 LONGEST = 2.0
 SHARES = (1.0, 0.4, 0.1, 0.0)
@@ -98,7 +97,7 @@ def noise_variances(squares: Array, counts: Array, freedoms: Array) -> Array:
     return np.maximum((squares + borrowed * pooled) / (left + borrowed), LEAST_NOISE**2)
 
 
-def tuned(first: Evidence, is_known: Array, steps: int = STEPS) -> tuple[Evidence, float]:
+def tuned(first: Evidence, is_known: Array, steps: int) -> tuple[Evidence, float]:
     """The likeliest prior and noise, resolved, and their deviance with the hyperprior's. Some noise may be known."""
     centre, precision = first.prior.hyperprior()
 

@@ -85,7 +85,8 @@ def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
     """Those at the mode, with the errors that the unknowns have on the trial's grid."""
     grams = mode.evidence.grams
     tuned, weak = _hessians(search, mode, grams)
-    for _ in range(CORRECTIONS * (search.coarse is not search.trial.grid and not weak.is_held.all())):
+    is_exact = search.jacobians is not None and search.jacobians.trial.states is search.trial.states
+    for _ in range(0 if is_exact or weak.is_held.all() else CORRECTIONS):
         before = row_norms(weak.theta_root)
         grams = _corrected(search, weak, grams)
         tuned, weak = _hessians(search, mode, grams)

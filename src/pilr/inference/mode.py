@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pilr import report
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.inference.evidence import Evidence, combined, tuned
@@ -16,6 +17,8 @@ from pilr.linalg.newton import Outcome, Status
 
 #: With one Hessian, a search takes up to this many steps.
 STEPS = 12
+#: One tuning takes up to this many.
+SCORING_STEPS = 12
 #: The prior is tuned again after a step whose square is over this many standard errors'. A search that stalls under it
 #: has reached the accuracy of its gradients.
 SETTLED = 1.0
@@ -81,7 +84,9 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
         grams = combined(at.grams, problem.variances)
         degeneracy = search.degeneracy(grams)
         evidence = Evidence(at, search.unknowns(degeneracy.is_held), search.prior, problem.variances, grams)
-        evidence, deviance = tuned(evidence, rules.is_known, *[0] * (not rules.is_tuned))
+        with report.stage("tuning"):
+            evidence, deviance = tuned(evidence, rules.is_known, SCORING_STEPS * rules.is_tuned)
+            search.tick()
         search.prior, problem.variances = evidence.prior, evidence.variances
         by_data = combined(at.gradients, problem.variances)
         wanted = _wanted(search, evidence, rules.stated) if rules.is_tuned else {}
@@ -117,10 +122,11 @@ def missed_modes(search: Search, mode: Mode, trial: Trial) -> dict[int, Array]:
         for k, one in enumerate(prior.spectra)
         if len(one.modes.entries)
     }
-    wide = prior.with_modes(further)
+    if (wide := prior.with_modes(further)).size == prior.size:
+        return {}
     p = problem.slots.shape[1]
     scores = np.zeros(wide.size)
-    for k, (state, r) in enumerate(zip(trial.states, problem.residuals(trial)) if wide.size > prior.size else ()):
+    for k, (state, r) in enumerate(zip(trial.states, problem.residuals(trial))):
         cotangents = problem.unweighted(trial, k, (r / problem.by_row(k, problem.variances))[:, None])
         squares = state.adjoint(wide.modes, cotangents, GRADIENT)[p:, 0] ** 2
         for one, widened in zip(prior.spectra, wide.spectra):

@@ -60,10 +60,11 @@ class Parameters(NamedTuple):
 
 
 class Degeneracy(NamedTuple):
-    """Columns that span the moves of theta which change no reading, an unknown to hold for each, and the share of their
-    effects that the weakest other move has."""
+    """Columns that span the moves of theta which change no reading, and how each run's z follows them; an unknown to hold
+    for each; and the share of their effects that the weakest other move has."""
 
     null: Array
+    null_z: list[Array]
     is_held: Array
     weakest: float
 
@@ -72,11 +73,13 @@ def degeneracy(grams: Array, slots: Array, absorbed: list[Array], precision: Arr
     """Each run's z may follow along its columns that are `absorbed`. An effect under the `least` is rounding."""
     p, size = slots.shape[1], len(precision)
     reduced, effects = np.diag(precision), precision.copy()
+    couplings = []
     for gram, own, columns in zip(grams, slots, absorbed):
         columns = columns * reciprocal(np.sqrt(np.sum(columns * (gram[p:, p:] @ columns), axis=0).clip(0)))
         cross = gram[:p, p:] @ columns
         inverse = np.linalg.pinv(columns.T @ gram[p:, p:] @ columns, DEPENDENT, hermitian=True)
         reduced[np.ix_(own, own)] += gram[:p, :p] - cross @ inverse @ cross.T
+        couplings.append(-columns @ inverse @ cross.T)
         effects[own] += gram.diagonal()[:p]
     units = np.maximum(effects, TINY) ** -0.5 * (effects > least)
     values, vectors = np.linalg.eigh(reduced * units * units[:, None])
@@ -85,4 +88,5 @@ def degeneracy(grams: Array, slots: Array, absorbed: list[Array], precision: Arr
     if null.size:
         is_held[scipy.linalg.qr(null.T, mode="r", pivoting=True)[1][: null.shape[1]]] = True
     null = null * (np.linalg.norm(null, axis=1) > INVOLVED)[:, None] * np.where(units, units, 1)[:, None]
-    return Degeneracy(null, is_held, float(values[values > DEPENDENT].min(initial=1)))
+    null_z = [coupling @ null[own] for coupling, own in zip(couplings, slots)]
+    return Degeneracy(null, null_z, is_held, float(values[values > DEPENDENT].min(initial=1)))

@@ -11,13 +11,13 @@ from pilr import report
 from pilr._types import Array
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Matern
-from pilr.forward.stepping import Solution
+from pilr.forward.stepping import Singular, Solution
 from pilr.inference.fit import Fit, finished
 from pilr.inference.horizons import HORIZONS, grown
 from pilr.inference.ladder import Ladder
 from pilr.inference.mode import Rules, converge
 from pilr.inference.objective import Estimate, Objective
-from pilr.inference.optimise import Search
+from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.parameters import Parameters
 from pilr.inference.pooled import Pooled
 from pilr.inference.prior import Prior
@@ -204,8 +204,11 @@ class Starter:
         """The deviances of a search and of those from the other starts, from the least on."""
         found = [(converge(own, self.rules, *COMPARED).deviance, own)]
         for start in (one for one in self._starts() if one is not first):
-            if search := self.begun(start, own.coarse):
-                deviance = converge(search, self.rules, *COMPARED).deviance
+            try:
+                if search := self.begun(start, own.coarse):
+                    deviance = converge(search, self.rules, *COMPARED).deviance
+            except (Chaotic, Singular):
+                search = None
             self._told(start, search)
             if search and abs(deviance - found[0][0]) < SAME:
                 return found + [(deviance, search)] * _are_apart(search, found[0][1], errors)
@@ -223,7 +226,7 @@ class Starter:
                 return trial.states[0].solution, math.sqrt(search.problem.variances.max())
         return None
 
-    def best(self, limits: tuple[int, float]) -> Fit | None:
+    def _best(self, limits: tuple[int, float]) -> Fit | None:
         """A fit that is in doubt is compared with those from the other starts by evidence, until two agree."""
         if (begun := self._first_fit(limits)) is None:
             return None
@@ -240,6 +243,18 @@ class Starter:
         other = found[0][1] is not own and finished(found[0][1], self.rules, self.ladder, limits)
         best = other if other and (other.outcome.converged or not best.outcome.converged) else best
         return best._replace(doubts=_doubts(best, found))
+
+    def best(self, limits: tuple[int, float]) -> Fit | None:
+        """An unknown whose change of sign lets errors explode, as a diffusivity's does, is kept on the side of its
+        start."""
+        try:
+            return self._best(limits)
+        except Chaotic as wild:
+            centre, bounds = self.parameters.centre, self.parameters.bounds
+            if not (has_crossed := wild.theta * centre < 0).any():
+                raise
+        self.parameters = self.parameters._replace(bounds=np.where(has_crossed & [centre > 0, centre < 0], 0, bounds))
+        return self.best(limits)
 
     def like(self, other: Precedent, factor: float, limits: tuple[int, float]) -> Fit | None:
         """From another fit of the same unknowns, under its noise and its prior with the variance times a factor."""

@@ -52,16 +52,17 @@ def _require_prior(prior: Any) -> None:
         raise ValueError(f"prior must be a Matern, or a dict of them by field, got {prior!r}")
 
 
-def _require_kind(model: "PILR") -> None:
+def _given_option(model: "PILR") -> str | None:
+    """One that asks for the norm of the full space, if any does."""
     request = candidates_of(model)
-    if request.xi is not None or not isinstance(model.smoothness, str) or not request.is_exact:
-        raise Declined("xi, smoothness or a finite nu was given")
-    if model.radius is not None or model.solver not in ("auto", "reduced"):
-        raise Declined("a radius or a solver was given")
-    try:
-        model_of(model.variety.system)
-    except ValueError as error:
-        raise Declined(str(error)) from None
+    given = {
+        "xi": request.xi is not None,
+        "smoothness": not isinstance(model.smoothness, str),
+        "a finite nu": not request.is_exact,
+        "a radius": model.radius is not None,
+        "a solver": model.solver not in ("auto", "reduced"),
+    }
+    return next((f"{name} was given" for name, is_given in given.items() if is_given), None)
 
 
 def result_of(
@@ -148,6 +149,10 @@ def _fitted(
     splits: Sequence[Split],
     tick: Callable[[], object],
 ) -> tuple[Result, Fit, dict[str, Array] | None]:
+    try:
+        model_of(model.variety.system)
+    except ValueError as error:
+        raise Declined(str(error)) from None
     request = candidates_of(model)
     fitter, scores = _Fitter(model.variety, columns, model.prior, settings_of(model, request)), None
     if splits and runs is None:
@@ -172,22 +177,17 @@ def fitted(
 ) -> tuple[Result, Outcome, dict[str, Array] | None] | None:
     """With the `cv_results_`, if any. None if the fit is one for the full space, and then it takes no prior."""
     _require_prior(model.prior)
-    try:
-        _require_kind(model)
-        result, fit, scores = _fitted(model, columns, data, runs, splits, tick)
-        return result, fit.outcome, scores
-    except Declined as reason:
-        if model.prior is not None:
-            raise ValueError(
-                f"prior is for a self-tuned fit of a stepped PDE in its free values, and here {reason}; leave it out"
-            ) from None
-        if (
-            len(model.variety.basis.axes) > 1
-            and model.variety.system.axis_of_levels is not None
-            and candidates_of(model).xi is None
-        ):
-            report.current().passed_over[ROUTE] = str(reason)
-        return None
+    if not (reason := _given_option(model)):
+        try:
+            result, fit, scores = _fitted(model, columns, data, runs, splits, tick)
+            return result, fit.outcome, scores
+        except Declined as declined:
+            reason = str(declined)
+        if len(model.variety.basis.axes) > 1 and model.variety.system.axis_of_levels is not None:
+            report.current().passed_over[ROUTE] = reason
+    if model.prior is not None:
+        raise ValueError(f"prior is for a self-tuned fit of a stepped PDE, and here {reason}; leave it out")
+    return None
 
 
 def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], object]) -> fitting.Fit | None:

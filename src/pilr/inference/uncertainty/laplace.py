@@ -19,7 +19,7 @@ from pilr.inference.hessian import Cholesky
 from pilr.inference.ladder import Ladder
 from pilr.inference.objective import SPARE_DIGITS, Estimate, Objective, highest_order
 from pilr.inference.optimise import Search
-from pilr.inference.parameters import INVOLVED, Parameters
+from pilr.inference.parameters import INVOLVED, Degeneracy, Parameters
 from pilr.inference.prior import Prior
 from pilr.inference.problem import Discretisation, Problem, model_of, units_of
 from pilr.inference.uncertainty import response
@@ -53,14 +53,14 @@ class Gaussian(NamedTuple):
     rung: int
 
 
-def _null(fit: Fit) -> Array:
-    """The directions that nothing determines may turn with theta, so they are found again at the answer itself."""
-    if not (null := fit.mode.degeneracy.null).size:
-        return null
-    search = fit.search.copy()
+def _degeneracy(fit: Fit) -> Degeneracy:
+    """The directions that nothing determines turn with theta, so they are found again at the answer itself."""
+    search, before = fit.search.copy(), fit.mode.degeneracy
+    if not (before.null.size or (row_norms(fit.weak.theta_root) > search.parameters.reach(fit.exact.theta)).any()):
+        return before
     search.trial, search.jacobians = fit.exact, None
-    found = search.degeneracy(combined(search.linearised().grams, search.problem.variances)).null
-    return found if found.shape == null.shape else null
+    found = search.degeneracy(combined(search.linearised().grams, search.problem.variances))
+    return found if found.null.size >= before.null.size else before
 
 
 def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
@@ -71,11 +71,14 @@ def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
         np.hstack([factor.root(), factor.solve(prior.slopes * (prior.precision * z)[:, None]) @ by_hyper])
         for factor, z in zip(fit.tuned.factors, fit.exact.z)
     ]
-    couplings = np.array(fit.tuned.couplings)
+    couplings, (null, null_z, *_) = np.array(fit.tuned.couplings), _degeneracy(fit)
+    for coupling, z, slots in zip(couplings, null_z, fit.search.problem.slots) if null.size else ():
+        held = null[slots] * fit.weak.is_held[slots, None]  # along those directions the prior holds nothing back
+        coupling += (z - coupling @ null[slots]) @ np.linalg.pinv(held)
     return Gaussian(
         *fit.exact[:2],
         fit.weak.theta_root,
-        _null(fit),
+        null,
         couplings,
         np.array(roots),
         evidence.freedoms,
