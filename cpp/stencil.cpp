@@ -140,7 +140,12 @@ private:
     std::vector<int> ends_;
 };
 
-constexpr Index kept_patterns = 32;
+// A line of up to this many segments keeps its patterns. They are found by their numbers, among that many.
+constexpr Index most_segments = 32, kept_patterns = 128;
+
+PILR_INLINE const Pattern& pattern_of(const Evaluation& job, Pattern* kept, Index number) {
+    return kept[std::size_t(number) % kept_patterns].of(job, number);
+}
 
 // For a pattern that serves one row, sorting its terms would cost more than it saves.
 PILR_INLINE void jets_of_row(const Evaluation& job, const Cursor& cursor, Index at) {
@@ -173,13 +178,13 @@ PILR_INLINE Index take_lines(const Evaluation& job, Cursor& cursor, Pattern* pat
     while ((lines + 1) * length <= most && stencil.line_class[cursor.line + lines] == stencil.line_class[cursor.line] &&
            stencil.line_anchor[cursor.line + lines] == anchor + lines * length)
         ++lines;
-    const Pattern& inner = patterns[longest].of(job, first + longest);
+    const Pattern& inner = pattern_of(job, patterns, first + longest);
     if (!inner.fits(job, anchor, lines * length)) --lines;
     if (lines < 2 || !inner.fits(job, anchor, lines * length)) return 0;
     inner.apply<W>(job, anchor, 0, lines * length);
     for (Index k = 0; k < cursor.segments; ++k)
         for (Index i = stencil.segment_start[k]; i < stencil.segment_start[k + 1] && k != longest; ++i)
-            patterns[k].of(job, first + k).apply<W>(job, anchor + i, i, lines, length);
+            pattern_of(job, patterns, first + k).apply<W>(job, anchor + i, i, lines, length);
     for (Index k = 0; k < lines; ++k, ++cursor.line) read_known(job, cursor, k * length, length);
     return lines * length;
 }
@@ -188,9 +193,9 @@ template <int W>
 PILR_INLINE void evaluate_with(const Evaluation& job, Pattern* patterns, Index first, Index rows, double* out) {
     Cursor cursor(job.stencil, first);
     const Index length = job.stencil.length(), *cuts = job.stencil.segment_start.data;
-    const bool is_scattered = cursor.segments == length && (length > kept_patterns || length == 1);
+    const bool is_scattered = cursor.segments == length && (length > most_segments || length == 1);
     const Span<Index>& anchors = job.stencil.line_anchor;
-    const bool is_short = !is_scattered && 2 * length <= Program::block && cursor.segments <= kept_patterns &&
+    const bool is_short = !is_scattered && 2 * length <= Program::block && cursor.segments <= most_segments &&
                           anchors.size > 1 && anchors[1] - anchors[0] == length;
     Index longest = 0;
     for (Index k = 0; k < cursor.segments && is_short; ++k) {
@@ -206,12 +211,14 @@ PILR_INLINE void evaluate_with(const Evaluation& job, Pattern* patterns, Index f
             if (is_scattered)
                 jets_of_row(job, cursor, at);
             else
-                patterns[cursor.segment % kept_patterns]
-                    .of(job, cursor.pattern())
-                    .apply<W>(job, cursor.anchor(), at, n);
+                pattern_of(job, patterns, cursor.pattern()).apply<W>(job, cursor.anchor(), at, n);
             read_known(job, cursor, at, n);
         }
-        const Index next = done + size < rows ? cursor.anchor() + patterns[longest].highest() + Program::block : 0;
+        const Index next = done + size < rows && !is_scattered
+                               ? cursor.anchor() +
+                                     pattern_of(job, patterns, cursor.pattern() - cursor.segment + longest).highest() +
+                                     Program::block
+                               : 0;
         job.program.run<W>(size, out + done, job.stride, std::uintptr_t(job.w.data) + 8 * std::uintptr_t(next));
     }
 }

@@ -38,8 +38,23 @@ forward::Term term_of(const py::tuple& t) {
 struct Model {
     py::tuple terms;
     Array<Index> rank;
-    std::vector<Sparse> coarser;
+    py::function coarsen;
     std::unique_ptr<const Plan> plan;
+    std::vector<Sparse> interpolations;
+    std::optional<std::vector<Csr>> coarser;
+
+    // From any thread. The GIL guards what it keeps.
+    const std::vector<Csr>& coarsened() {
+        or_wait_for_exit([&] {
+            const py::gil_scoped_acquire locked;
+            auto found = coarser ? std::vector<Sparse>() : coarsen().cast<std::vector<Sparse>>();
+            if (coarser) return;
+            std::vector<Csr> matrices;
+            for (const Sparse& p : interpolations = std::move(found)) matrices.push_back(checked(p));
+            coarser = std::move(matrices);
+        });
+        return *coarser;
+    }
 
     Index values() const { return plan->geometry.fields * plan->geometry.nodes(); }
 
@@ -87,14 +102,17 @@ void bind_forward(py::module_& m) {
     m.attr("LEAST_PANEL") = forward::least_panel;
     py::class_<Model, std::shared_ptr<Model>>(m, "Plan")
         .def(py::init([](const py::tuple& listed, Index fields, std::vector<Index> first_node, const Array<Index>& rank,
-                         std::vector<int> torus, const std::vector<Sparse>& coarser, std::vector<Index> gauges,
-                         Index unknowns, bool is_linear) {
-            auto model = std::make_shared<Model>(Model{listed, rank, coarser, nullptr});
+                         std::vector<int> torus, const py::function& coarsen, std::vector<Index> gauges, Index unknowns,
+                         bool is_linear) {
+            auto model = std::make_shared<Model>(Model{listed, rank, coarsen, nullptr, {}, {}});
             std::vector<forward::Term> terms;
             for (const py::handle& term : listed) terms.push_back(term_of(py::reinterpret_borrow<py::object>(term)));
-            forward::Geometry geometry{fields, std::move(first_node), {rank.data(), rank.size()}, std::move(torus),
-                                       {},     std::move(gauges)};
-            for (const Sparse& p : model->coarser) geometry.coarser.push_back(checked(p));
+            forward::Geometry geometry{fields,
+                                       std::move(first_node),
+                                       {rank.data(), rank.size()},
+                                       std::move(torus),
+                                       [own = model.get()]() -> const auto& { return own->coarsened(); },
+                                       std::move(gauges)};
             const Unlocked unlocked;
             model->plan = std::make_unique<Plan>(std::move(terms), std::move(geometry), unknowns, is_linear);
             return model;
@@ -119,19 +137,21 @@ void bind_forward(py::module_& m) {
         .def(
             "solve",
             [](const Model& model, const Array<double>& theta, const Array<double>& sizes, double tolerance,
-               Index levels, const Array<double>& sides, const Array<double>& guess, bool may_jump, Array<double> w,
-               int threads) {
+               Index levels, const Array<double>& sides, const Array<double>& guess,
+               const std::optional<Array<double>>& near, bool may_jump, Array<double> w, int threads) {
                 const forward::Request request = model.request(theta, sizes, tolerance, levels, sides.size());
-                require(guess.size() == sizes.size() * model.plan->geometry.first_node[1] && w.size() == model.values(),
+                require(guess.size() == sizes.size() * model.plan->geometry.first_node[1] &&
+                            w.size() == model.values() && (!near || near->size() == w.size()),
                         "wrong sizes");
                 double* values = w.mutable_data();
                 const forward::Reached reached = released(threads, [&](Team& team) {
-                    return forward::solve(*model.plan, request, sides.data(), guess.data(), may_jump, values, team);
+                    return forward::solve(*model.plan, request, sides.data(),
+                                          {guess.data(), near ? near->data() : nullptr, may_jump}, values, team);
                 });
                 return std::pair(reached.levels, reached.jump);
             },
-            py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg().noconvert(),
-            py::arg());
+            py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+            py::arg().noconvert(), py::arg());
     py::class_<Step>(m, "Step")
         .def(
             "advance",

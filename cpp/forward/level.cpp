@@ -12,11 +12,13 @@ PILR_CLONES void subtract_from_zero(double* x, Index n) {
     for (Index i = 0; i < n; ++i) x[i] = -x[i];
 }
 
-// x and w become the weighted sum of the `count` levels before w, which are `step` apart.
-PILR_CLONES void extrapolated(double* __restrict x, double* w, Index n, Index step, int count) {
+// x and w become the weighted sum of the `count` levels before w, which are `step` apart, plus what that sum misses in
+// a solution `near`.
+PILR_CLONES void extrapolated(double* __restrict x, double* w, const double* near, Index n, Index step, int count) {
     const double* weights = extrapolations[count - 1];
     for (Index i = 0; i < n; ++i) x[i] = weights[0] * w[i - step];
     for (int k = 1; k < count; ++k) axpy(weights[k], w - (k + 1) * step, x, n);
+    for (int k = -1; k < count && near; ++k) axpy(k < 0 ? 1 : -weights[k], near - (k + 1) * step, x, n);
     std::copy_n(x, n, w);
 }
 
@@ -32,10 +34,14 @@ PILR_CLONES void apply(const Preconditioner& preconditioner, const double* r, do
     preconditioner.apply<false>(r, x, room, parts);
 }
 
-PILR_CLONES int iterate(StageSolver<double>& solver, const double* b, double* x, const Metric& metric,
-                        double tolerance) {
-    Progress<double> progress;
-    return solver.solve<false>(b, x, metric, tolerance, progress);
+PILR_CLONES bool iterate(StageSolver<double>& solver, const double* b, double* x, const Metric& metric,
+                         double tolerance, std::exception_ptr& error) {
+    try {  // GCC lets no exception leave a function that has clones
+        Progress<double> progress;
+        return solver.solve<false>(b, x, metric, tolerance, progress) >= 0;
+    } catch (...) {
+        return error = std::current_exception(), false;
+    }
 }
 
 }  // namespace
@@ -68,12 +74,13 @@ void Level::weigh() {
             1 / std::sqrt(metric.nodes) / std::max(sizes_[field], request.sizes[field] ? request.sizes[field] : floor);
 }
 
-void Level::extrapolate(int levels) {
+void Level::extrapolate(int levels, const double* near) {
     for (Index field = 0; field < plan.geometry.fields; ++field) {
-        const double scale = metric.scales[field], total = over_nodes(field, [&](Index at, double* w, Index n) {
-                                                       return extrapolated(&x[at], w, n, metric.nodes, levels),
-                                                              square(scale, &x[at], n);
-                                                   });
+        const double scale = metric.scales[field],
+                     total = over_nodes(field, [&](Index at, double* w, Index n) {
+                         return extrapolated(&x[at], w, near ? near + (w - w_) : nullptr, n, metric.nodes, levels),
+                                square(scale, &x[at], n);
+                     });
         sizes_[field] = std::sqrt(total / metric.nodes) / scale;
     }
     weigh();
@@ -129,7 +136,10 @@ void Level::precondition() { apply(preconditioner, residual.data(), step.data(),
 
 bool Level::solve(double tolerance) {
     std::fill(step.begin(), step.end(), 0.0);
-    return iterate(linear_, residual.data(), step.data(), metric, tolerance) >= 0;
+    std::exception_ptr error;
+    const bool is_solved = iterate(linear_, residual.data(), step.data(), metric, tolerance, error);
+    if (error) std::rethrow_exception(error);
+    return is_solved;
 }
 
 double Level::size_of_step() {

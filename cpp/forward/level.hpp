@@ -13,8 +13,8 @@ public:
 
     void enter(const Stage& next);
 
-    // x becomes the polynomial through so many of the last levels.
-    void extrapolate(int levels);
+    // x becomes the polynomial through so many of the last levels, or that of their difference from a solution `near`.
+    void extrapolate(int levels, const double* near);
     // x becomes the level before, or at the start the `guess`; or their mean where those have other nodes.
     void repeat(const double* guess);
     void assign(const std::vector<double>& values);

@@ -39,8 +39,9 @@ struct Geometry {
     std::vector<Index> first_node;  // of each level, and then the number of nodes
     Span<Index> rank;               // an order in which neighbours are near, for one level or for all the nodes
     std::vector<int> torus;         // the shape of a level, if all its axes are even rings
-    std::vector<Csr> coarser;       // interpolations to a level from coarser ones, in the order of the ranks
-    std::vector<Index> gauges;      // fields whose mean at each level takes the place of one row
+    // Gives the interpolations to a level from coarser ones, in the order of the ranks. Few problems need them.
+    std::function<const std::vector<Csr>&()> coarser;
+    std::vector<Index> gauges;  // fields whose mean at each level takes the place of one row
 
     Index nodes() const { return first_node.back(); }
     Index levels() const { return Index(first_node.size()) - 1; }

@@ -81,9 +81,9 @@ PILR_CLONES bool Preconditioner::factor_band(const Jacobian& jacobian) {
 
 bool Preconditioner::prepare_cycles(const Jacobian& jacobian) {
     const Layout& layout = *layout_;
-    const auto& coarser = plan_.geometry.coarser;
+    const std::vector<Csr> coarser = kind_ == multigrid ? plan_.geometry.coarser() : std::vector<Csr>();
     if (kind_ == multigrid && (coarser.empty() || layout.size % coarser[0].rows)) return false;
-    std::vector<Blocked> blocked(kind_ == multigrid ? coarser.size() : 0);
+    std::vector<Blocked> blocked(coarser.size());
     std::vector<Csr> interpolations;
     for (std::size_t k = 0; k < blocked.size(); ++k)
         interpolations.push_back(blocked[k].of(coarser[k], int(layout.size / coarser[0].rows)));

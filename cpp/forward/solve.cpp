@@ -40,7 +40,7 @@ public:
     Solver(const Plan& plan, const Request& request, const double* sides, double* w, Parts& parts, Team& team)
         : Level(plan, request, sides, w, parts), team_(team), inertia_(plan, request.theta, w) {}
 
-    Reached run(const double* guess, bool may_jump) {
+    Reached run(Start start) {
         Reached reached;
         Index polled = 0;
         int alike = 0;  // how many of the last levels have as many nodes as this stage
@@ -53,10 +53,11 @@ public:
             alike = is_alike ? std::min(alike + 1, foresight) : 0;
             enter(next);
             const bool is_direct = plan.is_linear && preconditioner.is_band();
-            if (alike && !is_direct && preconditioner.fits(*next.layout) && (extrapolate(alike), correct())) continue;
-            repeat(guess);
-            const int left = plan.is_linear || !next.first_level ? newton(1, false) - 1 : continued(may_jump);
-            if (left < 0) return repeat(guess), reached;
+            if (alike && !is_direct && preconditioner.fits(*next.layout) && (extrapolate(alike, start.near), correct()))
+                continue;
+            repeat(start.guess);
+            const int left = plan.is_linear || !next.first_level ? newton(1, false) - 1 : continued(start.may_jump);
+            if (left < 0) return repeat(start.guess), reached;
             if (left && reached.jump < 0) reached.jump = next.first_level + next.levels - 1;
         }
         reached.levels = plan.geometry.levels();
@@ -212,13 +213,12 @@ private:
 
 }  // namespace
 
-Reached solve(const Plan& plan, const Request& request, const double* sides, const double* guess, bool may_jump,
-              double* w, Team& team) {
+Reached solve(const Plan& plan, const Request& request, const double* sides, Start start, double* w, Team& team) {
     const Index values = plan.stages.back().layout->size;
     Reached reached;
     Crew::gather(team, values < wide ? 1 : Parts::count(values), [&](Crew& crew) {
         Parts parts(&crew);
-        reached = Solver(plan, request, sides, w, parts, team).run(guess, may_jump);
+        reached = Solver(plan, request, sides, w, parts, team).run(start);
     });
     return reached;
 }

@@ -19,10 +19,14 @@ struct Reached {
     Index levels = 0, jump = -1;
 };
 
-// The first stage is sought from a `guess` of each field's first level. Where the branch of the roots ends, it stops
-// unless it `may_jump`. The stage at which it stops is left with the values of the level before.
-Reached solve(const Plan& plan, const Request& request, const double* sides, const double* guess, bool may_jump,
-              double* w, Team& team);
+struct Start {
+    const double* guess;  // of each field's first level
+    const double* near;   // null, or a solution of a like problem; then only the difference is extrapolated
+    bool may_jump;        // whether to go on where the branch of the roots ends
+};
+
+// A stage at which it stops is left with the values of the level before.
+Reached solve(const Plan& plan, const Request& request, const double* sides, Start start, double* w, Team& team);
 
 // Row-major matrices with as many columns each: one row for each unknown, given side and reading.
 struct Columns {

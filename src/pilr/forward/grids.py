@@ -15,7 +15,7 @@ from pilr.discrete.system import System
 #: The coarsest grid has this many steps along each axis, with one, two or three space axes.
 FIRST_STEPS = (64, 16, 8)
 #: A coarse grid is worth making if it has under this share of the nodes.
-WORTHWHILE = 0.45
+WORTHWHILE = 1 / 3
 #: The midpoint rule does not damp what decays within a step. So a long first step is halved up to this many times.
 HALVINGS = 3
 

@@ -92,7 +92,7 @@ class Stepping:
             numbering.first_node.tolist(),
             rank.ravel() if grid.mask is None else numbering.to_kernels(grid.flatten(rank)),
             [axis.size for axis in space] * is_torus,
-            [native(P) for P in coarsenings(grid, time, 1)] if is_wide else [],
+            lambda: [native(P) for P in coarsenings(grid, time, 1)] if is_wide else [],
             list(map(system.names.index, gauges)),
             system.unknowns.size,
             system.is_linear,
@@ -113,16 +113,17 @@ class Stepping:
         sizes: Array,
         tolerance: float = ROUNDING,
         levels: int = 0,
+        near: Solution | None = None,
         may_jump: bool = False,
     ) -> Solution:
         """As far as it gets, which is at least so many `levels`, or all of them, unless it blows up. The first level is
         sought from a `guess` of its values. The `tolerance` is for each level, as a share of the fields' `sizes`, or of
-        their own if those are larger."""
+        their own if those are larger. A solution `near` the wanted one saves iterations."""
         _checks.require_memory(8.0 * self.system.width, "The solution", "use a coarser grid")
         w = np.zeros(self.system.width)
-        found = self._plan.solve(
-            theta, sizes, tolerance, levels or self.levels, sides, guess, may_jump, w, self._threads
-        )
+        levels = levels or self.levels
+        like = self.numbering.to_kernels(near.w) if near and near.levels >= levels else None
+        found = self._plan.solve(theta, sizes, tolerance, levels, sides, guess, like, may_jump, w, self._threads)
         return Solution(self.numbering.from_kernels(w), theta, sizes, *found)
 
     def step(self, at: Solution, level: int, tolerance: float) -> _native.Step:

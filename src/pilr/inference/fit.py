@@ -29,6 +29,8 @@ ROUGH_LIMITS = (15, 1.0)
 #: the fitted values by no more in the root mean square.
 ROUNDS = 30
 AGREED = 0.04
+#: A first correction by this many times the noise is made before they are verified.
+GROSS = 0.5
 #: They are verified again once the noise has changed by this factor.
 SAME_NOISE = 1.5
 #: The errors of the unknowns are corrected up to so many times, until they change by under this share.
@@ -85,8 +87,7 @@ def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
     """Those at the mode, with the errors that the unknowns have on the trial's grid."""
     grams = mode.evidence.grams
     tuned, weak = _hessians(search, mode, grams)
-    is_exact = search.jacobians is not None and search.jacobians.trial.states is search.trial.states
-    for _ in range(0 if is_exact or weak.is_held.all() else CORRECTIONS):
+    for _ in range(0 if search.is_at_jacobians or weak.is_held.all() else CORRECTIONS):
         before = row_norms(weak.theta_root)
         grams = _corrected(search, weak, grams)
         tuned, weak = _hessians(search, mode, grams)
@@ -98,12 +99,11 @@ def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
 def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Array]:
     """theta and z after step 4. An unknown that is on a bound stays there."""
     trial, parameters = search.trial, search.parameters
-    by_data = search.data_gradients()
     room = np.where((parameters.bounds == trial.theta).any(axis=0), 0, parameters.bounds - trial.theta)
-    step = weak.theta_step(*search.gradients(by_data, search.prior.weakened.precision), room)
+    step = weak.theta_step(*search.gradients(search.prior.weakened.precision), room)
     step /= max(np.abs(step / parameters.reach(trial.theta)).max(initial=0), 1)
     return parameters.moved(trial.theta, step), trial.z + tuned.z_step(
-        search.gradients(by_data, search.prior.precision)[1], step
+        search.gradients(search.prior.precision)[1], step
     )
 
 
@@ -161,38 +161,51 @@ def _carrying(search: Search, ladder: Ladder, grid: Discretisation) -> bool:
     return _move_up(search, ladder, grid, grid if ladder.is_below(search.trial.grid, grid) else search.trial.grid)
 
 
-def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float] = LIMITS) -> Fit | None:
-    """Steps 2 to 4 from a start. None if the stated grid cannot be solved from where the coarse ones lead."""
+def _agrees(search: Search, fit: Fit, changes: list[Array]) -> bool:
+    """Whether a correction of the coarse readings by these changes leaves the fit where it is."""
+    shifts, moved = response(search, fit.tuned, fit.weak, changes)
+    return max(np.abs(shifts).max(initial=0), moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))) < AGREED
+
+
+def _is_gross(search: Search, changes: list[Array]) -> bool:
+    """Whether they are large beside the noise, which they then have inflated."""
+    problem = search.problem
+    squares = problem.squares([problem.weighted(search.trial, k, one[:, None])[:, 0] for k, one in enumerate(changes)])
+    return bool(squares @ (1 / problem.variances) > GROSS**2 * problem.n)
+
+
+def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float]) -> Fit | None:
     problem, stated = search.problem, ladder.stated
     verified = None  # the modes and the noise for which the grids were
     fit = None
-    for _ in range(ROUNDS):
+    for done in range(ROUNDS):
         is_rough = verified is None and search.trial.grid is not stated
         mode = converge(search, rules, *(ROUGH_LIMITS if is_rough else limits))
         if mode.is_cut and search.coarse is not stated and search.prior.size < MOST_MODES and not is_rough:
             if not _carrying(search, ladder, ladder.above(search.coarse)):
                 return fit
             continue
-        is_verified = search.coarse is stated or bool(
-            verified
-            and verified[0] == search.prior.size
-            and abs(math.log(problem.noise / verified[1])) < math.log(SAME_NOISE)
-        )
-        tuned, weak = hessians(search, mode)
+        tuned, weak = _hessians(search, mode, mode.evidence.grams) if is_rough else hessians(search, mode)
+        near = fit and fit.exact
         point = search.trial[:2] if is_rough else debiased(search, tuned, weak)
-        exact = search.solved(stated, *point, not is_rough) or search.solved(stated, *search.trial[:2], True)
+        exact = search.solved(stated, *point, near=near) or search.solved(stated, *search.trial[:2], near=near)
         if exact is None:
-            if search.trial.grid is stated or not _move_up(
-                search, ladder, search.coarse, ladder.above(search.trial.grid)
-            ):
+            finer = search.trial.grid is not stated and ladder.above(search.trial.grid)
+            if not (finer and _move_up(search, ladder, search.coarse, finer)):
                 return fit
             continue
         fit = Fit(search, mode, tuned, weak, exact, mode.outcome)
         if not (is_rough or mode.outcome.converged):
             return fit
-        before = search.coarse, search.trial.grid
-        own = None
-        if not is_verified:
+        if is_rough and not done and _is_gross(search, offset(search, search.trial, exact)):
+            continue
+        before, own = (search.coarse, search.trial.grid), None
+        is_verified = (
+            verified
+            and verified[0] == search.prior.size
+            and max(problem.noise / verified[1], verified[1] / problem.noise) < SAME_NOISE
+        )
+        if not (is_verified or search.coarse is stated):
             coarse, own = serving(search, weak, exact, ladder)
             verified = search.prior.size, problem.noise
             if not _move_up(search, ladder, coarse, own.grid):
@@ -201,11 +214,7 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
         if search.trial.grid is not stated:
             own = own if own and own.grid is search.trial.grid else search.solved(search.trial.grid, *exact[:2])
             changes = own and offset(search, own, exact)
-            if is_same and changes:
-                shifts, moved = response(search, tuned, weak, changes)
-                is_same = (
-                    max(np.abs(shifts).max(initial=0), moved / math.sqrt(max(mode.evidence.freedoms.sum(), 1))) < AGREED
-                )
+            is_same = is_same and (not changes or _agrees(search, fit, changes))
         if not is_same:
             continue
         examined = exact if stated.model.system.width <= CHEAP else search.trial
@@ -216,3 +225,11 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
         if not _carrying(search, ladder, search.coarse):
             return fit
     return fit and fit._replace(outcome=Outcome(Status.OUT_OF_STEPS, ROUNDS))
+
+
+def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float] = LIMITS) -> Fit | None:
+    """Steps 2 to 4 from a start. None if the stated grid cannot be solved from where the coarse ones lead."""
+    if (fit := _rounds(search, rules, ladder, limits)) is None:
+        return None
+    rounded = fit.exact.widened(search.prior.size)
+    return fit._replace(exact=search.solved(ladder.stated, *rounded[:2], True, rounded) or rounded)

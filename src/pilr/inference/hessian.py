@@ -4,11 +4,29 @@ import numpy as np
 from scipy.linalg import lapack
 
 from pilr._cached import cached_property
+from pilr._threads import in_chunks
 from pilr._types import TINY, Array
 
 #: This share of the diagonal covers the rounding of a Gram matrix. If it does not, it grows by that factor.
 JITTER = 1e-14
 MORE_JITTER = 100
+#: A Gram matrix is summed from parts of this many products, but from no more than that many.
+GRAIN = 2**23
+MOST_PARTS = 4
+
+
+def gram(J: Array) -> Array:
+    """J'J, on threads. The parts depend on the size alone."""
+    count = int(np.clip(J.size * J.shape[1] // GRAIN, 1, MOST_PARTS))
+    parts = np.array_split(J, count)
+    found = np.empty((count, J.shape[1], J.shape[1]))
+
+    def multiply(first: int, last: int) -> None:
+        for part, product in zip(parts[first:last], found[first:last]):
+            np.matmul(part.T, part, out=product)
+
+    in_chunks(multiply, count, 1)
+    return found.sum(axis=0)
 
 
 class Cholesky:

@@ -1,7 +1,7 @@
 """Where a search begins: a few modes are fitted to the earliest readings, and the horizon then grows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -29,6 +29,7 @@ def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
     """A move by a factor of e costs as much as one reading, which holds what the early readings do not show. Returns
     the parameters, with the scales that their effects have shown."""
     problem, origin = search.problem, search.trial.theta
+    search.is_rough = True
     for _ in range(STEPS):
         at = search.linearised()
         grams = combined(at.grams, problem.variances)
@@ -42,45 +43,56 @@ def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
         unknowns = search.unknowns(stated.scale == 0)
         hessian = Hessian(grams, problem.slots, search.prior.precision, unknowns.precision, unknowns.is_held)
         before = search.merit(search.trial)
-        descent = search.descend(grams, hessian, combined(at.gradients, problem.variances), 1, 0.0)
+        descent = search.descend(grams, hessian, 1, 0.0)
         if descent.has_stalled or descent.first < GAIN * before:
             break
-    trial = search.trial
+    trial, search.is_rough = search.trial, False
     seen = [np.ones(len(state.predicted)) if state.seen is None else 1.0 * state.seen for state in trial.states]
     variances = problem.squares(problem.residuals(trial)) / np.maximum(problem.squares(seen), 1)
     problem.variances = np.maximum(variances, LEAST_NOISE**2)
     return stated
 
 
+def _horizon(grid: Discretisation, share: float) -> int:
+    """The levels that this share of the readings needs; 0 for all the levels."""
+    levels = np.concatenate([sampler.last_levels for sampler in grid.samplers])
+    rank = math.ceil(share * len(levels)) - 1
+    return (int(np.partition(levels, rank)[rank]) + 1) % grid.model.levels * (share < 1)
+
+
 def grown(
     problem: Problem,
     parameters: Parameters,
     prior: Prior,
-    grid: Discretisation,
+    grids: Callable[[Discretisation | None], Iterable[Discretisation]],
     theta: Array,
     shares: tuple[float, ...],
     tick: Callable[[], object],
 ) -> Search | None:
     """From theta and the prior's mean, over these horizons; a linear problem needs none. None if it cannot reach the
-    last level."""
-    levels = np.sort(np.concatenate([sampler.last_levels for sampler in grid.samplers])) + 1
-    ahead = sorted({int(levels[math.ceil(share * len(levels)) - 1]) for share in shares[:-1]} | {grid.model.levels})
+    last level. `grids` gives those to try in turn, from the one that it is on."""
+    ahead = list(shares or [1.0])
     search = None
     z = np.zeros((len(problem.runs), prior.size))
-    reached, setbacks = int(levels[0]) - 1, 0
+    reached, setbacks = 0.0, 0
     while ahead:
-        trial = (search.problem if search else problem).solved(
-            grid, prior.modes, theta, z, ahead[0] % grid.model.levels
+        own = search.problem if search else problem
+        trials = (
+            own.solved(grid, prior.modes, theta, z, _horizon(grid, ahead[0]))
+            for grid in grids(search and search.coarse)
         )
-        if trial is None:
-            if (setbacks := setbacks + 1) > SETBACKS or ahead[0] <= reached + 1:
+        if (trial := next(filter(None, trials), None)) is None:
+            if (setbacks := setbacks + 1) > SETBACKS:
                 return None
-            ahead.insert(0, (reached + ahead[0]) // 2)
+            ahead.insert(0, (reached + ahead[0]) / 2)
             continue
+        reached = ahead.pop(0)
         if search is None:
             search = Search(problem, parameters, prior, trial, tick)
             search.problem.variances = np.full(len(problem.counts), FIRST_NOISE**2)
-        search.trial, reached = trial, ahead.pop(0)
+        elif (trial.grid, trial.horizon) == (search.trial.grid, search.trial.horizon):
+            continue
+        search.trial, search.coarse = trial, trial.grid
         parameters = search.parameters = _fit_horizon(search, parameters) if shares else parameters
         theta, z = search.trial.theta, search.trial.z
     return search

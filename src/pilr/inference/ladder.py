@@ -12,10 +12,10 @@ from pilr.inference.hessian import Hessian
 from pilr.inference.optimise import Search
 from pilr.inference.problem import Discretisation, Run, Trial
 
-#: A grid serves for the Hessian if its tangents are right to this share, and for the gradient if to that one. The
-#: gradient's error is about so many standard errors.
-HESSIAN = 0.12
-GRADIENT = 0.035
+#: A grid serves for the Hessian if its tangents are right to these shares, along the unknowns and along the free values;
+#: and for the gradient if to those. The gradient's error moves each by about so many standard errors.
+HESSIAN = (0.12, 0.2)
+GRADIENT = (0.035, 0.1)
 #: The tolerance of a level in such a tangent.
 PROBED = 1e-4
 #: The rung of the stated grid.
@@ -65,10 +65,8 @@ def _probes(hessian: Hessian) -> list[Array]:
     by_theta = hessian.theta_root @ rng.choice([-1, 1], hessian.theta_root.shape[1])
     probes = []
     for k, (slots, factor) in enumerate(zip(hessian.slots, hessian.factors)):
-        draws = np.pad(factor.root() @ rng.choice([-1, 1], (len(factor.scale), 2)), ((len(slots), 0), (0, 0)))
-        probes.append(
-            np.column_stack([hessian.directions(k) @ by_theta[slots], draws[:, 0]]) if by_theta.any() else draws
-        )
+        draw = np.pad(factor.root() @ rng.choice([-1, 1], len(factor.scale)), (len(slots), 0))
+        probes.append(np.column_stack([hessian.directions(k) @ by_theta[slots], draw]))
     return probes
 
 
@@ -92,9 +90,9 @@ def serving(search: Search, hessian: Hessian, exact: Trial, ladder: Ladder) -> t
     coarse, grid = None, search.coarse
     while grid is not ladder.stated:
         if search.prior.is_carried_by(grid.grid) and (trial := search.solved(grid, exact.theta, exact.z)):
-            error = np.max(np.linalg.norm(tangents(trial) - wanted, axis=0) / sizes)
-            coarse = coarse or (grid if error <= HESSIAN else None)
-            if coarse and error <= GRADIENT and not ladder.is_below(grid, search.trial.grid):
+            errors = np.linalg.norm(tangents(trial) - wanted, axis=0) / sizes
+            coarse = coarse or (grid if (errors <= HESSIAN).all() else None)
+            if coarse and (errors <= GRADIENT).all() and not ladder.is_below(grid, search.trial.grid):
                 return coarse, trial
         grid = ladder.above(grid)
     return coarse or grid, exact

@@ -22,10 +22,11 @@ SCORING_STEPS = 12
 #: The prior is tuned again after a step whose square is over this many standard errors'. A search that stalls under it
 #: has reached the accuracy of its gradients.
 SETTLED = 1.0
-#: A function needs more modes while the last quarter adds over this many degrees of freedom to a run, and over that
-#: share of all its own.
-LEAST_FREEDOM = 0.3
-FREEDOM_SHARE = 0.015
+#: A function needs more modes while those left out would add over this many degrees of freedom to a run, and over that
+#: share of all its own. It then takes those that leave out a third of that, but grows within these factors.
+LEAST_FREEDOM = 0.1
+FREEDOM_SHARE = 0.005
+GROWTH = (1.25, 3)
 #: A run has at most this many modes. Past it, tuning takes minutes.
 MOST_MODES = 2500
 #: This many times the kept modes are examined for one that the residuals show. Its score must pass the largest that
@@ -54,13 +55,22 @@ class Mode(NamedTuple):
 
 
 def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
-    """How many more modes, for each function that needs some."""
-    wanted = {}
-    for k, one in enumerate(search.prior.spectra):
-        count, last = len(one.modes.entries), evidence.resolution[one.roughest()]
-        allowed = max(LEAST_FREEDOM * len(search.trial.z), FREEDOM_SHARE * evidence.resolution[one.modes.entries].sum())
-        if last.sum() > allowed and len(one.next_modes(1, [stated])):
-            wanted[k] = count * (1 + (last.mean() > len(search.trial.z) / 2))
+    """How many more modes, for each function that needs some. The readings are taken to feel those that were left out
+    as they do the last ones, which is cautious where rough modes decay."""
+    wanted, prior, runs = {}, search.prior, len(search.trial.z)
+    resolution = (evidence.resolution / runs).clip(0, 1 - 1e-12)
+    for k, one in enumerate(prior.spectra):
+        if not (count := len(one.modes.entries)):
+            continue
+        last = one.roughest()
+        effect = np.median(prior.precision[last] * resolution[last] / (1 - resolution[last]))
+        further = one.next_modes(int(GROWTH[1] * count), [stated])
+        ratios = effect * np.exp(one._replace(modes=one.modes._replace(indices=further)).log_variances(one.hyper)[0])
+        omitted = np.cumsum((ratios / (1 + ratios))[::-1])[::-1]
+        allowed = max(LEAST_FREEDOM, FREEDOM_SHARE * resolution[one.modes.entries].sum())
+        if len(omitted) and omitted[0] > allowed:
+            least, most = (math.ceil((factor - 1) * count) for factor in GROWTH)
+            wanted[k] = min(max(np.count_nonzero(omitted > allowed / 3), least), most)
     return wanted
 
 
@@ -88,9 +98,8 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
             evidence, deviance = tuned(evidence, rules.is_known, SCORING_STEPS * rules.is_tuned)
             search.tick()
         search.prior, problem.variances = evidence.prior, evidence.variances
-        by_data = combined(at.gradients, problem.variances)
         wanted = _wanted(search, evidence, rules.stated) if rules.is_tuned else {}
-        descent = search.descend(evidence.grams, evidence.hessian, by_data, 1 if wanted else STEPS, tolerance)
+        descent = search.descend(evidence.grams, evidence.hessian, 1 if wanted else STEPS, tolerance)
         is_met = descent.left < (SETTLED if descent.has_stalled else tolerance)
         is_settled = descent.first < (
             tolerance if rules.follow and not descent.has_stalled else max(SETTLED, tolerance)

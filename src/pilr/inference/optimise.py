@@ -13,8 +13,8 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array
-from pilr.inference.evidence import Linearisation, Unknowns
-from pilr.inference.hessian import Hessian
+from pilr.inference.evidence import Linearisation, Unknowns, combined
+from pilr.inference.hessian import Hessian, gram
 from pilr.inference.parameters import NO_EFFECT, Degeneracy, Parameters, degeneracy
 from pilr.inference.prior import Prior
 from pilr.inference.problem import Discretisation, Problem, Trial
@@ -75,16 +75,21 @@ class Search:
         self.tick = tick
         self.damping = 0.0
         self.roughest = ROUGHEST
+        #: Whether the gradient may come from the Jacobian.
+        self.is_rough = False
         self.jacobians: Jacobians | None = None
         self._grams: tuple[object, object, Array] | None = None
+        self._slopes: tuple[tuple[object, ...], Array] | None = None
 
     def copy(self) -> "Search":
         other = copy.copy(self)
         other.problem = copy.copy(self.problem)
         return other
 
-    def solved(self, grid: Discretisation, theta: Array, z: Array, is_exact: bool = False) -> Trial | None:
-        return self.problem.solved(grid, self.prior.modes, theta, z, self.trial.horizon, is_exact)
+    def solved(
+        self, grid: Discretisation, theta: Array, z: Array, is_exact: bool = False, near: Trial | None = None
+    ) -> Trial | None:
+        return self.problem.solved(grid, self.prior.modes, theta, z, self.trial.horizon, is_exact, near or self.trial)
 
     @property
     def tolerance(self) -> float:
@@ -119,12 +124,15 @@ class Search:
             self.jacobians = self._differentiate()
         return self.jacobians
 
+    def _run_grams(self, k: int, J: Array) -> list[Array]:
+        J, seen = self.problem.weighted(self.trial, k, J), self.trial.states[k].seen
+        return [gram(J[rows] if seen is None else J[rows][seen[rows]]) for rows in self.problem.runs[k].parts]
+
     def _grams_of(self, jacobians: Jacobians) -> Array:
         problem = self.problem
         is_fixed = all(one.noise.is_linear for one in problem.runs[0].measurements)
         if not (is_fixed and self._grams and self._grams[0] is jacobians.matrices and self._grams[1] is problem.runs):
-            weighted = (problem.weighted(self.trial, k, J) for k, J in enumerate(jacobians.matrices))
-            grams = np.array([[J[rows].T @ J[rows] for rows in run.parts] for run, J in zip(problem.runs, weighted)])
+            grams = np.array([self._run_grams(k, J) for k, J in enumerate(jacobians.matrices)])
             if (
                 not grams.diagonal(axis1=2, axis2=3)[..., problem.slots.shape[1] :].max(initial=0)
                 < CHAOTIC**2 * problem.n
@@ -136,25 +144,31 @@ class Search:
     def pulled_back(self, k: int, cotangents: Array, tolerance: float = GRADIENT) -> Array:
         """J' times columns like run k's residuals, on the trial's grid."""
         cotangents = self.problem.unweighted(self.trial, k, cotangents)
-        at = self.jacobians
-        if (
-            at
-            and at.trial.states is self.trial.states
-            and at.trial.z.shape == self.trial.z.shape
-            and at.trial.grid.is_direct
-        ):
-            return at.matrices[k].T @ cotangents
+        if self.jacobians and self.is_at_jacobians and (self.is_rough or self.coarse.is_direct):
+            return self.jacobians.matrices[k].T @ cotangents
         return self.trial.states[k].adjoint(self.prior.modes, cotangents, tolerance)
 
+    @property
+    def is_at_jacobians(self) -> bool:
+        then = self.jacobians and self.jacobians.trial
+        return bool(then and then.states is self.trial.states and then.z.shape == self.trial.z.shape)
+
+    def _data_gradients(self) -> Array:
+        """Half that of the misfit, in each run's x. The last are kept."""
+        problem, trial = self.problem, self.trial
+        key = (trial.states, trial.z, trial.grid.offsets, problem.runs, self.is_rough)
+        if self._slopes is None or any(a is not b for a, b in zip(key, self._slopes[0])):
+            found = [self.pulled_back(k, problem.by_column(k, r)).T for k, r in enumerate(problem.residuals(trial))]
+            self._slopes = (key, np.array(found))
+        return combined(self._slopes[1], problem.variances[problem.counts > 0])
+
     def linearised(self) -> Linearisation:
-        problem = self.problem
-        grams = self._grams_of(self.differentiated())
-        residuals = problem.residuals(self.trial)
-        read = np.flatnonzero(problem.counts)
+        """It is that of the Jacobian alone. Beside another gradient, its least squares could fall below zero."""
+        problem, jacobians = self.problem, self.differentiated()
+        grams, residuals = self._grams_of(jacobians), problem.residuals(self.trial)
         gradients = np.zeros(grams.shape[:3])
-        for k, r in enumerate(residuals):
-            is_own = problem.by_row(k, np.arange(len(problem.counts)))[:, None] == read
-            gradients[k, read] = self.pulled_back(k, r[:, None] * is_own).T
+        for k, (J, r) in enumerate(zip(jacobians.matrices, residuals)):
+            gradients[k, problem.counts > 0] = problem.unweighted(self.trial, k, problem.by_column(k, r)).T @ J
         return Linearisation(self.trial.z, grams, gradients, problem.squares(residuals), problem.counts)
 
     def degeneracy(self, grams: Array) -> Degeneracy:
@@ -186,15 +200,9 @@ class Search:
         )
         return float(misfit + priors)
 
-    def data_gradients(self) -> Array:
-        """Half that of the misfit, in each run's x."""
-        problem = self.problem
-        weighted = (r / problem.by_row(k, problem.variances) for k, r in enumerate(problem.residuals(self.trial)))
-        return np.array([self.pulled_back(k, r[:, None])[:, 0] for k, r in enumerate(weighted)])
-
-    def gradients(self, by_data: Array, precision: Array) -> tuple[Array, Array]:
+    def gradients(self, precision: Array) -> tuple[Array, Array]:
         """Half those of the merit in theta and in z, under a prior of this precision."""
-        by_theta, by_z = np.split(by_data, [self.problem.slots.shape[1]], axis=1)
+        by_theta, by_z = np.split(self._data_gradients(), [self.problem.slots.shape[1]], axis=1)
         return self.problem.gathered(by_theta) + self.unknowns().gradient, by_z + precision * self.trial.z
 
     def _split(self, x: Array) -> tuple[Array, Array]:
@@ -240,9 +248,9 @@ class Search:
         self.damping = 0.0
         return None
 
-    def descend(self, grams: Array, hessian: Hessian, by_data: Array, steps: int, tolerance: float) -> Descent:
+    def descend(self, grams: Array, hessian: Hessian, steps: int, tolerance: float) -> Descent:
         """Up to so many steps with this Hessian, while the square of the next one is over the tolerance."""
-        gradient = np.append(*self.gradients(by_data, self.prior.precision))
+        gradient = np.append(*self.gradients(self.prior.precision))
         secants: list[tuple[Array, Array]] = []
         gains = []
         for done in range(1, steps + 1):
@@ -254,6 +262,6 @@ class Search:
                 return Descent(gains[0], gains[-1], has_stalled=True)
             if done == steps or (self._is_stale() and self.coarse is self.trial.grid):
                 break
-            before, gradient = gradient, np.append(*self.gradients(self.data_gradients(), self.prior.precision))
+            before, gradient = gradient, np.append(*self.gradients(self.prior.precision))
             secants += [(move, gradient - before)] * bool(move @ (gradient - before) > 0)
         return Descent(gains[0], gains[-1])

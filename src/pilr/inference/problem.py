@@ -20,7 +20,7 @@ from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
 from pilr.forward.model import ForwardModel
 from pilr.forward.modes import Modes, Synthesis
-from pilr.forward.stepping import ROUNDING, Solution
+from pilr.forward.stepping import Solution
 from pilr.inference.data.measurements import Measurement
 from pilr.inference.data.units import Units
 from pilr.linalg.matrices import power_of_two
@@ -28,6 +28,8 @@ from pilr.linalg.matrices import power_of_two
 #: The errors of a solution add up to no more than this share of a standard error. No level is rougher than that.
 SOLVED = 0.01
 ROUGHEST = 1e-6
+#: The tolerance of a level of the answer, and the least of any.
+FINEST = 1e-14
 
 
 def model_of(system: System) -> ForwardModel:
@@ -201,16 +203,20 @@ class Problem:
         z: Array,
         horizon: int = 0,
         is_exact: bool = False,
+        near: Trial | None = None,
     ) -> Trial | None:
-        """None if it blows up. If it `is_exact`, it is solved to rounding."""
+        """None if it blows up. If it `is_exact`, it is solved to rounding. A trial `near` it on that grid saves work."""
         digits = np.min(self.sizes / (self.sizes + np.abs(self.means)))
         tolerance = min(SOLVED * self.noise / math.sqrt(self.n) / grid.model.levels, ROUGHEST) * digits
-        tolerance = ROUNDING if is_exact else max(tolerance, ROUNDING)
+        tolerance = FINEST if is_exact else max(tolerance, FINEST)
         states = []
-        for sampler, slots, own in zip(grid.samplers, self.slots, z):
+        for k, (sampler, slots, own) in enumerate(zip(grid.samplers, self.slots, z)):
+            like = near.states[k].solution if near and near.grid is grid else None
             sides = sampler.synthesis(modes).sides(own)
             guess = np.repeat(self.means, sampler.model.numbering.first_node[1])
-            solution = sampler.model.solve(sampler.units * theta[slots], sides, guess, self.sizes, tolerance, horizon)
+            solution = sampler.model.solve(
+                sampler.units * theta[slots], sides, guess, self.sizes, tolerance, horizon, like
+            )
             if solution.levels < (horizon or sampler.model.levels):
                 return None
             states.append(State(sampler, solution, sampler.last_levels < horizon if horizon else None))
@@ -237,9 +243,13 @@ class Problem:
     def weighted(self, trial: Trial, k: int, changes: Array) -> Array:
         """Columns of changes to the readings of run k, as changes to its residuals."""
         predicted, seen = trial.predicted[k], trial.states[k].seen
-        parts = [one.noise.rows(changes[rows], predicted[rows]) for one, rows, _ in self._measurements(k)]
-        scales = self.by_row(k, self.scales) * (1 if seen is None else seen)
-        return (parts[0] if len(parts) == 1 else np.vstack(parts)) * scales[:, None]
+        parts = [
+            one.noise.times(scale).rows(changes[rows], predicted[rows]) for one, rows, scale in self._measurements(k)
+        ]
+        found = parts[0] if len(parts) == 1 else np.vstack(parts)
+        if seen is not None:
+            found[~seen] = 0
+        return found
 
     def unweighted(self, trial: Trial, k: int, cotangents: Array) -> Array:
         """The transpose of that."""
@@ -251,6 +261,12 @@ class Problem:
 
     def by_row(self, k: int, by_column: Array) -> Array:
         return np.repeat(by_column, [len(one.values) for one in self.runs[k].measurements])
+
+    def by_column(self, k: int, residuals: Array) -> Array:
+        """Those of run k, in a column for each column of y that any run has read."""
+        return residuals[:, None] * (
+            self.by_row(k, np.arange(len(self.counts)))[:, None] == np.flatnonzero(self.counts)
+        )
 
     def squares(self, residuals: Sequence[Array]) -> Array:
         """Their sum for each column."""

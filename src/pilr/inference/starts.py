@@ -29,6 +29,8 @@ from pilr.linalg.matrices import row_norms
 FIRST_MODES = (9, 29, 57)
 #: A search that goes no further takes this many times as many.
 ROUGH_MODES = 2.0
+#: Where a start blows up, grids with up to this many times the nodes are tried.
+FINER = 10
 #: A fit is in doubt if neighbouring residuals correlate by this many standard errors, if it leaves over that share of
 #: the readings' size, or if it has under so many readings for each degree of freedom.
 CORRELATED = 2.5
@@ -161,9 +163,18 @@ class Starter:
         problem.means = problem.means + start.level * problem.sizes * self.is_hidden
         signs = (-1.0 if start.is_alternating else 1.0) ** np.arange(len(parameters.centre))
         theta = (parameters.centre * start.factor**signs).clip(*parameters.bounds)
-        grid.offsets = [0.0] * len(problem.runs)
+
+        def grids(latest: Discretisation | None) -> Iterator[Discretisation]:
+            """What blows up on a coarse grid may only need a finer one."""
+            for one in self.ladder:
+                if one.grid.size > FINER * grid.grid.size:
+                    return
+                if not self.ladder.is_below(one, latest or grid):
+                    one.offsets = [0.0] * len(problem.runs)
+                    yield one
+
         prior = self._first_prior(problem, grid, start.modes * (1 + self.is_linear))
-        search = grown(problem, parameters, prior, grid, theta, () if self.is_linear else start.horizons, self.tick)
+        search = grown(problem, parameters, prior, grids, theta, () if self.is_linear else start.horizons, self.tick)
         if search is not None:
             search.problem.variances = np.where(self.rules.is_known, problem.variances, search.problem.variances)
         return search
@@ -233,15 +244,18 @@ class Starter:
         best, first = begun
         if self.is_linear or not self._is_in_doubt(best):
             return best
-        grid, offsets = best.search.coarse, best.search.coarse.offsets
+        grid, offsets = best.search.coarse, [(one, one.offsets) for one in (best.search.coarse, best.search.trial.grid)]
         with report.stage("start"):
             own = best.search.copy()
             own.trial = own.solved(grid, *own.trial[:2]) or own.trial
-            grid.offsets = [0.0] * len(offsets)
+            grid.offsets = [0.0] * len(self.problem.runs)
             found = self._compared(own, first, row_norms(best.weak.theta_root))
-        grid.offsets = offsets
         other = found[0][1] is not own and finished(found[0][1], self.rules, self.ladder, limits)
-        best = other if other and (other.outcome.converged or not best.outcome.converged) else best
+        if other and (other.outcome.converged or not best.outcome.converged):
+            best = other
+        else:
+            for one, before in offsets:
+                one.offsets = before
         return best._replace(doubts=_doubts(best, found))
 
     def best(self, limits: tuple[int, float]) -> Fit | None:

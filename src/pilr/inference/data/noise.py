@@ -7,7 +7,7 @@ follow the fit until it stands still (iteratively reweighted least squares). So 
 import copy
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy.optimize
@@ -56,6 +56,12 @@ class Noise(ABC):
     def transposed(self, cotangents: Array, predicted: Array) -> Array:
         """The transpose of `rows`, which is itself where each residual has only its own reading."""
         return self.rows(cotangents, predicted)
+
+    def times(self, gain: float) -> Self:
+        """With its factors times the gain."""
+        other = copy.copy(self)
+        vars(other).update({name: gain * vars(self)[name] for name in ("given", "factors") if name in vars(self)})
+        return other
 
     def part(self, rows: Array, gain: float) -> "Noise":
         """For these ascending rows, which hold whole sensors, with its factors times the gain."""

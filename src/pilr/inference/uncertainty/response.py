@@ -22,7 +22,7 @@ from pilr.linalg.matrices import reciprocal, row_norms
 #: A fit at a given prior takes up to so many turns, until the square of its step is this small in standard errors.
 LIMITS = (30, 1e-4)
 #: A response is refined this many times where the Hessian is a coarser grid's.
-REFINEMENTS = 2
+REFINEMENTS = 1
 #: Another term is new to the fit if over this share of its effect is, in squares.
 NEW = 1e-6
 
