@@ -1,4 +1,4 @@
-"""A text's coefficients, probed along lines through the domain for jumps and for singular ends."""
+"""A text's coefficients, probed along lines through the domain for jumps, singular ends and signs."""
 
 import contextlib
 import itertools
@@ -164,3 +164,42 @@ def poles(form: Form, basis: Basis, params: Mapping[str, Any], time: int | None)
             if (powers > LEAST_POLE).all():
                 is_steady = not rates or bool((far > FADING * near).all())
                 yield Pole(field, k, end, float(x[0]), is_steady, float(powers.mean()))
+
+
+def _smoothing(form: Form, field: str, time: int) -> tuple[int, list[int]] | None:
+    """The jets that decide whether the field's rough modes decay: its highest derivative in time, and those of the
+    highest even order in space. None if others, as of another field, may matter as much."""
+    space = [sum(jet.orders) - jet.orders[time] for jet in form.jets]
+    own = [j for j, jet in enumerate(form.jets) if jet.name == field]
+    rate = max(own, key=lambda j: form.jets[j].orders[time])
+    order = max(space[j] * (space[j] % 2 == 0) for j in own)
+    highest = [j for j in own if space[j] == order == max(form.jets[j].orders)]
+    is_coupled = any(n >= order for j, n in enumerate(space) if j not in own)
+    is_mixed = any(n and jet.orders[time] for jet, n in zip(form.jets, space))
+    return (
+        (rate, highest) if order and highest and form.jets[rate].orders[time] and not (is_coupled or is_mixed) else None
+    )
+
+
+def well_posed_signs(form: Form, field: str, basis: Basis, params: Mapping[str, Any], time: int) -> dict[str, float]:
+    """Of the unknowns in the equation that steps this field, those whose sign decides whether it is well-posed, as a
+    diffusivity's does; each with the sign under which it is."""
+    if (jets := _smoothing(form, field, time)) is None:
+        return {}
+    rate, highest = jets
+    points = _crossing(basis.domain, np.arange(len(CROSSINGS)))
+    unknowns = {atom.name: params[atom.name].start for atom in form.known if isinstance(params.get(atom.name), Unknown)}
+
+    def damping(name: str, sign: float) -> Array:
+        values = {**params, name: sign * (abs(unknowns[name]) or 1.0)}
+        with np.errstate(all="ignore"):
+            slopes = _evaluate(form.partials, form.jets + form.known, values, points)
+            return slopes[highest] / slopes[rate] * (-1) ** (sum(form.jets[highest[0]].orders) // 2)
+
+    found = {}
+    for name in unknowns:
+        up, down = damping(name, 1), damping(name, -1)
+        is_factor = np.isclose(up, -down, atol=0).all(axis=1) & (up != 0).all(axis=1)
+        if len(signs := np.unique(np.sign(up[is_factor]))) == 1:
+            found[name] = float(signs[0])
+    return found

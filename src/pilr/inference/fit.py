@@ -107,31 +107,20 @@ def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Arra
     )
 
 
-def response(
-    search: Search, tuned: Hessian, weak: Hessian, changes: list[Array], refinements: int = 0
-) -> tuple[Array, float]:
+def response(search: Search, tuned: Hessian, weak: Hessian, changes: list[Array]) -> tuple[Array, float]:
     """If the predictions of each run changed so, how far the fit would move, to first order: each unknown in standard
-    errors, and all of it in the norm of the Hessian. A refinement repeats that with what the last move left."""
-    problem, trial = search.problem, search.trial
-    theta, z, square = 0 * trial.theta, 0 * trial.z, 0.0
-    for done in range(1 + refinements * bool(len(theta))):
-        by_data = []
-        for k, (state, change) in enumerate(zip(trial.states, changes)):
-            move = np.append(theta[problem.slots[k]], z[k])[:, None]
-            left = change[:, None] + (state.tangent(search.prior.modes, move, PRODUCT) if done else 0)
-            by_data.append(
-                search.pulled_back(k, problem.weighted(trial, k, left) / problem.by_row(k, problem.variances)[:, None])[
-                    :, 0
-                ]
-            )
-        by_theta, by_z = np.split(np.array(by_data), [problem.slots.shape[1]], axis=1)
-        gradients = (
-            problem.gathered(by_theta) + search.parameters.precision * theta,
-            by_z + search.prior.weakened.precision * z,
-        )
-        square = square or -np.append(*gradients) @ np.append(*tuned.step(*gradients))
-        theta, z = map(np.add, (theta, z), weak.step(*gradients))
-    return theta * reciprocal(row_norms(weak.theta_root)), math.sqrt(max(square, 0))
+    errors, and all of it in the norm of the Hessian."""
+    problem = search.problem
+    by_data = [
+        search.pulled_back(
+            k, problem.weighted(search.trial, k, one[:, None]) / problem.by_row(k, problem.variances)[:, None]
+        )[:, 0]
+        for k, one in enumerate(changes)
+    ]
+    by_theta, by_z = np.split(np.array(by_data), [problem.slots.shape[1]], axis=1)
+    gradients = problem.gathered(by_theta), by_z
+    square = -np.append(*gradients) @ np.append(*tuned.step(*gradients))
+    return weak.theta_step(*gradients) * reciprocal(row_norms(weak.theta_root)), math.sqrt(max(square, 0))
 
 
 def offset(search: Search, own: Trial, exact: Trial) -> list[Array]:

@@ -42,9 +42,6 @@ CHAOTIC = 1e5
 class Chaotic(Exception):
     """Small changes grow so much that no initial values can carry a fit to the last readings."""
 
-    def __init__(self, theta: Array) -> None:
-        self.theta = theta
-
 
 class Jacobians(NamedTuple):
     """Those of each run's readings in its x, at a trial."""
@@ -137,7 +134,7 @@ class Search:
                 not grams.diagonal(axis1=2, axis2=3)[..., problem.slots.shape[1] :].max(initial=0)
                 < CHAOTIC**2 * problem.n
             ):
-                raise Chaotic(self.trial.theta)
+                raise Chaotic
             self._grams = (jacobians.matrices, problem.runs, grams)
         return self._grams[2]
 

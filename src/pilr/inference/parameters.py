@@ -6,6 +6,9 @@ import numpy as np
 import scipy.linalg
 
 from pilr._types import TINY, Array
+from pilr.discrete.probes import well_posed_signs
+from pilr.discrete.structure import paired_fields
+from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
 from pilr.inference.problem import units_of
 from pilr.linalg.matrices import reciprocal
@@ -37,6 +40,20 @@ class Parameters(NamedTuple):
         units = units_of(unknowns)[which]
         start = unknowns.start[which] / units
         return cls(start, (units * unknowns.precisions[which]) ** 2, unknowns.bounds[:, which] / units, np.abs(start))
+
+    def well_posed(self, system: System, slots: Array) -> "Parameters":
+        """With a bound at zero for each unknown that would make the equation ill-posed past it, unless it starts there."""
+        forms, time = [term.form for term in system.terms[: system.equations]], system.axis_of_levels
+        assert time is not None
+        bounds, params = self.bounds.copy(), system.statement.equation.params
+        for k, field in paired_fields(forms, system.names, time).items():
+            for name, sign in well_posed_signs(
+                system.form_at_points(forms[k].text), field, system.basis, params, time
+            ).items():
+                own = slots[:, system.unknowns.slices[name].start]
+                own = own[sign * self.centre[own] >= 0]
+                bounds[int(sign < 0), own] = sign * np.maximum(sign * bounds[int(sign < 0), own], 0)
+        return self._replace(bounds=bounds)
 
     def reach(self, theta: Array) -> Array:
         """The move that counts as one factor of e."""

@@ -125,7 +125,9 @@ class Starter:
     ) -> None:
         self.ladder = Ladder(pooled.runs, Discretisation(pooled.runs))
         self.problem = pooled.problem(self.ladder.above(None).model.system)
-        self.parameters = Parameters.of(unknowns, self.problem.slots)
+        self.parameters = Parameters.of(unknowns, self.problem.slots).well_posed(
+            pooled.runs[0].system, self.problem.slots
+        )
         self.stated = stated
         self.tick = tick
         is_known = np.array([one.known > 0 for one in pooled.whole])
@@ -237,7 +239,7 @@ class Starter:
                 return trial.states[0].solution, math.sqrt(search.problem.variances.max())
         return None
 
-    def _best(self, limits: tuple[int, float]) -> Fit | None:
+    def best(self, limits: tuple[int, float]) -> Fit | None:
         """A fit that is in doubt is compared with those from the other starts by evidence, until two agree."""
         if (begun := self._first_fit(limits)) is None:
             return None
@@ -257,18 +259,6 @@ class Starter:
             for one, before in offsets:
                 one.offsets = before
         return best._replace(doubts=_doubts(best, found))
-
-    def best(self, limits: tuple[int, float]) -> Fit | None:
-        """An unknown whose change of sign lets errors explode, as a diffusivity's does, is kept on the side of its
-        start."""
-        try:
-            return self._best(limits)
-        except Chaotic as wild:
-            centre, bounds = self.parameters.centre, self.parameters.bounds
-            if not (has_crossed := wild.theta * centre < 0).any():
-                raise
-        self.parameters = self.parameters._replace(bounds=np.where(has_crossed & [centre > 0, centre < 0], 0, bounds))
-        return self.best(limits)
 
     def like(self, other: Precedent, factor: float, limits: tuple[int, float]) -> Fit | None:
         """From another fit of the same unknowns, under its noise and its prior with the variance times a factor."""

@@ -205,6 +205,15 @@ def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], obj
         return None
 
 
+def _at_the_brink(joint: Laplace) -> list[str]:
+    """The unknowns that ended on a bound which the user did not give."""
+    unknowns = joint.problem.runs[0].system.unknowns
+    is_held = ((joint.gaussian.theta == 0) & (joint.parameters.bounds == 0).any(axis=0))[joint.problem.slots].any(
+        axis=0
+    )
+    return [name for name, is_hit in zip(unknowns.specs, is_held & unknowns.bounds.all(axis=0)) if is_hit]
+
+
 def check(result: Result, outcome: Outcome) -> None:
     """Gives the warnings and the notes, and then lets go of the search."""
     posterior = result.first.posterior
@@ -219,6 +228,12 @@ def check(result: Result, outcome: Outcome) -> None:
                 report.warn(
                     f"the data resolve more than the {joint.prior.size} modes of the free values that a fit can keep, so "
                     "its error bars are too narrow. solver='frontal' keeps them all, if it has the room",
+                    AccuracyWarning,
+                )
+            for name in _at_the_brink(joint):
+                report.warn(
+                    f"{name!r} ran to 0, past which the equation is ill-posed, so its standard error may be far too "
+                    "small. Use interval(), or drop its term",
                     AccuracyWarning,
                 )
             if isinstance(result, SeveralRuns):

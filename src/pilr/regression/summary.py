@@ -128,7 +128,7 @@ def _grid(posterior: Posterior) -> list[str]:
     if math.sqrt(posterior.misfit) <= PRECISE * posterior.objective.size:
         return ["not checked, since the readings show no noise"]
     if not (shifts := posterior.scheme_shifts(system.basis.axes)):
-        return ["not checked, since it has no scheme of higher order; see check_grid()"]
+        return ["not checked, since no more accurate scheme could be solved; see check_grid()"]
     name = max(shifts, key=shifts.__getitem__)
     return [f"the scheme's own error moves {name} most, by about {shifts[name]:.2g} standard errors"]
 

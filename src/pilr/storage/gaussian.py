@@ -106,5 +106,6 @@ def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
         read("freedoms", columns),
         _checks.count(fields["rung"], "its rung", 0),
     )
-    parameters = Parameters.of(unknowns, problem.slots)._replace(scale=read("unknowns_scales", problem.unknowns))
+    parameters = Parameters.of(unknowns, problem.slots).well_posed(runs[0].system, problem.slots)
+    parameters = parameters._replace(scale=read("unknowns_scales", problem.unknowns))
     return Laplace(problem, parameters, prior, gaussian)

@@ -14,54 +14,60 @@ from pilr.forward.grids import doubled, halved
 from pilr.inference.fit import Fit, debiased, hessians, response
 from pilr.inference.hessian import Cholesky
 from pilr.inference.mode import Mode, Rules, converge
-from pilr.inference.optimise import GRADIENT, Search
+from pilr.inference.optimise import GRADIENT, Chaotic, Search
 from pilr.inference.problem import Discretisation
 from pilr.inference.uncertainty.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, chance_of_gain
 from pilr.linalg.matrices import reciprocal, row_norms
 
 #: A fit at a given prior takes up to so many turns, until the square of its step is this small in standard errors.
+#: One for a warning gets the second pair.
 LIMITS = (30, 1e-4)
-#: A response is refined this many times where the Hessian is a coarser grid's.
-REFINEMENTS = 1
+ROUGH_LIMITS = (3, 0.01)
 #: Another term is new to the fit if over this share of its effect is, in squares.
 NEW = 1e-6
 
 
-def refitted(search: Search) -> Mode:
+def refitted(search: Search, limits: tuple[int, float] = LIMITS) -> Mode:
     """The mode under the search's prior and noise, on the grid of its trial."""
-    return converge(search, Rules(False, np.ones(len(search.problem.counts), bool), search.trial.grid.grid), *LIMITS)
+    return converge(search, Rules(False, np.ones(len(search.problem.counts), bool), search.trial.grid.grid), *limits)
 
 
-def resumed(search: Search) -> Fit:
+def resumed(search: Search, limits: tuple[int, float] = LIMITS) -> Fit:
     """The whole fit from there."""
-    mode = refitted(search)
+    mode = refitted(search, limits)
     tuned, weak = hessians(search, mode)
     exact = search.solved(search.trial.grid, *debiased(search, tuned, weak)) or search.trial
     return Fit(search, mode, tuned, weak, exact, mode.outcome)
 
 
-def _shifts(fit: Fit, restated: Callable[[System], System], refinements: int) -> tuple[Array, float] | None:
-    """Those of each unknown and of the fitted values on another grid, in standard errors. None if it has no solution."""
+def _shifts(fit: Fit, restated: Callable[[System], System], is_final: bool) -> tuple[Array, float] | None:
+    """Those of each unknown and of the fitted values on another grid, in standard errors. None if it has no solution.
+
+    They are of first order, which holds if the Jacobian barely depends on the grid, as a coarser one has then shown.
+    Otherwise one that `is_final` and calls for a warning is found by a fit there.
+    """
     search = fit.search
-    with contextlib.suppress(ValueError, MemoryError):
+    with contextlib.suppress(ValueError, MemoryError, Chaotic):
         if other := search.solved(Discretisation(search.problem.runs, restated), *fit.exact[:2]):
             changes = [there - here for there, here in zip(other.predicted, fit.exact.predicted)]
-            shifts, moved = response(
-                search, fit.tuned, fit.weak, changes, refinements * (search.coarse is not search.trial.grid)
-            )
-            is_felt = np.abs(shifts) * row_norms(fit.weak.theta_root) > PRECISE * np.abs(fit.exact.theta)
+            shifts, moved = response(search, fit.tuned, fit.weak, changes)
+            errors = row_norms(fit.weak.theta_root)
+            if is_final and search.coarse is fit.exact.grid and (np.abs(shifts) > UNKNOWN_SHIFT).any():
+                (there := search.copy()).trial = other
+                shifts = (resumed(there, ROUGH_LIMITS).exact.theta - fit.exact.theta) * reciprocal(errors)
+            is_felt = np.abs(shifts) * errors > PRECISE * np.abs(fit.exact.theta)
             return shifts * is_felt, moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))
     return None
 
 
 def halving(fit: Fit, axes: Collection[str]) -> tuple[Array, float] | None:
     """The shifts under steps half as long along these axes."""
-    return _shifts(fit, functools.partial(halved, along=axes), REFINEMENTS)
+    return _shifts(fit, functools.partial(halved, along=axes), len(axes) == len(fit.exact.grid.grid.axes))
 
 
 def is_clearly_fine(fit: Fit) -> bool:
     """Steps twice as long move a fit at least 2^accuracy times as far as steps half as long do."""
-    shifts = _shifts(fit, doubled, 0)
+    shifts = _shifts(fit, doubled, False)
     gain = 2 ** min(2, *(axis.accuracy for axis in fit.exact.grid.grid.axis.values()))
     return bool(
         shifts
