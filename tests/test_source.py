@@ -10,7 +10,7 @@ import pytest
 import pilr
 
 ROOT = Path(pilr.__file__).parent
-CORE = ("linalg", "discrete", "variety", "inference", "regression", "storage")
+CORE = ("linalg", "discrete", "forward", "variety", "inference", "regression", "storage")
 #: Numbers that are arithmetic and no threshold: small counts, halves, the bytes of a double, the base of decades.
 PLAIN = {0, 1, 2, 3, 4, 5, 6, 8, 10, 0.5, 63}
 

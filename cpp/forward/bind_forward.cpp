@@ -22,13 +22,12 @@ forward::Term term_of(const py::tuple& t) {
                        {}};
     const std::array<Index, 3> outputs{1, jets, Index(term.unknown.size())};
     if (const py::handle law = t[10]; !law.is_none())
-        term.law = [=](forward::Output output, const double* given, Index rows, double* out, Index stride) {
+        term.law = [=](forward::Output output, const double* given, Index rows, double* out) {
             or_wait_for_exit([&] {
                 const py::gil_scoped_acquire locked;
                 const auto found = law(int(output), Array<double>({inputs, rows}, given)).cast<Array<double>>();
                 require(found.size() == outputs[output] * rows, "a law gave the wrong number of values");
-                for (Index k = 0; k < outputs[output]; ++k)
-                    std::copy_n(found.data() + k * rows, rows, out + k * stride);
+                std::copy_n(found.data(), found.size(), out);
             });
         };
     return term;

@@ -32,7 +32,7 @@ public:
           readings_(readings),
           columns_(columns),
           first_(first),
-          jacobian_(plan, request.theta, w),
+          jacobian_(plan, request.theta, w, request.levels),
           preconditioner_(plan),
           solver_(jacobian_, preconditioner_, parts_),
           progress_(count),

@@ -5,6 +5,9 @@
 namespace pilr::forward {
 namespace {
 
+// A call of a law costs about as much as this many rows of it.
+constexpr Index law_rows = 4096;
+
 PILR_CLONES void keep_finite(double* x, Index n) {
     for (Index i = 0; i < n; ++i) x[i] = x[i] - x[i] == 0 ? x[i] : 0;
 }
@@ -23,31 +26,43 @@ std::vector<std::pair<Index, double>> replacements(const Term& term, const doubl
 
 }  // namespace
 
-TermEvaluator::TermEvaluator(const Term& term, Output output, const double* theta)
+TermEvaluator::TermEvaluator(const Term& term, Output output, const double* theta, Index settled)
     : term_(term),
       output_(output),
       identity_(term.law ? identity(term) : nullptr),
       evaluator_(term.stencil, identity_ ? *identity_ : term.tapes[output], term.known, term.jets,
-                 replacements(term, theta)) {}
+                 replacements(term, theta)),
+      settled_(settled) {}
 
 void TermEvaluator::run(Span<double> w, Index first, Index rows, double* out, Index stride) {
     if (!identity_) return evaluator_.run(w, first, rows, out, stride);
-    inputs_.resize(identity_->outputs.size() * rows);
-    evaluator_.run(w, first, rows, inputs_.data(), rows);
-    term_.law(output_, inputs_.data(), rows, out, stride);
+    if (first < first_ || first + rows > std::min(first_ + rows_, settled_)) {
+        first_ = settled_ ? first / law_rows * law_rows : first;
+        rows_ = std::max(first + rows, std::min(first_ + 2 * law_rows, settled_)) - first_;
+        inputs_.resize(identity_->outputs.size() * rows_), outputs_.resize(term_.tapes[output_].outputs.size() * rows_);
+        evaluator_.run(w, first_, rows_, inputs_.data(), rows_);
+        term_.law(output_, inputs_.data(), rows_, outputs_.data());
+    }
+    for (std::size_t k = 0; k < term_.tapes[output_].outputs.size(); ++k)
+        std::copy_n(&outputs_[k * rows_ + first - first_], rows, out + k * stride);
 }
 
-std::vector<TermEvaluator> evaluators(const Plan& plan, Output output, const double* theta) {
+std::vector<TermEvaluator> evaluators(const Plan& plan, Output output, const double* theta, Index settled) {
+    const auto after = std::partition_point(plan.stages.begin(), plan.stages.end(),
+                                            [&](const Stage& s) { return s.first_level < settled; });
     std::vector<TermEvaluator> found;
-    for (const Term& term : plan.terms) found.emplace_back(term, output, theta);
+    for (const Term& term : plan.terms) {
+        const Index lines = after == plan.stages.end() ? term.lines() : after->first_line[found.size()];
+        found.emplace_back(term, output, theta, lines * term.stencil.length());
+    }
     return found;
 }
 
-Jacobian::Jacobian(const Plan& plan, const double* theta, const double* w)
+Jacobian::Jacobian(const Plan& plan, const double* theta, const double* w, Index settled)
     : plan_(plan),
       w_{w, plan.geometry.fields * plan.geometry.nodes()},
-      partials_(evaluators(plan, partials, theta)),
-      by_unknown_(evaluators(plan, sensitivities, theta)) {}
+      partials_(evaluators(plan, partials, theta, settled)),
+      by_unknown_(evaluators(plan, sensitivities, theta, settled)) {}
 
 void Jacobian::evaluate(std::vector<TermEvaluator>& tapes, Output output, std::vector<double>& out) {
     std::size_t outputs = 0;

@@ -8,7 +8,8 @@ namespace pilr::forward {
 // One output of a term, at given values of the unknowns. It serves one thread.
 class TermEvaluator {
 public:
-    TermEvaluator(const Term& term, Output output, const double* theta);
+    // The first rows are `settled` if the values that they read no longer change. A law is given many of those at once.
+    TermEvaluator(const Term& term, Output output, const double* theta, Index settled);
 
     // As Evaluator::run.
     void run(Span<double> w, Index first, Index rows, double* out, Index stride);
@@ -18,15 +19,16 @@ private:
     Output output_;
     std::unique_ptr<const Tape> identity_;  // which gives a law its inputs
     Evaluator evaluator_;
-    std::vector<double> inputs_;
+    Index settled_, first_ = 0, rows_ = 0;  // the last two are those of the outputs that are at hand
+    std::vector<double> inputs_, outputs_;
 };
 
-// One for each term.
-std::vector<TermEvaluator> evaluators(const Plan& plan, Output output, const double* theta);
+// One for each term. So many levels are `settled`.
+std::vector<TermEvaluator> evaluators(const Plan& plan, Output output, const double* theta, Index settled = 0);
 
 class Jacobian {
 public:
-    Jacobian(const Plan& plan, const double* theta, const double* w);
+    Jacobian(const Plan& plan, const double* theta, const double* w, Index settled = 0);
 
     // The slopes in the values. Those that are not finite count as zero.
     void linearise(const Stage& stage);

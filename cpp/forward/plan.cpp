@@ -87,6 +87,7 @@ Plan::Plan(std::vector<Term> given_terms, Geometry given_geometry, Index unknown
     std::vector<std::vector<Index>> last;
     for (Term& term : terms) {
         check(term, unknowns);
+        has_laws = has_laws || term.law;
         has_poles = has_poles || !is_polynomial(term);
         last.push_back(last_levels(term));
         term.first_row = sides;

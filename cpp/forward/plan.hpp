@@ -27,8 +27,8 @@ struct Term {
     bool varies;                                // whether its slopes depend on the place or on the state
     std::vector<bool> is_inertial;              // for each jet, whether it is left as a step shrinks to nothing
     // If set, it runs in place of the tapes, which cannot hold a user's function of the state. It is given each input
-    // at some rows, and writes each output a stride apart.
-    std::function<void(Output, const double* inputs, Index rows, double* out, Index stride)> law;
+    // at some rows, and writes each output at those.
+    std::function<void(Output, const double* inputs, Index rows, double* out)> law;
 
     Index first_row = 0;  // among those of all the terms
     Index lines() const { return stencil.line_anchor.size; }
@@ -105,7 +105,7 @@ public:
     std::vector<Term> terms;
     Geometry geometry;
     Index unknowns;
-    bool is_linear, has_poles = false;
+    bool is_linear, has_poles = false, has_laws = false;
     std::vector<Stage> stages;
     Index depth = 0;
     Index sides = 0;  // one for each row of each term, and then for each gauge at each level

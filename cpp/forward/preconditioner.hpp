@@ -13,7 +13,9 @@ public:
 
     bool fits(const Layout& layout) const { return layout_ == &layout; }
     // Whether it should be made again before this stage is solved.
-    bool is_due(const Layout& layout) const { return !fits(layout) || excess_ >= costs[kind_]; }
+    bool is_due(const Layout& layout) const {
+        return !fits(layout) || excess_ >= costs[kind_] + plan_.has_laws * cost_of_laws;
+    }
     bool is_band() const { return kind_ == band; }
     bool is_fresh(const Jacobian& jacobian) const { return layout_ && version_ == jacobian.version; }
 
@@ -74,6 +76,7 @@ private:
     // In the order in which they are tried, each with its cost in iterations.
     enum Kind { circulant, incomplete, multigrid, band, none };
     static constexpr int costs[] = {4, 20, 30, 2, 0};
+    static constexpr int cost_of_laws = 20;  // whose slopes are found by differences
 
     template <class T>
     static PILR_INLINE T sum(const T* x, int n) {

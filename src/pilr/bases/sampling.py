@@ -34,12 +34,18 @@ def axes_taken(function: Callable[..., Any], axes: tuple[str, ...], what: str) -
     return positional, [p.name for p in used if p.name not in positional]
 
 
-def call(function: Callable[..., Any], points: Points, what: str, finite: bool = True) -> Array:
-    """`function` at points whose coordinates broadcast; the result spans only the axes that it takes.
+def call(
+    function: Callable[..., Any],
+    points: Points,
+    what: str,
+    finite: bool = True,
+    takes: tuple[list[str], list[str]] | None = None,
+) -> Array:
+    """`function` at points whose coordinates broadcast; the result spans only the axes that it `takes`.
 
     Unless it must be `finite`, it is NaN where it is not.
     """
-    positional, named = axes_taken(function, tuple(points), what)
+    positional, named = takes or axes_taken(function, tuple(points), what)
     taken = positional + named
     arguments = dict(zip(taken, (x.copy() for x in np.broadcast_arrays(*(points[axis] for axis in taken)))))
     shape = np.broadcast_shapes(*(x.shape for x in arguments.values()))

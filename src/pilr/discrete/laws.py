@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.polynomial import Polynomial
 
+from pilr._cached import cached_property
 from pilr._kernels.tape import Tape, broadcast
 from pilr._types import Array
 from pilr.bases.points import Local, as_dense
-from pilr.bases.sampling import call
+from pilr.bases.sampling import axes_taken, call
 from pilr.discrete import slopes
 from pilr.discrete.known import Expansion
 from pilr.discrete.rows import Deferred, Rows
@@ -31,12 +32,18 @@ class Called:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
+    @cached_property
+    def _takes(self) -> dict[tuple[str, ...], tuple[list[str], list[str]]]:
+        """Its arguments among these names. Reading a signature takes longer than many a call."""
+        return {}
+
     def __call__(self, atom: Atom, columns: Sequence[Array]) -> Array:
         """The atom's derivative of the law, with a vector for each of its arguments."""
-        names = [argument.name for argument in atom.arguments]
+        names, what = tuple(argument.name for argument in atom.arguments), f"the parameter {atom.name!r}"
+        takes = self._takes.get(names) or self._takes.setdefault(names, axes_taken(self.function, names, what))
 
         def values(at: Sequence[Array]) -> Array:
-            found = call(self.function, dict(zip(names, at)), f"the parameter {atom.name!r}", finite=False)
+            found = call(self.function, dict(zip(names, at)), what, False, takes)
             return np.broadcast_to(found, at[0].shape)
 
         return slopes.derivative(values, columns, atom.orders)

@@ -13,26 +13,27 @@ Step = Callable[[Array], Array]
 
 #: A scheme is unstable if it amplifies an oscillating error this much over the run.
 UNSTABLE = 10
-#: Growth factors are found densely up to this state. Past it ARPACK finds them to this tolerance, in so many restarts,
-#: which hides any under VISIBLE.
+#: Growth factors are found densely up to this state. Past it ARPACK finds them to this tolerance, which hides any
+#: under VISIBLE. The more steps there are, the smaller a factor matters: it gets one restart for so many, within those.
 DENSE_STATE = 150
 ARPACK_TOLERANCE = 1e-3
-ARPACK_RESTARTS = 20
+STEPS_PER_RESTART = 10
+RESTARTS = (6, 20)
 VISIBLE = 1.01
 #: A growth factor with a real part above this is the equation's own. It is 1 but for rounding.
 OWN_GROWTH = 1 + 1e-12
 
 
-def _oscillating_growth(step: Step, size: int) -> float:
+def _oscillating_growth(step: Step, size: int, steps: int) -> float:
     """The largest factor of such a growth, which is the scheme's own: an equation's growth is resolved by many steps."""
     operator = scipy.sparse.linalg.LinearOperator((size, size), lambda x: step(x.ravel()), dtype=float)
     try:
         if size <= DENSE_STATE:
             growth = np.linalg.eigvals(operator @ np.eye(size))
         else:
-            start = np.cos(np.arange(size) ** 2.0)
+            start, restarts = np.cos(np.arange(size) ** 2.0), np.clip(steps // STEPS_PER_RESTART, *RESTARTS)
             growth = scipy.sparse.linalg.eigs(
-                operator, 2, v0=start, tol=ARPACK_TOLERANCE, maxiter=ARPACK_RESTARTS, return_eigenvectors=False
+                operator, 2, v0=start, tol=ARPACK_TOLERANCE, maxiter=restarts, return_eigenvectors=False
             )
             growth = np.where(np.abs(growth) > VISIBLE, growth, 0)
     except (scipy.sparse.linalg.ArpackError, np.linalg.LinAlgError):
@@ -62,7 +63,7 @@ def _zigzag_growth(forward: Forward, step: Step, columns: Array) -> float:
 def instability(forward: Forward, step: Step, columns: Array, steps: int) -> str | None:
     """The warning, if so many steps like this one call for it. It moves on the state in these columns of w."""
     assert forward.time is not None
-    worst = max(_oscillating_growth(step, len(columns)), _zigzag_growth(forward, step, columns))
+    worst = max(_oscillating_growth(step, len(columns), steps), _zigzag_growth(forward, step, columns))
     if not (worst > 1 and math.log(worst) * (steps + 1) > math.log(UNSTABLE)):
         return None
     return (

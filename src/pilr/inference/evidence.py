@@ -6,11 +6,13 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.inference.hessian import Hessian
-from pilr.inference.objective import OWN_FREEDOM
+from pilr.inference.objective import FIRST_NOISE, OWN_FREEDOM
 from pilr.inference.prior import Prior
 
 #: Scoring ends at a gain of this much in twice the log evidence.
 GAIN = 0.05
+#: The variances of the noise must then stand to this share.
+SAME_VARIANCE = 0.005
 #: A step changes no hyperparameter by more than this, and is then cut to these shares until it gains.
 LONGEST = 2.0
 SHARES = (1.0, 0.4, 0.1, 0.0)
@@ -89,15 +91,16 @@ class Evidence:
 
 
 def noise_variances(squares: Array, counts: Array, freedoms: Array) -> Array:
-    """A column with few degrees of freedom left borrows the rest from the others."""
+    """A column with few degrees of freedom left borrows the rest from the others. Where no column has a whole
+    one, the noise is partly a guess."""
     left = counts - freedoms
     lends = left >= min(OWN_FREEDOM, left.max())
-    pooled = squares[lends].sum() / max(left[lends].sum(), 1)
+    pooled = (squares[lends].sum() + max(1 - left[lends].sum(), 0) * FIRST_NOISE**2) / max(left[lends].sum(), 1)
     borrowed = np.maximum(OWN_FREEDOM - left, 0)
     return np.maximum((squares + borrowed * pooled) / (left + borrowed), LEAST_NOISE**2)
 
 
-def tuned(first: Evidence, is_known: Array, steps: int) -> tuple[Evidence, float]:
+def tuned(first: Evidence, is_known: Array, steps: int, keeps_prior: bool) -> tuple[Evidence, float]:
     """The likeliest prior and noise, resolved, and their deviance with the hyperprior's. Some noise may be known."""
     centre, precision = first.prior.hyperprior()
 
@@ -109,10 +112,12 @@ def tuned(first: Evidence, is_known: Array, steps: int) -> tuple[Evidence, float
     for _ in range(steps):
         hyper = best.prior.hyper
         gradient = best.gradient + 2 * precision @ (hyper - centre)
-        step = -np.linalg.solve(best.information + 2 * precision, gradient)
+        step = -np.linalg.solve(best.information + 2 * precision, gradient) * (not keeps_prior)
         variances = np.where(is_known, best.variances, noise_variances(best.squares, best.at.counts, best.freedoms))
-        by_noise = (best.at.counts - best.freedoms) @ np.log(variances / best.variances) ** 2
-        if (by_noise - gradient @ step) / 2 < GAIN:
+        changes = np.abs(np.log(variances / best.variances))
+        if (
+            (best.at.counts - best.freedoms) @ changes**2 - gradient @ step
+        ) / 2 < GAIN and changes.max() < SAME_VARIANCE:
             break
         step /= max(1, np.abs(step).max(initial=0) / LONGEST)
         grams = combined(best.at.grams, variances)

@@ -15,7 +15,7 @@ import numpy as np
 from pilr._types import Array
 from pilr.inference.hessian import Hessian
 from pilr.inference.ladder import Ladder, serving
-from pilr.inference.mode import MOST_MODES, Mode, Rules, converge, missed_modes
+from pilr.inference.mode import Mode, Rules, converge, missed_modes
 from pilr.inference.optimise import Search
 from pilr.inference.problem import Discretisation, Trial
 from pilr.linalg.matrices import reciprocal, row_norms
@@ -170,7 +170,7 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
     for done in range(ROUNDS):
         is_rough = verified is None and search.trial.grid is not stated
         mode = converge(search, rules, *(ROUGH_LIMITS if is_rough else limits))
-        if mode.is_cut and search.coarse is not stated and search.prior.size < MOST_MODES and not is_rough:
+        if mode.is_cut and search.coarse is not stated and search.prior.size < rules.most_modes and not is_rough:
             if not _carrying(search, ladder, ladder.above(search.coarse)):
                 return fit
             continue
@@ -207,9 +207,11 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         if not is_same:
             continue
         examined = exact if stated.model.system.width <= CHEAP else search.trial
-        if not (missed := rules.is_tuned and search.prior.size < MOST_MODES and missed_modes(search, mode, examined)):
+        if not (
+            missed := rules.is_tuned and search.prior.size < rules.most_modes and missed_modes(search, mode, examined)
+        ):
             return fit
-        search.prior = search.prior.reaching(missed, MOST_MODES)
+        search.prior = search.prior.reaching(missed, rules.most_modes)
         search.trial = search.trial.widened(search.prior.size)
         if not _carrying(search, ladder, search.coarse):
             return fit

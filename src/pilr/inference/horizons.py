@@ -8,6 +8,7 @@ import numpy as np
 from pilr._types import Array
 from pilr.inference.evidence import combined
 from pilr.inference.hessian import Hessian
+from pilr.inference.objective import FIRST_NOISE
 from pilr.inference.optimise import Search
 from pilr.inference.parameters import LINEAR, Parameters
 from pilr.inference.prior import Prior
@@ -18,8 +19,7 @@ HORIZONS = (1 / 8, 1 / 4, 1 / 2, 1)
 #: Each takes up to so many steps, until one would gain under this share of the merit.
 STEPS = 8
 GAIN = 0.1
-#: The noise is first taken as this share of the readings' size, and then as their residual, but no less than that.
-FIRST_NOISE = 0.1
+#: After the first, the noise is taken as their residual, but as no less than this share of their size.
 LEAST_NOISE = 0.02
 #: Where the solution blows up, the horizon grows by half as much, up to so many times in all.
 SETBACKS = 8

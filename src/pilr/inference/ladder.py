@@ -14,7 +14,7 @@ from pilr.inference.problem import Discretisation, Run, Trial
 
 #: A grid serves for the Hessian if its tangents are right to these shares, along the unknowns and along the free values;
 #: and for the gradient if to those. The gradient's error moves each by about so many standard errors.
-HESSIAN = (0.12, 0.2)
+HESSIAN = (0.12, 0.15)
 GRADIENT = (0.035, 0.1)
 #: The tolerance of a level in such a tangent.
 PROBED = 1e-4

@@ -27,8 +27,8 @@ SETTLED = 1.0
 LEAST_FREEDOM = 0.1
 FREEDOM_SHARE = 0.005
 GROWTH = (1.25, 3)
-#: A run has at most this many modes. Past it, tuning takes minutes.
-MOST_MODES = 2500
+#: The prior stands after this many tunings with the same modes, since it may creep along a ridge of the evidence.
+TUNINGS = 10
 #: This many times the kept modes are examined for one that the residuals show. Its score must pass the largest that
 #: chance gives by this much, in squares.
 EXAMINED = 16
@@ -42,6 +42,7 @@ class Rules(NamedTuple):
     is_known: Array  # for each column, whether its noise is
     stated: Grid
     follow: Callable[[Problem, Trial, Array], None] | None = None
+    most_modes: int = 0  # of a run
 
 
 class Mode(NamedTuple):
@@ -74,11 +75,14 @@ def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
     return wanted
 
 
-def widen(search: Search, wanted: dict[int, int], stated: Grid) -> bool:
+def widen(search: Search, wanted: dict[int, int], rules: Rules) -> bool:
     """Adds those that the coarse grid carries. False if that is under a fifth of what some function wants and could have."""
-    share = min((MOST_MODES - search.prior.size) / sum(wanted.values()), 1)
-    spectra = search.prior.spectra
-    added = {k: spectra[k].next_modes(int(share * count), [stated, search.coarse.grid]) for k, count in wanted.items()}
+    share = min((rules.most_modes - search.prior.size) / sum(wanted.values()), 1)
+    spectra, stated = search.prior.spectra, rules.stated
+    added = {
+        k: spectra[k].next_modes(max(math.ceil(share * count), 0), [stated, search.coarse.grid])
+        for k, count in wanted.items()
+    }
     if any(5 * len(added[k]) < len(spectra[k].next_modes(count, [stated])) for k, count in wanted.items()):
         return False
     search.prior = search.prior.with_modes(added)
@@ -88,23 +92,28 @@ def widen(search: Search, wanted: dict[int, int], stated: Grid) -> bool:
 
 def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode:
     """In up to so many turns, until the square of the next step is under the tolerance, in standard errors."""
-    problem = search.problem
+    problem, widened = search.problem, 0
     for turn in range(1, limit + 1):
         at = search.linearised()
         grams = combined(at.grams, problem.variances)
         degeneracy = search.degeneracy(grams)
         evidence = Evidence(at, search.unknowns(degeneracy.is_held), search.prior, problem.variances, grams)
         with report.stage("tuning"):
-            evidence, deviance = tuned(evidence, rules.is_known, SCORING_STEPS * rules.is_tuned)
+            evidence, deviance = tuned(
+                evidence, rules.is_known, SCORING_STEPS * rules.is_tuned, turn > widened + TUNINGS
+            )
             search.tick()
         search.prior, problem.variances = evidence.prior, evidence.variances
         wanted = _wanted(search, evidence, rules.stated) if rules.is_tuned else {}
-        descent = search.descend(evidence.grams, evidence.hessian, 1 if wanted else STEPS, tolerance)
+        descent = search.descend(
+            evidence.grams, evidence.hessian, 1 if wanted and search.prior.size < rules.most_modes else STEPS, tolerance
+        )
         is_met = descent.left < (SETTLED if descent.has_stalled else tolerance)
         is_settled = descent.first < (
             tolerance if rules.follow and not descent.has_stalled else max(SETTLED, tolerance)
         )
-        if wanted and turn < limit and widen(search, wanted, rules.stated):
+        if wanted and turn < limit and widen(search, wanted, rules):
+            widened = turn
             continue
         is_done = is_met and is_settled and search.jacobians is not None and (turn > 1 or not rules.follow)
         if is_done or (descent.has_stalled and not is_met):
@@ -115,7 +124,7 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
                 degeneracy,
                 bool(wanted),
             )
-        if wanted and search.coarse.grid is not rules.stated and search.prior.size < MOST_MODES:
+        if wanted and search.coarse.grid is not rules.stated and search.prior.size < rules.most_modes:
             break
         if rules.follow:
             rules.follow(problem, search.trial, evidence.freedoms)

@@ -26,6 +26,7 @@ ROUGHEST = 0.01
 #: A Jacobian serves until the free values or an unknown have moved by this share of their size.
 STALE = 0.02
 #: No step moves an unknown by over this many factors of e, or the free values by that many times their size.
+#: The second grows while such steps gain what they should.
 LONGEST = (1.5, 3.0)
 #: After a step that fails, the damping grows by this factor, up to so many times. After one that gains that share of
 #: its prediction, it falls by the same, and it ends once it is that small a part of the curvature.
@@ -71,6 +72,7 @@ class Search:
         self.coarse = trial.grid
         self.tick = tick
         self.damping = 0.0
+        self.radius = LONGEST[1]
         self.roughest = ROUGHEST
         #: Whether the gradient may come from the Jacobian.
         self.is_rough = False
@@ -231,17 +233,19 @@ class Search:
             by_theta, by_z = self._split(step)
             factors, size = np.abs(by_theta / reach), np.linalg.norm(by_z, axis=1)
             curvature = -(gradient @ step) / (factors @ factors + size @ size)
-            excess = max(factors.max(initial=0) / LONGEST[0], size.max() / LONGEST[1], 1)
+            excess = max(factors.max(initial=0) / LONGEST[0], size.max() / self.radius, 1)
             found = self.solved(
                 trial.grid, self.parameters.moved(trial.theta, by_theta / excess), trial.z + by_z / excess
             )
             if found is not None and (gain := merit - self.merit(found)) > 0:
-                self.damping /= DAMPING if gain > GOOD_GAIN * -(gradient @ step) / excess else 1
+                if gain > GOOD_GAIN * -(gradient @ step) / excess:
+                    self.damping /= DAMPING
+                    self.radius *= DAMPING if size.max() / self.radius == excess else 1
                 self.damping *= self.damping > NEGLIGIBLE * curvature
                 self.trial = found
                 report.current().steps += 1
                 return np.append(found.theta - trial.theta, found.z - trial.z)
-            self.damping = max(DAMPING * self.damping, curvature * excess)
+            self.damping, self.radius = max(DAMPING * self.damping, curvature * excess), LONGEST[1]
         self.damping = 0.0
         return None
 

@@ -24,6 +24,7 @@ from pilr.inference.prior import Prior
 from pilr.inference.problem import Discretisation, Problem, units_of
 from pilr.inference.residuals import highest_score
 from pilr.linalg.matrices import row_norms
+from pilr.linalg.newton import Status
 
 #: A search begins with this many modes of a function of one, two or more axes.
 FIRST_MODES = (9, 29, 57)
@@ -36,8 +37,11 @@ FINER = 10
 CORRELATED = 2.5
 ROUGH = 0.3
 AMPLE = 12
-#: The other starts are compared after up to so many turns, to this tolerance.
+#: Starts are compared after up to so many turns, to this tolerance, and with up to that many modes.
 COMPARED = (12, 0.5)
+COMPARED_MODES = 500
+#: A run has at most this many. Past it, tuning takes minutes.
+MOST_MODES = 2500
 #: Two optima are as good as each other if twice their log evidences differ by under this.
 SAME = 2.0
 #: Optima are apart from this many standard errors on. Then a fit that leaves that share of the readings' size may have
@@ -131,7 +135,8 @@ class Starter:
         self.stated = stated
         self.tick = tick
         is_known = np.array([one.known > 0 for one in pooled.whole])
-        self.rules = Rules(True, is_known, self.ladder.stated.grid, pooled.follow if pooled.is_adaptive else None)
+        follow = pooled.follow if pooled.is_adaptive else None
+        self.rules = Rules(True, is_known, self.ladder.stated.grid, follow, min(COMPARED_MODES, MOST_MODES))
         system = pooled.runs[0].system
         read = [one for one in pooled.whole if one.summary.n]
         self.is_hidden = ~np.isin(np.arange(system.fields), [one.field for one in read if one.field is not None])
@@ -239,26 +244,36 @@ class Starter:
                 return trial.states[0].solution, math.sqrt(search.problem.variances.max())
         return None
 
-    def best(self, limits: tuple[int, float]) -> Fit | None:
-        """A fit that is in doubt is compared with those from the other starts by evidence, until two agree."""
-        if (begun := self._first_fit(limits)) is None:
-            return None
-        best, first = begun
-        if self.is_linear or not self._is_in_doubt(best):
-            return best
-        grid, offsets = best.search.coarse, [(one, one.offsets) for one in (best.search.coarse, best.search.trial.grid)]
+    def _likeliest(self, fit: Fit, first: Start, limits: tuple[int, float]) -> Fit:
+        """Of this fit and those from the other starts, which are compared by evidence until two agree."""
+        grid = fit.search.coarse
+        offsets = [(one, one.offsets) for one in (grid, fit.search.trial.grid)]
         with report.stage("start"):
-            own = best.search.copy()
+            own = fit.search.copy()
             own.trial = own.solved(grid, *own.trial[:2]) or own.trial
             grid.offsets = [0.0] * len(self.problem.runs)
-            found = self._compared(own, first, row_norms(best.weak.theta_root))
-        other = found[0][1] is not own and finished(found[0][1], self.rules, self.ladder, limits)
-        if other and (other.outcome.converged or not best.outcome.converged):
-            best = other
-        else:
-            for one, before in offsets:
-                one.offsets = before
-        return best._replace(doubts=_doubts(best, found))
+            found = self._compared(own, first, row_norms(fit.weak.theta_root))
+        is_new = found[0][1] is not own or not fit.outcome.converged
+        other = finished(found[0][1], self.rules, self.ladder, limits) if is_new else None
+        if other and (other.outcome.converged or not fit.outcome.converged):
+            return other._replace(doubts=_doubts(other, found))
+        for one, before in offsets:
+            one.offsets = before
+        return fit._replace(doubts=_doubts(fit, found))
+
+    def best(self, limits: tuple[int, float]) -> Fit | None:
+        """A fit gets many turns and modes only once it is known to be the likeliest."""
+        brief = (min(limits[0], COMPARED[0]), limits[1])
+        if (begun := self._first_fit(brief)) is None:
+            return None
+        fit, first = begun
+        if not self.is_linear and self._is_in_doubt(fit):
+            fit = self._likeliest(fit, first, brief)
+        is_cut = fit.mode.is_cut or fit.search.prior.size >= COMPARED_MODES
+        if is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and brief != limits):
+            whole = finished(fit.search, self.rules._replace(most_modes=MOST_MODES), self.ladder, limits)
+            return whole and whole._replace(doubts=fit.doubts)
+        return fit
 
     def like(self, other: Precedent, factor: float, limits: tuple[int, float]) -> Fit | None:
         """From another fit of the same unknowns, under its noise and its prior with the variance times a factor."""

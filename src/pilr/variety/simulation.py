@@ -17,8 +17,8 @@ from pilr.discrete.logged import as_values
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, StabilityWarning
-from pilr.forward.stability import instability
-from pilr.forward.stepping import Stepping
+from pilr.forward.stability import DENSE_STATE, instability
+from pilr.forward.stepping import ROUNDING, Stepping
 from pilr.variety.marching import REGULAR_STAGE, BlownUp, March
 from pilr.variety.ringing import ringing
 from pilr.variety.stepper import Stepper, Swept
@@ -26,9 +26,8 @@ from pilr.variety.steps import SINGULAR
 
 #: A field that has no initial value is first sought from this one, where roots, logarithms and quotients are finite.
 GUESS = 1.0
-#: The tolerance of a level in the test of stability, which must tell a factor from 1; and in the test for a singular one.
-GROWTH_TOLERANCE = 1e-13
-SINGULAR_TOLERANCE = 1e-3
+#: The tolerance of a level in the tests for a singular one and for growth. Dense eigenvalues can use all the digits.
+TESTED = 1e-5
 
 
 def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
@@ -124,12 +123,13 @@ def _stepped(forward: Forward, start: _Start, is_strict: bool) -> _Run | None:
     early = np.abs(at.w[stepping.history(max(min(regular, at.levels), 1))]).reshape(system.fields, -1).max(axis=1)
     at = at._replace(sizes=np.where(early > TINY, early, 1))
     examined = [*range(min(regular, at.levels) + 1)] * is_strict + [at.levels] * (at.levels <= last)
-    if any(not stepping.step(at, level, SINGULAR_TOLERANCE).sensitivity() < SINGULAR for level in examined):
+    if any(not stepping.step(at, level, TESTED).sensitivity() < SINGULAR for level in examined):
         return None
     message = None
     level, nodes = min(regular, at.levels - 1), np.diff(stepping.numbering.first_node)
     if level >= min(REGULAR_STAGE, last) and nodes[level] == nodes[level - 1]:
-        step, columns = stepping.step(at, level, GROWTH_TOLERANCE), stepping.history(level)
+        columns = stepping.history(level)
+        step = stepping.step(at, level, TESTED if len(columns) > DENSE_STATE else ROUNDING)
         sizes = at.sizes[columns // forward.grid.size]
 
         def advanced(state: Array) -> Array:

@@ -112,6 +112,7 @@ def chance_of_terms(fit: Fit, k: int) -> float:
     # At the mode, the residuals and the prior balance along every move of x.
     priors = precision * np.append(0 * solution.theta, search.trial.z[k])
     scores = ((added - J @ followed).T @ r - followed.T @ priors) @ vectors[:, is_new]
-    before = float(r @ r)
-    left = len(r) * (1 - fit.mode.evidence.freedoms.sum() / problem.n) - is_new.sum()
+    # These are as many squares as there are readings. A prior that was stated too wide makes them smaller.
+    before = max(float(r @ r + search.prior.precision @ search.trial.z[k] ** 2), len(r) - len(solution.theta))
+    left = len(r) - len(solution.theta) - len(search.prior.spectra) - is_new.sum()
     return chance_of_gain(before, before - float(scores**2 @ (1 / values[is_new])), int(is_new.sum()), left)

@@ -1,0 +1,109 @@
+"""Small stepped PDEs, with every kind of row."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import Axis, Condition, Equation, Grid, Unknown, Variety
+from pilr.forward.model import ForwardModel
+
+
+def clock(steps=8, scheme="midpoint", stop=0.2, **options):
+    return Axis(0, stop, steps, scheme=scheme, **options)
+
+
+def ring(nodes, **options):
+    return Axis(0, 1, nodes, periodic=True, **options)
+
+
+def line(steps, **options):
+    return Axis(0, 1, steps, **options)
+
+
+def both_ends(text, axes="x"):
+    return [Condition(text, **{axis: end}) for axis in axes for end in (0, 1)]
+
+
+def conductivity(u):
+    return 1 + np.tanh(2 * u) / 2
+
+
+UNEVEN = np.linspace(0, 1, 15) ** 1.4
+BURGERS = "u_t + a*u*u_x = b*u_xx"
+FRONTS = "u_t = b*(u_xx + u_yy) + a*u*(1 - u)"
+WAVE = "u_tt = b*u_xx - a*sin(u)"
+FLOW = ["w_t + a*(psi_y*w_x - psi_x*w_y) = b*(w_xx + w_yy)", "psi_xx + psi_yy + 40*w = 0"]
+DISC = {"mask": lambda x, y: (x - 0.5) ** 2 + (y - 0.5) ** 2 < 0.22}
+
+#: The equation, the grid's arguments and the conditions.
+CASES = {
+    "a ring": (BURGERS, {"t": clock(), "x": ring(21, accuracy=4)}, []),
+    "explicit": (BURGERS, {"t": clock(20, "forward"), "x": ring(12)}, []),
+    "backward": (BURGERS, {"t": clock(8, "backward"), "x": line(12)}, both_ends("u = a*t")),
+    "backward at two": (BURGERS, {"t": clock(8, "backward", accuracy=2), "x": ring(12)}, []),
+    "linear": ("u_t = b*u_xx + a*sin(x + t)", {"t": clock(), "x": ring(12)}, []),
+    "linear and varying": ("u_t = b*(1 + x*t)*u_xx + a*x*u", {"t": clock(), "x": ring(12)}, []),
+    "open ends": (BURGERS, {"t": clock(), "x": line(14, accuracy=4)}, []),
+    "a given start": (BURGERS, {"t": clock(), "x": line(14)}, [Condition("u = a*x", t=0)]),
+    "upwind": ("u_t + a*u_x = -b*u^2", {"t": clock(), "x": line(14, scheme="backward")}, []),
+    "a box scheme": ("u_t + a*u_x = -b*u^2", {"t": clock(), "x": line(14, scheme="midpoint")}, []),
+    "walls": ("u_t = diff(b*(1 + u^2)*u_x, x) + a*u", {"t": clock(), "x": line(14, accuracy=4)}, both_ends("u_x = 0")),
+    "a nonlinear wall": (BURGERS, {"t": clock(), "x": line(14)}, [Condition("b*u_x = a*u^2/20", x=0)]),
+    "a law": ("u_t = diff(b*k*u_x, x) + a*u", {"t": clock(), "x": ring(14)}, []),
+    "a law on a mask": (
+        "u_t = b*k*(u_xx + u_yy) + a*x*u",
+        {"x": line(12), "y": line(12), "t": clock(), **DISC},
+        [Condition("u = 0", on="boundary")],
+    ),
+    "a pole": ("u_t = b*u_xx - a*u/(2 + u)", {"t": clock(), "x": ring(14)}, []),
+    "storage": ("diff(u + a*u^3, t) = b*u_xx", {"t": clock(), "x": ring(12)}, []),
+    "uneven": (BURGERS, {"t": Axis.from_nodes(UNEVEN / 5, scheme="midpoint"), "x": Axis.from_nodes(UNEVEN)}, []),
+    "third order": ("u_t + a*u*u_x + b*u_xxx/50 = b*u_xx", {"t": clock(), "x": line(16)}, []),
+    "fourth order": ("u_t = -b*u_xxxx/100 - a*u^3", {"t": clock(), "x": line(16)}, both_ends("u = 0")),
+    "a wave": (WAVE, {"t": clock(), "x": line(14)}, both_ends("u = 0")),
+    "leapfrog": (WAVE, {"t": clock(12, "central"), "x": line(14)}, []),
+    "a wave from rest": (WAVE, {"t": clock(), "x": line(14)}, [Condition("u_t = 0", t=0)]),
+    "time last": (BURGERS + " + x*t", {"x": line(14, accuracy=4), "t": clock()}, [Condition("u = a*t", x=0)]),
+    "a system": (["u_t = b*u_xx - u*v", "v_t = a*(u - v)"], {"t": clock(), "x": line(12)}, []),
+    "an algebraic field": (["u_t = b*v_xx", "v = u + a*u^3"], {"t": clock(), "x": ring(12)}, []),
+    "an elliptic field": (["u_t = b*u_xx + v", "v_xx = a*u"], {"t": clock(), "x": line(12)}, []),
+    "a torus": (FRONTS, {"t": clock(), "x": ring(24, accuracy=4), "y": ring(21, accuracy=4)}, []),
+    "a wide torus": (FRONTS, {"t": clock(5), "x": ring(64), "y": ring(80)}, []),
+    "a drift across it": ("u_t + 30*a*u_x = b*u_yy/9", {"t": clock(), "x": ring(20), "y": ring(20)}, []),
+    "a stiff box": (FRONTS, {"t": clock(4, "backward", 9), "x": line(40), "y": line(36)}, both_ends("u = 0", "xy")),
+    "an open box": (FRONTS, {"t": clock(), "x": line(18), "y": line(17)}, []),
+    "time between": (FRONTS + " + x*y*t", {"x": line(15), "t": clock(), "y": ring(16)}, both_ends("u_x = 0")),
+    "a mask": (FRONTS, {"t": clock(), "x": line(20), "y": line(20), **DISC}, [Condition("u = 0", on="boundary")]),
+    "an open mask": (FRONTS, {"x": line(20), "y": line(20), "t": clock(), **DISC}, []),
+    "a wave in the plane": ("u_tt = b*(u_xx + u_yy) - a*u^3", {"t": clock(), "x": ring(16), "y": ring(16)}, []),
+    "a flow": (FLOW, {"t": clock(), "x": ring(16, accuracy=4), "y": ring(16, accuracy=4)}, []),
+    "a small flow": (FLOW, {"t": clock(), "x": ring(4), "y": ring(5)}, []),
+    "three axes": ("u_t = b*(u_xx + u_yy + u_zz) - a*u^3", {"t": clock(5), **dict.fromkeys("xyz", ring(9))}, []),
+}
+
+
+class Case:
+    def __init__(self, name):
+        text, axes, conditions = CASES[name]
+        fields = None if isinstance(text, str) else ["w", "psi"] if text is FLOW else ["u", "v"]
+        equation = Equation(text, {"a": Unknown(1.0), "b": Unknown(0.1), "k": conductivity}, fields)
+        self.variety = Variety(equation, Grid(**axes), conditions=conditions)
+        self.model = ForwardModel(self.variety.system)
+        self.rng = np.random.default_rng(0)
+        self.theta = np.array([0.8, 0.07])
+        self.sides = np.zeros(self.model.free.count)
+        for one in self.model.free.functions:
+            axes = [self.model.grid.axis[self.model.grid.axes[k]] for k in one.axes]
+            waves = sum(
+                np.sin(2 * np.pi * k * axis.nodes[index] + 1) / k
+                for k, axis, index in zip((1, 2, 1), axes, one.indices)
+            )
+            self.sides[one.sides] += one.weights * waves * (0.02 if one.is_increment else 0.2)
+        self.rows = sp.random_array((7, self.variety.n_coefficients), density=0.05, rng=self.rng, format="csr")
+
+    def solved(self, by_theta=0, by_side=0):
+        ones = np.ones(len(self.variety.fields))
+        at = self.model.solve(
+            self.theta + by_theta, self.sides + by_side, np.zeros(len(ones) * self.model.numbering.first_node[1]), ones
+        )
+        assert at.levels == self.model.levels
+        return at
