@@ -23,10 +23,11 @@ KERNELS = {
     "frontal LU": "Poisson solve with a drift, 262144",
     "frontal QR": "exact Laplace fit, 65536",
     "banded modes": "heat fit, nu = xi, 1e+07",
-    "sweep, linear": "self-tuned midpoint heat, c(t), 128200",
-    "sweep, KdV": "KdV from a cosine, 25728",
-    "sweep, Burgers": "Burgers with a shock, 102000",
-    "sweep, in the plane": "fronts in the plane, 33792",
+    "forward, KdV": "KdV from a cosine, 25728",
+    "forward, in the plane": "fronts in the plane, 33792",
+    "forward, a million nodes": "fronts in the plane, 1.06496e+06",
+    "forward, a flow": "Navier-Stokes, 532480",
+    "forward, 10^8 nodes": "fronts in the plane, 1.00925e+08",
     "stepping": "heat fit, nu = inf, 1e+06",
 }
 #: Runs on one thread and on two alternate at least so many times, and for this many seconds.

@@ -3,7 +3,7 @@
     python examples/waves.py kdv kdv.mat --seeds 5
     python examples/waves.py burgers burgers_shock.mat
 
-The files are from maziarraissi/PINNs. A fit takes a few seconds.
+The files are from maziarraissi/PINNs. A fit takes under a second.
 """
 
 import argparse
@@ -49,6 +49,6 @@ if __name__ == "__main__":
             for key, value in model.params_.items()
         ]
         print(
-            f"seed {seed}: {', '.join(found)}; order {model.smoothness_}, {time.perf_counter() - start:.0f} s",
+            f"seed {seed}: {', '.join(found)}; {time.perf_counter() - start:.1f} s",
             flush=True,
         )

@@ -41,12 +41,11 @@ def test_the_wave_problems_are_set_up(data):
 
 
 @pytest.mark.filterwarnings("ignore:the grid is too coarse", "ignore:.*zigzags")  # it is small, to be quick
-@pytest.mark.slow
 def test_the_flow_gives_its_viscosity(tmp_path):
     flow = example("flow")
     truth = flow["true_vorticity"]()
     model, *readings = flow["fit"](truth, nodes=16, readings=300)
-    assert model.report_.route == "sweep" and abs(model.params_["nu"] - 0.05) < 3 * model.params_std_["nu"] < 0.01
+    assert model.report_.route == "forward" and abs(model.params_["nu"] - 0.05) < 3 * model.params_std_["nu"] < 0.01
     flow["draw"](tmp_path / "flow.png", truth, model, *readings)
     assert (tmp_path / "flow.png").stat().st_size > 10_000
 

@@ -165,6 +165,37 @@ def fronts_at_a_million():
     return fronts(128, 64)
 
 
+def fronts_at_a_hundred_million():
+    """d = 100,925,440."""
+    return fronts(512, 384)
+
+
+def open_fronts():
+    """The fit is not told that the square wraps, and learns all four edges; d = 15,625."""
+    side = Axis(0, 2 * np.pi, 24, accuracy=4)
+    return fronts()._replace(grid=Grid(t=Axis(0, 3, 24, scheme="midpoint"), x=side, y=side), bound=0.05)
+
+
+def two_species():
+    """A + 2B -> C from a sharp start, between ends that the fit must learn; d = 20,402."""
+    t, x = np.linspace(0, 8, 81), np.linspace(0, 1, 401)
+
+    def rate(_, state):
+        both = state.reshape(-1, 2)
+        change = 3e-3 * np.diff(both, 2, axis=0) / x[1] ** 2 - 0.15 * both[1:-1, :1] * both[1:-1, 1:] ** 2 * [1, 2]
+        return np.pad(change, ((1, 1), (0, 0))).ravel()
+
+    first = np.exp(-np.outer(x, [15, 22])).ravel()
+    states = solve_ivp(rate, (0, 8), first, "LSODA", t, lband=2, uband=2, rtol=1e-8, atol=1e-10).y.T.reshape(-1, 2)
+    text, starts, truth = (
+        ["a_t = D*a_xx - k*a*b^2", "b_t = D*b_xx - 2*k*a*b^2"],
+        {"D": 1e-3, "k": 0.05},
+        {"D": 3e-3, "k": 0.15},
+    )
+    grid = Grid(t=Axis(0, 8, 100, scheme="midpoint"), x=Axis(0, 1, 100, accuracy=4))
+    return _identify(text, starts, truth, grid, _mesh(t, x), states, readings=2000, bound=0.1, fields=["a", "b"])
+
+
 def navier_stokes(nodes=64, steps=64):
     """Only the vorticity is read, and the level of the stream function is free; d = 532,480."""
     t, x = np.linspace(0, 4, TIMES), np.linspace(0, 2 * np.pi, SIDE, endpoint=False)

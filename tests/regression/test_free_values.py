@@ -252,6 +252,14 @@ def test_a_diffusivity_stays_where_the_problem_is_well_posed():
     assert PILR(stabilised).fit(X, y).params_["D"] == pytest.approx(-0.1 / 4 / np.pi**2 - 4e-5 * np.pi**2, rel=0.2)
 
 
+def test_sources_that_a_ring_cannot_balance_are_named():
+    equation = Equation(["w_t = 0.02*w_xx + 1", "psi_xx + w = 0"], fields=["w", "psi"])
+    t, x = (X := np.random.default_rng(0).random((50, 2))).T
+    y = np.column_stack([t + np.exp(-0.8 * t) * np.sin(2 * np.pi * x) + 0.05 * np.cos(999 * t), np.nan * t])
+    with pytest.warns(AccuracyWarning, match="'psi_xx . w = 0' has no solution on a ring"):
+        PILR(Variety(equation, Grid(t=clock(20, stop=1), x=ring(32)))).fit(X, y)
+
+
 def test_a_fit_that_may_not_keep_enough_modes_says_so(monkeypatch):
     monkeypatch.setattr(starts, "MOST_MODES", 30)
     x = np.linspace(0, 1, 201)

@@ -230,6 +230,10 @@ def check(result: Result, outcome: Outcome) -> None:
                     "its error bars are too narrow. solver='frontal' keeps them all, if it has the room",
                     AccuracyWarning,
                 )
+            for message in dict.fromkeys(
+                filter(None, (one.sampler.model.imbalance(one.solution) for one in fit.exact.states))
+            ):
+                report.warn(message, AccuracyWarning)
             for name in _at_the_brink(joint):
                 report.warn(
                     f"{name!r} ran to 0, past which the equation is ill-posed, so its standard error may be far too "
