@@ -3,6 +3,7 @@
 import pickle
 import re
 
+import coverage_problems
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -21,7 +22,7 @@ ON_THEIR_GRID = pytest.mark.filterwarnings("ignore:the grid is too coarse", "ign
 
 
 def dense_answer(model, X, y, probes):
-    """The unknowns, their errors, and the first field at the probes with its errors, under the model's prior and noise."""
+    """The unknowns, and the first field at the probes, each with its errors, under the model's prior and noise."""
     joint, variety = model._fitted.posterior.joint, model.variety
     forward, fields = model_of(variety.system), len(variety.fields)
     synthesis, p = Synthesis(forward, joint.prior.modes), len(model.params_)
@@ -124,6 +125,13 @@ def test_a_large_fit_on_coarse_grids_gets_that_answer_too(variety, truth, initia
     coarse = np.prod(list(map(int, re.findall(r"\d+", model.report_.notes[0].partition("Jacobian")[2]))))
     assert coarse < variety.n_coefficients / 8
     assert_exact(model, X, y)
+
+
+def test_a_sample_of_generated_problems_is_covered():
+    counts = dict(zip(coverage_problems.DESIGNS, (24, 24, 8, 12)))
+    verdicts = [coverage_problems.judged(design, seed) for design, count in counts.items() for seed in range(count)]
+    unknowns, bands, silent, warned = coverage_problems.shares(verdicts)
+    assert 0.89 <= unknowns <= 0.995 and 0.9 <= bands <= 0.99 and silent < 0.02 and warned < 0.15
 
 
 def at_rest(*axes):
@@ -256,7 +264,7 @@ def test_sources_that_a_ring_cannot_balance_are_named():
     equation = Equation(["w_t = 0.02*w_xx + 1", "psi_xx + w = 0"], fields=["w", "psi"])
     t, x = (X := np.random.default_rng(0).random((50, 2))).T
     y = np.column_stack([t + np.exp(-0.8 * t) * np.sin(2 * np.pi * x) + 0.05 * np.cos(999 * t), np.nan * t])
-    with pytest.warns(AccuracyWarning, match="'psi_xx . w = 0' has no solution on a ring"):
+    with pytest.warns(AccuracyWarning, match="psi_xx . w = 0. has no solution on a ring"):
         PILR(Variety(equation, Grid(t=clock(20, stop=1), x=ring(32)))).fit(X, y)
 
 

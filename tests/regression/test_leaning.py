@@ -70,7 +70,7 @@ def in_runs(readings, count, first=0):
 
 @pytest.mark.parametrize("is_own", [False, True])
 def test_one_run_leans_as_the_plain_fit_does(is_own):
-    variety, X, y, runs = in_runs(180, 1, 3)
+    variety, X, y, runs = in_runs(180, 1, 4)
     with pytest.warns(pilr.AccuracyWarning, match="'b' leans") as plain:
         expected = under_the_norm(variety).fit(X, y)
     variety = variety.with_params(b=PerRun(Unknown(1.4))) if is_own else variety

@@ -164,6 +164,7 @@ def reacting(nodes, steps, text="u_t = c*(u_xx + u_yy) + u*(1 - u)"):
     return Variety(Equation(text, {"c": Unknown(0.02)}), grid), X, y
 
 
+@pytest.mark.filterwarnings("ignore:'c' ran to 0")
 def test_a_contradicted_equation_that_is_too_large_to_relax_says_so(monkeypatch):
     variety, X, y = reacting(12, 6, "u_t = c*(u_xx + u_yy) - u^2")
     monkeypatch.setattr(relaxation, "MOST_VALUES", (100, 100))

@@ -1,4 +1,4 @@
-"""The forward model: the solution w of a stepped PDE from its unknowns theta and the sides that hold its free values."""
+"""The forward model: the solution w of a stepped PDE, from its unknowns theta and from its free values."""
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class ForwardModel(Stepping):
                 means = np.abs(term.value(at.w)).max() * self.levels / self.grid.size
                 if means > BALANCED * np.abs(term.value(at.w * others)).max():
                     return (
-                        f"{quoted(term.form.text)} has no solution on a ring once its sources have a mean, as they come "
-                        "to here, so the fit does not meet it. Subtract that mean in the equation"
+                        f"{quoted(term.form.text)} has no solution on a ring once its sources have a mean, as they "
+                        "do here, so the fit does not meet it. Subtract that mean in the equation"
                     )
         return None

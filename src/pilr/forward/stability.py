@@ -25,7 +25,7 @@ OWN_GROWTH = 1 + 1e-12
 
 
 def _oscillating_growth(step: Step, size: int, steps: int) -> float:
-    """The largest factor of such a growth, which is the scheme's own: an equation's growth is resolved by many steps."""
+    """The largest factor of such a growth, which is the scheme's own: an equation's takes many steps."""
     operator = scipy.sparse.linalg.LinearOperator((size, size), lambda x: step(x.ravel()), dtype=float)
     try:
         if size <= DENSE_STATE:

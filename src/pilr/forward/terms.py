@@ -113,7 +113,7 @@ def _transposed(rows: SparseRows, placement: GridRows, numbering: Numbering) -> 
     other.length = other.shape[-1]
     patterns = _renumbered(rows.take(samples).stencil, np.ravel_multi_index(np.ix_(*chosen), shape).ravel(), numbering)
     other.stencil = patterns._replace(
-        line_anchor=np.ravel_multi_index(np.ix_(*every, [0]), shape).ravel(),
+        line_anchor=np.ravel_multi_index(np.ix_(*every, np.zeros(1, int)), shape).ravel(),
         line_class=np.ravel_multi_index(np.ix_(*classes), [len(own) for own in chosen[:-1]]).ravel(),
         segment_start=np.append(chosen[-1], other.length),
     )

@@ -1,5 +1,6 @@
 """Tuning the prior and the noise, by Fisher scoring of the marginal likelihood of a linearised fit."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,8 @@ class Unknowns(NamedTuple):
 
 def combined(by_column: Array, variances: Array) -> Array:
     """Each run's sum over the columns of y, weighted by their noise."""
-    return np.tensordot(1 / variances, by_column, (0, 1))
+    runs, columns, *shape = by_column.shape
+    return (1 / variances @ by_column.reshape(runs, columns, math.prod(shape))).reshape(runs, *shape)
 
 
 class Evidence:

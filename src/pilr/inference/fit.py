@@ -223,4 +223,7 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
     if (fit := _rounds(search, rules, ladder, limits)) is None:
         return None
     rounded = fit.exact.widened(search.prior.size)
-    return fit._replace(exact=search.solved(ladder.stated, *rounded[:2], True, rounded) or rounded)
+    is_rounded = ladder.stated.is_direct and ladder.stated.model.system.is_linear
+    return fit._replace(
+        exact=rounded if is_rounded else search.solved(ladder.stated, *rounded[:2], True, rounded) or rounded
+    )

@@ -1,4 +1,4 @@
-"""The Gauss-Newton Hessian in theta and z. The runs' amplitudes are eliminated, which leaves a small matrix in theta."""
+"""The Gauss-Newton Hessian in theta and z. Eliminating each run's z leaves a small matrix in theta."""
 
 import numpy as np
 from scipy.linalg import lapack

@@ -16,9 +16,11 @@ from pilr.inference.problem import Discretisation, Problem
 
 #: The shares of the readings that are fitted in turn.
 HORIZONS = (1 / 8, 1 / 4, 1 / 2, 1)
-#: Each takes up to so many steps, until one would gain under this share of the merit.
+#: Each takes up to so many steps, until one would gain under this share of the merit. One under that share is not
+#: taken.
 STEPS = 8
 GAIN = 0.1
+NEEDLESS = 1e-4
 #: After the first, the noise is taken as their residual, but as no less than this share of their size.
 LEAST_NOISE = 0.02
 #: Where the solution blows up, the horizon grows by half as much, up to so many times in all.
@@ -43,7 +45,7 @@ def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
         unknowns = search.unknowns(stated.scale == 0)
         hessian = Hessian(grams, problem.slots, search.prior.precision, unknowns.precision, unknowns.is_held)
         before = search.merit(search.trial)
-        descent = search.descend(grams, hessian, 1, 0.0)
+        descent = search.descend(grams, hessian, 1, NEEDLESS * before)
         if descent.has_stalled or descent.first < GAIN * before:
             break
     trial, search.is_rough = search.trial, False
@@ -79,7 +81,7 @@ def grown(
         own = search.problem if search else problem
         trials = (
             own.solved(grid, prior.modes, theta, z, _horizon(grid, ahead[0]))
-            for grid in grids(search and search.coarse)
+            for grid in grids(search.coarse if search else None)
         )
         if (trial := next(filter(None, trials), None)) is None:
             if (setbacks := setbacks + 1) > SETBACKS:

@@ -12,8 +12,8 @@ from pilr.inference.hessian import Hessian
 from pilr.inference.optimise import Search
 from pilr.inference.problem import Discretisation, Run, Trial
 
-#: A grid serves for the Hessian if its tangents are right to these shares, along the unknowns and along the free values;
-#: and for the gradient if to those. The gradient's error moves each by about so many standard errors.
+#: A grid serves for the Hessian if its tangents are right to these shares, along theta and along z; and for the
+#: gradient if to those. The gradient's error moves each by about so many standard errors.
 HESSIAN = (0.12, 0.15)
 GRADIENT = (0.035, 0.1)
 #: The tolerance of a level in such a tangent.
@@ -71,8 +71,8 @@ def _probes(hessian: Hessian) -> list[Array]:
 
 
 def serving(search: Search, hessian: Hessian, exact: Trial, ladder: Ladder) -> tuple[Discretisation, Trial]:
-    """The coarsest grid that serves for the Hessian, and the `exact` trial's point on that which serves for the gradient.
-    Neither is coarser than the search's own."""
+    """The coarsest grid that serves for the Hessian, and the `exact` trial's point on that which serves for the
+    gradient. Neither is coarser than the search's own."""
     problem = search.problem
     probes = _probes(hessian)
 

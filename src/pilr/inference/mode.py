@@ -1,4 +1,4 @@
-"""The mode under the likeliest prior. Tuning, more modes, the weights of the noise and steps take turns until it stands."""
+"""The mode under the likeliest prior. Tuning, more modes, reweighting and steps take turns until it stands."""
 
 import math
 from collections.abc import Callable
@@ -27,6 +27,8 @@ SETTLED = 1.0
 LEAST_FREEDOM = 0.1
 FREEDOM_SHARE = 0.005
 GROWTH = (1.25, 3)
+#: No mode keeps less than this share of its prior variance, for that count.
+UNRESOLVED = 1e-12
 #: The prior stands after this many tunings with the same modes, since it may creep along a ridge of the evidence.
 TUNINGS = 10
 #: This many times the kept modes are examined for one that the residuals show. Its score must pass the largest that
@@ -59,7 +61,7 @@ def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
     """How many more modes, for each function that needs some. The readings are taken to feel those that were left out
     as they do the last ones, which is cautious where rough modes decay."""
     wanted, prior, runs = {}, search.prior, len(search.trial.z)
-    resolution = (evidence.resolution / runs).clip(0, 1 - 1e-12)
+    resolution = (evidence.resolution / runs).clip(0, 1 - UNRESOLVED)
     for k, one in enumerate(prior.spectra):
         if not (count := len(one.modes.entries)):
             continue
@@ -71,12 +73,12 @@ def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
         allowed = max(LEAST_FREEDOM, FREEDOM_SHARE * resolution[one.modes.entries].sum())
         if len(omitted) and omitted[0] > allowed:
             least, most = (math.ceil((factor - 1) * count) for factor in GROWTH)
-            wanted[k] = min(max(np.count_nonzero(omitted > allowed / 3), least), most)
+            wanted[k] = min(max(int(np.sum(omitted > allowed / 3)), least), most)
     return wanted
 
 
 def widen(search: Search, wanted: dict[int, int], rules: Rules) -> bool:
-    """Adds those that the coarse grid carries. False if that is under a fifth of what some function wants and could have."""
+    """Adds those that the coarse grid carries. False if that is under a fifth of what one wants and could have."""
     share = min((rules.most_modes - search.prior.size) / sum(wanted.values()), 1)
     spectra, stated = search.prior.spectra, rules.stated
     added = {
@@ -132,8 +134,8 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
 
 
 def missed_modes(search: Search, mode: Mode, trial: Trial) -> dict[int, Array]:
-    """For each function whose residuals show a mode that was left out, the modes up to that one. A smooth spectrum would
-    never ask for it. Its effect is taken as that of the last modes, which is cautious where rough ones decay."""
+    """For each function whose residuals show a mode that was left out, the modes up to that one. A smooth spectrum
+    would never ask for it. Its effect is taken as that of the last modes, which is cautious where rough ones decay."""
     problem, prior = search.problem, search.prior
     further = {
         k: one.next_modes(EXAMINED * len(one.modes.entries), [trial.grid.grid])

@@ -42,7 +42,7 @@ class Parameters(NamedTuple):
         return cls(start, (units * unknowns.precisions[which]) ** 2, unknowns.bounds[:, which] / units, np.abs(start))
 
     def well_posed(self, system: System, slots: Array) -> "Parameters":
-        """With a bound at zero for each unknown that would make the equation ill-posed past it, unless it starts there."""
+        """With a bound at zero for each unknown that makes the equation ill-posed past it, unless it starts so."""
         forms, time = [term.form for term in system.terms[: system.equations]], system.axis_of_levels
         assert time is not None
         bounds, params = self.bounds.copy(), system.statement.equation.params
@@ -77,8 +77,8 @@ class Parameters(NamedTuple):
 
 
 class Degeneracy(NamedTuple):
-    """Columns that span the moves of theta which change no reading, and how each run's z follows them; an unknown to hold
-    for each; and the share of their effects that the weakest other move has."""
+    """Columns that span the moves of theta which change no reading, and how each run's z follows them; an unknown to
+    hold for each; and the share of their effects that the weakest other move has."""
 
     null: Array
     null_z: list[Array]

@@ -140,7 +140,7 @@ class Discretisation:
         self.samplers = [Sampler(run, models[id(run.system)]) for run in runs]
         self.model = self.samplers[0].model
         self.grid = self.model.grid
-        #: Whether its levels are solved by a factor, and so to rounding whatever the tolerance.
+        #: Whether its levels are solved by a factor, so that a linear sweep ends at rounding whatever the tolerance.
         self.is_direct = len(self.grid.axes) == 2
         self.offsets: Sequence[Array | float] = [0.0] * len(runs)
         names = [[one.name for one in model.free.functions] for model in [*models.values(), model_of(runs[0].system)]]
@@ -205,7 +205,7 @@ class Problem:
         is_exact: bool = False,
         near: Trial | None = None,
     ) -> Trial | None:
-        """None if it blows up. If it `is_exact`, it is solved to rounding. A trial `near` it on that grid saves work."""
+        """None if it blows up. If it `is_exact`, it is solved to rounding. A trial `near` it saves work."""
         digits = np.min(self.sizes / (self.sizes + np.abs(self.means)))
         tolerance = min(SOLVED * self.noise / math.sqrt(self.n) / grid.model.levels, ROUGHEST) * digits
         tolerance = FINEST if is_exact else max(tolerance, FINEST)

@@ -44,6 +44,8 @@ COMPARED_MODES = 500
 MOST_MODES = 2500
 #: Two optima are as good as each other if twice their log evidences differ by under this.
 SAME = 2.0
+#: So many starts must reach the best; or that many, if it leaves much.
+AGREEING = (2, 4)
 #: Optima are apart from this many standard errors on. Then a fit that leaves that share of the readings' size may have
 #: missed a better one.
 APART = 4.0
@@ -218,19 +220,23 @@ class Starter:
                     break
         return None
 
-    def _compared(self, own: Search, first: Start, errors: Array) -> list[tuple[float, Search]]:
-        """The deviances of a search and of those from the other starts, from the least on."""
+    def _compared(self, own: Search, first: Start) -> list[tuple[float, Search]]:
+        """The deviances of a search and of those from the other starts, with the best first."""
         found = [(converge(own, self.rules, *COMPARED).deviance, own)]
         for start in (one for one in self._starts() if one is not first):
             try:
                 if search := self.begun(start, own.coarse):
                     deviance = converge(search, self.rules, *COMPARED).deviance
+                    is_better = deviance < found[0][0] - SAME
+                    found.insert(0 if is_better else len(found), (deviance, search))
             except (Chaotic, Singular):
                 search = None
             self._told(start, search)
-            if search and abs(deviance - found[0][0]) < SAME:
-                return found + [(deviance, search)] * _are_apart(search, found[0][1], errors)
-            found = sorted(found + [(deviance, search)] if search else found, key=lambda one: one[0])
+            if (
+                sum(deviance < found[0][0] + SAME for deviance, _ in found)
+                >= AGREEING[found[0][1].problem.noise > ROUGH]
+            ):
+                break
         return found
 
     def rough(self) -> tuple[Solution, float] | None:
@@ -245,14 +251,14 @@ class Starter:
         return None
 
     def _likeliest(self, fit: Fit, first: Start, limits: tuple[int, float]) -> Fit:
-        """Of this fit and those from the other starts, which are compared by evidence until two agree."""
+        """Of this fit and those from the other starts, which are compared by evidence until enough agree."""
         grid = fit.search.coarse
         offsets = [(one, one.offsets) for one in (grid, fit.search.trial.grid)]
         with report.stage("start"):
             own = fit.search.copy()
             own.trial = own.solved(grid, *own.trial[:2]) or own.trial
             grid.offsets = [0.0] * len(self.problem.runs)
-            found = self._compared(own, first, row_norms(fit.weak.theta_root))
+            found = self._compared(own, first)
         is_new = found[0][1] is not own or not fit.outcome.converged
         other = finished(found[0][1], self.rules, self.ladder, limits) if is_new else None
         if other and (other.outcome.converged or not fit.outcome.converged):
@@ -284,5 +290,7 @@ class Starter:
         grid = next(one for one in self.ladder if one.grid.size >= other.coarse_nodes)
         grid.offsets = [0.0] * len(problem.runs)
         trial = problem.solved(grid, prior.modes, other.theta, other.z)
-        search = trial and Search(problem, other.parameters, prior, trial, self.tick)
-        return search and finished(search, self.rules._replace(is_tuned=False), self.ladder, limits)
+        if trial is None:
+            return None
+        search = Search(problem, other.parameters, prior, trial, self.tick)
+        return finished(search, self.rules._replace(is_tuned=False), self.ladder, limits)

@@ -18,6 +18,7 @@ from pilr.inference.data.measurements import Column, Readings, measurements_of
 from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fullspace import constraints
 from pilr.inference.fullspace.fitting import Fit, Fitter, Settings
+from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.radius import within_radius
 from pilr.inference.fullspace.resolution import too_few_functions
 from pilr.inference.fullspace.room import require_room
@@ -79,12 +80,16 @@ class PILR(RegressorMixin, BaseEstimator):
     variety : Variety
     observe : dict, optional
         What the columns of y are, by name: expressions such as "-k*u_x", or Integrals. By default they are the fields.
-    noise : str or dict
-        "gaussian", "lognormal", "poisson", "robust" (Student's t) or "ar1"; or a dict of those by column.
+    noise : str, number or dict
+        "gaussian", "lognormal", "poisson", "robust" (Student's t) or "ar1"; or the known standard deviation of Gaussian
+        noise at a sample_weight of 1; or a dict of those by column.
+    prior : Matern or dict, optional
+        That of a stepped PDE's free values, or one for each field. What it leaves open is tuned.
     xi, nu : "auto", number or list
         Numbers rescale nothing; `nu=np.inf` holds the equation exactly. Lists are candidates, and form a product.
         "auto" does not depend on units. It takes xi by marginal likelihood, and nu infinite unless the data clearly
         contradict the equation. With unknowns and few free values, as in an ODE, it is plain least squares: xi is 0.
+        A stepped PDE with xi and smoothness at "auto" is fitted in its free values, under the `prior`.
     smoothness : "auto", int or list
         The order of S, which is the identity at 0. "auto" is 0 if xi is given, else the likeliest of 2, 3 and 4.
     radius : float, optional
@@ -97,7 +102,8 @@ class PILR(RegressorMixin, BaseEstimator):
         A route that does not suit the problem hands over to another; `solver_` tells which one ran.
     max_iter, tol : optional
         The most Gauss-Newton steps of the final fit (100) and the least relative gain of one (1e-7); or Adam's
-        epochs (2000) and what counts as progress (1e-4).
+        epochs (2000) and what counts as progress (1e-4). A fit in the free values counts its linearisations, and by
+        default ends at a step of 0.07 standard errors.
     solver_options : dict, optional
         For Adam: "learning_rate" (0.01), "decay" for each epoch (0.999) and "patience" in epochs (100).
     n_jobs : int, optional
@@ -129,7 +135,7 @@ class PILR(RegressorMixin, BaseEstimator):
     k = 0.70, u(1) = 1.49
     """
 
-    observe: Any = None  # a pickle of pilr 0.1.0 has none of these
+    observe: Any = None  # a pickle of an earlier pilr may lack these
     noise: Any = "gaussian"
     prior: Any = None
 
@@ -306,6 +312,7 @@ class PILR(RegressorMixin, BaseEstimator):
             result, outcome = fit(data, runs, request)
         with report.stage("checks"):
             first = result.first.posterior
+            assert isinstance(first, FullPosterior)
             itinerary = first.problem.solve(first.hyper)[2]
             self._adopt(
                 result, itinerary.route.family, outcome.converged, _completed(itinerary, outcome), scores, names

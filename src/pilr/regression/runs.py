@@ -103,7 +103,9 @@ def check_runs(fitted: SeveralRuns, is_tuned: bool) -> None:
             checks.check_scheme(posteriors[label])
             checks.check_unknowns(posteriors[label], checks.Doubts())
             if is_tuned:
-                diagnosis.check_error_bars(posteriors[label], too_few_functions)
+                diagnosis.check_error_bars(
+                    posteriors[label], lambda one: too_few_functions(one) if isinstance(one, FullPosterior) else None
+                )
         for message, category in caught:
             if (subject := re.split("[:;]", message)[0]) not in warned:
                 warned.add(subject)

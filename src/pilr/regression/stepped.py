@@ -226,8 +226,8 @@ def check(result: Result, outcome: Outcome) -> None:
         with blas_work(False), np.errstate(all="ignore"):
             if fit.mode.is_cut:
                 report.warn(
-                    f"the data resolve more than the {joint.prior.size} modes of the free values that a fit can keep, so "
-                    "its error bars are too narrow. solver='frontal' keeps them all, if it has the room",
+                    f"the data resolve more than the {joint.prior.size} modes of the free values that a fit can "
+                    "keep, so its error bars are too narrow. solver='frontal' keeps them all, if it has the room",
                     AccuracyWarning,
                 )
             for message in dict.fromkeys(
@@ -246,6 +246,6 @@ def check(result: Result, outcome: Outcome) -> None:
                 checks.check_scheme(posterior)
                 checks.check_unknowns(posterior, checks.Doubts(*fit.doubts))
                 if outcome.converged:
-                    diagnosis.check_error_bars(posterior, lambda _: None)
+                    diagnosis.check_error_bars(posterior)
     finally:
         joint.fit = None

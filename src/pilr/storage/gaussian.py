@@ -36,6 +36,7 @@ def _spectrum(one: Spectrum) -> Fields:
 
 def describe(joint: Laplace) -> Fields:
     problem, gaussian = joint.problem, joint.gaussian
+    shifts = joint.shifts.get(tuple(problem.runs[0].system.basis.axes))
     return {
         "field_means": problem.means,
         "field_sizes": problem.sizes,
@@ -51,6 +52,7 @@ def describe(joint: Laplace) -> Fields:
         "amplitudes_roots": gaussian.roots,
         "freedoms": gaussian.freedoms,
         "rung": gaussian.rung,
+        "grid_shifts": shifts and {"unknowns": shifts[0], "fit": shifts[1]},
     }
 
 
@@ -108,4 +110,8 @@ def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
     )
     parameters = Parameters.of(unknowns, problem.slots).well_posed(runs[0].system, problem.slots)
     parameters = parameters._replace(scale=read("unknowns_scales", problem.unknowns))
-    return Laplace(problem, parameters, prior, gaussian)
+    joint = Laplace(problem, parameters, prior, gaussian)
+    if (shifts := fields["grid_shifts"]) is not None:
+        moves = shaped(shifts["unknowns"], _WHAT, problem.unknowns), _checks.number(shifts["fit"], _WHAT, 0)
+        joint.shifts[tuple(model.grid.axes)] = moves
+    return joint

@@ -1,5 +1,5 @@
-"""Solving level by level with sparse factors, where `forward.stepping` does not serve: an ODE, a multiplier, or rows that
-repeat. It also tells where rows leave values open."""
+"""Solving level by level with sparse factors, where `forward.stepping` does not serve: an ODE, a multiplier, or rows
+that repeat. It also tells where rows leave values open."""
 
 import contextlib
 from collections.abc import Callable, Iterator

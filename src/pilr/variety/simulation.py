@@ -164,7 +164,7 @@ def _marched(forward: Forward, start: _Start, is_strict: bool) -> _Run:
 
 
 def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], is_strict: bool) -> Array:
-    """w, with a warning if it is in doubt. If `is_strict`, a level that is singular but for rounding is undetermined."""
+    """w, with a warning if it is in doubt. If `is_strict`, a level that is nearly singular is undetermined."""
     start = _start(forward, initial)
     w, jump, is_stable = _stepped(forward, start, is_strict) or _marched(forward, start, is_strict)
     if not forward.system.is_linear:

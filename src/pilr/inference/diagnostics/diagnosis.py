@@ -6,7 +6,9 @@ it is screened first.
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
+import numpy as np
 import scipy.special
 
 from pilr import report
@@ -24,6 +26,8 @@ SUGGESTIVE_IF_LINEAR = 1.5
 SMALL_BASIS = 20_000
 #: Residuals may pass a stated noise by this factor.
 UNDERSTATED = 1.1
+
+P = TypeVar("P", bound=Posterior)
 
 
 def _contradiction(posterior: Posterior) -> str | None:
@@ -58,7 +62,7 @@ def _contradiction(posterior: Posterior) -> str | None:
 def _understated(posterior: Posterior) -> str | None:
     """A chi-square test of the noise that was stated."""
     objective = posterior.objective
-    errors = objective.errors(posterior.estimate) if objective.known.any() else []
+    errors = objective.errors(posterior.estimate) if objective.known.any() else np.empty(0)
     for k, (error, known) in enumerate(zip(errors, objective.known)):
         if known and (left := objective.measurements[k].summary.n - posterior.freedoms[k]) >= 1:
             ratio = math.sqrt(error / left) / known
@@ -92,7 +96,7 @@ def _coarseness(posterior: Posterior) -> str | None:
     )
 
 
-def _first_flaw(posterior: Posterior, of_basis: Callable[[Posterior], str | None]) -> str | None:
+def _first_flaw(posterior: P, of_basis: Callable[[P], str | None]) -> str | None:
     """A coarse grid or basis, and then a gross reading, mark the residuals too, so they are named first."""
     wild = outliers(posterior)
     if message := _coarseness(posterior) or of_basis(posterior):
@@ -104,7 +108,7 @@ def _first_flaw(posterior: Posterior, of_basis: Callable[[Posterior], str | None
     return _understated(posterior) or misshapen(posterior) or wild.message
 
 
-def check_error_bars(posterior: Posterior, of_basis: Callable[[Posterior], str | None]) -> None:
+def check_error_bars(posterior: P, of_basis: Callable[[P], str | None] = lambda _: None) -> None:
     """`of_basis` checks a smooth one."""
     objective = posterior.objective
     message = None

@@ -180,11 +180,11 @@ class FullPosterior(Posterior):
         return np.nan_to_num(std, nan=np.inf, posinf=np.inf)
 
     @property
-    def nu(self) -> float:  # type: ignore[override]
+    def nu(self) -> float:
         return self.hyper.nu
 
     @property
-    def order(self) -> int:  # type: ignore[override]
+    def order(self) -> int:
         return self.hyper.order
 
     def hat_rows(self, rows: Array) -> Array:

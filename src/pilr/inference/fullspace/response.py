@@ -1,4 +1,4 @@
-"""How a fit would move if its equation or its readings were a little different. Each takes one solve with its factor."""
+"""How a fit would move if its equation or its readings were a little different. Each takes one more solve."""
 
 import math
 from collections.abc import Collection

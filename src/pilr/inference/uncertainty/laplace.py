@@ -1,5 +1,5 @@
-"""The posterior of a fit in the free values. It is one Gaussian: theta with its errors under the weak prior, and z given
-theta under the tuned one."""
+"""The posterior of a fit in the free values. It is one Gaussian: theta with its errors under the weak prior, and z
+given theta under the tuned one."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -111,7 +111,7 @@ class Laplace:
         return search
 
     def grid_shifts(self) -> list[dict[str, float]]:
-        """For each run and unknown, its value on a grid with steps half as long less that on its own, in standard errors."""
+        """For each run and unknown, how far steps half as long move it, in standard errors."""
         names = list(self.problem.runs[0].system.unknowns.specs)
         shifts = np.zeros(len(self.gaussian.theta))
         if names:
@@ -153,16 +153,25 @@ class FreePosterior(Posterior):
         self.objective = Objective(system, measurements, joint.problem.units)
         self.units = units_of(system.unknowns)
         self.estimate = Estimate(w, self.units * joint.gaussian.theta[self.slots], np.empty((0, len(self.slots))))
-        orders = [round(math.exp(one.hyper[1])) for one in joint.prior.spectra if len(one.modes.entries)]
-        highest = min(ORDERS[1], highest_order(system.basis, SPARE_DIGITS))
-        self.order = int(np.clip(orders[0], ORDERS[0], highest)) if orders else 0
-        counts = np.array([len(one.values) for one in measurements])
-        self.freedoms = joint.gaussian.freedoms * counts / np.maximum(joint.problem.counts, 1)
-        null = self.units[:, None] * joint.gaussian.null[self.slots]
-        self.null = null[:, null.any(axis=0)]
+
+    @property
+    def order(self) -> int:
+        orders = [round(math.exp(one.hyper[1])) for one in self.joint.prior.spectra if len(one.modes.entries)]
+        highest = min(ORDERS[1], highest_order(self.objective.system.basis, SPARE_DIGITS))
+        return int(np.clip(orders[0], ORDERS[0], highest)) if orders else 0
+
+    @property
+    def freedoms(self) -> Array:
+        counts = np.array([len(one.values) for one in self.objective.measurements])
+        return self.joint.gaussian.freedoms * counts / np.maximum(self.joint.problem.counts, 1)
+
+    @property
+    def null(self) -> Array:
+        null = self.units[:, None] * self.joint.gaussian.null[self.slots]
+        return null[:, null.any(axis=0)]
 
     @cached_property
-    def misfit(self) -> float:  # type: ignore[override]
+    def misfit(self) -> float:
         return float(self.objective.errors(self.estimate).sum())
 
     @property
@@ -189,7 +198,7 @@ class FreePosterior(Posterior):
         return float(squares * self.freedoms.sum() / self.objective.n / (norm or math.inf))
 
     @cached_property
-    def _spread(self) -> tuple[Array, Array]:  # type: ignore[override]
+    def _spread(self) -> tuple[Array, Array]:
         """The first columns of the root are those that all the runs share, and the others are this run's own."""
         slots, root = self.joint.problem.slots, self.joint.gaussian.theta_root
         unit = self.null * reciprocal(row_norms(self.null))[:, None] if self.null.size else self.null
@@ -263,7 +272,7 @@ class FreePosterior(Posterior):
         return response.hat_root(self.joint.fit, self.run)
 
     @property
-    def leverages(self) -> Array:  # type: ignore[override]
+    def leverages(self) -> Array:
         return row_norms(self._hat_root) ** 2
 
     def hat_rows(self, rows: Array) -> Array:

@@ -67,23 +67,50 @@ class Band(Expansion):
 
 
 class Posterior(ABC):
-    """The Gaussian approximation around one run's estimate. What the checks and the answers ask of either kind of fit."""
+    """The Gaussian approximation around one run's estimate, as the checks and the answers see either kind of fit."""
 
     objective: Objective
     estimate: Estimate
-    nu: float
-    #: The order of the smoothness norm, or the one nearest to the prior's.
-    order: int
-    #: The sum of the weighted squared residuals, and the variance of one of those.
-    misfit: float
-    variance: float
-    #: Each measurement's part of the hat matrix's trace, and that matrix's diagonal.
-    freedoms: Array
-    leverages: Array
-    #: A root of theta's covariance at unit variance, and which pairs of unknowns are undetermined together.
-    _spread: tuple[Array, Array]
-    #: Columns that span the directions of theta which nothing determines.
-    null: Array
+
+    @property
+    @abstractmethod
+    def nu(self) -> float:
+        """The weight of the equation."""
+
+    @property
+    @abstractmethod
+    def order(self) -> int:
+        """That of the smoothness norm, or the one nearest to the prior's."""
+
+    @property
+    @abstractmethod
+    def misfit(self) -> float:
+        """The sum of the weighted squared residuals."""
+
+    @property
+    @abstractmethod
+    def variance(self) -> float:
+        """That of one of those."""
+
+    @property
+    @abstractmethod
+    def leverages(self) -> Array:
+        """The diagonal of the hat matrix."""
+
+    @property
+    @abstractmethod
+    def freedoms(self) -> Array:
+        """Each measurement's part of its trace."""
+
+    @property
+    @abstractmethod
+    def _spread(self) -> tuple[Array, Array]:
+        """A root of theta's covariance at unit variance, and which pairs of unknowns are undetermined together."""
+
+    @property
+    @abstractmethod
+    def null(self) -> Array:
+        """Columns that span the directions of theta which nothing determines."""
 
     @property
     @abstractmethod

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from pilr import report
 from pilr._types import Array
 from pilr.discrete.accuracy import term_changes
 from pilr.discrete.system import System
@@ -23,6 +24,8 @@ from pilr.linalg.matrices import reciprocal, row_norms
 #: One for a warning gets the second pair.
 LIMITS = (30, 1e-4)
 ROUGH_LIMITS = (3, 0.01)
+#: Up to this many values, a finer grid costs no more than stating a coarser one.
+SMALL = 2000
 #: Another term is new to the fit if over this share of its effect is, in squares.
 NEW = 1e-6
 
@@ -54,7 +57,8 @@ def _shifts(fit: Fit, restated: Callable[[System], System], is_final: bool) -> t
             errors = row_norms(fit.weak.theta_root)
             if is_final and search.coarse is fit.exact.grid and (np.abs(shifts) > UNKNOWN_SHIFT).any():
                 (there := search.copy()).trial = other
-                shifts = (resumed(there, ROUGH_LIMITS).exact.theta - fit.exact.theta) * reciprocal(errors)
+                with report.recording():  # its steps are not the fit's
+                    shifts = (resumed(there, ROUGH_LIMITS).exact.theta - fit.exact.theta) * reciprocal(errors)
             is_felt = np.abs(shifts) * errors > PRECISE * np.abs(fit.exact.theta)
             return shifts * is_felt, moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))
     return None
@@ -67,7 +71,7 @@ def halving(fit: Fit, axes: Collection[str]) -> tuple[Array, float] | None:
 
 def is_clearly_fine(fit: Fit) -> bool:
     """Steps twice as long move a fit at least 2^accuracy times as far as steps half as long do."""
-    shifts = _shifts(fit, doubled, False)
+    shifts = fit.exact.grid.model.system.width > SMALL and _shifts(fit, doubled, False)
     gain = 2 ** min(2, *(axis.accuracy for axis in fit.exact.grid.grid.axis.values()))
     return bool(
         shifts
