@@ -52,9 +52,9 @@ Level::Level(const Plan& plan, const Request& request, const double* sides, doub
       jacobian(plan, request.theta, w),
       preconditioner(plan),
       metric{0, std::vector<double>(plan.geometry.fields)},
+      parts_(parts),
       sides_(sides),
       w_(w),
-      parts_(parts),
       linear_(jacobian, preconditioner, parts),
       sizes_(plan.geometry.fields) {
     for (Index k = 0; k < Parts::count(plan.depth * plan.geometry.fields); ++k)

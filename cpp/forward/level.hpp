@@ -42,6 +42,9 @@ public:
     // The field's values at the stage. Those of the level before end there.
     double* in_w(Index field) const { return w_ + field * plan.geometry.nodes() + stage->first_node; }
 
+protected:
+    Parts& parts_;
+
 private:
     // The sum of work(place in x, place in w, count) over parts of the field's nodes.
     template <class Work>
@@ -56,7 +59,6 @@ private:
 
     const double* sides_;
     double* w_;
-    Parts& parts_;
     std::vector<std::vector<TermEvaluator>> values_;  // for each part
     StageSolver<double> linear_;
     std::vector<double> sizes_, room_;  // the first are those of the fields at this stage

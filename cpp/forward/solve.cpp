@@ -31,10 +31,6 @@ constexpr Index wide = 2 * Parts::grain;
 // Ctrl-C is looked for after about this many values.
 constexpr Index values_between_polls = 1 << 14;
 
-PILR_CLONES void accelerate(Anderson<double>& anderson, Level& level) {
-    anderson.step(level.x.data(), level.step.data(), level.metric);
-}
-
 class Solver : Level {
 public:
     Solver(const Plan& plan, const Request& request, const double* sides, double* w, Parts& parts, Team& team)
@@ -101,7 +97,7 @@ private:
             if (!(change < foreseen) || (!is_last && iterations.have_failed()) || (is_new && is_turned(change)))
                 return rate_ = 1, false;
             if (anderson_.has_begun() || (!is_last && iterations.is_slow()))
-                accelerate(anderson_, *this), move(0);
+                anderson_.step(x.data(), step.data(), metric, parts_), move(0);
             else
                 move(1);
         }

@@ -95,7 +95,7 @@ private:
             const bool is_last = iterations.have_converged(std::sqrt(largest(change * scale)), tolerance);
             if (!is_last && iterations.have_failed()) return 0;
             if (anderson_.has_begun() || (!is_last && iterations.is_slow()))
-                anderson_.step(y, f, metric);
+                anderson_.step(y, f, metric, parts_);
             else
                 for (Index i = 0; i < n; ++i) y[i] += f[i];
             if (!is_last) continue;

@@ -21,15 +21,15 @@ from pilr.inference.problem import Discretisation, Trial
 from pilr.linalg.matrices import reciprocal, row_norms
 from pilr.linalg.newton import Outcome, Status
 
-#: The defaults of a search: its turns, and the square of its last step in standard errors. A grid that has not been
-#: verified gets the second pair.
-LIMITS = (100, 0.005)
+#: The defaults of a search: its turns, and the square of its last step in standard errors, which step 4 then
+#: takes. A grid that has not been verified gets the second pair.
+LIMITS = (100, 0.04)
 ROUGH_LIMITS = (15, 1.0)
 #: The coarse grids are corrected up to this many times, until that moves no unknown by this many standard errors, and
 #: the fitted values by no more in the root mean square.
 ROUNDS = 30
 AGREED = 0.04
-#: A first correction by this many times the noise is made before they are verified.
+#: A first correction of this many times the noise, which it has then inflated, is made before they are verified.
 GROSS = 0.5
 #: They are verified again once the noise has changed by this factor.
 SAME_NOISE = 1.5
@@ -150,17 +150,19 @@ def _carrying(search: Search, ladder: Ladder, grid: Discretisation) -> bool:
     return _move_up(search, ladder, grid, grid if ladder.is_below(search.trial.grid, grid) else search.trial.grid)
 
 
-def _agrees(search: Search, fit: Fit, changes: list[Array]) -> bool:
-    """Whether a correction of the coarse readings by these changes leaves the fit where it is."""
-    shifts, moved = response(search, fit.tuned, fit.weak, changes)
-    return max(np.abs(shifts).max(initial=0), moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))) < AGREED
-
-
-def _is_gross(search: Search, changes: list[Array]) -> bool:
-    """Whether they are large beside the noise, which they then have inflated."""
+def _size(search: Search, changes: list[Array]) -> float:
+    """The norm of changes to the readings, in units of their noise."""
     problem = search.problem
     squares = problem.squares([problem.weighted(search.trial, k, one[:, None])[:, 0] for k, one in enumerate(changes)])
-    return bool(squares @ (1 / problem.variances) > GROSS**2 * problem.n)
+    return math.sqrt(squares @ (1 / problem.variances))
+
+
+def _agrees(search: Search, fit: Fit, changes: list[Array]) -> bool:
+    """Whether a correction of the coarse readings by these changes leaves the fit where it is."""
+    if _size(search, changes) < AGREED:
+        return True
+    shifts, moved = response(search, fit.tuned, fit.weak, changes)
+    return max(np.abs(shifts).max(initial=0), moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))) < AGREED
 
 
 def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float]) -> Fit | None:
@@ -186,7 +188,7 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         fit = Fit(search, mode, tuned, weak, exact, mode.outcome)
         if not (is_rough or mode.outcome.converged):
             return fit
-        if is_rough and not done and _is_gross(search, offset(search, search.trial, exact)):
+        if is_rough and not done and _size(search, offset(search, search.trial, exact)) > GROSS * problem.n**0.5:
             continue
         before, own = (search.coarse, search.trial.grid), None
         is_verified = (
@@ -206,7 +208,7 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
             is_same = is_same and (not changes or _agrees(search, fit, changes))
         if not is_same:
             continue
-        examined = exact if stated.model.system.width <= CHEAP else search.trial
+        examined = exact if stated.model.system.width <= CHEAP and search.trial.grid is not stated else search.trial
         if not (
             missed := rules.is_tuned and search.prior.size < rules.most_modes and missed_modes(search, mode, examined)
         ):
@@ -225,5 +227,5 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
     rounded = fit.exact.widened(search.prior.size)
     is_rounded = ladder.stated.is_direct and ladder.stated.model.system.is_linear
     return fit._replace(
-        exact=rounded if is_rounded else search.solved(ladder.stated, *rounded[:2], True, rounded) or rounded
+        exact=rounded if is_rounded else search.solved(ladder.stated, *rounded[:2], 0, rounded) or rounded
     )

@@ -22,6 +22,8 @@ SCORING_STEPS = 12
 #: The prior is tuned again after a step whose square is over this many standard errors'. A search that stalls under it
 #: has reached the accuracy of its gradients.
 SETTLED = 1.0
+#: Weights that follow the fit converge slowly, so the tolerance is then this share of itself.
+REWEIGHTED = 0.1
 #: A function needs more modes while those left out would add over this many degrees of freedom to a run, and over that
 #: share of all its own. It then takes those that leave out a third of that, but grows within these factors.
 LEAST_FREEDOM = 0.1
@@ -95,6 +97,7 @@ def widen(search: Search, wanted: dict[int, int], rules: Rules) -> bool:
 def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode:
     """In up to so many turns, until the square of the next step is under the tolerance, in standard errors."""
     problem, widened = search.problem, 0
+    tolerance *= REWEIGHTED if rules.follow else 1
     for turn in range(1, limit + 1):
         at = search.linearised()
         grams = combined(at.grams, problem.variances)
@@ -147,8 +150,8 @@ def missed_modes(search: Search, mode: Mode, trial: Trial) -> dict[int, Array]:
     p = problem.slots.shape[1]
     scores = np.zeros(wide.size)
     for k, (state, r) in enumerate(zip(trial.states, problem.residuals(trial))):
-        cotangents = problem.unweighted(trial, k, (r / problem.by_row(k, problem.variances))[:, None])
-        squares = state.adjoint(wide.modes, cotangents, GRADIENT)[p:, 0] ** 2
+        slopes = state.adjoint(wide.modes, problem.unweighted(trial, k, problem.by_column(k, r)), GRADIENT)
+        squares = (slopes[p:] @ (1 / problem.variances[problem.counts > 0])) ** 2
         for one, widened in zip(prior.spectra, wide.spectra):
             new = widened.modes.entries[len(one.modes.entries) :]
             if len(new) and (effect := mode.evidence.grams[k].diagonal()[p + one.roughest()].mean()):

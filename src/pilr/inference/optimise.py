@@ -17,7 +17,7 @@ from pilr.inference.evidence import Linearisation, Unknowns, combined
 from pilr.inference.hessian import Hessian, gram
 from pilr.inference.parameters import NO_EFFECT, Degeneracy, Parameters, degeneracy
 from pilr.inference.prior import Prior
-from pilr.inference.problem import Discretisation, Problem, Trial
+from pilr.inference.problem import SOLVED, Discretisation, Problem, Trial
 
 #: The tolerance of a level in a sweep for a gradient. For a Jacobian it is the noise, as a share of the readings' size,
 #: but no more than that, and all the levels share it.
@@ -86,9 +86,9 @@ class Search:
         return other
 
     def solved(
-        self, grid: Discretisation, theta: Array, z: Array, is_exact: bool = False, near: Trial | None = None
+        self, grid: Discretisation, theta: Array, z: Array, error: float = SOLVED, near: Trial | None = None
     ) -> Trial | None:
-        return self.problem.solved(grid, self.prior.modes, theta, z, self.trial.horizon, is_exact, near or self.trial)
+        return self.problem.solved(grid, self.prior.modes, theta, z, self.trial.horizon, error, near or self.trial)
 
     @property
     def tolerance(self) -> float:

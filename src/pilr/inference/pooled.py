@@ -85,6 +85,16 @@ class Pooled(NamedTuple):
     def is_adaptive(self) -> bool:
         return any(isinstance(one.noise, Adaptive) for one in self.whole)
 
+    def thinned(self, most: int) -> list[Run]:
+        """With about that many of each run's readings in a column, if it has twice as many or more."""
+
+        def some(system: System, one: Measurement) -> Measurement:
+            if len(one.values) < 2 * most or not isinstance(one.noise, Gaussian):
+                return one
+            return _part(system, one, np.sort(np.random.default_rng(0).choice(len(one.values), most, replace=False)))
+
+        return [run._replace(measurements=[some(run.system, one) for one in run.measurements]) for run in self.runs]
+
     def problem(self, coarse: System) -> Problem:
         """The sizes of the fields are found on a `coarse` grid."""
         whole = self.whole

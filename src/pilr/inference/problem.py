@@ -4,6 +4,7 @@ The unknowns theta are those of all the runs, and z has a row of amplitudes for 
 Each unknown is measured in a unit near its start, so that no square overflows.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from pilr.inference.data.measurements import Measurement
 from pilr.inference.data.units import Units
 from pilr.linalg.matrices import power_of_two
 
-#: The errors of a solution add up to no more than this share of a standard error. No level is rougher than that.
+#: The error of a solution within a search. No level has a rougher tolerance than that.
 SOLVED = 0.01
 ROUGHEST = 1e-6
 #: The tolerance of a level of the answer, and the least of any.
@@ -112,6 +113,7 @@ class State:
         self.solution = solution
         self.seen = seen
         self.predicted = sampler.predicted(solution)
+        self._pulled: tuple[tuple[Array, float], list[Array]] | None = None
 
     @cached_property
     def slopes(self) -> tuple[_native.SortedRows, Array | None]:
@@ -125,8 +127,14 @@ class State:
         return changes if direct is None else changes + direct @ by_theta
 
     def adjoint(self, modes: Sequence[Modes], cotangents: Array, tolerance: float) -> Array:
+        """The last sweep is kept, since it serves any modes."""
         reader, direct = self.slopes
-        by_theta, sides = self.sampler.model.adjoint(self.solution, reader, cotangents, tolerance)
+        if self._pulled is None or not all(map(np.array_equal, self._pulled[0], (cotangents, tolerance))):
+            self._pulled = (
+                (cotangents, tolerance),
+                self.sampler.model.adjoint(self.solution, reader, cotangents, tolerance),
+            )
+        by_theta, sides = self._pulled[1]
         by_theta = by_theta if direct is None else by_theta + direct.T @ cotangents
         return np.vstack([self.sampler.units[:, None] * by_theta, self.sampler.synthesis(modes).transposed(sides)])
 
@@ -146,6 +154,13 @@ class Discretisation:
         names = [[one.name for one in model.free.functions] for model in [*models.values(), model_of(runs[0].system)]]
         if any(own != names[-1] for own in names):
             raise ValueError("it leaves other values free")
+
+    def for_runs(self, runs: Sequence[Run]) -> "Discretisation":
+        """The same models, with other readings."""
+        other = copy.copy(self)
+        other.samplers = [Sampler(run, sampler.model) for run, sampler in zip(runs, self.samplers)]
+        other.offsets = [0.0] * len(runs)
+        return other
 
 
 class Trial(NamedTuple):
@@ -202,13 +217,13 @@ class Problem:
         theta: Array,
         z: Array,
         horizon: int = 0,
-        is_exact: bool = False,
+        error: float = SOLVED,
         near: Trial | None = None,
     ) -> Trial | None:
-        """None if it blows up. If it `is_exact`, it is solved to rounding. A trial `near` it saves work."""
+        """None if it blows up. Its errors add up to no more than so many standard errors. A trial `near` it saves work."""
         digits = np.min(self.sizes / (self.sizes + np.abs(self.means)))
-        tolerance = min(SOLVED * self.noise / math.sqrt(self.n) / grid.model.levels, ROUGHEST) * digits
-        tolerance = FINEST if is_exact else max(tolerance, FINEST)
+        tolerance = min(error * self.noise / math.sqrt(self.n) / grid.model.levels, ROUGHEST) * digits
+        tolerance = max(tolerance, FINEST)
         states = []
         for k, (sampler, slots, own) in enumerate(zip(grid.samplers, self.slots, z)):
             like = near.states[k].solution if near and near.grid is grid else None

@@ -21,13 +21,15 @@ from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.parameters import Parameters
 from pilr.inference.pooled import Pooled
 from pilr.inference.prior import Prior
-from pilr.inference.problem import Discretisation, Problem, units_of
+from pilr.inference.problem import Discretisation, Problem, State, units_of
 from pilr.inference.residuals import highest_score
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Status
 
 #: A search begins with this many modes of a function of one, two or more axes.
 FIRST_MODES = (9, 29, 57)
+#: It fits this many readings of each column.
+SAMPLE = 1000
 #: A search that goes no further takes this many times as many.
 ROUGH_MODES = 2.0
 #: Where a start blows up, grids with up to this many times the nodes are tried.
@@ -151,6 +153,8 @@ class Starter:
             if sum(jet.orders) == jet.orders[self.ladder.stated.model.time]
         }
         self.is_linear = system.is_linear and not unknowns.size and all(one.is_linear for one in read)
+        self._sample = pooled.runs if self.is_linear else pooled.thinned(SAMPLE)
+        self._sampled: dict[Discretisation, Discretisation] = {}
 
     def _first_prior(self, problem: Problem, grid: Discretisation, share: float) -> Prior:
         model = self.ladder.stated.model
@@ -168,8 +172,10 @@ class Starter:
         )
 
     def begun(self, start: Start, grid: Discretisation) -> Search | None:
-        problem, parameters = copy.copy(self.problem), self.parameters
-        problem.means = problem.means + start.level * problem.sizes * self.is_hidden
+        """It is sought among a sample of the readings."""
+        whole, parameters = copy.copy(self.problem), self.parameters
+        whole.means = whole.means + start.level * whole.sizes * self.is_hidden
+        problem = Problem(self._sample, whole.means, whole.sizes, whole.scales, whole.variances)
         signs = (-1.0 if start.is_alternating else 1.0) ** np.arange(len(parameters.centre))
         theta = (parameters.centre * start.factor**signs).clip(*parameters.bounds)
 
@@ -178,15 +184,22 @@ class Starter:
             for one in self.ladder:
                 if one.grid.size > FINER * grid.grid.size:
                     return
-                if not self.ladder.is_below(one, latest or grid):
+                if one.grid.size >= (latest or grid).grid.size:
                     one.offsets = [0.0] * len(problem.runs)
-                    yield one
+                    yield (
+                        one
+                        if problem.n == whole.n
+                        else self._sampled.get(one) or self._sampled.setdefault(one, one.for_runs(self._sample))
+                    )
 
         prior = self._first_prior(problem, grid, start.modes * (1 + self.is_linear))
-        search = grown(problem, parameters, prior, grids, theta, () if self.is_linear else start.horizons, self.tick)
-        if search is not None:
-            search.problem.variances = np.where(self.rules.is_known, problem.variances, search.problem.variances)
-        return search
+        found = grown(problem, parameters, prior, grids, theta, () if self.is_linear else start.horizons, self.tick)
+        if found is None:
+            return None
+        whole.variances = np.where(self.rules.is_known, whole.variances, found.problem.variances)
+        own = next(one for one in self.ladder if one.model is found.coarse.model)
+        states = [State(sampler, state.solution, None) for sampler, state in zip(own.samplers, found.trial.states)]
+        return Search(whole, found.parameters, prior, found.trial._replace(grid=own, states=states), self.tick)
 
     def _starts(self) -> Iterator[Start]:
         count = np.count_nonzero(self.parameters.centre)
@@ -244,7 +257,7 @@ class Starter:
         only has to find the basin."""
         for grid in self.ladder:
             search = self.begun(STARTS[0]._replace(modes=ROUGH_MODES), grid)
-            trial = search and search.solved(self.ladder.stated, *search.trial[:2], True)
+            trial = search and search.solved(self.ladder.stated, *search.trial[:2], 0)
             if search and trial:
                 self._told(Start("the given starts and a few smooth modes"), search)
                 return trial.states[0].solution, math.sqrt(search.problem.variances.max())

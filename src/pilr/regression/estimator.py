@@ -103,7 +103,7 @@ class PILR(RegressorMixin, BaseEstimator):
     max_iter, tol : optional
         The most Gauss-Newton steps of the final fit (100) and the least relative gain of one (1e-7); or Adam's
         epochs (2000) and what counts as progress (1e-4). A fit in the free values counts its linearisations, and by
-        default ends at a step of 0.07 standard errors.
+        default ends at a step of 0.2 standard errors.
     solver_options : dict, optional
         For Adam: "learning_rate" (0.01), "decay" for each epoch (0.999) and "patience" in epochs (100).
     n_jobs : int, optional
