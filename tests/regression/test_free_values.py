@@ -307,3 +307,33 @@ def test_a_closed_problem_is_plain_least_squares():
     covariance = np.linalg.inv(J.T @ J) * (r @ r) / 48
     assert model.params_cov_ == pytest.approx(covariance, rel=0.02) and (model.xi_, model.prior_) == (0, {})
     assert np.abs(np.linalg.lstsq(J, r)[0] / np.sqrt(covariance.diagonal())).max() < 0.05
+
+
+def flame_front(length, span, start):
+    """Kuramoto-Sivashinsky, with its readings. It settles on a ring of length 32, and is chaotic on one of 50."""
+    text = "u_t + a*u*u_x + b*u_xx + c*u_xxxx = 0"
+    grid = Grid(t=Axis(0, span, 3 * span, scheme="midpoint"), x=Axis(0, length, 64, periodic=True, accuracy=4))
+    variety = Variety(Equation(text, {name: Unknown(start) for name in "abc"}), grid)
+    phases = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+    first = np.cos(phases) * (1 + np.sin(phases + 1)) + np.cos(3 * phases + 2) + np.sin(4 * phases)
+    w = variety.with_params(a=1, b=1, c=1).simulate(first)
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, (span, length), (40 * span, 2))
+    return variety, X, variety.design(X) @ w + rng.normal(0, 0.05, len(X))
+
+
+@ON_THEIR_GRID
+@pytest.mark.parametrize("start", [0.7, 1.5])
+def test_a_long_record_is_followed_where_the_coarsest_grid_loses_it(start):
+    variety, X, y = flame_front(32, 200, start)
+    model = PILR(variety).fit(X, y)
+    assert model.report_.route == "forward" and model.converged_
+    assert all(abs(model.params_[name] - 1) < 4 * model.params_std_[name] < 0.01 for name in "abc")
+
+
+@pytest.mark.filterwarnings("ignore:the scheme is unstable")
+@pytest.mark.parametrize("start", [0.5, 1.0, 2.0])
+def test_chaos_is_not_taken_for_noise_around_a_damped_solution(start):
+    variety, X, y = flame_front(50, 200, start)
+    with pytest.raises(ValueError, match="small changes of its initial values grow too much"):
+        PILR(variety, prior=Matern()).fit(X, y)

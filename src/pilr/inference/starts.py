@@ -1,6 +1,7 @@
 """Which starts a fit tries, and which of their fits it keeps."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -32,7 +33,9 @@ FIRST_MODES = (9, 29, 57)
 SAMPLE = 1000
 #: A search that goes no further takes this many times as many.
 ROUGH_MODES = 2.0
-#: Where a start blows up, grids with up to this many times the nodes are tried.
+#: One that loses them is made again, and fits these shares first.
+SHORTER = (1 / 32, 1 / 16)
+#: Where a start blows up or loses them, grids with up to this many times the nodes are tried.
 FINER = 10
 #: A fit is in doubt if neighbouring residuals correlate by this many standard errors, if it leaves over that share of
 #: the readings' size, or if it has under so many readings for each degree of freedom.
@@ -121,6 +124,23 @@ def _doubts(best: Fit, found: list[tuple[float, Search]]) -> tuple[list[Array], 
     return rivals, problem.noise**2 * (bool(apart) and problem.noise > UNEXPLAINED)
 
 
+def _leaves_structure(fit: Fit) -> bool:
+    run, state = fit.search.problem.runs[0], fit.exact.states[0]
+    objective = Objective(run.system, run.measurements, fit.search.problem.units)
+    return highest_score(objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))) > CORRELATED
+
+
+def _is_in_doubt(fit: Fit) -> bool:
+    problem = fit.search.problem
+    is_sparse = problem.n < AMPLE * fit.mode.evidence.freedoms.sum()
+    return not fit.outcome.converged or problem.noise > ROUGH or is_sparse or _leaves_structure(fit)
+
+
+def _is_lost(fit: Fit) -> bool:
+    """Whether it follows the readings no further than a trajectory follows chaos."""
+    return fit.search.problem.noise > UNEXPLAINED and _leaves_structure(fit)
+
+
 class Starter:
     """For the readings of some runs, which have these unknowns each."""
 
@@ -171,6 +191,14 @@ class Starter:
             }
         )
 
+    def _near(self, grid: Discretisation, least: Discretisation) -> Iterator[Discretisation]:
+        """The grids from the `least` up that cost little more than this one."""
+        for one in self.ladder:
+            if one.grid.size > FINER * grid.grid.size:
+                return
+            if one.grid.size >= least.grid.size:
+                yield one
+
     def begun(self, start: Start, grid: Discretisation) -> Search | None:
         """It is sought among a sample of the readings."""
         whole, parameters = copy.copy(self.problem), self.parameters
@@ -181,16 +209,11 @@ class Starter:
 
         def grids(latest: Discretisation | None) -> Iterator[Discretisation]:
             """What blows up on a coarse grid may only need a finer one."""
-            for one in self.ladder:
-                if one.grid.size > FINER * grid.grid.size:
-                    return
-                if one.grid.size >= (latest or grid).grid.size:
-                    one.offsets = [0.0] * len(problem.runs)
-                    yield (
-                        one
-                        if problem.n == whole.n
-                        else self._sampled.get(one) or self._sampled.setdefault(one, one.for_runs(self._sample))
-                    )
+            for one in self._near(grid, latest or grid):
+                one.offsets = [0.0] * len(problem.runs)
+                if problem.n < whole.n and one not in self._sampled:
+                    self._sampled[one] = one.for_runs(self._sample)
+                yield self._sampled.get(one, one)
 
         prior = self._first_prior(problem, grid, start.modes * (1 + self.is_linear))
         found = grown(problem, parameters, prior, grids, theta, () if self.is_linear else start.horizons, self.tick)
@@ -207,24 +230,36 @@ class Starter:
         yield from [RAISED] * bool(self.is_hidden.any())
         yield from (one for one in STARTS[1:] if one.factor == 1 or count > one.is_alternating)
 
-    def _is_in_doubt(self, fit: Fit) -> bool:
-        problem = fit.search.problem
-        if not fit.outcome.converged or problem.noise > ROUGH or problem.n < AMPLE * fit.mode.evidence.freedoms.sum():
-            return True
-        run, state = problem.runs[0], fit.exact.states[0]
-        objective = Objective(run.system, run.measurements, problem.units)
-        return highest_score(objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))) > CORRELATED
-
     def _told(self, start: Start, search: Search | None) -> None:
         ending = "blew up" if search is None else f"left noise of {search.problem.noise:.3g} of the readings' size"
         report.current().starts.append(f"{start.words}: {ending}")
+
+    def _following(self, start: Start, grid: Discretisation) -> Search | None:
+        """The grid may be too coarse to follow the readings at all, or the first horizon too long. So a search that
+        loses them is made again with shorter ones, on finer grids in turn. If all do, chaos in any is the cause."""
+        shorter = start._replace(horizons=SHORTER + HORIZONS)
+        lost, chaos = [], None
+        for attempt in itertools.chain([(start, grid)], ((shorter, finer) for finer in self._near(grid, grid))):
+            try:
+                search = self.begun(*attempt)
+            except Chaotic as error:
+                chaos = error
+                continue
+            if search is None:
+                break
+            if self.is_linear or search.problem.noise <= UNEXPLAINED:
+                return search
+            lost.append(search)
+        if chaos:
+            raise chaos
+        return lost[0] if lost else None
 
     def _first_fit(self, limits: tuple[int, float]) -> tuple[Fit, Start] | None:
         """From the first start that can be solved, on the coarsest grid that leads to the stated one."""
         for grid in self.ladder:
             for start in self._starts():
                 with report.stage("start"):
-                    search = self.begun(start, grid)
+                    search = self._following(start, grid)
                 fit = search and finished(search, self.rules, self.ladder, limits)
                 self._told(start, fit.search if fit else None)
                 if fit:
@@ -233,8 +268,9 @@ class Starter:
                     break
         return None
 
-    def _compared(self, own: Search, first: Start) -> list[tuple[float, Search]]:
-        """The deviances of a search and of those from the other starts, with the best first."""
+    def _compared(self, own: Search, first: Start, is_lost: bool) -> list[tuple[float, Search]]:
+        """The deviances of a search and of those from the other starts, with the best first. While they are lost,
+        one that meets chaos shows why: the others have only damped it."""
         found = [(converge(own, self.rules, *COMPARED).deviance, own)]
         for start in (one for one in self._starts() if one is not first):
             try:
@@ -242,7 +278,9 @@ class Starter:
                     deviance = converge(search, self.rules, *COMPARED).deviance
                     is_better = deviance < found[0][0] - SAME
                     found.insert(0 if is_better else len(found), (deviance, search))
-            except (Chaotic, Singular):
+            except (Chaotic, Singular) as error:
+                if isinstance(error, Chaotic) and is_lost and found[0][1].problem.noise > UNEXPLAINED:
+                    raise
                 search = None
             self._told(start, search)
             if (
@@ -256,7 +294,7 @@ class Starter:
         """The first run's solution from the given starts alone, and its residuals as a share of the readings' size. It
         only has to find the basin."""
         for grid in self.ladder:
-            search = self.begun(STARTS[0]._replace(modes=ROUGH_MODES), grid)
+            search = self._following(STARTS[0]._replace(modes=ROUGH_MODES), grid)
             trial = search and search.solved(self.ladder.stated, *search.trial[:2], 0)
             if search and trial:
                 self._told(Start("the given starts and a few smooth modes"), search)
@@ -271,7 +309,7 @@ class Starter:
             own = fit.search.copy()
             own.trial = own.solved(grid, *own.trial[:2]) or own.trial
             grid.offsets = [0.0] * len(self.problem.runs)
-            found = self._compared(own, first)
+            found = self._compared(own, first, _is_lost(fit))
         is_new = found[0][1] is not own or not fit.outcome.converged
         other = finished(found[0][1], self.rules, self.ladder, limits) if is_new else None
         if other and (other.outcome.converged or not fit.outcome.converged):
@@ -286,8 +324,10 @@ class Starter:
         if (begun := self._first_fit(brief)) is None:
             return None
         fit, first = begun
-        if not self.is_linear and self._is_in_doubt(fit):
+        if not self.is_linear and _is_in_doubt(fit):
             fit = self._likeliest(fit, first, brief)
+            if not fit.outcome.converged and _is_lost(fit):
+                raise Chaotic
         is_cut = fit.mode.is_cut or fit.search.prior.size >= COMPARED_MODES
         if is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and brief != limits):
             whole = finished(fit.search, self.rules._replace(most_modes=MOST_MODES), self.ladder, limits)

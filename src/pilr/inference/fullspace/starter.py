@@ -43,6 +43,7 @@ class Starter:
         self._natural = objective if is_natural else None
         self._curves: dict[float, Estimate] = {}
         self._shots: list[Shot | None] = []
+        self._is_chaotic = False
 
     def _in_natural_units(self) -> Objective:
         objective = self.objective
@@ -63,7 +64,7 @@ class Starter:
         if key not in self._curves:
             natural = self._in_natural_units()
             twin = twin_of(natural, self._curve_factor())
-            tries_held = bool(natural.system.unknowns.size) and self._shots == [None]
+            tries_held = bool(natural.system.unknowns.size) and self._shots == [None] and not self._is_chaotic
             estimate = approach(twin.objective if twin else natural, key, self.tick, tries_held)
             if twin:
                 report.current().starts[-1] += f", {twin.words}"
@@ -85,7 +86,8 @@ class Starter:
             pooled = Pooled.of_witnesses(steppable(objective.system), objective.measurements)
             with np.errstate(all="ignore"):
                 found = starts.Starter(pooled, objective.system.unknowns, None, self.tick).rough()
-        except (ValueError, Chaotic):
+        except (ValueError, Chaotic) as error:
+            self._is_chaotic = isinstance(error, Chaotic)
             return None
         if found is None:
             return None
