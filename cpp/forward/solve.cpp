@@ -83,19 +83,22 @@ private:
     void propose() { precondition(), proposed_ = step; }
     bool is_turned(double change) const { return change > harmless && !(metric(step.data(), proposed_.data()) > 0); }
 
-    bool correct() {
-        bool is_new = preconditioner.is_due(*stage->layout);
+    bool correct(bool is_stale = false) {
+        const bool is_new = is_stale || preconditioner.is_due(*stage->layout);
         Level::evaluate();
         if (is_new && !(propose(), refresh(1))) return false;
+        rate_.enter(*stage);
         Iterations iterations(rate_);
         anderson_.restart();
-        for (bool is_last = false; !is_last; is_new = false) {
+        for (bool is_last = false; !is_last;) {
             if (iterations.count()) Level::evaluate();
             precondition();
             const double change = size_of_step();
             is_last = iterations.have_converged(change, request.tolerance);
-            if (!(change < foreseen) || (!is_last && iterations.have_failed()) || (is_new && is_turned(change)))
-                return rate_ = 1, false;
+            if (!(change < foreseen) || (!is_last && iterations.have_failed()) ||
+                (is_new && iterations.count() == 1 && is_turned(change)))
+                return rate_ = {}, false;
+            if (!is_last && iterations.are_stale(is_new)) return rate_ = {}, correct(true);
             if (anderson_.has_begun() || (!is_last && iterations.is_slow()))
                 anderson_.step(x.data(), step.data(), metric, parts_), move(0);
             else
@@ -201,7 +204,7 @@ private:
     Team& team_;
     Jacobian inertia_;
     Anderson<double> anderson_;
-    double rate_ = 1;
+    Rate rate_;
     std::vector<double> proposed_, held_;
     std::vector<double> origin_, start_,
         root_;  // the values before a step is lengthened, before a search, and after it

@@ -5,30 +5,50 @@
 
 namespace pilr::forward {
 
+// The factor by which an iteration last shrank the error. It lets a solve end at its first correction, but only for a
+// few stages in a row, and not once the step has changed: a stale preconditioner may make corrections far too small.
+struct Rate {
+    static constexpr int trusted = 3;
+
+    void enter(const Stage& stage) { uses = stage.has_same_weights ? uses : trusted; }
+
+    double value = 1;
+    int uses = 0;
+    double fresh = 0;  // that of the first, plain iteration, when the preconditioner was new
+};
+
 // What the solves of some columns hand on from stage to stage.
 template <class T>
 struct Progress {
-    T peak{};         // the largest square of each column so far
-    double rate = 1;  // by which an iteration last shrank the error
+    T peak{};  // the largest square of each column so far
+    Rate rate;
 };
 
 // The iterations of one solve, judged by the size of their corrections.
 class Iterations {
 public:
-    explicit Iterations(double& rate) : rate_(rate) {}
+    explicit Iterations(Rate& rate) : rate_(rate) {}
 
     int count() const { return count_; }
-    bool is_slow() const { return rate_ > Anderson<double>::slow; }
+    bool is_slow() const { return rate_.value > Anderson<double>::slow; }
 
     // Whether what is left after a correction of this relative size is under the tolerance, or is rounding.
     bool have_converged(double change, double tolerance) {
         if (count_++)
-            rate_ = std::min(change / last_, 1.0);
+            rate_.value = change / last_, rate_.uses = 0;
         else
             first_ = change;
         last_ = change;
-        const double rate = count_ > 1 ? rate_ : std::max(2 * rate_, fastest);
-        return change * rate <= tolerance || (count_ > 1 && change < rounding && rate_ > slowest);
+        if (count_ == 1 && rate_.uses++ >= Rate::trusted) return change == 0;
+        if (count_ == 1) return change * std::clamp(2 * rate_.value, fastest, 2.0) <= tolerance;
+        return rate_.value > slowest ? change <= std::max(fastest * tolerance, rounding)
+                                     : change * rate_.value <= tolerance;
+    }
+
+    // Whether the rows have moved far from the preconditioner. Acceleration would hide that, and spoil the estimate.
+    bool are_stale(bool is_fresh) {
+        if (count_ == 2 && is_fresh) rate_.fresh = rate_.value;
+        return count_ == 2 && last_ > rounding && rate_.value > rate_.fresh + drift;
     }
 
     bool have_failed() const {
@@ -39,10 +59,11 @@ public:
 private:
     // A rate that is only remembered counts as no less than the first. Past the second, on average, a solve has failed.
     static constexpr double fastest = 0.02, slowest = 0.7;
-    static constexpr double rounding = 1e-12;
+    static constexpr double rounding = 1e-12, drift = 0.3;
     static constexpr int patience = 6, most = 60;
 
-    double &rate_, first_ = 0, last_ = 0;
+    Rate& rate_;
+    double first_ = 0, last_ = 0;
     int count_ = 0;
 };
 
@@ -56,6 +77,7 @@ public:
     // then of their cotangents. Returns the iterations, or -1 if no preconditioner serves.
     template <bool transposed>
     PILR_INLINE int solve(const T* b, T* x, const Metric& metric, double tolerance, Progress<T>& progress) {
+        progress.rate.enter(*jacobian_.stage);
         for (;;) {
             if (preconditioner_.is_band() && preconditioner_.is_fresh(jacobian_)) {
                 preconditioner_.apply<transposed>(b, x, room_, parts_);
@@ -64,7 +86,7 @@ public:
             if (const int iterations = iterate<transposed>(b, x, metric, tolerance, progress)) return iterations;
             if (!preconditioner_.strengthen(jacobian_)) return -1;
             std::fill_n(x, metric.size(), T{});
-            progress.rate = 1;
+            progress.rate = {};
         }
     }
 
@@ -93,7 +115,8 @@ private:
                 scale = reciprocal(larger(size, faded * progress.peak));
             }
             const bool is_last = iterations.have_converged(std::sqrt(largest(change * scale)), tolerance);
-            if (!is_last && iterations.have_failed()) return 0;
+            if (!is_last && (iterations.are_stale(preconditioner_.is_fresh(jacobian_)) || iterations.have_failed()))
+                return 0;
             if (anderson_.has_begun() || (!is_last && iterations.is_slow()))
                 anderson_.step(y, f, metric, parts_);
             else

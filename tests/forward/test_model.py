@@ -1,11 +1,15 @@
 """The three sweeps, over every kind of row: against the stated rows, against differences, and against each other."""
 
+import functools
+
 import numpy as np
 import pytest
+import scipy.sparse as sp
+from numpy.linalg import norm
 from stepped_problems import CASES, Case, clock, ring
 
 import pilr
-from pilr import Condition, Equation, Grid, Variety
+from pilr import Axis, Condition, Equation, Grid, Variety
 from pilr.forward.model import ForwardModel
 
 
@@ -31,6 +35,9 @@ def test_the_tangent_matches_differences_and_the_adjoint_is_its_transpose(name, 
     in_theta, in_sides = case.model.adjoint(at, reader, cotangents, 1e-12)
     products = cotangents.T @ tangents
     assert in_theta.T @ by_theta + in_sides.T @ by_side == pytest.approx(products, abs=1e-8 * np.abs(products).max())
+    share = 1e-3 * case.model.levels
+    assert norm(case.model.tangent(at, reader, by_theta, by_side, 1e-3) - tangents) < share * norm(tangents)
+    assert norm(case.model.adjoint(at, reader, cotangents, 1e-3)[1] - in_sides) <= share * norm(in_sides)
 
 
 @pytest.mark.parametrize("name", ["a wide torus", "an open box", "a ring"])
@@ -65,3 +72,31 @@ def test_a_solution_that_blows_up_tells_how_far_it_got():
 def test_rows_that_do_not_step_are_refused(axes, conditions):
     with pytest.raises(ValueError, match="do not fix each level"):
         ForwardModel(Variety(Equation("u_t = u_xx"), Grid(**axes), conditions=conditions).system)
+
+
+JUMPS = {
+    "steps that double": ("1", np.r_[0, 2.0 ** np.arange(-12, -4), np.linspace(1 / 16, 1, 16)]),
+    "steps that jump": ("1", np.r_[np.linspace(0, 1e-3, 8), np.linspace(0.1, 1, 10)]),
+    "steps that shrink": ("1", np.r_[np.linspace(0, 0.9, 8), np.linspace(0.901, 0.91, 10)]),
+    "a capacity that falls": ("(1 + 50*exp(-(8*t)^8))", np.linspace(0, 1, 60)),
+}
+
+
+@pytest.mark.parametrize("count", [1, 16], ids=["a column", "a panel"])
+@pytest.mark.parametrize("name", JUMPS)
+def test_a_rough_tolerance_holds_where_the_rows_change_abruptly(name, count):
+    capacity, times = JUMPS[name]
+    grid = Grid(t=Axis.from_nodes(times, scheme="midpoint"), x=ring(16), y=ring(16))
+    equation = Equation(f"{capacity}*u_t = 0.002*(u_xx + u_yy) + 2*u*(1 - u)")
+    model = ForwardModel(Variety(equation, grid).system)
+    rng = np.random.default_rng(0)
+    first = (np.empty(0), 0.1 + 0.05 * rng.random(256), np.zeros(256), np.ones(1))
+    at = model.solve(*first)
+    assert model.solve(*first, 1e-6).w == pytest.approx(at.w, abs=1e-6 * len(times))
+    reader = model.reader(sp.eye_array(grid.size, format="csr")[-256:])
+    for sweep in (
+        functools.partial(model.tangent, at, reader, np.empty((0, count)), rng.random((256, count))),
+        lambda tolerance: model.adjoint(at, reader, np.ones((256, count)), tolerance)[1],
+    ):
+        exact = sweep(1e-10)
+        assert norm(sweep(2e-3) - exact) < 2e-3 * len(times) * norm(exact)
