@@ -21,10 +21,12 @@ from pilr.forward.free_values import FreeFunction
 from pilr.forward.model import ForwardModel
 from pilr.forward.modes import Modes, Waves
 
-#: Tuning starts from the variance 1, this order and this length. A normal hyperprior keeps it in range, with these
-#: standard deviations for the logarithms of the variance, the order and a length.
+#: Tuning starts from the variance 1, this order and this length, which is rough enough to show what the readings hold.
 ORDER = 3.0
 LENGTH = 0.15
+#: A normal hyperprior keeps it in range. It is centred on this variance, order and length, with these standard
+#: deviations for their logarithms.
+CENTRES = (1.0, 4.0, 0.4)
 WIDTHS = (4.0, 1.0, 1.5)
 #: The lengths along the space axes correlate by this much.
 ISOTROPY = 0.9
@@ -89,7 +91,7 @@ class Spectrum(NamedTuple):
 
     @property
     def centre(self) -> Array:
-        return np.where(self.is_tuned, np.log([1, ORDER, *[LENGTH] * len(self.axes)]), self.hyper)
+        return np.where(self.is_tuned, np.log([*CENTRES[:2], *CENTRES[2:] * len(self.axes)]), self.hyper)
 
     @property
     def hyper_precision(self) -> Array:
