@@ -220,7 +220,7 @@ class Problem:
         error: float = SOLVED,
         near: Trial | None = None,
     ) -> Trial | None:
-        """None if it blows up. Its errors add up to no more than so many standard errors. A trial `near` it saves work."""
+        """None if it blows up. Its errors add up to so many standard errors at most. A trial `near` it saves work."""
         digits = np.min(self.sizes / (self.sizes + np.abs(self.means)))
         tolerance = min(error * self.noise / math.sqrt(self.n) / grid.model.levels, ROUGHEST) * digits
         tolerance = max(tolerance, FINEST)
