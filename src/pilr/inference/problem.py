@@ -113,7 +113,7 @@ class State:
         self.solution = solution
         self.seen = seen
         self.predicted = sampler.predicted(solution)
-        self._pulled: tuple[tuple[Array, float], list[Array]] | None = None
+        self._pulled: tuple[Array, float, list[Array]] | None = None
 
     @cached_property
     def slopes(self) -> tuple[_native.SortedRows, Array | None]:
@@ -129,12 +129,10 @@ class State:
     def adjoint(self, modes: Sequence[Modes], cotangents: Array, tolerance: float) -> Array:
         """The last sweep is kept, since it serves any modes."""
         reader, direct = self.slopes
-        if self._pulled is None or not all(map(np.array_equal, self._pulled[0], (cotangents, tolerance))):
-            self._pulled = (
-                (cotangents, tolerance),
-                self.sampler.model.adjoint(self.solution, reader, cotangents, tolerance),
-            )
-        by_theta, sides = self._pulled[1]
+        if self._pulled is None or self._pulled[1] != tolerance or not np.array_equal(self._pulled[0], cotangents):
+            swept = self.sampler.model.adjoint(self.solution, reader, cotangents, tolerance)
+            self._pulled = (cotangents, tolerance, swept)
+        by_theta, sides = self._pulled[2]
         by_theta = by_theta if direct is None else by_theta + direct.T @ cotangents
         return np.vstack([self.sampler.units[:, None] * by_theta, self.sampler.synthesis(modes).transposed(sides)])
 
