@@ -16,7 +16,7 @@ from pilr._types import Array
 from pilr.inference.hessian import Hessian
 from pilr.inference.ladder import Ladder, serving
 from pilr.inference.mode import Mode, Rules, converge, missed_modes
-from pilr.inference.optimise import Search
+from pilr.inference.optimise import GRADIENT, Search
 from pilr.inference.problem import Discretisation, Trial
 from pilr.linalg.matrices import reciprocal, row_norms
 from pilr.linalg.newton import Outcome, Status
@@ -63,14 +63,20 @@ def _hessians(search: Search, mode: Mode, grams: Array) -> tuple[Hessian, Hessia
     return tuned, Hessian(grams, slots, search.prior.weakened.precision, precision, is_held) if slots.size else tuned
 
 
+def _by_readings(search: Search, k: int, changes: Array, tolerance: float = GRADIENT) -> Array:
+    """What columns of changes to the predictions of run k add to half the gradient of the misfit."""
+    problem = search.problem
+    cotangents = problem.weighted(search.trial, k, changes) / problem.by_row(k, problem.variances)[:, None]
+    return search.pulled_back(k, cotangents, tolerance)
+
+
 def _corrected(search: Search, weak: Hessian, grams: Array) -> Array:
     """The Gram matrices, made exact on the trial's grid along the directions of the unknowns (a block BFGS update)."""
     problem, trial = search.problem, search.trial
     grams = grams.copy()
     for k, (state, gram) in enumerate(zip(trial.states, grams)):
         directions = weak.directions(k)[:, ~weak.is_held[problem.slots[k]]]
-        changes = problem.weighted(trial, k, state.tangent(search.prior.modes, directions, PRODUCT))
-        exact = search.pulled_back(k, changes / problem.by_row(k, problem.variances)[:, None], PRODUCT)
+        exact = _by_readings(search, k, state.tangent(search.prior.modes, directions, PRODUCT), PRODUCT)
         for sign, products in ((-1, gram @ directions), (1, exact)):
             units = reciprocal(np.sqrt(np.abs(np.sum(directions * products, axis=0))))
             inner = (directions * units).T @ (products * units)
@@ -111,12 +117,7 @@ def response(search: Search, tuned: Hessian, weak: Hessian, changes: list[Array]
     """If the predictions of each run changed so, how far the fit would move, to first order: each unknown in standard
     errors, and all of it in the norm of the Hessian."""
     problem = search.problem
-    by_data = [
-        search.pulled_back(
-            k, problem.weighted(search.trial, k, one[:, None]) / problem.by_row(k, problem.variances)[:, None]
-        )[:, 0]
-        for k, one in enumerate(changes)
-    ]
+    by_data = [_by_readings(search, k, one[:, None])[:, 0] for k, one in enumerate(changes)]
     by_theta, by_z = np.split(np.array(by_data), [problem.slots.shape[1]], axis=1)
     gradients = problem.gathered(by_theta), by_z
     square = -np.append(*gradients) @ np.append(*tuned.step(*gradients))
@@ -152,9 +153,8 @@ def _carrying(search: Search, ladder: Ladder, grid: Discretisation) -> bool:
 
 def _size(search: Search, changes: list[Array]) -> float:
     """The norm of changes to the readings, in units of their noise."""
-    problem = search.problem
-    squares = problem.squares([problem.weighted(search.trial, k, one[:, None])[:, 0] for k, one in enumerate(changes)])
-    return math.sqrt(squares @ (1 / problem.variances))
+    whitened = (search.problem.whitened(search.trial, k, one[:, None]) for k, one in enumerate(changes))
+    return math.sqrt(sum(np.sum(one**2) for one in whitened))
 
 
 def _agrees(search: Search, fit: Fit, changes: list[Array]) -> bool:

@@ -79,8 +79,7 @@ def serving(search: Search, hessian: Hessian, exact: Trial, ladder: Ladder) -> t
     def tangents(trial: Trial) -> Array:
         return np.vstack(
             [
-                problem.weighted(trial, k, state.tangent(search.prior.modes, probes[k], PROBED))
-                / np.sqrt(problem.by_row(k, problem.variances))[:, None]
+                problem.whitened(trial, k, state.tangent(search.prior.modes, probes[k], PROBED))
                 for k, state in enumerate(trial.states)
             ]
         )

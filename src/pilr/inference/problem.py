@@ -264,8 +264,12 @@ class Problem:
             found[~seen] = 0
         return found
 
+    def whitened(self, trial: Trial, k: int, changes: Array) -> Array:
+        """The same, in units of their noise."""
+        return self.weighted(trial, k, changes) / np.sqrt(self.by_row(k, self.variances))[:, None]
+
     def unweighted(self, trial: Trial, k: int, cotangents: Array) -> Array:
-        """The transpose of that."""
+        """The transpose of `weighted`."""
         predicted, seen = trial.predicted[k], trial.states[k].seen
         cotangents = cotangents * (self.by_row(k, self.scales) * (1 if seen is None else seen))[:, None]
         return np.vstack(

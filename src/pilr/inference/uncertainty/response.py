@@ -80,15 +80,10 @@ def is_clearly_fine(fit: Fit) -> bool:
     )
 
 
-def _whitened(search: Search, k: int, changes: Array) -> Array:
-    problem = search.problem
-    return problem.weighted(search.trial, k, changes) / np.sqrt(problem.by_row(k, problem.variances))[:, None]
-
-
 def hat_root(fit: Fit, k: int) -> Array:
     """K with K K' the hat matrix of run k."""
     search, hessian = fit.search, fit.mode.evidence.hessian
-    J = _whitened(search, k, search.differentiated().matrices[k])
+    J = search.problem.whitened(search.trial, k, search.differentiated().matrices[k])
     by_z = J[:, hessian.slots.shape[1] :] @ hessian.factors[k].root()
     return np.hstack([J @ hessian.directions(k) @ hessian.theta_root[hessian.slots[k]], by_z])
 
@@ -106,7 +101,7 @@ def chance_of_terms(fit: Fit, k: int) -> float:
         [np.pad(block, ((0, 0), (end - block.shape[1], ends[-1] - end))) for block, end in zip(blocks, ends)]
     )
     changes = model.tangent(solution, state.slopes[0], np.zeros((len(solution.theta), ends[-1])), sides, GRADIENT)
-    added, J = _whitened(search, k, changes), _whitened(search, k, at.matrices[k])
+    added, J = problem.whitened(search.trial, k, changes), problem.whitened(search.trial, k, at.matrices[k])
     added *= reciprocal(row_norms(added.T))
     r = problem.residuals(search.trial)[k] / np.sqrt(problem.by_row(k, problem.variances))
     precision = np.append(fit.mode.evidence.unknowns.precision[problem.slots[k]], search.prior.precision)
