@@ -40,6 +40,11 @@ Sides sides_of(const Tree& tree, Given given) {
     return sides;
 }
 
+// That of one pattern, which serves every matrix that has it.
+struct SquareTree {
+    std::shared_ptr<const Tree> tree;
+};
+
 struct Places {
     const int* data = nullptr;
     int axes = 0;
@@ -56,29 +61,37 @@ Places places_of(const std::optional<Array<int>>& places, Index columns) {
 
 }  // namespace
 
-// `admit` is told how many entries the factors will have, and may refuse by raising.
 void bind_lu(py::module_& m) {
-    py::class_<FrontalLU>(m, "FrontalLU")
-        .def(py::init([](const Sparse& sparse, const std::optional<Array<int>>& places, py::function admit,
-                         int threads) {
-            const Csr a = checked(sparse);
-            require(a.rows == a.cols && a.start[a.rows] < INT_MAX,
-                    "the matrix must be square, with under 2^31 entries");
+    auto square = [](const Sparse& sparse) {
+        const Csr a = checked(sparse);
+        require(a.rows == a.cols && a.start[a.rows] < INT_MAX, "the matrix must be square, with under 2^31 entries");
+        return a;
+    };
+    py::class_<SquareTree>(m, "SquareTree")
+        .def(py::init([=](const Sparse& sparse, const std::optional<Array<int>>& places, int threads) {
+            const Csr a = square(sparse);
             const Places at = places_of(places, a.cols);
-            auto tree = released(threads, [&](Team& team) { return FrontalLU::tree_of(a, at.data, at.axes, team); });
-            ask(admit, 2 * tree->entries);
-            return released(threads, [&](Team& team) { return std::make_unique<FrontalLU>(tree, a, team); });
+            return SquareTree{
+                released(threads, [&](Team& team) { return FrontalLU::tree_of(a, at.data, at.axes, team); })};
         }))
+        .def_property_readonly("entries", [](const SquareTree& one) { return 2 * one.tree->entries; })
+        .def("factor", [](const SquareTree& one, const Array<double>& values, int threads) {
+            require(2 * values.size() == one.tree->patterns[0].start.back(), "the values do not match the pattern");
+            return released(threads,
+                            [&](Team& team) { return std::make_unique<FrontalLU>(one.tree, values.data(), team); });
+        });
+    py::class_<FrontalLU>(m, "FrontalLU")
         .def_readonly("singular", &FrontalLU::singular)
         .def(
             "solve",
-            [](const FrontalLU& factor, Array<double> x, int threads) {
-                require(!factor.singular && x.size() == Index(factor.tree->order.size()),
+            [](const FrontalLU& factor, Array<double> x, bool transposed, int threads) {
+                const Index size = Index(factor.tree->order.size());
+                require(!factor.singular && x.size() && x.ndim() && x.shape(0) == size,
                         "wrong size, or a singular factor");
                 double* values = x.mutable_data();
-                released(threads, [&](Team& team) { factor.solve(values, team); });
+                released(threads, [&](Team& team) { factor.solve(values, x.size() / size, transposed, team); });
             },
-            py::arg().noconvert(), py::arg());
+            py::arg().noconvert(), py::arg(), py::arg());
 }
 
 void bind_frontal(py::module_& m) {

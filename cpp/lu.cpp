@@ -36,14 +36,50 @@ bool factor_left(double* a, Index m, int n, int* exchanged) {
     return true;
 }
 
-PILR_CLONES void forward_columns(const double* a, Index m, int n, double* x) {
-    for (int j = 0; j < n; ++j) axpy(-x[j], a + j * m + j + 1, x + j + 1, m - j - 1);
-}
+// A front's factors, and `count` values for each of its positions. One column is quicker without BLAS.
+struct Substitution {
+    const double *left, *right;
+    Index size, own, count;
+    double* x;
 
-PILR_CLONES void backward_columns(const double* left, const double* right, Index m, int n, double* x) {
-    for (Index j = n; j < m; ++j) axpy(-x[j], right + (j - n) * n, x, n);
-    for (int j = n - 1; j >= 0; --j) axpy(-(x[j] /= left[j * m + j]), left + j * m, x, j);
-}
+    // With L on the way up, or with U' for the transpose.
+    PILR_CLONES void up(bool transposed) const {
+        const Index border = size - own;
+        if (count > 1 && own) {
+            blas::call(blas::dtrsm, 'R', transposed ? 'U' : 'L', transposed ? 'N' : 'T', transposed ? 'N' : 'U', count,
+                       own, 1.0, left, size, x, count);
+            if (border)
+                blas::call(blas::dgemm, 'N', transposed ? 'N' : 'T', count, border, own, -1.0, x, count,
+                           transposed ? right : left + own, transposed ? own : size, 1.0, x + own * count, count);
+        } else if (transposed) {
+            for (Index j = 0; j < own; ++j) x[j] = (x[j] - dot(left + j * size, x, j)) / left[j * size + j];
+            for (Index j = 0; j < border && own; ++j) x[own + j] -= dot(right + j * own, x, own);
+        } else {
+            for (Index j = 0; j < own; ++j) axpy(-x[j], left + j * size + j + 1, x + j + 1, size - j - 1);
+        }
+    }
+
+    // With U on the way down, or with L'.
+    PILR_CLONES void down(bool transposed) const {
+        const Index border = size - own;
+        if (count > 1 && own) {
+            if (border)
+                blas::call(blas::dgemm, 'N', transposed ? 'N' : 'T', count, own, border, -1.0, x + own * count, count,
+                           transposed ? left + own : right, transposed ? size : own, 1.0, x, count);
+            blas::call(blas::dtrsm, 'R', transposed ? 'L' : 'U', transposed ? 'N' : 'T', transposed ? 'U' : 'N', count,
+                       own, 1.0, left, size, x, count);
+        } else if (transposed) {
+            for (Index j = own - 1; j >= 0; --j) x[j] -= dot(left + j * size + j + 1, x + j + 1, size - j - 1);
+        } else {
+            for (Index j = 0; j < border && own; ++j) axpy(-x[own + j], right + j * own, x, own);
+            for (Index j = own - 1; j >= 0; --j) axpy(-(x[j] /= left[j * size + j]), left + j * size, x, j);
+        }
+    }
+
+    void exchange(int i, int j) const {
+        if (i != j) std::swap_ranges(x + i * count, x + (i + 1) * count, x + j * count);
+    }
+};
 
 // The three parts of a front: its own columns, the rest of its own rows, and what it leaves to its parent.
 struct Parts {
@@ -85,7 +121,7 @@ std::shared_ptr<Tree> FrontalLU::tree_of(const Csr& a, const int* places, int ax
     return std::make_shared<Tree>(pattern, places, axes, team);
 }
 
-FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const Csr& a, Team& team)
+FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const double* values, Team& team)
     : tree(std::move(shared)), pieces_(tree->fronts.size()), arenas_(team.threads()) {
     std::vector<Buffer> rests(pieces_.size());
     std::vector<Spares> spare(team.threads());
@@ -104,7 +140,7 @@ FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const Csr& a, Team& tea
         std::fill_n(parts.rest, border * border, 0.0);
         for (Index r = front.row_begin; r < front.row_end; ++r) {
             const Index e = tree->rows[r].index;
-            parts.at(place[2 * e], place[2 * e + 1]) += a.value[e];
+            parts.at(place[2 * e], place[2 * e + 1]) += values[e];
         }
         for (int child : front.child) {
             if (child < 0) continue;
@@ -125,35 +161,43 @@ FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const Csr& a, Team& tea
     singular = failed;
 }
 
-void FrontalLU::solve(double* x, Team& all) const {
-    Team alone, &team = tree->is_large() ? all : alone;
+void FrontalLU::solve(double* x, Index count, bool transposed, Team& all) const {
+    Team alone, &team = tree->entries * count > 1e6 ? all : alone;
     std::vector<std::vector<double>> work(pieces_.size());
+    auto gathered = [&](int f, std::vector<double>& v) {
+        const Front& front = tree->fronts[f];
+        v.resize(front.size() * count);
+        for (int i = 0; i < front.own; ++i) std::copy_n(x + tree->order[front.first + i] * count, count, &v[i * count]);
+        return Substitution{pieces_[f].left, pieces_[f].right, front.size(), front.own, count, v.data()};
+    };
+    auto scatter = [&](const Front& front, const double* v) {
+        for (int i = 0; i < front.own; ++i) std::copy_n(v + i * count, count, x + tree->order[front.first + i] * count);
+    };
     tree->upward(team, [&](int f, int) {
         const Front& front = tree->fronts[f];
-        const int* columns = tree->order.data() + front.first;
-        std::vector<double>& v = work[f];
-        v.resize(front.size());
-        for (int i = 0; i < front.own; ++i) v[i] = x[columns[i]];
+        const Substitution here = gathered(f, work[f]);
         for (int child : front.child) {
             if (child < 0) continue;
             const Front& below = tree->fronts[child];
-            for (std::size_t j = 0; j < below.into.size(); ++j) v[below.into[j]] += work[child][below.own + j];
+            const double* passed = work[child].data() + below.own * count;
+            for (const int place : below.into)
+                for (Index c = 0; c < count; ++c) here.x[place * count + c] += *passed++;
             std::vector<double>().swap(work[child]);
         }
-        for (int i = 0; i < front.own; ++i) std::swap(v[i], v[pieces_[f].exchanged[i]]);
-        forward_columns(pieces_[f].left, front.size(), front.own, v.data());
-        for (int i = 0; i < front.own; ++i) x[columns[i]] = v[i];
+        for (int i = 0; i < front.own && !transposed; ++i) here.exchange(i, pieces_[f].exchanged[i]);
+        here.up(transposed);
+        scatter(front, here.x);
     });
     work.assign(team.threads(), {});
     tree->downward(team, [&](int f, int worker) {
         const Front& front = tree->fronts[f];
-        const int* columns = tree->order.data() + front.first;
-        std::vector<double>& v = work[worker];
-        v.resize(front.size());
-        for (int i = 0; i < front.own; ++i) v[i] = x[columns[i]];
-        for (std::size_t j = 0; j < front.border.size(); ++j) v[front.own + j] = x[tree->order[front.border[j]]];
-        backward_columns(pieces_[f].left, pieces_[f].right, front.size(), front.own, v.data());
-        for (int i = 0; i < front.own; ++i) x[columns[i]] = v[i];
+        const Substitution here = gathered(f, work[worker]);
+        double* next = here.x + front.own * count;
+        for (const int position : front.border)
+            for (Index c = 0; c < count; ++c) *next++ = x[tree->order[position] * count + c];
+        here.down(transposed);
+        for (int i = front.own - 1; i >= 0 && transposed; --i) here.exchange(i, pieces_[f].exchanged[i]);
+        scatter(front, here.x);
     });
 }
 

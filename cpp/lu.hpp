@@ -7,13 +7,15 @@ namespace pilr {
 
 class FrontalLU {
 public:
-    // The tree is from `tree_of`. `singular` is set if a front has no pivot.
-    FrontalLU(std::shared_ptr<const Tree> tree, const Csr& a, Team& team);
+    // The tree is from `tree_of`, and the values are in the order of that matrix. `singular` is set if a front has no
+    // pivot.
+    FrontalLU(std::shared_ptr<const Tree> tree, const double* values, Team& team);
 
     // The tree of the pattern of a + a'. `places` are as for any Tree.
     static std::shared_ptr<Tree> tree_of(const Csr& a, const int* places, int axes, Team& team);
 
-    void solve(double* x, Team& team) const;  // x <- a^-1 x
+    // x <- a^-1 x, or the same with the transpose, for the `count` columns of a row-major x.
+    void solve(double* x, Index count, bool transposed, Team& team) const;
 
     bool singular = false;
     std::shared_ptr<const Tree> tree;

@@ -45,6 +45,7 @@ struct Cursor {
 struct Evaluation {
     const Stencil& stencil;
     const Packed& known;
+    const std::vector<Replacement>& replaced;  // those that vary
     Index jets;
     Span<double> w;
     Index stride;
@@ -165,6 +166,11 @@ PILR_INLINE void read_known(const Evaluation& job, const Cursor& cursor, Index a
         const double* from = cursor.read(job.known, layout, rows);
         double* to = job.program.input(job.jets + k) + at;
         layout[2] ? std::copy_n(from, rows, to) : std::fill_n(to, rows, *from);
+    }
+    for (const auto& [k, values, of_line, step] : job.replaced) {
+        const double* from = values.part(of_line[cursor.line] + cursor.place * step, (rows - 1) * step + 1);
+        double* to = job.program.input(job.jets + k) + at;
+        step ? std::copy_n(from, rows, to) : std::fill_n(to, rows, *from);
     }
 }
 
@@ -299,18 +305,21 @@ struct Evaluator::State {
     const Packed& known;
     Index jets;
     Program program;
+    std::vector<Replacement> replaced;
     Pattern patterns[kept_patterns];
 };
 
 Evaluator::Evaluator(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets,
-                     const std::vector<std::pair<Index, double>>& replaced) {
+                     const std::vector<Replacement>& replaced) {
     std::vector<char> varies(jets, true);
     for (Index k = 0; k < known.layout.size; ++k) varies.push_back(known.layout[k][1] || known.layout[k][2]);
-    state_.reset(new State{stencil, known, jets, Program(tape, varies), {}});
+    for (const Replacement& one : replaced) varies[jets + one.known] = one.of_line.size > 0;
+    state_.reset(new State{stencil, known, jets, Program(tape, varies), {}, {}});
     Program& program = state_->program;
     for (Index k = 0; k < known.layout.size; ++k)
         if (!varies[jets + k]) program.set(jets + k, known.data[known.layout[k][0]]);
-    for (const auto& [k, value] : replaced) program.set(jets + k, value);
+    for (const Replacement& one : replaced)
+        one.of_line.size ? state_->replaced.push_back(one) : program.set(jets + one.known, one.values[0]);
     program.prepare();
 }
 
@@ -320,8 +329,8 @@ Evaluator::~Evaluator() = default;
 void Evaluator::run(Span<double> w, Index first, Index rows, double* out, Index stride) {
     State& state = *state_;
     std::exception_ptr error;
-    evaluate_part({state.stencil, state.known, state.jets, w, stride, state.program}, state.patterns, first, rows, out,
-                  error);
+    evaluate_part({state.stencil, state.known, state.replaced, state.jets, w, stride, state.program}, state.patterns,
+                  first, rows, out, error);
     if (error) std::rethrow_exception(error);
 }
 

@@ -39,12 +39,20 @@ struct Packed {
     Span<std::array<Index, 3>> layout;
 };
 
+// Other values for a known quantity. At place i of line l it is values[of_line[l] + i * step]; or with no lines, the
+// first of them everywhere.
+struct Replacement {
+    Index known;
+    Span<double> values;
+    Span<Index> of_line;
+    Index step;
+};
+
 // A tape on the rows of a stencil. Its inputs are the jets, then `known`. It serves one thread.
 class Evaluator {
 public:
-    // `replaced` are pairs of a known value that is one number, and another number for it.
     Evaluator(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets,
-              const std::vector<std::pair<Index, double>>& replaced = {});
+              const std::vector<Replacement>& replaced = {});
     Evaluator(Evaluator&&) noexcept;
     ~Evaluator();
 

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from pilr import Axis, Condition, Equation, Grid, Unknown, Variety
-from pilr.forward.model import ForwardModel
+from pilr.forward.model import forward_model
 
 
 def clock(steps=8, scheme="midpoint", stop=0.2, **options):
@@ -87,7 +87,7 @@ class Case:
         fields = None if isinstance(text, str) else ["w", "psi"] if text is FLOW else ["u", "v"]
         equation = Equation(text, {"a": Unknown(1.0), "b": Unknown(0.1), "k": conductivity}, fields)
         self.variety = Variety(equation, Grid(**axes), conditions=conditions)
-        self.model = ForwardModel(self.variety.system)
+        self.model = forward_model(self.variety.system)
         self.rng = np.random.default_rng(0)
         self.theta = np.array([0.8, 0.07])
         self.sides = np.zeros(self.model.free.count)

@@ -15,17 +15,24 @@ forward::Term term_of(const py::tuple& t) {
                        known,
                        jets,
                        {tape_of(t[3], inputs), tape_of(t[4], inputs), tape_of(t[5], inputs)},
-                       copied<std::array<Index, 2>>(t, "unknown"),
+                       {},
                        span_of<Index>(t, 7),
                        t[8].cast<bool>(),
                        t[9].cast<std::vector<bool>>(),
                        {}};
+    for (const py::handle& item : t[6]) {
+        const auto input = py::reinterpret_borrow<py::tuple>(item);
+        term.unknown.push_back(
+            {input[0].cast<Index>(), input[1].cast<Index>(), span_of<Index>(input, 2), input[3].cast<Index>()});
+    }
     const std::array<Index, 3> outputs{1, jets, Index(term.unknown.size())};
     if (const py::handle law = t[10]; !law.is_none())
-        term.law = [=](forward::Output output, const double* given, Index rows, double* out) {
+        term.law = [=](forward::Output output, Span<double> theta, const double* given, Index rows, double* out) {
             or_wait_for_exit([&] {
                 const py::gil_scoped_acquire locked;
-                const auto found = law(int(output), Array<double>({inputs, rows}, given)).cast<Array<double>>();
+                const auto found =
+                    law(int(output), Array<double>(theta.size, theta.data), Array<double>({inputs, rows}, given))
+                        .cast<Array<double>>();
                 require(found.size() == outputs[output] * rows, "a law gave the wrong number of values");
                 std::copy_n(found.data(), found.size(), out);
             });

@@ -37,7 +37,8 @@ public:
           solver_(jacobian_, preconditioner_, parts_),
           progress_(count),
           histories_(count),
-          before_(count) {
+          before_(count),
+          theta_(count) {
         for (auto& history : histories_) history.resize(plan.geometry.fields * plan.depth);
         for (Index field = 0; field < plan.geometry.fields; ++field)
             metric_.scales.push_back(transposed ? request.sizes[field] : 1 / request.sizes[field]);
@@ -47,6 +48,7 @@ public:
             for (Index u = 0; u < plan.unknowns; ++u)
                 for (int c = 0; c < width<T>; ++c) moved += std::abs(theta[u * columns.count + c]);
             has_unknowns_.push_back(moved && plan.unknowns);
+            theta_[k].resize(plan.unknowns);
         }
     }
 
@@ -55,6 +57,8 @@ public:
         const Index count = std::partition_point(stages.begin(), stages.end(),
                                                  [&](const Stage& s) { return s.first_level < request_.levels; }) -
                             stages.begin();
+        for (Index k = 0; k < Index(theta_.size()) && !transposed; ++k)
+            for (Index u = 0; u < plan_.unknowns; ++u) theta_[k][u] = load<T>(at(columns_.theta, u, k));
         for (Index done = 0, values = 0; done < count; ++done) {
             const Index s = transposed ? count - 1 - done : done;
             const Layout& layout = *stages[s].layout;
@@ -72,6 +76,8 @@ public:
             }
             preconditioner_.count(total);
         }
+        for (Index k = 0; k < Index(theta_.size()) && transposed; ++k)
+            for (Index u = 0; u < plan_.unknowns; ++u) store(theta_[k][u], at(columns_.theta, u, k));
         return true;
     }
 
@@ -80,13 +86,21 @@ private:
         return matrix + row * columns_.count + first_ + k * width<T>;
     }
 
-    // Calls use(unknown, first row, last row, slopes by row).
+    // Calls use(unknown, step, first row, last row, slopes by row). Each further row reads the unknown a step on.
     template <class Use>
     PILR_INLINE void each_sensitivity(Use use) const {
         const auto& first_row = jacobian_.layout->first_row;
-        for (std::size_t t = 0; t < plan_.terms.size(); ++t)
-            for (Index u = 0; u < Index(plan_.terms[t].unknown.size()); ++u)
-                use(plan_.terms[t].unknown[u][1], first_row[t], first_row[t + 1], jacobian_.sensitivity(u));
+        for (std::size_t t = 0; t < plan_.terms.size(); ++t) {
+            const Term& term = plan_.terms[t];
+            for (Index u = 0; u < Index(term.unknown.size()); ++u) {
+                const auto& [known, first, of_line, step] = term.unknown[u];
+                const int length = of_line.size ? int(term.stencil.length()) : first_row[t + 1] - first_row[t];
+                Index line = jacobian_.stage->first_line[t];
+                for (int row = first_row[t]; row < first_row[t + 1]; row += length)
+                    use(first + (of_line.size ? of_line.data[line++] : 0), step, row, row + length,
+                        jacobian_.sensitivity(u));
+            }
+        }
     }
 
     // A straight line through the last two stages, where they are like this one.
@@ -110,10 +124,10 @@ private:
         std::fill(side_.begin(), side_.end(), T{});
         jacobian_.subtract_product<false, false>(history, b);
         if (has_unknowns_[k])
-            each_sensitivity([&](Index unknown, int first, int last, const double* slopes)
+            each_sensitivity([&](Index unknown, Index step, int first, int last, const double* slopes)
                                  __attribute__((always_inline)) {
-                                     const T move = load<T>(at(columns_.theta, unknown, k));
-                                     for (int i = first; i < last; ++i) b[i] -= slopes[i] * move;
+                                     const T* move = &theta_[k][unknown];
+                                     for (int i = first; i < last; ++i, move += step) b[i] -= slopes[i] * *move;
                                  });
         each_side(plan_, plan_.stages[s], request_.sides, [&](Index row, Index side) __attribute__((always_inline)) {
             b[row] += load<T>(at(columns_.sides, side, k));
@@ -149,11 +163,12 @@ private:
         const int iterations = solver_.template solve<true>(b, x, metric_, request_.tolerance, progress_[k]);
         jacobian_.subtract_product<true, false>(x, history);
         if (has_unknowns_[k])
-            each_sensitivity([&](Index unknown, int first, int last, const double* slopes)
+            each_sensitivity([&](Index unknown, Index step, int first, int last, const double* slopes)
                                  __attribute__((always_inline)) {
-                                     T sum = load<T>(at(columns_.theta, unknown, k));
-                                     for (int i = first; i < last; ++i) sum -= slopes[i] * x[i];
-                                     store(sum, at(columns_.theta, unknown, k));
+                                     T *sums = &theta_[k][unknown], sum{};
+                                     for (int i = first; i < last && step; ++i) sums[i - first] -= slopes[i] * x[i];
+                                     for (int i = first; i < last && !step; ++i) sum += slopes[i] * x[i];
+                                     *sums -= sum;
                                  });
         each_side(plan_, plan_.stages[s], request_.sides, [&](Index row, Index side) __attribute__((always_inline)) {
             store(x[row], at(columns_.sides, side, k));
@@ -172,7 +187,7 @@ private:
     StageSolver<T> solver_;
     Metric metric_;
     std::vector<Progress<T>> progress_;
-    std::vector<std::vector<T>> histories_, before_;
+    std::vector<std::vector<T>> histories_, before_, theta_;
     std::vector<char> has_unknowns_;
     std::vector<T> side_, x_;
 };

@@ -18,16 +18,18 @@ std::unique_ptr<const Tape> identity(const Term& term) {
     return std::make_unique<const Tape>(tape);
 }
 
-std::vector<std::pair<Index, double>> replacements(const Term& term, const double* theta) {
-    std::vector<std::pair<Index, double>> replaced;
-    for (const auto& [known, unknown] : term.unknown) replaced.emplace_back(known, theta[unknown]);
+std::vector<Replacement> replacements(const Term& term, Span<double> theta) {
+    std::vector<Replacement> replaced;
+    for (const auto& [known, first, of_line, step] : term.unknown)
+        if (known >= 0) replaced.push_back({known, {theta.data + first, theta.size - first}, of_line, step});
     return replaced;
 }
 
 }  // namespace
 
-TermEvaluator::TermEvaluator(const Term& term, Output output, const double* theta, Index settled)
+TermEvaluator::TermEvaluator(const Term& term, Output output, Span<double> theta, Index settled)
     : term_(term),
+      theta_(theta),
       output_(output),
       identity_(term.law ? identity(term) : nullptr),
       evaluator_(term.stencil, identity_ ? *identity_ : term.tapes[output], term.known, term.jets,
@@ -39,11 +41,11 @@ void TermEvaluator::run(Span<double> w, Index first, Index rows, double* out, In
     if (first < first_ || first + rows > std::min(first_ + rows_, settled_)) {
         first_ = settled_ ? first / law_rows * law_rows : first;
         rows_ = std::max(first + rows, std::min(first_ + 2 * law_rows, settled_)) - first_;
-        inputs_.resize(identity_->outputs.size() * rows_), outputs_.resize(term_.tapes[output_].outputs.size() * rows_);
+        inputs_.resize(identity_->outputs.size() * rows_), outputs_.resize(term_.outputs(output_) * rows_);
         evaluator_.run(w, first_, rows_, inputs_.data(), rows_);
-        term_.law(output_, inputs_.data(), rows_, outputs_.data());
+        term_.law(output_, theta_, inputs_.data(), rows_, outputs_.data());
     }
-    for (std::size_t k = 0; k < term_.tapes[output_].outputs.size(); ++k)
+    for (Index k = 0; k < term_.outputs(output_); ++k)
         std::copy_n(&outputs_[k * rows_ + first - first_], rows, out + k * stride);
 }
 
@@ -53,7 +55,7 @@ std::vector<TermEvaluator> evaluators(const Plan& plan, Output output, const dou
     std::vector<TermEvaluator> found;
     for (const Term& term : plan.terms) {
         const Index lines = after == plan.stages.end() ? term.lines() : after->first_line[found.size()];
-        found.emplace_back(term, output, theta, lines * term.stencil.length());
+        found.emplace_back(term, output, Span<double>{theta, plan.unknowns}, lines * term.stencil.length());
     }
     return found;
 }
@@ -65,19 +67,18 @@ Jacobian::Jacobian(const Plan& plan, const double* theta, const double* w, Index
       by_unknown_(evaluators(plan, sensitivities, theta, settled)) {}
 
 void Jacobian::evaluate(std::vector<TermEvaluator>& tapes, Output output, std::vector<double>& out) {
-    std::size_t outputs = 0;
-    for (const Term& term : plan_.terms) outputs = std::max(outputs, term.tapes[output].outputs.size());
+    Index outputs = 0;
+    for (const Term& term : plan_.terms) outputs = std::max(outputs, term.outputs(output));
     out.resize(outputs * layout->size);
     for (std::size_t k = 0; k < tapes.size(); ++k) {
         const Term& term = plan_.terms[k];
-        if (const int rows = layout->first_row[k + 1] - layout->first_row[k];
-            rows && !term.tapes[output].outputs.empty())
+        if (const int rows = layout->first_row[k + 1] - layout->first_row[k]; rows && term.outputs(output))
             tapes[k].run(w_, stage->first_line[k] * term.stencil.length(), rows, &out[layout->first_row[k]],
                          layout->size);
     }
     keep_finite(out.data(), Index(out.size()));
     for (const Gauge& gauge : layout->gauges)
-        for (std::size_t k = 0; k < outputs; ++k) out[k * layout->size + gauge.row] = 0;
+        for (Index k = 0; k < outputs; ++k) out[k * layout->size + gauge.row] = 0;
 }
 
 // Whether the next stage has the stencils of the present one, whichever way the sweep goes.

@@ -9,13 +9,14 @@ namespace pilr::forward {
 class TermEvaluator {
 public:
     // The first rows are `settled` if the values that they read no longer change. A law is given many of those at once.
-    TermEvaluator(const Term& term, Output output, const double* theta, Index settled);
+    TermEvaluator(const Term& term, Output output, Span<double> theta, Index settled);
 
     // As Evaluator::run.
     void run(Span<double> w, Index first, Index rows, double* out, Index stride);
 
 private:
     const Term& term_;
+    Span<double> theta_;
     Output output_;
     std::unique_ptr<const Tape> identity_;  // which gives a law its inputs
     Evaluator evaluator_;

@@ -20,16 +20,22 @@ void check(const Term& term, Index unknowns) {
     const Stencil& s = term.stencil;
     require(term.jets > 0 && term.tapes[value].outputs.size() == 1 &&
                 Index(term.tapes[partials].outputs.size()) == term.jets &&
-                term.tapes[sensitivities].outputs.size() == term.unknown.size() &&
+                (term.law || term.tapes[sensitivities].outputs.size() == term.unknown.size()) &&
                 Index(term.is_inertial.size()) == term.jets,
             "a tape has the wrong number of outputs");
-    for (const auto& [known, unknown] : term.unknown)
-        require(unknown >= 0 && unknown < unknowns && !term.known.layout[known][1] && !term.known.layout[known][2],
-                "no such unknown");
     require(s.line_class.size == term.lines() && term.home.size == term.lines() && s.segments() > 0 &&
                 s.entry_start.size == s.term_start.size,
             "malformed stencil");
     for (Index k = 0; k < s.segments(); ++k) require(s.segment_start[k] < s.segment_start[k + 1], "bad segments");
+    for (const auto& [known, first, of_line, step] : term.unknown) {
+        require(first >= 0 && first < unknowns && (step == 0 || step == 1) &&
+                    (!of_line.size || of_line.size == term.lines()) && known < term.known.layout.size &&
+                    (known < 0 || !(term.known.layout[known][1] || term.known.layout[known][2])),
+                "no such unknown");
+        for (Index line = 0; line < of_line.size; ++line)
+            require(of_line[line] >= 0 && of_line[line] < unknowns - first - (s.length() - 1) * step,
+                    "no such unknown");
+    }
     for (Index line = 0; line < term.lines(); ++line)
         s.term_start.part(s.line_class[line] * s.segments(), s.segments() + 1);
     for (Index p = 0; p + 1 < s.term_start.size; ++p) {

@@ -16,22 +16,31 @@ namespace pilr::forward {
 // What a term's tapes give: its rows, their slopes in the jets, and those in its unknowns.
 enum Output { value, partials, sensitivities };
 
+// Where a term reads theta. At place i of line l that is entry first + of_line[l] + i * step, or with no lines `first`.
+struct Input {
+    Index known;  // the known value that it is; or -1 for a coefficient of a law
+    Index first;
+    Span<Index> of_line;
+    Index step;
+};
+
 // The rows of an equation or a condition. Each line lies within one level, and lines ascend in time.
 struct Term {
     Stencil stencil;
     Packed known;
     Index jets;
-    Tape tapes[3];                              // by Output
-    std::vector<std::array<Index, 2>> unknown;  // for each sensitivity: which known value, and which unknown it is
-    Span<Index> home;                           // for each line, the value of w that its first row should set
-    bool varies;                                // whether its slopes depend on the place or on the state
-    std::vector<bool> is_inertial;              // for each jet, whether it is left as a step shrinks to nothing
-    // If set, it runs in place of the tapes, which cannot hold a user's function of the state. It is given each input
-    // at some rows, and writes each output at those.
-    std::function<void(Output, const double* inputs, Index rows, double* out)> law;
+    Tape tapes[3];                  // by Output
+    std::vector<Input> unknown;     // one for each sensitivity
+    Span<Index> home;               // for each line, the value of w that its first row should set
+    bool varies;                    // whether its slopes depend on the place or on the state
+    std::vector<bool> is_inertial;  // for each jet, whether it is left as a step shrinks to nothing
+    // If set, it runs in place of the tapes, which cannot hold a user's function of the state. It is given theta and
+    // each input at some rows, and writes each output at those.
+    std::function<void(Output, Span<double> theta, const double* inputs, Index rows, double* out)> law;
 
     Index first_row = 0;  // among those of all the terms
     Index lines() const { return stencil.line_anchor.size; }
+    Index outputs(Output output) const { return output == value ? 1 : output == partials ? jets : unknown.size(); }
 };
 
 struct Geometry {

@@ -10,7 +10,7 @@ from stepped_problems import CASES, Case, clock, ring
 
 import pilr
 from pilr import Axis, Condition, Equation, Grid, Variety
-from pilr.forward.model import ForwardModel
+from pilr.forward.model import forward_model
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -56,7 +56,7 @@ def test_the_threads_change_no_digit(name):
 
 
 def test_a_solution_that_blows_up_tells_how_far_it_got():
-    model = ForwardModel(Variety(Equation("u_t = u_xx + u^2"), Grid(t=clock(200, stop=2), x=ring(8))).system)
+    model = forward_model(Variety(Equation("u_t = u_xx + u^2"), Grid(t=clock(200, stop=2), x=ring(8))).system)
     at = model.solve(np.empty(0), np.ones(8), np.zeros(8), np.ones(1))
     assert 90 < at.levels <= 100 and at.w[8 * 50] == pytest.approx(2, rel=1e-3)
 
@@ -71,7 +71,7 @@ def test_a_solution_that_blows_up_tells_how_far_it_got():
 )
 def test_rows_that_do_not_step_are_refused(axes, conditions):
     with pytest.raises(ValueError, match="do not fix each level"):
-        ForwardModel(Variety(Equation("u_t = u_xx"), Grid(**axes), conditions=conditions).system)
+        forward_model(Variety(Equation("u_t = u_xx"), Grid(**axes), conditions=conditions).system)
 
 
 JUMPS = {
@@ -88,7 +88,7 @@ def test_a_rough_tolerance_holds_where_the_rows_change_abruptly(name, count):
     capacity, times = JUMPS[name]
     grid = Grid(t=Axis.from_nodes(times, scheme="midpoint"), x=ring(16), y=ring(16))
     equation = Equation(f"{capacity}*u_t = 0.002*(u_xx + u_yy) + 2*u*(1 - u)")
-    model = ForwardModel(Variety(equation, grid).system)
+    model = forward_model(Variety(equation, grid).system)
     rng = np.random.default_rng(0)
     first = (np.empty(0), 0.1 + 0.05 * rng.random(256), np.zeros(256), np.ones(1))
     at = model.solve(*first)

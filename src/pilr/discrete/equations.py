@@ -18,9 +18,9 @@ from pilr.discrete.system import Statement, System
 from pilr.discrete.terms import FormTerm, form_of
 from pilr.discrete.volumes.closing import Closing, Terms
 from pilr.discrete.weak import weak_term
-from pilr.equation import Condition, dates, syntax
+from pilr.equation import Condition, UnknownField, dates, syntax
 from pilr.equation.differencing import Differencing
-from pilr.equation.form import Form
+from pilr.equation.form import Form, compile_form
 from pilr.equation.scope import Atom, scope_of
 from pilr.trials import Weak
 
@@ -38,13 +38,23 @@ class Discretiser:
     """
 
     def __init__(self, statement: Statement, rules: Rules, like: Basis | None = None) -> None:
-        self.statement = statement = in_coordinates(statement, rules)
+        statement = in_coordinates(statement, rules)
         self.rules = rules
         self.like = like
         self.basis = statement.basis
         self.params = statement.equation.params
         self.scope = scope_of(statement.equation, self.basis.axes)
-        self.layout = layout_of(self.basis, statement.conditions, rules, self.order_along)
+        apart = tuple(filter(self._is_on_function, statement.conditions))
+        rest = tuple(condition for condition in statement.conditions if condition not in apart)
+        self.statement = statement._replace(conditions=rest, on_functions=statement.on_functions + apart)
+        self.layout = layout_of(self.basis, rest, rules, self.order_along)
+
+    def _is_on_function(self, condition: Condition) -> bool:
+        if not (functions := {name for name, value in self.params.items() if isinstance(value, UnknownField)}):
+            return False
+        form = compile_form(condition.text, self.scope, self.params)
+        is_pinned = all(jet.name in condition.where for jet in form.jets)  # a law is read at a value of its field
+        return is_pinned and any(atom.name in functions for atom in form.known)
 
     def form_at_points(self, text: str) -> Form:
         """With every derivative taken by the chain rule."""

@@ -188,7 +188,8 @@ class Forward:
         has_row = self._no_nodes()
         has_row[tuple(_nodes_of(rows, self.time))] = True
         free = self.kept_nodes() & ~self.held_nodes(field)
-        is_square = rows.is_box and free.sum() * rows.shape[self.time or 0] == math.prod(rows.shape)
+        levels = 1 if self.time is None else rows.shape[self.time] if rows.is_box else 0
+        is_square = rows.is_box and free.sum() * levels == math.prod(rows.shape)
         return free & ~has_row & (not is_square)  # a row between two nodes may set either
 
     def stepped_nodes(self) -> Array:

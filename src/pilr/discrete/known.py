@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,16 +52,29 @@ class Expansion:
         return f"Expansion({self.basis!r})"
 
 
-def table_at(basis: Basis, placement: Placement, atom: Atom) -> tuple[Matrix, tuple[int, ...]]:
-    """The table of another basis, over some of the axes, where the atom is read; and the shape of those places."""
+def _distinct(columns: Sequence[Array]) -> tuple[list[Array], Array]:
+    """The distinct points among those with these coordinates, and which of them each is."""
+    keys = np.zeros(len(columns[0]), np.int64)
+    for x in columns:
+        values, index = np.unique(x, return_inverse=True)
+        _, first, keys = np.unique(keys * len(values) + index, return_index=True, return_inverse=True)
+    return [x[first] for x in columns], keys
+
+
+def table_at(basis: Basis, placement: Placement, atom: Atom) -> tuple[Matrix, Array]:
+    """The table of another basis, over some of the axes, where the atom is read; and the row of it for each of the
+    placement's, in a shape that broadcasts to those."""
     points = placement.points(atom)
     orders = orders_of(atom, placement.basis)
     for axis in basis.axes:
         _checks.choice(axis, f"an axis of {atom.name}'s basis", points)
-    columns = np.broadcast_arrays(*(points[axis] for axis in basis.axes))
+    columns: Sequence[Array] = np.broadcast_arrays(*(points[axis] for axis in basis.axes))
+    index = np.arange(columns[0].size).reshape(columns[0].shape)
+    if index.ndim == 1 and len(columns) < len(points):
+        columns, index = _distinct(columns)
     inside = basis.read(np.column_stack([x.ravel() for x in columns]), f"the places where {atom.name} is needed")
     own = {axis: order for axis, order in orders.items() if axis in basis.domain}
-    return as_matrix(basis.table(inside, basis.orders(own))) * float(own == orders), columns[0].shape
+    return as_matrix(basis.table(inside, basis.orders(own))) * float(own == orders), index
 
 
 def _derivative(function: Callable[..., Any], points: Points, orders: Orders, basis: Basis, what: str) -> Array:
@@ -150,8 +163,8 @@ def known_value(atom: Atom, placement: Placement, params: Mapping[str, Any]) -> 
     if isinstance(value, float):
         return np.float64(value)
     if isinstance(value, Expansion):
-        table, shape = table_at(value.basis, placement, atom)
-        return (table @ value.coefficients).reshape(shape)
+        table, index = table_at(value.basis, placement, atom)
+        return (table @ value.coefficients)[index]
     if isinstance(value, Logged) and orders_of(atom, placement.basis) == {value.axis: 1}:
         return value.slope(placement.points(atom)[value.axis])
     if not callable(value):

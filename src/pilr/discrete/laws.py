@@ -64,6 +64,9 @@ class Spanned:
         self.basis = expansion.basis
         self.coefficients = expansion.coefficients
 
+    def with_coefficients(self, coefficients: Array) -> "Spanned":
+        return Spanned(Expansion(self.basis, coefficients))
+
     def _tables(self, atom: Atom, columns: Sequence[Array]) -> Iterator[tuple[Any, Array | Local]]:
         """Tables at the nearest points of the domain, each with a factor for its rows. Their sum is the design."""
         basis = self.basis
@@ -104,7 +107,8 @@ class Spanned:
 Law: TypeAlias = Called | Spanned
 
 
-def _read_by(tape: Tape) -> set[int]:
+def read_by(tape: Tape) -> set[int]:
+    """Its registers that matter, of which the first are its inputs."""
     return {*tape.operations[:, 1:].ravel().tolist(), *tape.outputs.tolist()}
 
 
@@ -127,7 +131,7 @@ def laws_of(form: Form, known: Sequence[Any], params: Mapping[str, Any]) -> dict
     """The form's laws by name, for rows with these values of its known atoms. An unknown one takes its start."""
     laws = {name: _law(name, params[name]) for name in {atom.name for atom in form.known if atom.kind == "law"}}
     for j, atom in enumerate(form.known, len(form.jets)):
-        if isinstance(law := laws.get(atom.name), Spanned) and j in _read_by(form.value):
+        if isinstance(law := laws.get(atom.name), Spanned) and j in read_by(form.value):
             _check(law, atom, dict(zip(form.known, known)))
     return laws
 
@@ -136,7 +140,7 @@ def with_laws(tape: Tape, atoms: Sequence[Atom], inputs: Sequence[Any], laws: Ma
     """A tape's inputs, one for each atom, with the values of those of these laws that it reads."""
     values = dict(zip(atoms, inputs))
     filled = list(inputs)
-    read = _read_by(tape)
+    read = read_by(tape)
     for j, atom in enumerate(atoms):
         if atom.name in laws and j in read:
             columns = np.broadcast_arrays(*(values[argument] for argument in atom.arguments))

@@ -49,7 +49,7 @@ def _evaluate(
             return fields + GENERIC_STEP * k
         if atom.kind == "axis":
             return points[atom.name]
-        if atom.kind == "constant":
+        if atom.kind == "constant" or isinstance(given, float):
             return given.start if isinstance(given, Unknown) else given
         if atom.kind == "law":  # one in a basis is finite, and a callable takes this place below
             return GENERIC ** sum(atom.orders)
@@ -166,40 +166,51 @@ def poles(form: Form, basis: Basis, params: Mapping[str, Any], time: int | None)
                 yield Pole(field, k, end, float(x[0]), is_steady, float(powers.mean()))
 
 
-def _smoothing(form: Form, field: str, time: int) -> tuple[int, list[int]] | None:
-    """The jets that decide whether the field's rough modes decay: its highest derivative in time, and those of the
-    highest even order in space. None if others, as of another field, may matter as much."""
-    space = [sum(jet.orders) - jet.orders[time] for jet in form.jets]
-    own = [j for j, jet in enumerate(form.jets) if jet.name == field]
-    rate = max(own, key=lambda j: form.jets[j].orders[time])
+def _smoothing(form: Form, field: str, time: int | None) -> tuple[int | None, list[int]] | None:
+    """The jets that decide whether the field's rough modes decay: its highest derivative in time, if there is time, and
+    those of the highest even order in space. None if others, as of another field, may matter as much."""
+    in_time = [0 if time is None else jet.orders[time] for jet in form.jets]
+    space = [sum(jet.orders) - n for jet, n in zip(form.jets, in_time)]
+    if not (own := [j for j, jet in enumerate(form.jets) if jet.name == field]):
+        return None
+    rate = max(own, key=in_time.__getitem__)
     order = max(space[j] * (space[j] % 2 == 0) for j in own)
     highest = [j for j in own if space[j] == order == max(form.jets[j].orders)]
     is_coupled = any(n >= order for j, n in enumerate(space) if j not in own)
-    is_mixed = any(n and jet.orders[time] for jet, n in zip(form.jets, space))
-    return (
-        (rate, highest) if order and highest and form.jets[rate].orders[time] and not (is_coupled or is_mixed) else None
-    )
+    if not (order and highest) or is_coupled or any(np.multiply(space, in_time)):
+        return None
+    return rate if in_time[rate] else None, highest
 
 
-def well_posed_signs(form: Form, field: str, basis: Basis, params: Mapping[str, Any], time: int) -> dict[str, float]:
-    """Of the unknowns in the equation that steps this field, those whose sign decides whether it is well-posed, as a
-    diffusivity's does; each with the sign under which it is."""
+def well_posed_signs(
+    form: Form, field: str, basis: Basis, params: Mapping[str, Any], time: int | None
+) -> dict[str, float]:
+    """Of the unknowns in the equation that sets this field, those whose sign decides whether it is well-posed, as a
+    diffusivity's does; each with the sign under which it is.
+
+    Without a rate, the highest derivatives need only agree in sign. So a factor of them all keeps that of its start.
+    """
     if (jets := _smoothing(form, field, time)) is None:
         return {}
     rate, highest = jets
     points = _crossing(basis.domain, np.arange(len(CROSSINGS)))
-    unknowns = {atom.name: params[atom.name].start for atom in form.known if isinstance(params.get(atom.name), Unknown)}
+    starts = {form.known[j].name: params[form.known[j].name].start for j in form.unknown}
+    others = {**params, **{name: start or 1.0 for name, start in starts.items()}}
 
     def damping(name: str, sign: float) -> Array:
-        values = {**params, name: sign * (abs(unknowns[name]) or 1.0)}
         with np.errstate(all="ignore"):
-            slopes = _evaluate(form.partials, form.jets + form.known, values, points)
-            return slopes[highest] / slopes[rate] * (-1) ** (sum(form.jets[highest[0]].orders) // 2)
+            slopes = _evaluate(form.partials, form.jets + form.known, others | {name: sign * abs(others[name])}, points)
+            order = sum(form.jets[highest[0]].orders)
+            return slopes[highest] / (1 if rate is None else slopes[rate] * (-1) ** (order // 2))
 
     found = {}
-    for name in unknowns:
+    for name in starts:
         up, down = damping(name, 1), damping(name, -1)
         is_factor = np.isclose(up, -down, atol=0).all(axis=1) & (up != 0).all(axis=1)
-        if len(signs := np.unique(np.sign(up[is_factor]))) == 1:
+        signs = np.unique(np.sign(up[is_factor]))
+        if rate is None and len(signs) == 1:
+            rest = np.unique(np.sign(up[~is_factor & up.any(axis=1)]))
+            signs = signs * rest if len(rest) else np.sign([others[name]])
+        if len(signs) == 1:
             found[name] = float(signs[0])
     return found

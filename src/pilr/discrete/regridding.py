@@ -1,7 +1,7 @@
 """A statement on another grid, with the arrays that it holds at the nodes."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,11 @@ def statement_on(
     return Statement(statement.equation.with_params(**arrays), grid, None, tuple(kept))
 
 
-def on_grid(system: System, grid: Grid, carried: Callable[[str, Array], Array]) -> System:
-    """The whole problem."""
+def on_grid(
+    system: System, grid: Grid, carried: Callable[[str, Array], Array], params: Mapping[str, Any] | None = None
+) -> System:
+    """The whole problem, with these parameters replaced."""
     statement = statement_on(system, grid, carried, range(len(system.statement.conditions)))
+    if params:
+        statement = statement._replace(equation=statement.equation.with_params(**params))
     return Discretiser(statement, system.layout.rules).system(system.has_trimmed_corners)

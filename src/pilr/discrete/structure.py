@@ -7,6 +7,7 @@ import scipy.optimize
 
 from pilr._types import Array
 from pilr.equation.form import Form
+from pilr.equation.scope import Atom
 
 #: Scores of an equation for a field. Each outweighs any sum of those after it in a system of moderate size.
 BY_TIME_ORDER = 1e6
@@ -48,9 +49,14 @@ def multipliers(forms: Sequence[Form], fields: Sequence[str], time: int) -> list
     ]
 
 
-def gauge_fields(forms: Sequence[Form], fields: Sequence[str], time: int) -> list[str]:
+def is_level(jet: Atom, time: int | None) -> bool:
+    """Whether it has no derivative in space."""
+    return sum(jet.orders) == (0 if time is None else jet.orders[time])
+
+
+def gauge_fields(forms: Sequence[Form], fields: Sequence[str], time: int | None) -> list[str]:
     """Those that only enter by derivatives in space, as a stream function, so that each level has a free constant."""
-    felt = {jet.name for form in forms for jet in form.jets if sum(jet.orders) == jet.orders[time]}
+    felt = {jet.name for form in forms for jet in form.jets if is_level(jet, time)}
     return [field for field in fields if field not in felt]
 
 

@@ -31,12 +31,13 @@ GLOBAL_FLOOR = 1e-18
 
 
 class Statement(NamedTuple):
-    """A problem as the user states it."""
+    """A problem as the user states it. In a System, the conditions `on_functions` are apart, since they are no rows."""
 
     equation: Equation
     basis: Basis
     trials: Collocation | Weak | None
     conditions: tuple[Condition, ...]
+    on_functions: tuple[Condition, ...] = ()
 
 
 class System:

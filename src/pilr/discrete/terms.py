@@ -9,13 +9,15 @@ from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
+import scipy.sparse as sp
 
 from pilr import _checks
 from pilr._cached import cached_property
 from pilr._kernels.tape import broadcast
 from pilr._types import Array, Matrix
-from pilr.discrete.known import Expansion, known_value, table_at
-from pilr.discrete.laws import Law, LawInputs, Spanned, laws_of, with_laws
+from pilr.bases.base import stack
+from pilr.discrete.known import known_value, table_at
+from pilr.discrete.laws import Law, LawInputs, Spanned, laws_of, read_by, with_laws
 from pilr.discrete.placement import Placement
 from pilr.discrete.rows import DenseRows, Rows, SparseRows
 from pilr.discrete.unknowns import Unknowns
@@ -23,7 +25,7 @@ from pilr.equation import UnknownField, syntax
 from pilr.equation.differencing import Differencing
 from pilr.equation.form import AT_POINTS, Form, compile_form
 from pilr.equation.scope import Scope
-from pilr.linalg.matrices import dense
+from pilr.linalg.matrices import widened
 
 
 class Term(ABC):
@@ -33,6 +35,8 @@ class Term(ABC):
     #: Whether the rows are affine in w, and whether theta enters them.
     is_linear = True
     has_unknowns = False
+    #: Whether they are affine in both together.
+    is_affine = True
 
     @abstractmethod
     def value(self, w: Array) -> Array:
@@ -49,6 +53,10 @@ class Term(ABC):
     def sensitivity(self, unknowns: Unknowns, w: Array) -> Array:
         """The derivative of the rows in theta, shape (size, unknowns)."""
         return np.zeros((self.size, unknowns.size))
+
+    def sparse_sensitivity(self, unknowns: Unknowns, w: Array) -> Matrix:
+        """The same as a CSR matrix, since an unknown function may have very many coefficients."""
+        return sp.csr_array((self.size, unknowns.size))
 
 
 class Integration(Protocol):
@@ -79,7 +87,13 @@ class FormTerm(Term):
         self.size = math.prod(placement.shape) if quadrature is None else quadrature.size
         self.is_linear = form.is_linear
         self.has_unknowns = bool(form.unknown)
-        self._tables: dict[int, tuple[Matrix, tuple[int, ...]]] = {}  # copies share it
+        self._tables: dict[int, tuple[Matrix, Array]] = {}  # copies share it
+
+    @property
+    def is_affine(self) -> bool:  # type: ignore[override]
+        form = self.form
+        varied = {*range(len(form.jets)), *(len(form.jets) + j for j in form.unknown)}
+        return form.is_linear and not (self.laws or varied & (read_by(form.partials) | read_by(form.sensitivities)))
 
     @cached_property
     def rows(self) -> Rows:
@@ -136,15 +150,15 @@ class FormTerm(Term):
     def jacobian(self, w: Array | None) -> Matrix:
         return self.weigh(self.rows.assemble(self.factors(w)))
 
-    def _table(self, unknowns: Unknowns, j: int) -> tuple[Matrix, tuple[int, ...]]:
-        """The map from an unknown's part of theta to the known atom j, and that atom's shape."""
+    def table(self, unknowns: Unknowns, j: int) -> tuple[Matrix, Array]:
+        """The map from an unknown's part of theta to the values of the known atom j, and the value at each row."""
         if j not in self._tables:
             atom = self.form.known[j]
             spec = unknowns.specs[atom.name]
             if isinstance(spec, UnknownField):
                 self._tables[j] = table_at(spec.basis, self.placement, atom)
             else:
-                self._tables[j] = (np.ones((1, 1)), ())
+                self._tables[j] = (np.ones((1, 1)), np.zeros((), int))
         return self._tables[j]
 
     def at(self, unknowns: Unknowns, theta: Array) -> "FormTerm":
@@ -155,10 +169,10 @@ class FormTerm(Term):
         for j in self.form.unknown:
             name = self.form.known[j].name
             if isinstance(law := laws.get(name), Spanned):
-                laws[name] = Spanned(Expansion(law.basis, theta[unknowns.slices[name]].copy()))
+                laws[name] = law.with_coefficients(theta[unknowns.slices[name]].copy())
             else:
-                table, shape = self._table(unknowns, j)
-                known[j] = (table @ theta[unknowns.slices[name]]).reshape(shape)
+                table, index = self.table(unknowns, j)
+                known[j] = np.asarray((table @ theta[unknowns.slices[name]])[index])
         term = self.with_known(known)
         term.laws = laws
         return term
@@ -168,18 +182,32 @@ class FormTerm(Term):
             return super().sensitivity(unknowns, w)
         shape = (math.prod(self.rows.shape), unknowns.size)
         _checks.require_memory(3 * 8.0 * math.prod(shape), "The unknown fields", "give them smaller bases")
+        if unknowns.functions:
+            return self.sparse_sensitivity(unknowns, w).toarray()
         total = np.zeros(shape)
-        state = self.bound.state(w) if self.laws else {}
         for j, slope in zip(self.form.unknown, self.rows.evaluate(self.form.sensitivities, self.bound, w)):
+            total[:, unknowns.slices[self.form.known[j].name].start] += slope
+        return self.weigh(total)
+
+    def sparse_sensitivity(self, unknowns: Unknowns, w: Array) -> Matrix:
+        if not self.has_unknowns:
+            return super().sparse_sensitivity(unknowns, w)
+        slopes = self.rows.evaluate(self.form.sensitivities, self.bound, w)
+        state = self.bound.state(w) if self.laws else {}
+        count, tables, rows = slopes.shape[1], [], []
+        for j in self.form.unknown:
             atom = self.form.known[j]
             if isinstance(law := self.laws.get(atom.name), Spanned):
-                design = law.design(atom, [np.broadcast_to(state[argument], len(slope)) for argument in atom.arguments])
-                total[:, unknowns.slices[atom.name]] += slope[:, None] * design
-                continue
-            table, places = self._table(unknowns, j)
-            rows = np.broadcast_to(np.arange(table.shape[0]).reshape(places), self.rows.shape).ravel()
-            total[:, unknowns.slices[atom.name]] += slope[:, None] * dense(table)[rows]
-        return self.weigh(total)
+                table = law.design(atom, [np.broadcast_to(state[argument], count) for argument in atom.arguments])
+                index = np.arange(count).reshape(self.rows.shape)
+            else:
+                table, index = self.table(unknowns, j)
+            rows.append(np.broadcast_to(index, self.rows.shape).ravel() + sum(one.shape[0] for one in tables))
+            tables.append(widened(table, unknowns.slices[atom.name].start, unknowns.size))
+        stacked = stack(tables)
+        starts = np.arange(count + 1) * len(rows)
+        picking = sp.csr_array((slopes.T.ravel(), np.transpose(rows).ravel(), starts), (count, stacked.shape[0]))
+        return self.weigh(picking @ stacked)
 
     def rhs(self) -> Array:
         (constant,) = self.at_zero(self.form.value)

@@ -40,6 +40,15 @@ class Unknowns:
         return np.repeat(np.array([isinstance(spec, Unknown) for spec in self.specs.values()], bool), sizes)
 
     @cached_property
+    def numbers(self) -> "Unknowns":
+        """The Unknowns alone."""
+        return Unknowns({n: s for n, s in self.specs.items() if n not in self.functions}) if self.functions else self
+
+    @cached_property
+    def functions(self) -> dict[str, UnknownField]:
+        return {name: spec for name, spec in self.specs.items() if isinstance(spec, UnknownField)}
+
+    @cached_property
     def precisions(self) -> Array:
         """For each entry of theta, the reciprocal of its prior's standard deviation, or 0."""
         sizes = [part.stop - part.start for part in self.slices.values()]

@@ -9,6 +9,7 @@ import numpy as np
 
 from pilr import _checks
 from pilr.equation import dates, syntax
+from pilr.equation.matern import Matern
 from pilr.equation.perrun import PerRun
 from pilr.equation.series import Series, series_of
 
@@ -60,18 +61,41 @@ class Unknown:
 class UnknownField:
     """A function to be estimated in `basis`, which may span only some of the axes, or be over a field.
 
-    It starts as the constant `start`. Its smoothness is tuned with the fit.
+    Parameters
+    ----------
+    basis : Basis
+        Any, such as the problem's own Grid.
+    start : float
+        The mean of the prior, up to a constant that is fitted.
+    bounds : pair, optional
+        Those of its coefficients, so they need a BSpline, an Indicator or a Grid.
+    prior : Matern, optional
+        In the units of the function and of its axes. What it leaves open is tuned.
     """
 
-    def __init__(self, basis: Any, start: float = 0.0, bounds: tuple[float | None, float | None] | None = None) -> None:
+    prior = Matern()
+
+    def __init__(
+        self,
+        basis: Any,
+        start: float = 0.0,
+        bounds: tuple[float | None, float | None] | None = None,
+        prior: Matern | None = None,
+    ) -> None:
         if not hasattr(basis, "domain"):
             raise ValueError(f"UnknownField takes a basis, such as BSpline('x', (0, 1), 12), got {basis!r}")
         self.basis = basis
         self.start = _checks.number(start, "start")
         self.bounds = _bounds(bounds, self.start)
+        if not isinstance(prior, Matern | None):
+            raise ValueError(f"the prior of an UnknownField must be like Matern(std=1, length=0.2), got {prior!r}")
+        self.prior = prior or Matern()
+        for axis in self.prior.length if isinstance(self.prior.length, dict) else ():
+            _checks.choice(axis, "an axis of the prior's length", basis.domain)
 
     def __repr__(self) -> str:
-        return f"UnknownField({self.basis!r}, start={self.start:g})"
+        prior = "" if self.prior == Matern() else f", prior={self.prior!r}"
+        return f"UnknownField({self.basis!r}, start={self.start:g}{prior})"
 
 
 def _parameter(name: str, value: Any) -> Any:
@@ -161,6 +185,8 @@ class Condition:
 
     On a grid, `on` picks nodes instead, or as well: "boundary" (the edge of the region, mask included,
     along the axes that are not stepped), a boolean array of the grid's shape, or a callable of the coordinates.
+
+    One that holds an UnknownField and no field, as `Condition("k = 2", x=0)`, fixes that function's values there.
     """
 
     def __init__(self, text: str, /, on: Any = None, **where: Any) -> None:

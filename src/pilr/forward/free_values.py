@@ -1,11 +1,11 @@
-"""What a stepped PDE leaves free: its initial values, the histories of its open boundaries, and the means of a gauge.
+"""What an equation leaves free: its initial values, the values on its open boundaries, and the levels of a gauge.
 
 Each is a function of some of the coordinates, and so means the same on every grid. Linear rows read the free values
 off w, and with those the system is square.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from pilr.discrete.structure import gauge_fields, paired_fields
 class FreeFunction(NamedTuple):
     """A derivative of a field, as a function of some axes. Its samples, times their weights, add to some sides.
 
-    If it is an `increment`, a side is the function's change over the step that ends at the sample.
+    If it is an `increment`, a side is the function's change over the step that ends at the sample. If it is a
+    `number`, it is the constant alone.
     """
 
     name: str
@@ -32,6 +33,7 @@ class FreeFunction(NamedTuple):
     weights: Array | float = 1.0
     is_increment: bool = False
     is_gauge: bool = False
+    is_number: bool = False
 
 
 class Balance(NamedTuple):
@@ -51,7 +53,6 @@ class FreeValues:
     """The `functions` give `count` sides: one for each row of the `tables`, and then one for each gauge and level."""
 
     def __init__(self, forward: Forward) -> None:
-        assert forward.time is not None
         self.forward = forward
         self.grid = forward.grid
         self.time = forward.time
@@ -60,41 +61,82 @@ class FreeValues:
         #: Each with the value of w that each of its rows sets.
         self.tables: list[tuple[Local, Array]] = []
         self.count = 0
+        self.gauges: list[str] = []
+        self.balances: list[Balance] = []
+        #: In a steady problem, the row that gives way to the level of a field, by the number of its equation.
+        self.replaced: dict[int, int] = {}
+        if self.time is None:
+            self._add_steady()
+        else:
+            self._add_stepped(self.time)
+
+    def _add_stepped(self, time: int) -> None:
+        forward = self.forward
         for field in forward.fields:
             is_open = forward.open_nodes(field)
             for order in range(forward.orders[field]):
                 nodes = forward.kept_nodes() & ~forward.held_nodes(field, order) & ~(is_open & bool(order))
                 if (field, order) not in forward.given and nodes.any():
-                    self._add_initial(field, order, nodes)
+                    self._add_initial(field, time, order, nodes)
             if is_open.any():
-                self._add_history(field, is_open)
-        self.gauges = gauge_fields([term.form for term in forward.system.terms], forward.fields, self.time)
+                self._add_boundary(field, is_open)
+        self.gauges = gauge_fields([term.form for term in forward.system.terms], forward.fields, time)
         for field in self.gauges:
-            levels = np.arange(self.grid.shape[self.time])
-            self._add(
-                f"the mean of {field}", field, {}, (self.time,), self._sides(len(levels)), (levels,), is_gauge=True
-            )
+            levels = np.arange(self.grid.shape[time])
+            self._add(f"the mean of {field}", field, {}, (time,), self._sides(len(levels)), (levels,), is_gauge=True)
         self.balances = [balance for field in self.gauges if (balance := self._balance(field))]
+
+    def _add_steady(self) -> None:
+        """Between walls a field's level is free, or one condition sets it, and one of its rows follows from the rest."""
+        forward, system = self.forward, self.forward.system
+        is_open = {field: forward.open_nodes(field) & (system.size < system.width) for field in forward.fields}
+        for field in (field for field, nodes in is_open.items() if nodes.any()):
+            self._add_boundary(field, is_open[field])
+        wide = [term.form for term in system.terms if term.size > 1 or len(self.space) == 1]
+        unset = gauge_fields([term.form for term in system.terms], forward.fields, None)
+        firsts = np.cumsum([0, *(term.size for term in system.terms)])
+        for k, field in paired_fields(forward.forms, forward.fields, None).items():
+            if field not in gauge_fields(wide, forward.fields, None) or is_open[field].any():
+                continue
+            if field in unset:
+                node = np.array([self.grid.size // 2 + forward.fields.index(field) * self.grid.size])
+                self.tables.append((Local(node[:, None], np.ones((1, 1)), system.width), node))
+                self._add(f"the level of {field}", field, {}, (), self._sides(1), (), is_gauge=True)
+            if system.size + self.count - len(self.replaced) > system.width:
+                self.replaced[k] = (firsts[k] + firsts[k + 1]) // 2
 
     def _sides(self, count: int) -> Array:
         self.count += count
         return np.arange(self.count - count, self.count)
 
-    def _add(self, name: str, field: str, orders: dict[int, int], *rest: object, **options: object) -> None:
+    def _add(
+        self,
+        name: str,
+        field: str,
+        orders: dict[int, int],
+        axes: tuple[int, ...],
+        sides: Array,
+        indices: tuple[Array, ...],
+        **options: Any,
+    ) -> None:
         every = tuple(orders.get(k, 0) for k in range(len(self.grid.axes)))
-        self.functions.append(FreeFunction(name, self.forward.fields.index(field), every, *rest, **options))  # type: ignore[arg-type]
+        if not axes:
+            axes, indices, options["is_number"] = (0,), (0 * sides,), True
+        self.functions.append(
+            FreeFunction(name, self.forward.fields.index(field), every, axes, sides, indices, **options)
+        )
 
     def _columns(self, field: str, indices: list[Array]) -> Array:
         if (columns := columns_of(self.forward, field, indices)).min() < 0:
             raise ValueError("an open boundary moves")
         return columns
 
-    def _add_initial(self, field: str, order: int, nodes: Array) -> None:
+    def _add_initial(self, field: str, time: int, order: int, nodes: Array) -> None:
         indices = list(np.nonzero(nodes))
         self.tables.append((initial_table(self.forward, field, order, nodes), self._columns(field, indices)))
-        name = derivative_name(field, self.grid.axes[self.time], order)
+        name = derivative_name(field, self.grid.axes[time], order)
         along = tuple(indices[k] for k in self.space)
-        self._add(name, field, {self.time: order}, self.space, self._sides(len(along[0])), along)
+        self._add(name, field, {time: order}, self.space, self._sides(len(indices[0])), along)
 
     def _layers(self, field: str, is_open: Array) -> Iterator[tuple[int, int, Array]]:
         """For each face of the box that has open nodes: its axis, its end, and the depth of each node along that axis,
@@ -109,14 +151,16 @@ class FreeValues:
                 if is_open.compress(is_outside, k).any():
                     yield k, end, np.where(is_outside, index[::-1] if end else index, -1)
 
-    def _add_history(self, field: str, is_open: Array) -> None:
+    def _add_boundary(self, field: str, is_open: Array) -> None:
         """A field that is stepped goes on from its initial values. Each further layer of nodes adds a derivative."""
         grid, time = self.grid, self.time
         is_stepped = self.forward.orders[field] > 0
-        first = is_stepped + sum((field, order) in self.forward.given for order in range(1, self.forward.orders[field]))
-        levels = np.arange(first, grid.shape[time])
-        indices = [np.tile(index, len(levels)) for index in np.nonzero(is_open)]
-        indices[time] = np.repeat(levels, is_open.sum())
+        indices = list(np.nonzero(is_open))
+        if time is not None:
+            given = sum((field, order) in self.forward.given for order in range(1, self.forward.orders[field]))
+            levels = np.arange(is_stepped + given, grid.shape[time])
+            indices = [np.tile(index, len(levels)) for index in indices]
+            indices[time] = np.repeat(levels, is_open.sum())
         home = self._columns(field, indices)
         before = self._columns(field, [x - (k == time and is_stepped) for k, x in enumerate(indices)])
         values = np.tile([1.0, -1.0 * is_stepped], (len(home), 1))
@@ -126,9 +170,9 @@ class FreeValues:
         shares = sum((depth[indices[k]] >= 0 for k, _, depth in faces), np.zeros(len(home)))
 
         def add(name: str, orders: dict[int, int], chosen: Array, weights: Array | float) -> None:
-            axes = tuple(k for k in (time, *self.space) if k not in orders)
+            axes = tuple(k for k in (time, *self.space) if k is not None and k not in orders)
             along = tuple(indices[k][chosen] for k in axes)
-            self._add(name, field, orders, axes, sides[chosen], along, weights, is_stepped)
+            self._add(name, field, orders, axes, sides[chosen], along, weights=weights, is_increment=is_stepped)
 
         for k, end, depth in faces:
             name, axis = grid.axes[k], grid.axis[grid.axes[k]]
@@ -163,5 +207,5 @@ class FreeValues:
         for name, slope in sources.items():
             weights[initial[name]] = slope / unit / len(initial[name])
         constant = np.asarray(term.at_zero(term.form.value)[0])
-        constant = constant.take(0, self.time) if constant.ndim else constant
+        constant = constant.take(0, self.time or 0) if constant.ndim else constant
         return Balance(weights, float(constant.mean()) / unit, initial[shifted])

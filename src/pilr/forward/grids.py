@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from pilr._types import Array
-from pilr.bases import Axis, Grid
+from pilr.bases import Axis, Basis, Grid
+from pilr.discrete.fixed_values import fixed_values
 from pilr.discrete.gridrows import highest_orders
 from pilr.discrete.regridding import axis_like, on_grid
 from pilr.discrete.system import System
+from pilr.equation import UnknownField
 
-#: The coarsest grid has this many steps along each axis, with one, two or three space axes.
-FIRST_STEPS = (64, 16, 8)
+#: The coarsest grid has this many steps along each axis, with none to four space axes.
+FIRST_STEPS = (512, 64, 16, 8, 6)
 #: A coarse grid is worth making if it has under this share of the nodes.
 WORTHWHILE = 1 / 3
 #: The midpoint rule does not damp what decays within a step. So a long first step is halved up to this many times.
@@ -55,10 +57,25 @@ def _like(grid: Grid, mask: Array | None, axes: Mapping[str, Axis]) -> Grid:
     return Grid(interpolation="auto" if grid.interpolation == "constant" else grid.interpolation, mask=mask, **axes)
 
 
+def _coarse_basis(basis: Basis, axes: Mapping[str, Axis]) -> Grid | None:
+    """An unknown function on a grid needs no more nodes than the rows have."""
+    if not isinstance(basis, Grid) or basis.interpolation == "constant":
+        return None
+    own = {name: thinned(axis, axes.get(name, axis).steps) for name, axis in basis.axis.items()}
+    return _like(basis, None, own)
+
+
 def coarsened(system: System, axes: Mapping[str, Axis]) -> System:
     """Raises ValueError if the problem does not fit on these axes."""
     grid = _grid_of(system)
-    return on_grid(system, _like(grid, coarse_mask(grid, axes), axes), lambda _, values: sampled(values, grid, axes))
+    fixed = fixed_values(system)
+    functions = {
+        name: UnknownField(basis, spec.start, spec.bounds)
+        for name, spec in system.unknowns.functions.items()
+        if name not in fixed and (basis := _coarse_basis(spec.basis, axes))
+    }
+    coarse = _like(grid, coarse_mask(grid, axes), axes)
+    return on_grid(system, coarse, lambda _, values: sampled(values, grid, axes), functions)
 
 
 def _orders(system: System) -> Array:
@@ -77,12 +94,12 @@ def _clock(axis: Axis, steps: int, order: int) -> Axis:
 def coarse_axes(system: System) -> Iterator[dict[str, Axis]]:
     """Those of ever finer grids, up to the stated one. Each stands for the differential equation as well as it can."""
     grid, time = _grid_of(system), system.layout.time
-    assert time is not None
-    first = FIRST_STEPS[len(grid.axes) - 2]
-    factors = (1,) if len(grid.axes) == 2 else (1, 3 / 2)  # with more axes, a doubling costs much
-    for steps in (int(first * factor) << k for k in itertools.count() for factor in factors):
+    space = len(grid.axes) - (time is not None)
+    factors = (1,) if space < 2 else (1, 3 / 2)  # with more axes, a doubling costs much
+    for steps in (int(FIRST_STEPS[space] * factor) << k for k in itertools.count() for factor in factors):
         axes = {name: thinned(axis, steps) for name, axis in grid.axis.items()}
-        axes[grid.axes[time]] = _clock(grid.axis[grid.axes[time]], steps, _orders(system)[time])
+        if time is not None:
+            axes[grid.axes[time]] = _clock(grid.axis[grid.axes[time]], steps, _orders(system)[time])
         if math.prod(axis.size for axis in axes.values()) > WORTHWHILE * math.prod(grid.shape):
             return
         yield {

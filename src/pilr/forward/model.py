@@ -1,25 +1,39 @@
-"""The forward model: the solution w of a stepped PDE, from its unknowns theta and from its free values."""
+"""The forward model: the solution w of an equation on a grid, from its unknowns theta and from its free values."""
+
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from pilr._types import Array
 from pilr.discrete.forward import Forward
+from pilr.discrete.layout import end_of
 from pilr.discrete.structure import paired_fields
 from pilr.discrete.system import System
 from pilr.equation.syntax import quoted
 from pilr.forward.free_values import FreeValues
+from pilr.forward.steady import SteadyModel
 from pilr.forward.stepping import Solution, Stepping, require_stepped
 
 #: Sources may have a mean of this share of their size.
 BALANCED = 1e-8
 
 
-class ForwardModel(Stepping):
+class SteppedModel(Stepping):
     """For a system that can be stepped, or else it raises ValueError. `free` tells what its sides are."""
 
     def __init__(self, system: System) -> None:
         forward = Forward(system, require_stepped(system, system.axis_of_levels), leaves_open=True)
         self.free = FreeValues(forward)
         super().__init__(forward, self.free.tables, self.free.gauges)
+        #: Whether its levels are solved by a factor, so that a linear sweep ends at rounding whatever the tolerance.
+        self.is_direct = len(self.grid.axes) <= 2
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SteppedModel, (self.system,)
+
+    def guess(self, means: Array, other: "ForwardModel | None" = None, like: Solution | None = None) -> Array:
+        """For the first level. Its own rows set that, so a solution on another grid is of no use."""
+        return np.repeat(means, self.numbering.first_node[1])
 
     def imbalance(self, at: Solution) -> str | None:
         """A gauge's mean takes the place of one of its rows, which holds only while the sources have the mean zero."""
@@ -35,3 +49,22 @@ class ForwardModel(Stepping):
                         "do here, so the fit does not meet it. Subtract that mean in the equation"
                     )
         return None
+
+
+ForwardModel: TypeAlias = SteppedModel | SteadyModel
+
+
+def is_steady(system: System) -> bool:
+    """Whether it is solved all at once. Along a single axis that is so unless it is stepped from its start."""
+    basis, time = system.basis, system.layout.time
+    if time is None or len(basis.axes) > 1:
+        return time is None
+    places = [condition.where.get(basis.axes[0]) for condition in system.statement.conditions]
+    return any(x is None or end_of(basis, basis.axes[0], x) != 0 for x in places)
+
+
+def forward_model(system: System, like: ForwardModel | None = None) -> ForwardModel:
+    """Raises ValueError, with the reason, if the system has none. It may share work with that of another run."""
+    if is_steady(system):
+        return SteadyModel(system, like if isinstance(like, SteadyModel) else None)
+    return SteppedModel(system)

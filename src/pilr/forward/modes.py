@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from pilr._types import Array
 from pilr.bases import Axis
@@ -33,10 +34,9 @@ class Waves(NamedTuple):
 
     def count_on(self, axis: Axis) -> int:
         """How many of them these nodes can carry."""
-        if self.margin is None:
-            return axis.size
-        steps = axis.steps if axis.spacing else min(self.length / np.diff(axis.ends).min(), MOST_REFINED * axis.steps)
-        return int(steps * self.period) + 1
+        span = axis.stop - axis.start
+        steps = axis.steps if axis.spacing else min(span / np.diff(axis.ends).min(), MOST_REFINED * axis.steps)
+        return axis.size if self.margin is None else int(steps * (self.length / span) * self.period) + 1
 
     def table(self, x: Array, count: int) -> Array:
         index = np.arange(count)
@@ -45,17 +45,53 @@ class Waves(NamedTuple):
         return np.where(index, math.sqrt(2), 1) * np.cos(angles - np.pi / 2 * is_sine)
 
 
+class Link(NamedTuple):
+    """From a sum of modes g to a coefficient. It bends away from each bound over a `width`. With a `sign`, the result
+    is then the logarithm of the coefficient's size."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    width: float = 1.0
+    sign: float = 0.0
+
+    @property
+    def is_identity(self) -> bool:
+        return math.isinf(self.low) and math.isinf(self.high) and not self.sign
+
+    def __call__(self, g: Array, is_bounded: Array | bool = True) -> tuple[Array, Array]:
+        """With its slopes."""
+        slopes = np.ones(g.shape)
+        if math.isfinite(self.low) or math.isfinite(self.high):
+            below, above = (self.low - g) / self.width, (g - self.high) / self.width
+            bent = g.clip(self.low, self.high) + self.width * (_excess(below) - _excess(above))
+            g = np.where(is_bounded, bent.clip(self.low, self.high), g)
+            slopes = np.where(is_bounded, expit(-below) - expit(above), 1)
+        return (self.sign * np.exp(g), self.sign * np.exp(g) * slopes) if self.sign else (g, slopes)
+
+
+def _excess(x: Array) -> Array:
+    """That of log(1 + e^x) over max(x, 0)."""
+    return np.log1p(np.exp(-np.abs(x)))
+
+
 class Modes(NamedTuple):
-    """A function is its `mean`, plus its `size` times the modes with the amplitudes z[entries]."""
+    """A function is its `mean`, plus its `size` times the modes with the amplitudes z[entries].
+
+    An unknown function is projected on its basis, and goes through its `link`. If conditions fix some of its values, it
+    is first kriged to those, with these `reference` variances of all its modes.
+    """
 
     waves: tuple[Waves, ...]
     mean: float
     size: float
     indices: Array  # of each mode's wave along each axis, shape (modes, axes)
     entries: Array
+    link: Link = Link()
+    reference: Array | None = None
+    side: float = 0.0  # the sign that the function must have, where no link sees to it
 
 
-def _along_each(tables: Sequence[Array], values: Array) -> Array:
+def along_each(tables: Sequence[Array], values: Array) -> Array:
     """Applies a table along each of the first axes."""
     shape = values.shape
     for k, table in enumerate(tables):
@@ -64,14 +100,15 @@ def _along_each(tables: Sequence[Array], values: Array) -> Array:
 
 
 class Synthesis:
-    """From the amplitudes z of the modes of each free function, to the sides of a model."""
+    """From the amplitudes z of the modes of each free function, to the sides of a model. Any further modes are those
+    of unknown functions."""
 
     def __init__(self, model: ForwardModel, modes: Sequence[Modes]) -> None:
         self.free = model.free
         self.size = sum(len(one.entries) for one in modes)
         self.mean = np.zeros(self.free.count)
         self._parts = []
-        for function, one in zip(self.free.functions, modes, strict=True):
+        for function, one in zip(self.free.functions, modes):
             self.mean[function.sides] += one.mean * function.weights
             if not len(one.entries):
                 continue
@@ -96,7 +133,7 @@ class Synthesis:
                 columns = slice(used[0], used[-1] + 1)
                 amplitudes = np.zeros((*(table.shape[1] for table in tables), used[-1] + 1 - used[0]))
                 amplitudes[tuple(one.indices.T)] = z[one.entries, columns]
-                sides[function.sides, columns] += weights * _along_each(tables, amplitudes)[function.indices]
+                sides[function.sides, columns] += weights * along_each(tables, amplitudes)[function.indices]
         for weights, _, shifted in self.free.balances:
             sides[shifted] -= weights @ sides
         return sides
@@ -109,5 +146,5 @@ class Synthesis:
         for function, one, tables, weights in self._parts:
             values = np.zeros((*map(len, tables), sides.shape[1]))
             np.add.at(values, function.indices, weights * sides[function.sides])
-            z[one.entries] = _along_each([table.T for table in tables], values)[tuple(one.indices.T)]
+            z[one.entries] = along_each([table.T for table in tables], values)[tuple(one.indices.T)]
         return z

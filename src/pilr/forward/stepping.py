@@ -1,7 +1,7 @@
 """A PDE's levels, solved one after another by the kernels of cpp/forward, with the tangent and the adjoint."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -16,7 +16,7 @@ from pilr.discrete.levels import rank_at
 from pilr.discrete.slots import coarsenings
 from pilr.discrete.structure import multipliers, paired_fields
 from pilr.discrete.system import System
-from pilr.forward.terms import Numbering, form_term, linear_term
+from pilr.forward.terms import Inputs, Numbering, form_term, linear_term
 from pilr.linalg.matrices import native
 
 #: A level with more nodes than this gets coarser ones for multigrid. A band can serve a smaller one.
@@ -31,13 +31,15 @@ class Singular(ValueError):
 
 class Solution(NamedTuple):
     """Of its first `levels`; w is zero at the others. `sizes` are those of the fields, which errors are measured by.
-    `jump` is the first level that left the branch of the roots before it, or -1."""
+    `jump` is the first level that left the branch of the roots before it, or -1. A steady one has one level, and
+    comes `linearised`."""
 
     w: Array
     theta: Array
     sizes: Array
     levels: int
     jump: int = -1
+    linearised: Any = None
 
 
 def _padded(columns: Array, count: int) -> Array:
@@ -51,10 +53,8 @@ def _padded(columns: Array, count: int) -> Array:
 def require_stepped(system: System, time: int | None) -> int:
     """That axis, if the kernels can step along it."""
     grid = system.basis
-    if not isinstance(grid, Grid) or time is None or len(grid.axes) == 1 or system.equations != system.fields:
+    if not isinstance(grid, Grid) or time is None or system.equations != system.fields:
         raise ValueError("it is no stepped PDE on a grid")
-    if not system.unknowns.is_number.all():
-        raise ValueError("a parameter is an unknown function")
     if multipliers([term.form for term in system.terms[: system.equations]], system.names, time):
         raise ValueError("a field is the multiplier of a constraint")
     return time
@@ -76,25 +76,26 @@ class Stepping:
         numbering = self.numbering = Numbering(grid, time)
         paired = paired_fields(forward.forms, system.names, time)
         fields = [*map(paired.get, range(system.equations)), *forward.held, *forward.outflows]
+        self._inputs = Inputs(system.unknowns)
         stated = [
-            form_term(term, system.names.index(field), forward, numbering)
+            form_term(term, system.names.index(field), forward, numbering, self._inputs)
             for term, field in zip(forward.system.terms, fields, strict=True)
         ]
         self._orders = [order for _, order in stated[: system.equations]]
         self._has_laws = any(term.law for term, _ in stated)
         space = [grid.axis[grid.axes[k]] for k in numbering.axes[1:]]
-        is_torus = grid.mask is None and all(axis.periodic and axis.spacing for axis in space)
+        is_torus = grid.mask is None and bool(space) and all(axis.periodic and axis.spacing for axis in space)
         rank = rank_at(grid, time, np.ix_(*map(np.arange, grid.shape)))
         is_wide = grid.size > MULTIGRID_NODES * self.levels
         self._plan = _native.Plan(
             (*(term for term, _ in stated), *(linear_term(*table, numbering) for table in tables if len(table[1]))),
             system.fields,
             numbering.first_node.tolist(),
-            rank.ravel() if grid.mask is None else numbering.to_kernels(grid.flatten(rank)),
+            np.ravel(rank) if grid.mask is None else numbering.to_kernels(grid.flatten(rank)),
             [axis.size for axis in space] * is_torus,
             lambda: [native(P) for P in coarsenings(grid, time, 1)] if is_wide else [],
             list(map(system.names.index, gauges)),
-            system.unknowns.size,
+            self._inputs.size,
             system.is_linear,
         )
         if not self._plan.steps:
@@ -123,12 +124,13 @@ class Stepping:
         w = np.zeros(self.system.width)
         levels = levels or self.levels
         like = self.numbering.to_kernels(near.w) if near and near.levels >= levels else None
-        found = self._plan.solve(theta, sizes, tolerance, levels, sides, guess, like, may_jump, w, self._threads)
+        inputs = self._inputs.of(theta)
+        found = self._plan.solve(inputs, sizes, tolerance, levels, sides, guess, like, may_jump, w, self._threads)
         return Solution(self.numbering.from_kernels(w), theta, sizes, *found)
 
     def step(self, at: Solution, level: int, tolerance: float) -> _native.Step:
         """That to a level, linearised. It acts on the `history`."""
-        return self._plan.step(at.theta, at.sizes, tolerance, level, self.numbering.to_kernels(at.w))
+        return self._plan.step(self._inputs.of(at.theta), at.sizes, tolerance, level, self.numbering.to_kernels(at.w))
 
     def history(self, level: int) -> Array:
         """The columns of w that a step to this level may read. One that would lie before the start is the first."""
@@ -161,7 +163,8 @@ class Stepping:
         _checks.require_memory(8.0 * room * sum(map(len, columns)), "The Jacobian", "use fewer readings")
         padded = [_padded(one, room) for one in columns]
         w = self.numbering.to_kernels(at.w)
-        if count and not sweep(at.theta, at.sizes, tolerance, at.levels, w, *padded, self._threads):  # type: ignore[operator]
+        inputs = self._inputs.of(at.theta)
+        if count and not sweep(inputs, at.sizes, tolerance, at.levels, w, *padded, self._threads):  # type: ignore[operator]
             raise Singular("a level of the linearised equation is singular, or too hard to solve")
         return [one[:, :count] for one in padded]
 
@@ -169,9 +172,17 @@ class Stepping:
         self, at: Solution, reader: _native.SortedRows, by_theta: Array, by_side: Array, tolerance: float
     ) -> Array:
         """How the rows change, for each column of changes to theta and to the sides."""
-        return self._swept(reader.tangent, at, tolerance, by_theta, by_side, np.empty((reader.rows, 0)))[2]
+        return self._swept(
+            reader.tangent, at, tolerance, self._inputs.of(by_theta), by_side, np.empty((reader.rows, 0))
+        )[2]
 
     def adjoint(self, at: Solution, reader: _native.SortedRows, cotangents: Array, tolerance: float) -> list[Array]:
         """The transpose of `tangent`: the slopes of cotangents.T @ rows @ w in theta, and in the sides."""
-        outputs = np.empty((len(at.theta), 0)), np.empty((self.sides, 0))
-        return self._swept(reader.adjoint, at, tolerance, *outputs, cotangents)[:2]
+        outputs = np.empty((self._inputs.size, 0)), np.empty((self.sides, 0))
+        by_input, by_side, _ = self._swept(reader.adjoint, at, tolerance, *outputs, cotangents)
+        return [self._inputs.transposed(by_input), by_side]
+
+    @property
+    def column_size(self) -> int:
+        """The entries that a sweep holds for each of its columns, beside the readings."""
+        return self._inputs.size + self.sides + self.system.fields * self._plan.depth

@@ -2,23 +2,74 @@
 
 import copy
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
 import numpy as np
+import scipy.sparse as sp
 
+from pilr._cached import cached_property
 from pilr._kernels.stencil import Packed, Stencil
 from pilr._kernels.tape import Tape, broadcast
-from pilr._types import Array
+from pilr._types import Array, Matrix
 from pilr.bases import Grid
+from pilr.bases.base import stack
 from pilr.bases.points import Local
 from pilr.discrete.forward import Forward
 from pilr.discrete.gridrows import GridRows
-from pilr.discrete.laws import with_laws
+from pilr.discrete.laws import Spanned, with_laws
 from pilr.discrete.rows import SparseRows
 from pilr.discrete.terms import FormTerm
+from pilr.discrete.unknowns import Unknowns
+from pilr.linalg.matrices import identity, widened
 
 _NO_OPERATIONS = np.empty((0, 3), np.int64)
+
+
+class Input(NamedTuple):
+    """As in cpp/forward/plan.hpp."""
+
+    known: int
+    first: int
+    of_line: Array = np.empty(0, np.int64)
+    step: int = 0
+
+
+class Inputs:
+    """What the kernels read in place of theta: the numbers, the coefficients of laws, and the values of the other
+    functions wherever a row needs them. That is linear in theta."""
+
+    def __init__(self, unknowns: Unknowns) -> None:
+        self.unknowns = unknowns
+        self._blocks: list[Matrix] = []
+        self._firsts = {name: k for k, name in enumerate(unknowns.numbers.specs)}
+        self.size = len(self._firsts)
+
+    def _add(self, table: Matrix, first: int) -> int:
+        self._blocks.append(widened(table, first, self.unknowns.size))
+        self.size += table.shape[0]
+        return self.size - table.shape[0]
+
+    def entries(self, name: str) -> range:
+        """Those of a number or of a law."""
+        part = self.unknowns.slices[name]
+        if name not in self._firsts:
+            self._firsts[name] = self._add(sp.eye_array(part.stop - part.start), part.start)
+        return range(self._firsts[name], self._firsts[name] + part.stop - part.start)
+
+    def values(self, name: str, table: Matrix) -> int:
+        """The first of those that a table gives of a function."""
+        return self._add(table, self.unknowns.slices[name].start)
+
+    @cached_property
+    def _matrix(self) -> Matrix:
+        return stack([identity(self.unknowns.size)[self.unknowns.is_number], *self._blocks])
+
+    def of(self, theta: Array) -> Array:
+        return self._matrix @ theta if self.unknowns.functions else theta
+
+    def transposed(self, slopes: Array) -> Array:
+        return self._matrix.T @ slopes if self.unknowns.functions else slopes
 
 
 class Term(NamedTuple):
@@ -28,11 +79,11 @@ class Term(NamedTuple):
     value: Tape
     partials: Tape
     sensitivities: Tape
-    unknown: Array  # pairs: a known value, and the unknown that it is
+    unknown: list[Input]
     home: Array  # for each line, the value that its first row should set
     varies: bool
     is_inertial: list[bool]
-    law: Callable[[int, Array], Array] | None = None  # runs a tape, by its number, on rows of inputs
+    law: Callable[[int, Array, Array], Array] | None = None  # runs a tape, by its number, at the Inputs on some rows
 
 
 class Numbering:
@@ -120,23 +171,43 @@ def _transposed(rows: SparseRows, placement: GridRows, numbering: Numbering) -> 
     return other
 
 
-def _with_laws(term: FormTerm, number: int, inputs: Array) -> Array:
+def _with_laws(term: FormTerm, fitted: Mapping[str, range], number: int, theta: Array, inputs: Array) -> Array:
+    """The sensitivities to the `fitted` laws come last, with one for each of their coefficients."""
     form = term.form
-    tape = (form.value, form.partials, form.sensitivities)[number]
+    tape, atoms = (form.value, form.partials, form.sensitivities)[number], form.jets + form.known
+    laws = dict(term.laws)
+    for name, entries in fitted.items():
+        laws[name] = cast(Spanned, laws[name]).with_coefficients(theta[entries.start : entries.stop])
     outputs = np.empty((len(tape.outputs), inputs.shape[1]))
-    for k, values in enumerate(broadcast(tape, with_laws(tape, form.jets + form.known, list(inputs), term.laws))):
+    for k, values in enumerate(broadcast(tape, with_laws(tape, atoms, list(inputs), laws))):
         outputs[k] = values
-    return outputs
+    if tape is not form.sensitivities or not fitted:
+        return outputs
+    by_law = {name: np.zeros((len(entries), inputs.shape[1])) for name, entries in fitted.items()}
+    state, unknown = dict(zip(atoms, inputs)), [form.known[j] for j in form.unknown]
+    for atom, slope in zip(unknown, outputs):
+        if atom.name in fitted:
+            by_law[atom.name] += (
+                cast(Spanned, laws[atom.name]).design(atom, [state[a] for a in atom.arguments]).T * slope
+            )
+    return np.vstack([outputs[[atom.name not in fitted for atom in unknown]], *by_law.values()])
 
 
-def form_term(term: FormTerm, field: int, forward: Forward, numbering: Numbering) -> tuple[Term, Array | None]:
+def form_term(
+    term: FormTerm, field: int, forward: Forward, numbering: Numbering, inputs: Inputs
+) -> tuple[Term, Array | None]:
     """For rows that set this field; and the row of the term that each of its rows is, or None if they are in order."""
     rows, placement, form = term.rows, term.placement, term.form
     assert isinstance(rows, SparseRows) and isinstance(placement, GridRows)
-    axes = numbering.axes
+    axes, shape = numbering.axes, rows.shape
     nodes = [np.floor(x + 0.5).astype(np.int64) for x in placement.positions]
+    names = {j: form.known[j].name for j in form.unknown}
+    functions = [j for j, name in names.items() if name in inputs.unknowns.functions and name not in term.laws]
+    if functions:  # the kernels replace one number
+        term = term.with_known([np.float64(0) if j in functions else x for j, x in enumerate(term.known)])
+    is_listed = not placement.is_box or len(axes) == 1
     order = None
-    if not placement.is_box:
+    if is_listed:
         stencil, order = _listed(rows, numbering)
         listed = term.take(order)
         known = listed.rows.bind(listed.known)
@@ -150,11 +221,24 @@ def form_term(term: FormTerm, field: int, forward: Forward, numbering: Numbering
             rows = _transposed(rows, placement, numbering)
             stencil = rows.stencil
             known = rows.bind([x if np.size(x) == 1 else np.transpose(x, axes) for x in term.known])
-    slices = forward.system.unknowns.slices
-    unknown = np.array([(j, slices[form.known[j].name].start) for j in form.unknown], np.int64).reshape(-1, 2)
+
+    def read(j: int) -> Input:
+        if j not in functions:
+            return Input(j, inputs.entries(names[j]).start)
+        table, index = term.table(inputs.unknowns, j)
+        if is_listed:
+            return Input(j, inputs.values(names[j], table), np.broadcast_to(index, shape)[order])
+        index = index.transpose(axes)
+        firsts = np.arange(0, index.size, index.shape[-1]).reshape(index.shape[:-1])
+        of_line = np.broadcast_to(firsts, rows.shape[:-1]).flatten()
+        return Input(j, inputs.values(names[j], table[index.ravel()]), of_line, int(index.shape[-1] > 1))
+
+    fitted = {name: inputs.entries(name) for name in names.values() if name in term.laws}
+    unknown = [read(j) for j, name in names.items() if name not in fitted]
+    unknown += [Input(-1, k) for entries in fitted.values() for k in entries]
     home = numbering.of_columns(home + field * numbering.grid.size)
     tapes = form.value, form.partials, form.sensitivities
-    law = functools.partial(_with_laws, term) if term.laws else None
+    law = functools.partial(_with_laws, term, fitted) if term.laws else None
     varies = form.varies or not form.is_linear
     return Term(stencil, known, len(form.jets), *tapes, unknown, home, varies, forward.inertial_jets(form), law), order
 
@@ -171,7 +255,7 @@ def linear_term(table: Local, home: Array, numbering: Numbering) -> Term:
         value,
         slope,
         none,
-        np.empty((0, 2), np.int64),
+        [],
         numbering.of_columns(home),
         False,
         [True],

@@ -1,12 +1,13 @@
 """Tuning the prior and the noise, by Fisher scoring of the marginal likelihood of a linearised fit."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.hessian import Hessian
+from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.objective import FIRST_NOISE, OWN_FREEDOM
 from pilr.inference.prior import Prior
 
@@ -24,13 +25,15 @@ TRUSTED = 1e-4
 
 
 class Linearisation(NamedTuple):
-    """At some z. For each run and each column of y: J'J and J'r in the run's x. For each column: r'r and its count."""
+    """At some z. For each column of y: J'J, J'r in each run's x, r'r and its count. `product` takes a run, columns and
+    the noise's variances to those columns times the run's own J'J."""
 
     z: Array
-    grams: Array
+    grams: Gram
     gradients: Array
     squares: Array
     counts: Array
+    product: Callable[[int, Array, Array], Array]
 
 
 class Unknowns(NamedTuple):
@@ -53,43 +56,61 @@ class Evidence:
     """The linear fit under this prior and noise. Its `deviance` is minus twice the log evidence, up to a constant."""
 
     def __init__(
-        self, at: Linearisation, unknowns: Unknowns, prior: Prior, variances: Array, grams: Array | None = None
+        self, at: Linearisation, unknowns: Unknowns, prior: Prior, variances: Array, grams: Gram | None = None
     ) -> None:
         self.at = at
         self.unknowns = unknowns
         self.prior = prior
         self.variances = variances
-        self.grams = combined(at.grams, variances) if grams is None else grams
+        self.grams = at.grams.combined(variances) if grams is None else grams
         slots, precision = unknowns.slots, prior.precision
         self.hessian = Hessian(self.grams, slots, precision, unknowns.precision, unknowns.is_held)
         by_theta, by_z = np.split(combined(at.gradients, variances), [slots.shape[1]], axis=1)
         by_theta = unknowns.gradient + np.bincount(slots.ravel(), by_theta.ravel(), len(unknowns.gradient))
-        theta_step, z_step = self.hessian.step(by_theta, by_z + precision * at.z)
+        theta_step, z_step = self.hessian.step(by_theta, by_z + prior.shares * precision * at.z)
         self.z = at.z + z_step
         steps = np.hstack([theta_step[slots], z_step])
-        changes = ((at.grams @ steps[:, None, :, None])[..., 0] + 2 * at.gradients) * steps[:, None]
-        self.squares = np.maximum(at.squares + changes.sum(axis=(0, 2)), TRUSTED * at.squares)
-        fit = at.counts @ np.log(variances) + self.squares @ (1 / variances) + np.sum(precision * self.z**2)
+        changes = at.grams.squares(steps) + 2 * np.sum(at.gradients * steps[:, None], axis=(0, 2))
+        self.squares = np.maximum(at.squares + changes, TRUSTED * at.squares)
+        fit = (
+            at.counts @ np.log(variances)
+            + self.squares @ (1 / variances)
+            + np.sum(prior.shares * precision * self.z**2)
+        )
         fit += theta_step @ (2 * unknowns.gradient + unknowns.precision * theta_step)
-        self.deviance = float(fit + self.hessian.logdet - len(at.z) * np.log(precision).sum())
+        self.deviance = float(fit + self.hessian.logdet - len(at.z) * prior.shares @ np.log(precision))
 
     def resolve(self) -> None:
         """Sets each mode's `resolution` and each column's `freedoms`, summed over the runs; and the `gradient` and the
         expected `information` of the deviance in the hyperparameters."""
-        p, prior = self.unknowns.slots.shape[1], self.prior
-        root, slopes = np.sqrt(prior.precision), prior.slopes
+        prior, grams = self.prior, self.at.grams
+        own, common = grams.own, grams.common
         self.resolution, self.freedoms = np.zeros(prior.size), np.zeros(len(self.variances))
         self.information = np.zeros((len(prior.hyper),) * 2)
-        for k, grams in enumerate(self.at.grams):
-            covariance = self.hessian.covariance(k)
-            self.freedoms += grams.reshape(len(grams), -1) @ covariance.ravel() / self.variances
-            resolution = covariance[p:, p:] * -root
-            resolution *= root[:, None]
-            resolution.flat[:: prior.size + 1] += 1
-            self.resolution += resolution.diagonal()
-            self.information += slopes.T @ np.square(resolution, out=resolution) @ slopes
+
+        def add(gram: Array, covariance: Array, rows: Array, columns: Array) -> None:
+            """One block of the symmetric whole. Its first rows and columns may be those of the unknowns."""
+            count = 1 if rows is columns else 2
+            self.freedoms += count * np.einsum("cij,ij->c", gram, covariance) / self.variances
+            block = covariance[len(covariance) - len(rows) :, covariance.shape[1] - len(columns) :]
+            diagonal = 1 - block.diagonal() * prior.precision[rows] if rows is columns else None
+            squares = np.square(block, out=block)
+            left, right = (prior.slopes[index] * prior.precision[index, None] for index in (rows, columns))
+            if diagonal is not None:
+                self.resolution[rows] += diagonal
+                np.fill_diagonal(squares, (diagonal / prior.precision[rows]) ** 2)
+            information = left.T @ (squares @ right)
+            self.information += count * (information + information.T) / 2
+
+        shared, by_run = self.hessian.covariances()
+        for k, (local, cross) in enumerate(by_run):
+            add(grams.local[:, k], local, own, own)
+            if cross.size:
+                add(grams.cross[:, k], cross, own, common)
+        if shared.size:
+            add(grams.shared, shared, common, common)
         self.freedoms = self.freedoms.clip(0, self.at.counts)
-        self.gradient = slopes.T @ (self.resolution - prior.precision * np.sum(self.z**2, axis=0))
+        self.gradient = prior.slopes.T @ (self.resolution - prior.shares * prior.precision * np.sum(self.z**2, axis=0))
 
 
 def noise_variances(squares: Array, counts: Array, freedoms: Array) -> Array:
@@ -122,7 +143,7 @@ def tuned(first: Evidence, is_known: Array, steps: int, keeps_prior: bool) -> tu
         ) / 2 < GAIN and changes.max() < SAME_VARIANCE:
             break
         step /= max(1, np.abs(step).max(initial=0) / LONGEST)
-        grams = combined(best.at.grams, variances)
+        grams = best.at.grams.combined(variances)
         for share in SHARES:
             trial = Evidence(best.at, best.unknowns, best.prior.with_hyper(hyper + share * step), variances, grams)
             if score(trial) <= score(best):

@@ -1,4 +1,4 @@
-"""A self-tuned fit of a stepped PDE, in its unknowns theta and the amplitudes z of its free values.
+"""A self-tuned fit on a grid, in its unknown numbers theta and the amplitudes z of its free values and functions.
 
 1. The prior on z is fixed: it depends neither on the solution nor on theta.
 2. That prior and the noise are tuned by the evidence of the linearisation.
@@ -7,13 +7,14 @@
    under a weaker prior, which also gives its errors. Then z follows it under the tuned prior.
 """
 
+import copy
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.hessian import Hessian
+from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.ladder import Ladder, serving
 from pilr.inference.mode import Mode, Rules, converge, missed_modes
 from pilr.inference.optimise import GRADIENT, Search
@@ -56,10 +57,10 @@ class Fit(NamedTuple):
     doubts: tuple[list[Array], float] = ([], 0.0)  # as diagnostics.checks.Doubts
 
 
-def _hessians(search: Search, mode: Mode, grams: Array) -> tuple[Hessian, Hessian]:
+def _hessians(search: Search, mode: Mode, grams: Gram) -> tuple[Hessian, Hessian]:
     """Under the tuned prior and the weak one."""
     slots, precision, is_held = search.problem.slots, search.parameters.precision, mode.evidence.unknowns.is_held
-    tuned = Hessian(grams, slots, search.prior.precision, precision, is_held)
+    tuned = Hessian(grams, slots, search.prior.precision, precision, is_held) if slots.size else mode.evidence.hessian
     return tuned, Hessian(grams, slots, search.prior.weakened.precision, precision, is_held) if slots.size else tuned
 
 
@@ -70,32 +71,31 @@ def _by_readings(search: Search, k: int, changes: Array, tolerance: float = GRAD
     return search.pulled_back(k, cotangents, tolerance)
 
 
-def _corrected(search: Search, weak: Hessian, grams: Array) -> Array:
-    """The Gram matrices, made exact on the trial's grid along the directions of the unknowns (a block BFGS update)."""
+def _correct(search: Search, mode: Mode, weak: Hessian, grams: Gram, updates: list[list[tuple[Array, Array]]]) -> None:
+    """Makes the Gram matrices exact on the trial's grid along the directions of the unknowns (a block BFGS update).
+    Each run's `updates` so far are products of two factors."""
     problem, trial = search.problem, search.trial
-    grams = grams.copy()
-    for k, (state, gram) in enumerate(zip(trial.states, grams)):
+    for k, (state, own) in enumerate(zip(trial.states, updates)):
         directions = weak.directions(k)[:, ~weak.is_held[problem.slots[k]]]
-        exact = _by_readings(search, k, state.tangent(search.prior.modes, directions, PRODUCT), PRODUCT)
-        for sign, products in ((-1, gram @ directions), (1, exact)):
+        exact = _by_readings(search, k, state.slopes.tangent(search.prior.modes, directions, PRODUCT), PRODUCT)
+        rough = mode.evidence.at.product(k, directions, mode.evidence.variances)
+        rough += sum(left @ (right.T @ directions) for left, right in own)
+        for sign, products in ((-1, rough), (1, exact)):
             units = reciprocal(np.sqrt(np.abs(np.sum(directions * products, axis=0))))
-            inner = (directions * units).T @ (products * units)
-            gram += (
-                sign
-                * (products * units)
-                @ np.linalg.pinv((inner + inner.T) / 2, DEPENDENT, hermitian=True)
-                @ (products * units).T
-            )
-    return grams
+            inner = (directions * units).T @ (products := products * units)
+            own.append((sign * products @ np.linalg.pinv((inner + inner.T) / 2, DEPENDENT, hermitian=True), products))
+            grams.add(k, *own[-1])
 
 
 def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
     """Those at the mode, with the errors that the unknowns have on the trial's grid."""
-    grams = mode.evidence.grams
-    tuned, weak = _hessians(search, mode, grams)
-    for _ in range(0 if search.is_at_jacobians or weak.is_held.all() else CORRECTIONS):
+    tuned, weak = _hessians(search, mode, mode.evidence.grams)
+    if search.is_at_jacobians or weak.is_held.all():
+        return tuned, weak
+    grams, updates = copy.deepcopy(mode.evidence.grams), list[list[tuple[Array, Array]]]([] for _ in search.trial.z)
+    for _ in range(CORRECTIONS):
         before = row_norms(weak.theta_root)
-        grams = _corrected(search, weak, grams)
+        _correct(search, mode, weak, grams, updates)
         tuned, weak = _hessians(search, mode, grams)
         if np.allclose(row_norms(weak.theta_root), before, SAME_ERROR, 0):
             break
@@ -117,7 +117,7 @@ def response(search: Search, tuned: Hessian, weak: Hessian, changes: list[Array]
     """If the predictions of each run changed so, how far the fit would move, to first order: each unknown in standard
     errors, and all of it in the norm of the Hessian."""
     problem = search.problem
-    by_data = [_by_readings(search, k, one[:, None])[:, 0] for k, one in enumerate(changes)]
+    by_data = search.trial.grid.each_run(lambda k: _by_readings(search, k, changes[k][:, None])[:, 0])
     by_theta, by_z = np.split(np.array(by_data), [problem.slots.shape[1]], axis=1)
     gradients = problem.gathered(by_theta), by_z
     square = -np.append(*gradients) @ np.append(*tuned.step(*gradients))

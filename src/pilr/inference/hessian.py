@@ -1,4 +1,9 @@
-"""The Gauss-Newton Hessian in theta and z. Eliminating each run's z leaves a small matrix in theta."""
+"""The Gauss-Newton Hessian in theta and z. Each run's own z is eliminated, and then the z that the runs share. That
+leaves a small matrix in theta.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -27,6 +32,66 @@ def gram(J: Array) -> Array:
 
     in_chunks(multiply, count, 1)
     return found.sum(axis=0)
+
+
+class Gram(NamedTuple):
+    """J'J of all the runs. A run's `local` entries of x are its unknowns and the `own` entries of z. The block of the
+    `common` entries is summed over the runs. A first axis, if there is one, is for the columns of y."""
+
+    local: Array  # (runs, local, local)
+    cross: Array  # (runs, local, common)
+    shared: Array  # (common, common)
+    own: Array
+    common: Array
+
+    @classmethod
+    def of(cls, jacobians: Iterable[Sequence[Array]], is_common: Array) -> "Gram":
+        """From the rows of each run for each column."""
+        own, common = np.flatnonzero(~is_common), np.flatnonzero(is_common)
+        local, cross, rows = [], [], []
+        for run in jacobians:
+            p = run[0].shape[1] - len(is_common)
+            mine = [J if not len(common) else J[:, np.append(np.arange(p), p + own)] for J in run]
+            rows.append([J if len(common) == J.shape[1] else J[:, p + common] for J in run])
+            local.append(list(map(gram, mine)))
+            cross.append([a.T @ b for a, b in zip(mine, rows[-1])])
+        shared = np.array([gram(np.vstack(column)) for column in zip(*rows)])
+        return cls(np.swapaxes(local, 0, 1), np.swapaxes(cross, 0, 1), shared, own, common)
+
+    def combined(self, variances: Array) -> "Gram":
+        """The sum over the columns, weighted by their noise."""
+        blocks = (one[0] / variances[0] if len(one) == 1 else np.tensordot(1 / variances, one, 1) for one in self[:3])
+        return Gram(*blocks, self.own, self.common)  # type: ignore[call-arg]
+
+    @property
+    def unknowns(self) -> int:
+        return self.local.shape[-1] - len(self.own)
+
+    def split(self, x: Array) -> tuple[Array, Array]:
+        """The local rows and the common ones."""
+        p = self.unknowns
+        return np.concatenate([x[:p], x[p + self.own]]), x[p + self.common]
+
+    def diagonal(self) -> Array:
+        """For each run, in the order of x. Each has an equal part of the common entries."""
+        p, local = self.unknowns, self.local.diagonal(axis1=-2, axis2=-1)
+        found = np.empty((*local.shape[:-1], local.shape[-1] + len(self.common)))
+        found[..., :p], found[..., p + self.own] = local[..., :p], local[..., p:]
+        found[..., p + self.common] = self.shared.diagonal(axis1=-2, axis2=-1)[..., None, :] / local.shape[-2]
+        return found
+
+    def squares(self, x: Array) -> Array:
+        """|J x|^2 for each column, with a row of x for each run."""
+        local, common = self.split(x.T)
+        products = (self.local @ local.T[..., None])[..., 0] + 2 * self.cross @ common[:, 0]
+        return np.sum(products * local.T, axis=(1, 2)) + self.shared @ common[:, 0] @ common[:, 0]
+
+    def add(self, k: int, left: Array, right: Array) -> None:
+        """Adds left @ right.T to the matrix of run k."""
+        (a, b), (c, d) = self.split(left), self.split(right)
+        self.local[k] += a @ c.T
+        self.cross[k] += a @ d.T
+        self.shared[:] += b @ d.T
 
 
 class Cholesky:
@@ -60,6 +125,10 @@ class Cholesky:
         """C with C C' the inverse."""
         return lapack.dtrtri(self.lower, lower=True)[0].T * self.scale[:, None] if len(self.scale) else np.empty((0, 0))
 
+    def spread(self, draws: Array) -> Array:
+        """root() @ draws, for a vector."""
+        return self.scale * lapack.dtrtrs(self.lower, draws, lower=True, trans=1)[0] if len(draws) else draws
+
     def inverse(self) -> Array:
         if not len(self.scale):
             return np.empty((0, 0))
@@ -72,19 +141,31 @@ class Cholesky:
 
 
 class Hessian:
-    """From each run's Gram matrix in its own x, and the precisions of z and of theta. Some unknowns may be held."""
+    """From the Gram matrix, and the precisions of z and of theta. Some unknowns may be held."""
 
-    def __init__(self, grams: Array, slots: Array, precision: Array, theta_precision: Array, is_held: Array) -> None:
+    def __init__(self, grams: Gram, slots: Array, precision: Array, theta_precision: Array, is_held: Array) -> None:
         p = slots.shape[1]
         self.slots = slots
         self.is_held = is_held
-        self.factors = [Cholesky(gram[p:, p:], precision) for gram in grams]
-        #: How each run's z follows its unknowns.
-        self.couplings = [-factor.solve(gram[p:, :p]) for factor, gram in zip(self.factors, grams)]
-        self.schur = np.diag(theta_precision)
-        for gram, own, coupling in zip(grams, slots, self.couplings):
-            raised = JITTER * np.diag(gram.diagonal()[:p])
-            self.schur[np.ix_(own, own)] += gram[:p, :p] + raised + gram[:p, p:] @ coupling
+        self.own, self.common = grams.own, grams.common
+        self.factors = [Cholesky(local[p:, p:], precision[grams.own]) for local in grams.local]
+        #: How each run's own z follows its unknowns, and then the common z.
+        self.couplings = [
+            -factor.solve(np.hstack([local[p:, :p], cross[p:]]))
+            for factor, local, cross in zip(self.factors, grams.local, grams.cross)
+        ]
+        self.schur, mixed = np.diag(theta_precision), np.zeros((len(theta_precision), len(grams.common)))
+        shared = grams.shared
+        for local, cross, own, coupling in zip(grams.local, grams.cross, slots, self.couplings):
+            raised = JITTER * np.diag(local.diagonal()[:p])
+            self.schur[np.ix_(own, own)] += local[:p, :p] + raised + local[:p, p:] @ coupling[:, :p]
+            mixed[own] += cross[:p] + local[:p, p:] @ coupling[:, p:]
+            shared = shared + cross[p:].T @ coupling[:, p:] if cross[p:].size else shared
+        self.common_factor = Cholesky(shared, precision[grams.common])
+        #: How the common z follows all of theta.
+        self.drift = -self.common_factor.solve(mixed.T)
+        if mixed.size:
+            self.schur += mixed @ self.drift
 
     def _factor(self, is_held: Array) -> Cholesky:
         return Cholesky(self.schur[np.ix_(~is_held, ~is_held)])
@@ -95,7 +176,7 @@ class Hessian:
 
     @property
     def logdet(self) -> float:
-        return self.theta_factor.logdet + sum(factor.logdet for factor in self.factors)
+        return sum(factor.logdet for factor in [self.theta_factor, self.common_factor, *self.factors])
 
     @cached_property
     def theta_root(self) -> Array:
@@ -104,11 +185,16 @@ class Hessian:
         root[~self.is_held] = self.theta_factor.root()
         return root
 
+    def _eliminated(self, by_z: Array) -> tuple[Array, Array]:
+        """What the gradients in each run's z leave in its unknowns, and in the common z."""
+        left = np.array([coupling.T @ gradient for coupling, gradient in zip(self.couplings, by_z[:, self.own])])
+        p = self.slots.shape[1]
+        return left[:, :p], np.sum(left[:, p:] + by_z[:, self.common], axis=0)
+
     def theta_step(self, by_theta: Array, by_z: Array, room: Array | None = None) -> Array:
         """The Newton step from these gradients. Unknowns that would leave their `room` stop at its ends."""
-        side = -by_theta
-        for own, coupling, gradient in zip(self.slots, self.couplings, by_z):
-            side[own] -= gradient @ coupling
+        by_slots, by_common = self._eliminated(by_z)
+        side = -by_theta - by_common @ self.drift - np.bincount(self.slots.ravel(), by_slots.ravel(), len(by_theta))
         step, is_held, factor = np.zeros(len(side)), self.is_held, self.theta_factor
         while True:
             step[~is_held] = factor.solve((side - self.schur[:, is_held] @ step[is_held])[~is_held])
@@ -118,12 +204,19 @@ class Hessian:
             step[first], is_held = inside[first], is_held | (np.arange(len(step)) == first)
             factor = self._factor(is_held)
 
+    def moves(self, k: int, theta: Array, common: Array | float = 0.0, own: Array | float = 0.0) -> Array:
+        """Those of run k's x, if theta moves so, and each part of z follows and then moves so much further."""
+        p, common = self.slots.shape[1], self.drift @ theta + common
+        x = np.empty((p + len(self.own) + len(self.common), *theta.shape[1:]))
+        x[:p], x[p + self.common] = theta[self.slots[k]], common
+        x[p + self.own] = self.couplings[k] @ np.concatenate([x[:p], common]) + own
+        return x
+
     def z_step(self, by_z: Array, theta_step: Array) -> Array:
-        """That of z, beside a given one of theta."""
-        runs = zip(self.slots, self.factors, self.couplings, by_z)
-        return np.array(
-            [coupling @ theta_step[own] - factor.solve(gradient) for own, factor, coupling, gradient in runs]
-        )
+        """That of z, beside a given one of theta. Each may have columns."""
+        common, p = -self.common_factor.solve(self._eliminated(by_z)[1]), self.slots.shape[1]
+        runs = enumerate(zip(self.factors, by_z[:, self.own]))
+        return np.array([self.moves(k, theta_step, common, -factor.solve(own))[p:] for k, (factor, own) in runs])
 
     def step(self, by_theta: Array, by_z: Array, room: Array | None = None) -> tuple[Array, Array]:
         theta_step = self.theta_step(by_theta, by_z, room)
@@ -131,12 +224,20 @@ class Hessian:
 
     def directions(self, k: int) -> Array:
         """Columns: how run k's x moves with each of its unknowns."""
-        return np.vstack([np.eye(self.slots.shape[1]), self.couplings[k]])
+        return self.moves(k, 1.0 * (np.arange(len(self.is_held))[:, None] == self.slots[k]))
 
-    def covariance(self, k: int) -> Array:
-        """That of run k's x."""
-        p = self.slots.shape[1]
-        shared = self.directions(k) @ self.theta_root[self.slots[k]]
-        covariance = shared @ shared.T
-        covariance[p:, p:] += self.factors[k].inverse()
-        return covariance
+    def covariances(self) -> tuple[Array, Iterable[tuple[Array, Array]]]:
+        """In the blocks of a Gram: the shared one, and the local and the cross one of each run."""
+        by_theta, shared = self.drift @ self.theta_root, self.common_factor.inverse()
+
+        def of_run(k: int) -> tuple[Array, Array]:
+            p, root = self.slots.shape[1], self.theta_root[self.slots[k]]
+            follows, root = self.couplings[k][:, p:], np.vstack([root, self.couplings[k] @ np.vstack([root, by_theta])])
+            local, cross = root @ root.T, root @ by_theta.T
+            local[p:, p:] += self.factors[k].inverse()
+            if follows.size:
+                cross[p:] += (through := follows @ shared)
+                local[p:, p:] += through @ follows.T
+            return local, cross
+
+        return shared + by_theta @ by_theta.T if by_theta.size else shared, map(of_run, range(len(self.slots)))

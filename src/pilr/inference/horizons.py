@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.evidence import combined
 from pilr.inference.hessian import Hessian
 from pilr.inference.objective import FIRST_NOISE
 from pilr.inference.optimise import Search
 from pilr.inference.parameters import LINEAR, Parameters
 from pilr.inference.prior import Prior
-from pilr.inference.problem import Discretisation, Problem
+from pilr.inference.problem import Discretisation, Problem, model_of
 
 #: The shares of the readings that are fitted in turn.
 HORIZONS = (1 / 8, 1 / 4, 1 / 2, 1)
@@ -34,8 +33,8 @@ def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
     search.is_rough = True
     for _ in range(STEPS):
         at = search.linearised()
-        grams = combined(at.grams, problem.variances)
-        effects = problem.gathered(at.grams.sum(axis=1).diagonal(axis1=1, axis2=2)[:, : problem.slots.shape[1]])
+        grams = at.grams.combined(problem.variances)
+        effects = problem.gathered(at.grams.diagonal().sum(axis=0)[:, : problem.slots.shape[1]])
         is_shown = (stated.centre == 0) & (effects > 0) & search.trial.z.any()  # constant fields show only rounding
         shown = np.sqrt(problem.n / np.where(is_shown, effects, 1)) / LINEAR
         stated = stated._replace(scale=np.where(is_shown, shown, stated.scale))
@@ -68,14 +67,14 @@ def grown(
     prior: Prior,
     grids: Callable[[Discretisation | None], Iterable[Discretisation]],
     theta: Array,
+    z: Array,
     shares: tuple[float, ...],
     tick: Callable[[], object],
 ) -> Search | None:
-    """From theta and the prior's mean, over these horizons; a linear problem needs none. None if it cannot reach the
+    """From theta and z, over these horizons; a linear problem needs none. None if it cannot reach the
     last level. `grids` gives those to try in turn, from the one that it is on."""
     ahead = list(shares or [1.0])
     search = None
-    z = np.zeros((len(problem.runs), prior.size))
     reached, setbacks = 0.0, 0
     while ahead:
         own = search.problem if search else problem
@@ -84,7 +83,7 @@ def grown(
             for grid in grids(search.coarse if search else None)
         )
         if (trial := next(filter(None, trials), None)) is None:
-            if (setbacks := setbacks + 1) > SETBACKS:
+            if (setbacks := setbacks + 1) > SETBACKS or model_of(problem.runs[0].system).levels == 1:
                 return None
             ahead.insert(0, (reached + ahead[0]) / 2)
             continue

@@ -63,11 +63,12 @@ def _probes(hessian: Hessian) -> list[Array]:
     """For each run, two draws from the posterior: one of the unknowns with z following them, and one of z alone."""
     rng = np.random.default_rng(0)
     by_theta = hessian.theta_root @ rng.choice([-1, 1], hessian.theta_root.shape[1])
-    probes = []
-    for k, (slots, factor) in enumerate(zip(hessian.slots, hessian.factors)):
-        draw = np.pad(factor.root() @ rng.choice([-1, 1], len(factor.scale)), (len(slots), 0))
-        probes.append(np.column_stack([hessian.directions(k) @ by_theta[slots], draw]))
-    return probes
+    common = hessian.common_factor.spread(rng.choice([-1.0, 1], len(hessian.common)))
+    draws = [factor.spread(rng.choice([-1.0, 1], len(hessian.own))) for factor in hessian.factors]
+    return [
+        np.column_stack([hessian.moves(k, by_theta), hessian.moves(k, 0 * by_theta, common, own)])
+        for k, own in enumerate(draws)
+    ]
 
 
 def serving(search: Search, hessian: Hessian, exact: Trial, ladder: Ladder) -> tuple[Discretisation, Trial]:
@@ -77,12 +78,8 @@ def serving(search: Search, hessian: Hessian, exact: Trial, ladder: Ladder) -> t
     probes = _probes(hessian)
 
     def tangents(trial: Trial) -> Array:
-        return np.vstack(
-            [
-                problem.whitened(trial, k, state.tangent(search.prior.modes, probes[k], PROBED))
-                for k, state in enumerate(trial.states)
-            ]
-        )
+        found = trial.grid.each_run(lambda k: trial.states[k].slopes.tangent(search.prior.modes, probes[k], PROBED))
+        return np.vstack([problem.whitened(trial, k, changes) for k, changes in enumerate(found)])
 
     wanted = tangents(exact)
     sizes = np.maximum(np.linalg.norm(wanted, axis=0), 1)

@@ -9,7 +9,7 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.bases import Grid
-from pilr.inference.evidence import Evidence, combined, tuned
+from pilr.inference.evidence import Evidence, tuned
 from pilr.inference.optimise import GRADIENT, Search
 from pilr.inference.parameters import Degeneracy
 from pilr.inference.problem import Problem, Trial
@@ -63,14 +63,14 @@ def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
     """How many more modes, for each function that needs some. The readings are taken to feel those that were left out
     as they do the last ones, which is cautious where rough modes decay."""
     wanted, prior, runs = {}, search.prior, len(search.trial.z)
-    resolution = (evidence.resolution / runs).clip(0, 1 - UNRESOLVED)
+    resolution = (evidence.resolution / runs / prior.shares).clip(0, 1 - UNRESOLVED)
     for k, one in enumerate(prior.spectra):
         if not (count := len(one.modes.entries)):
             continue
         last = one.roughest()
         effect = np.median(prior.precision[last] * resolution[last] / (1 - resolution[last]))
         further = one.next_modes(int(GROWTH[1] * count), [stated])
-        ratios = effect * np.exp(one._replace(modes=one.modes._replace(indices=further)).log_variances(one.hyper)[0])
+        ratios = effect * one.variances(further, one.hyper)
         omitted = np.cumsum((ratios / (1 + ratios))[::-1])[::-1]
         allowed = max(LEAST_FREEDOM, FREEDOM_SHARE * resolution[one.modes.entries].sum())
         if len(omitted) and omitted[0] > allowed:
@@ -100,7 +100,7 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
     tolerance *= REWEIGHTED if rules.follow else 1
     for turn in range(1, limit + 1):
         at = search.linearised()
-        grams = combined(at.grams, problem.variances)
+        grams = at.grams.combined(problem.variances)
         degeneracy = search.degeneracy(grams)
         evidence = Evidence(at, search.unknowns(degeneracy.is_held), search.prior, problem.variances, grams)
         with report.stage("tuning"):
@@ -148,14 +148,19 @@ def missed_modes(search: Search, mode: Mode, trial: Trial) -> dict[int, Array]:
     if (wide := prior.with_modes(further)).size == prior.size:
         return {}
     p = problem.slots.shape[1]
-    scores = np.zeros(wide.size)
-    for k, (state, r) in enumerate(zip(trial.states, problem.residuals(trial))):
-        slopes = state.adjoint(wide.modes, problem.unweighted(trial, k, problem.by_column(k, r)), GRADIENT)
-        squares = (slopes[p:] @ (1 / problem.variances[problem.counts > 0])) ** 2
-        for one, widened in zip(prior.spectra, wide.spectra):
-            new = widened.modes.entries[len(one.modes.entries) :]
-            if len(new) and (effect := mode.evidence.grams[k].diagonal()[p + one.roughest()].mean()):
-                scores[new] = np.maximum(scores[new], squares[new] / effect)
+    residuals, effects = problem.residuals(trial), mode.evidence.grams.diagonal()
+
+    def slopes(k: int) -> Array:
+        cotangents = problem.unweighted(trial, k, problem.by_column(k, residuals[k]))
+        by_column = trial.states[k].slopes.adjoint(wide.modes, cotangents, GRADIENT)[p:]
+        return by_column @ (1 / problem.variances[problem.counts > 0])
+
+    gradients, scores = np.array(trial.grid.each_run(slopes)), np.zeros(wide.size)
+    for one, widened in zip(prior.spectra, wide.spectra):
+        if len(new := widened.modes.entries[len(one.modes.entries) :]):
+            own, effect = gradients[:, new], effects[:, p + one.roughest()].mean(axis=1, keepdims=True)
+            own, effect = (own.sum(axis=0, keepdims=True), effect.sum()) if one.sharers else (own, effect)
+            scores[new] = np.max(own**2 / np.where(effect, effect, np.inf), axis=0)
     bar = 2 * math.log(wide.size * len(trial.z)) + SURPRISE
     own = {k: scores[wide.modes[k].entries[len(prior.modes[k].entries) :]] for k in further}
     return {k: further[k][: one.argmax() + 2] for k, one in own.items() if one.max(initial=0) > bar}

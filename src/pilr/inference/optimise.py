@@ -5,19 +5,23 @@ undamped, their secants correct it (L-BFGS).
 """
 
 import copy
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import joblib
 import numpy as np
 
 from pilr import report
+from pilr._threads import blas_work
 from pilr._types import Array
+from pilr.forward.modes import Modes
 from pilr.inference.evidence import Linearisation, Unknowns, combined
-from pilr.inference.hessian import Hessian, gram
+from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.parameters import NO_EFFECT, Degeneracy, Parameters, degeneracy
 from pilr.inference.prior import Prior
-from pilr.inference.problem import SOLVED, Discretisation, Problem, Trial
+from pilr.inference.problem import SOLVED, Discretisation, Problem, State, Trial
 
 #: The tolerance of a level in a sweep for a gradient. For a Jacobian it is the noise, as a share of the readings' size,
 #: but no more than that, and all the levels share it.
@@ -59,6 +63,21 @@ class Descent(NamedTuple):
     has_stalled: bool = False
 
 
+def _in_worker(states: Sequence[State], modes: Sequence[Modes], tolerance: float) -> list[Array]:
+    with blas_work(False), np.errstate(all="ignore"):
+        return [state.jacobian(modes, tolerance) for state in states]
+
+
+def _jacobians(trial: Trial, modes: Sequence[Modes], tolerance: float, n_jobs: int | None) -> list[Array]:
+    """On our threads, unless joblib has workers."""
+    states = trial.states
+    if len(states) == 1 or (workers := min(joblib.effective_n_jobs(n_jobs), len(states))) == 1:
+        return trial.grid.each_run(lambda k: states[k].jacobian(modes, tolerance), trial.z.shape[1] + 1)
+    parts = (states[len(states) * k // workers : len(states) * (k + 1) // workers] for k in range(workers))
+    found = joblib.Parallel(n_jobs)(joblib.delayed(_in_worker)(part, modes, tolerance) for part in parts)
+    return [J for part in found for J in part]
+
+
 class Search:
     """It moves a `trial`, with Jacobians from the `coarse` grid. A copy goes its own way."""
 
@@ -77,7 +96,7 @@ class Search:
         #: Whether the gradient may come from the Jacobian.
         self.is_rough = False
         self.jacobians: Jacobians | None = None
-        self._grams: tuple[object, object, Array] | None = None
+        self._grams: tuple[object, object, Gram] | None = None
         self._slopes: tuple[tuple[object, ...], Array] | None = None
 
     def copy(self) -> "Search":
@@ -101,7 +120,7 @@ class Search:
         now, then = self.trial, self.jacobians.trial
         if (then.grid, then.z.shape, then.horizon) != (self.coarse, now.z.shape, now.horizon):
             return True
-        if not len(now.theta) and now.grid.model.system.is_linear and all(one.is_linear for one in now.grid.samplers):
+        if self.parameters.is_straight:
             return False
         moves = np.abs(now.theta - then.theta) / self.parameters.reach(now.theta)
         return max(moves.max(initial=0), np.linalg.norm(now.z - then.z, axis=1).max()) > STALE
@@ -113,9 +132,8 @@ class Search:
             trial = self.solved(self.coarse, trial.theta, trial.z) or trial
         self.coarse = trial.grid
         self.jacobians = None  # they are large
-        columns = np.eye(self.problem.slots.shape[1] + self.prior.size)
         self.tick()
-        return Jacobians(trial, [state.tangent(self.prior.modes, columns, self.tolerance) for state in trial.states])
+        return Jacobians(trial, _jacobians(trial, self.prior.modes, self.tolerance, self.problem.n_jobs))
 
     def differentiated(self) -> Jacobians:
         """The last ones, if they still serve."""
@@ -123,19 +141,18 @@ class Search:
             self.jacobians = self._differentiate()
         return self.jacobians
 
-    def _run_grams(self, k: int, J: Array) -> list[Array]:
+    def _weighted_rows(self, k: int, J: Array) -> list[Array]:
         J, seen = self.problem.weighted(self.trial, k, J), self.trial.states[k].seen
-        return [gram(J[rows] if seen is None else J[rows][seen[rows]]) for rows in self.problem.runs[k].parts]
+        return [J[rows] if seen is None else J[rows][seen[rows]] for rows in self.problem.runs[k].parts]
 
-    def _grams_of(self, jacobians: Jacobians) -> Array:
+    def _grams_of(self, jacobians: Jacobians) -> Gram:
         problem = self.problem
         is_fixed = all(one.noise.is_linear for one in problem.runs[0].measurements)
         if not (is_fixed and self._grams and self._grams[0] is jacobians.matrices and self._grams[1] is problem.runs):
-            grams = np.array([self._run_grams(k, J) for k, J in enumerate(jacobians.matrices)])
-            if (
-                not grams.diagonal(axis1=2, axis2=3)[..., problem.slots.shape[1] :].max(initial=0)
-                < CHAOTIC**2 * problem.n
-            ):
+            grams = Gram.of(
+                itertools.starmap(self._weighted_rows, enumerate(jacobians.matrices)), self.prior.sharers > 0
+            )
+            if not grams.diagonal()[..., problem.slots.shape[1] :].max(initial=0) < CHAOTIC**2 * problem.n:
                 raise Chaotic
             self._grams = (jacobians.matrices, problem.runs, grams)
         return self._grams[2]
@@ -145,7 +162,7 @@ class Search:
         cotangents = self.problem.unweighted(self.trial, k, cotangents)
         if self.jacobians and self.is_at_jacobians and (self.is_rough or self.coarse.is_direct):
             return self.jacobians.matrices[k].T @ cotangents
-        return self.trial.states[k].adjoint(self.prior.modes, cotangents, tolerance)
+        return self.trial.states[k].slopes.adjoint(self.prior.modes, cotangents, tolerance)
 
     @property
     def is_at_jacobians(self) -> bool:
@@ -157,20 +174,29 @@ class Search:
         problem, trial = self.problem, self.trial
         key = (trial.states, trial.z, trial.grid.offsets, problem.runs, self.is_rough)
         if self._slopes is None or any(a is not b for a, b in zip(key, self._slopes[0])):
-            found = [self.pulled_back(k, problem.by_column(k, r)).T for k, r in enumerate(problem.residuals(trial))]
+            residuals = problem.residuals(trial)
+            found = trial.grid.each_run(lambda k: self.pulled_back(k, problem.by_column(k, residuals[k])).T)
             self._slopes = (key, np.array(found))
         return combined(self._slopes[1], problem.variances[problem.counts > 0])
 
     def linearised(self) -> Linearisation:
         """It is that of the Jacobian alone. Beside another gradient, its least squares could fall below zero."""
-        problem, jacobians = self.problem, self.differentiated()
+        jacobians = self.differentiated()
+        problem, trial = copy.copy(self.problem), self.trial
         grams, residuals = self._grams_of(jacobians), problem.residuals(self.trial)
-        gradients = np.zeros(grams.shape[:3])
+        gradients = np.zeros((len(residuals), len(problem.counts), jacobians.matrices[0].shape[1]))
         for k, (J, r) in enumerate(zip(jacobians.matrices, residuals)):
             gradients[k, problem.counts > 0] = problem.unweighted(self.trial, k, problem.by_column(k, r)).T @ J
-        return Linearisation(self.trial.z, grams, gradients, problem.squares(residuals), problem.counts)
 
-    def degeneracy(self, grams: Array) -> Degeneracy:
+        def product(k: int, columns: Array, variances: Array) -> Array:
+            changes = (
+                problem.weighted(trial, k, jacobians.matrices[k] @ columns) / problem.by_row(k, variances)[:, None]
+            )
+            return jacobians.matrices[k].T @ problem.unweighted(trial, k, changes)
+
+        return Linearisation(trial.z, grams, gradients, problem.squares(residuals), problem.counts, product)
+
+    def degeneracy(self, grams: Gram) -> Degeneracy:
         """If the Jacobian is too rough to tell, the next one is less so."""
         problem, parameters, trial = self.problem, self.parameters, self.trial
         least = NO_EFFECT * (problem.counts @ (1 / problem.variances)) / parameters.reach(trial.theta) ** 2
@@ -195,14 +221,17 @@ class Search:
         problem, parameters = self.problem, self.parameters
         misfit = problem.squares(problem.residuals(trial)) @ (1 / problem.variances)
         priors = (
-            np.sum(self.prior.precision * trial.z**2) + parameters.precision @ (trial.theta - parameters.centre) ** 2
+            np.sum(self.prior.shares * self.prior.precision * trial.z**2)
+            + parameters.precision @ (trial.theta - parameters.centre) ** 2
         )
         return float(misfit + priors)
 
     def gradients(self, precision: Array) -> tuple[Array, Array]:
         """Half those of the merit in theta and in z, under a prior of this precision."""
         by_theta, by_z = np.split(self._data_gradients(), [self.problem.slots.shape[1]], axis=1)
-        return self.problem.gathered(by_theta) + self.unknowns().gradient, by_z + precision * self.trial.z
+        return self.problem.gathered(
+            by_theta
+        ) + self.unknowns().gradient, by_z + self.prior.shares * precision * self.trial.z
 
     def _split(self, x: Array) -> tuple[Array, Array]:
         return x[: len(self.trial.theta)], x[len(self.trial.theta) :].reshape(self.trial.z.shape)
@@ -221,7 +250,7 @@ class Search:
             step -= move * (share + change @ step / (move @ change))
         return step
 
-    def _advance(self, grams: Array, is_held: Array, gradient: Array, step: Array) -> Array | None:
+    def _advance(self, grams: Gram, is_held: Array, gradient: Array, step: Array) -> Array | None:
         """Takes the step, or a damped one, and returns the move; None if none gains."""
         trial, unknowns = self.trial, self.unknowns()
         reach = self.parameters.reach(trial.theta)
@@ -232,8 +261,9 @@ class Search:
                 step = self._step(Hessian(grams, unknowns.slots, *precisions, is_held), gradient, [])
             by_theta, by_z = self._split(step)
             factors, size = np.abs(by_theta / reach), np.linalg.norm(by_z, axis=1)
-            curvature = -(gradient @ step) / (factors @ factors + size @ size)
+            curvature = -(gradient @ step) / (factors @ factors + np.sum(self.prior.shares * by_z**2))
             excess = max(factors.max(initial=0) / LONGEST[0], size.max() / self.radius, 1)
+            excess = 1.0 if self.parameters.is_straight else excess
             found = self.solved(
                 trial.grid, self.parameters.moved(trial.theta, by_theta / excess), trial.z + by_z / excess
             )
@@ -243,13 +273,13 @@ class Search:
                     self.radius *= DAMPING if size.max() / self.radius == excess else 1
                 self.damping *= self.damping > NEGLIGIBLE * curvature
                 self.trial = found
-                report.current().steps += 1
+                report.current().steps += not self.parameters.is_straight
                 return np.append(found.theta - trial.theta, found.z - trial.z)
             self.damping, self.radius = max(DAMPING * self.damping, curvature * excess), LONGEST[1]
         self.damping = 0.0
         return None
 
-    def descend(self, grams: Array, hessian: Hessian, steps: int, tolerance: float) -> Descent:
+    def descend(self, grams: Gram, hessian: Hessian, steps: int, tolerance: float) -> Descent:
         """Up to so many steps with this Hessian, while the square of the next one is over the tolerance."""
         gradient = np.append(*self.gradients(self.prior.precision))
         secants: list[tuple[Array, Array]] = []

@@ -6,10 +6,10 @@ import numpy as np
 import scipy.linalg
 
 from pilr._types import TINY, Array
-from pilr.discrete.probes import well_posed_signs
-from pilr.discrete.structure import paired_fields
 from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
+from pilr.inference.functions import signs_of
+from pilr.inference.hessian import Gram
 from pilr.inference.problem import units_of
 from pilr.linalg.matrices import reciprocal
 
@@ -31,10 +31,12 @@ class Parameters(NamedTuple):
     precision: Array
     bounds: Array
     scale: Array
+    is_straight: bool = False  # whether it moves by sums alone, as in a linear problem
 
     @classmethod
     def of(cls, unknowns: Unknowns, slots: Array) -> "Parameters":
         """Each run has these unknowns, in its slots."""
+        unknowns = unknowns.numbers
         which = np.zeros(slots.max(initial=-1) + 1, int)
         which[slots] = np.arange(unknowns.size)
         units = units_of(unknowns)[which]
@@ -43,14 +45,10 @@ class Parameters(NamedTuple):
 
     def well_posed(self, system: System, slots: Array) -> "Parameters":
         """With a bound at zero for each unknown that makes the equation ill-posed past it, unless it starts so."""
-        forms, time = [term.form for term in system.terms[: system.equations]], system.axis_of_levels
-        assert time is not None
-        bounds, params = self.bounds.copy(), system.statement.equation.params
-        for k, field in paired_fields(forms, system.names, time).items():
-            for name, sign in well_posed_signs(
-                system.form_at_points(forms[k].text), field, system.basis, params, time
-            ).items():
-                own = slots[:, system.unknowns.slices[name].start]
+        bounds, names = self.bounds.copy(), list(system.unknowns.numbers.specs)
+        for name, sign in signs_of(system).items():
+            if name in names:
+                own = slots[:, names.index(name)]
                 own = own[sign * self.centre[own] >= 0]
                 bounds[int(sign < 0), own] = sign * np.maximum(sign * bounds[int(sign < 0), own], 0)
         return self._replace(bounds=bounds)
@@ -63,6 +61,7 @@ class Parameters(NamedTuple):
         """Along a curve that begins as the step does. A step to a bound ends on it."""
         unit = self.reach(0 * theta)
         curved = theta + unit * (np.sinh(np.arcsinh(theta / unit) + step / self.reach(theta)) - theta / unit)
+        curved = theta + step if self.is_straight else curved
         room = self.bounds - theta
         return np.select(
             [step == 0, step <= room[0], step >= room[1]], [theta, *self.bounds], curved.clip(*self.bounds)
@@ -81,23 +80,40 @@ class Degeneracy(NamedTuple):
     hold for each; and the share of their effects that the weakest other move has."""
 
     null: Array
-    null_z: list[Array]
+    null_z: Array
     is_held: Array
     weakest: float
 
 
-def degeneracy(grams: Array, slots: Array, absorbed: list[Array], precision: Array, least: Array) -> Degeneracy:
+def _follows(gram: Array, cross: Array) -> Array:
+    """The least-squares moves along some columns, from their Gram matrix and their products with others."""
+    units = reciprocal(np.sqrt(gram.diagonal().clip(0)))[:, None]
+    return -units * np.linalg.pinv(gram * units * units.T, DEPENDENT, hermitian=True) @ (units * cross)
+
+
+def degeneracy(grams: Gram, slots: Array, absorbed: list[Array], precision: Array, least: Array) -> Degeneracy:
     """Each run's z may follow along its columns that are `absorbed`. An effect under the `least` is rounding."""
     p, size = slots.shape[1], len(precision)
-    reduced, effects = np.diag(precision), precision.copy()
-    couplings = []
-    for gram, own, columns in zip(grams, slots, absorbed):
-        columns = columns * reciprocal(np.sqrt(np.sum(columns * (gram[p:, p:] @ columns), axis=0).clip(0)))
-        cross = gram[:p, p:] @ columns
-        inverse = np.linalg.pinv(columns.T @ gram[p:, p:] @ columns, DEPENDENT, hermitian=True)
-        reduced[np.ix_(own, own)] += gram[:p, :p] - cross @ inverse @ cross.T
-        couplings.append(-columns @ inverse @ cross.T)
-        effects[own] += gram.diagonal()[:p]
+    if not size:
+        return Degeneracy(np.empty((0, 0)), np.empty(0), np.empty(0, bool), 1.0)
+    common = absorbed[0][grams.common]
+    common = common[:, common.any(axis=0)]
+    reduced = scipy.linalg.block_diag(np.diag(precision), np.zeros((common.shape[1],) * 2))
+    reduced[size:, size:] = common.T @ grams.shared @ common
+    effects, couplings, places = precision.copy(), [], []
+    for local, cross, own, columns in zip(grams.local, grams.cross, slots, absorbed):
+        columns, cross = columns[grams.own][:, columns[grams.own].any(axis=0)], cross @ common
+        products = columns.T @ np.hstack([local[p:, :p], cross[p:]])
+        follows = _follows(columns.T @ local[p:, p:] @ columns, products)
+        block = products.T @ follows
+        block[:p] += np.hstack([local[:p, :p], cross[:p]])
+        block[p:, :p] += cross[:p].T
+        places.append(np.append(own, np.arange(size, len(reduced))))
+        reduced[np.ix_(places[-1], places[-1])] += block
+        couplings.append(columns @ follows)
+        effects[own] += local.diagonal()[:p]
+    drift = _follows(reduced[size:, size:], reduced[size:, :size])
+    reduced = reduced[:size, :size] + reduced[:size, size:] @ drift
     units = np.maximum(effects, TINY) ** -0.5 * (effects > least)
     values, vectors = np.linalg.eigh(reduced * units * units[:, None])
     null = vectors[:, values <= DEPENDENT]
@@ -105,5 +121,7 @@ def degeneracy(grams: Array, slots: Array, absorbed: list[Array], precision: Arr
     if null.size:
         is_held[scipy.linalg.qr(null.T, mode="r", pivoting=True)[1][: null.shape[1]]] = True
     null = null * (np.linalg.norm(null, axis=1) > INVOLVED)[:, None] * np.where(units, units, 1)[:, None]
-    null_z = [coupling @ null[own] for coupling, own in zip(couplings, slots)]
+    moves, null_z = np.vstack([null, drift @ null]), np.empty((len(slots), len(absorbed[0]), null.shape[1]))
+    null_z[:, grams.common] = common @ moves[size:]
+    null_z[:, grams.own] = [coupling @ moves[own] for coupling, own in zip(couplings, places)]
     return Degeneracy(null, null_z, is_held, float(values[values > DEPENDENT].min(initial=1)))

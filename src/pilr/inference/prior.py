@@ -1,4 +1,4 @@
-"""The Gaussian prior on the amplitudes z of the free functions' modes. It is diagonal, with a Matérn spectrum for each.
+"""The Gaussian prior on the amplitudes z of the modes of free and unknown functions. It is diagonal, with a Matérn spectrum for each.
 
 A spectrum's hyperparameters are the logarithms of its variance, its order and its length along each axis, in units of
 the function's size and of the axis's length.
@@ -15,9 +15,10 @@ import scipy.special
 from pilr import _checks
 from pilr._cached import cached_property
 from pilr._types import Array
-from pilr.bases import Grid
+from pilr.bases import Basis, Grid
 from pilr.equation import Matern
 from pilr.forward.free_values import FreeFunction
+from pilr.forward.functions import FunctionSpace
 from pilr.forward.model import ForwardModel
 from pilr.forward.modes import Modes, Waves
 
@@ -41,10 +42,14 @@ MARGIN_LENGTHS = 2.0
 LEAST_LOG_VARIANCE = -80.0
 #: The unknowns are read under a prior with this many times the tuned variance (see `fit`).
 UNDERSMOOTHING = 20.0
+#: Fixed values of a function are blended into the rest with this variance, order and length, unless those are stated.
+BLEND = (1.0, 2.0, 0.4)
+#: A sum over all the modes takes up to so many, and that many along one axis.
+BOX = (300_000, 2000)
 
 
 class Spectrum(NamedTuple):
-    """That of a free function with these `axes`. Hyperparameters that are not tuned were stated."""
+    """That of a function with these `axes`. Hyperparameters that are not tuned were stated."""
 
     name: str
     axes: tuple[str, ...]
@@ -53,19 +58,42 @@ class Spectrum(NamedTuple):
     is_tuned: Array
     is_in_space: Array  # for each axis
     has_constant: bool
+    limits: tuple[float, ...]  # of the number of waves along each axis, whatever the grid
+    sharers: int = 0  # the runs that share it, if it is an unknown function
 
     @classmethod
     def of(cls, function: FreeFunction, model: ForwardModel, modes: Modes, hyper: Array, is_tuned: Array) -> "Spectrum":
         axes = tuple(model.grid.axes[k] for k in function.axes)
-        return cls(
-            function.name,
-            axes,
-            modes,
-            hyper,
-            is_tuned,
-            np.array(function.axes) != model.time,
-            not function.is_increment,
-        )
+        limits = (1 if function.is_number else math.inf,) * len(axes)
+        is_tuned, is_in_space = is_tuned & (not function.is_number), np.array(function.axes) != model.time
+        return cls(function.name, axes, modes, hyper, is_tuned, is_in_space, not function.is_increment, limits)
+
+    @classmethod
+    def of_unknown(
+        cls,
+        name: str,
+        space: FunctionSpace,
+        model: ForwardModel,
+        runs: int,
+        modes: Modes,
+        hyper: Array,
+        is_tuned: Array,
+    ) -> "Spectrum":
+        axes, others = space.basis.axes, [axis for k, axis in enumerate(model.grid.axes) if k != model.time]
+        own = cls(name, axes, modes, hyper, is_tuned, np.isin(axes, others), True, space.carried(modes.waves), runs)
+        if space.fixed is None:
+            return own
+        blend = np.where(is_tuned, np.log([*BLEND[:2], *BLEND[2:] * len(axes)]), hyper)
+        return own._replace(modes=modes._replace(reference=own.all_variances(blend, model.grid)))
+
+    def variances(self, indices: Array, hyper: Array) -> Array:
+        """Those of any modes."""
+        return np.exp(self._replace(modes=self.modes._replace(indices=indices)).log_variances(hyper)[0])
+
+    def all_variances(self, hyper: Array, grid: Grid) -> Array:
+        """Those of the box of modes that it carries, as far as they can matter."""
+        shape = np.minimum(self.counts_on(grid), min(int(BOX[0] ** (1 / len(self.axes))), BOX[1]))
+        return self.variances(np.argwhere(np.ones(shape, bool)), hyper).reshape(shape)
 
     def squares(self, indices: Array, hyper: Array) -> Array:
         """(length k)^2 / (2 order), for each mode and axis."""
@@ -101,7 +129,8 @@ class Spectrum(NamedTuple):
 
     def counts_on(self, grid: Grid) -> list[int]:
         """How many waves it carries along each axis."""
-        return [waves.count_on(grid.axis[axis]) for waves, axis in zip(self.modes.waves, self.axes)]
+        along = zip(self.modes.waves, self.axes, self.limits)
+        return [int(min(waves.count_on(grid.axis[a]) if a in grid.axis else most, most)) for waves, a, most in along]
 
     def next_modes(self, count: int, grids: Sequence[Grid]) -> Array:
         """Up to so many of those that all the grids carry, from the likeliest on. The waves of a ring come in pairs."""
@@ -124,10 +153,12 @@ class Spectrum(NamedTuple):
         order = self.squares(self.modes.indices, self.hyper).sum(axis=1).argsort(kind="stable")
         return self.modes.entries[order[len(order) * 3 // 4 :]]
 
-    def as_matern(self) -> Matern:
-        variance, order, *lengths = np.exp(self.hyper).tolist()
-        by_axis = {axis: length * waves.length for axis, length, waves in zip(self.axes, lengths, self.modes.waves)}
-        return Matern(self.modes.size * math.sqrt(variance), by_axis, order)
+    def as_matern(self, z: Array) -> Matern:
+        """That of a logarithm is given for the function itself, at the constant level that it has at z."""
+        modes, (variance, order, *lengths) = self.modes, np.exp(self.hyper).tolist()
+        by_axis = {axis: length * waves.length for axis, length, waves in zip(self.axes, lengths, modes.waves)}
+        unit = math.exp(modes.mean + modes.size * z[modes.entries[0]]) if modes.link.sign else 1
+        return Matern(unit * modes.size * math.sqrt(variance), by_axis, order)
 
 
 def _stated(prior: Matern | Mapping[str, Matern] | None, function: FreeFunction, field: str) -> Matern:
@@ -138,25 +169,34 @@ def _stated(prior: Matern | Mapping[str, Matern] | None, function: FreeFunction,
     return Matern(None, own.length, own.order) if any(function.orders) else own  # type: ignore[arg-type]
 
 
+def stated_modes(
+    stated: Matern, lengths: Mapping[str, float | None], basis: Basis, mean: float, size: float
+) -> tuple[Modes, Array, Array]:
+    """No modes yet of a function along the axes of these `lengths`; its hyperparameters; and which are tuned."""
+    waves, shares = [], []
+    for name, length in lengths.items():
+        low, high = basis.domain[name]
+        shares.append(length and length / (high - low))
+        margin = min(max(MARGIN, MARGIN_LENGTHS * (shares[-1] or 0)), 2)
+        waves.append(Waves(low, high - low, None if basis.wraps(name) else margin))
+    given = [stated.std and (stated.std / size) ** 2, stated.order, *shares]
+    hyper = np.log([value or start for value, start in zip(given, [1, ORDER, *[LENGTH] * len(shares)])])
+    modes = Modes(tuple(waves), mean, size, np.empty((0, len(waves)), int), np.empty(0, int))
+    return modes, hyper, np.array([value is None for value in given])
+
+
 def _spectrum(function: FreeFunction, model: ForwardModel, stated: Matern, mean: float, size: float) -> Spectrum:
-    grid = model.grid
+    grid, length = model.grid, stated.length
     spans = [axis.stop - axis.start for axis in grid.axis.values()]
     size *= math.prod((STEEPNESS / span) ** order for span, order in zip(spans, function.orders))
-    if isinstance(stated.length, dict):
-        for name in stated.length:
-            _checks.choice(name, "an axis of the prior's length", grid.axes)
-    waves, lengths = [], []
-    for k in function.axes:
-        name, length = grid.axes[k], stated.length
-        length = length.get(name) if isinstance(length, dict) else None if k == model.time else length
-        lengths.append(length and length / spans[k])
-        margin = min(max(MARGIN, MARGIN_LENGTHS * (lengths[-1] or 0)), 2)
-        waves.append(Waves(grid.axis[name].start, spans[k], None if grid.wraps(name) else margin))
-    given = [stated.std and (stated.std / size) ** 2, stated.order, *lengths]
-    hyper = np.log([value or start for value, start in zip(given, [1, ORDER, *[LENGTH] * len(lengths)])])
+    for name in length if isinstance(length, dict) else ():
+        _checks.choice(name, "an axis of the prior's length", grid.axes)
+    lengths = {
+        grid.axes[k]: length.get(grid.axes[k]) if isinstance(length, dict) else None if k == model.time else length
+        for k in function.axes
+    }
     is_level = not (any(function.orders) or function.is_increment)
-    modes = Modes(tuple(waves), mean * is_level, size, np.empty((0, len(waves)), int), np.empty(0, int))
-    return Spectrum.of(function, model, modes, hyper, np.array([value is None for value in given]))
+    return Spectrum.of(function, model, *stated_modes(stated, lengths, grid, mean * is_level, size))
 
 
 class Prior:
@@ -170,17 +210,25 @@ class Prior:
 
     @classmethod
     def of(
-        cls, model: ForwardModel, stated: Matern | Mapping[str, Matern] | None, means: Array, sizes: Array
+        cls,
+        model: ForwardModel,
+        stated: Matern | Mapping[str, Matern] | None,
+        means: Array,
+        sizes: Array,
+        unknown: Sequence[Spectrum],
     ) -> "Prior":
-        """With no modes yet, for fields of these means and sizes."""
+        """With no modes yet, for fields of these means and sizes. The `unknown` functions come last."""
         names, functions = model.system.names, model.free.functions
         for name in stated if isinstance(stated, Mapping) else ():
-            _checks.choice(name, "a key of prior", dict.fromkeys([*names, *(one.name for one in functions)]))
+            _checks.choice(
+                name, "a key of prior", dict.fromkeys([*names, *(one.name for one in [*functions, *unknown])])
+            )
         return cls(
             [
                 _spectrum(one, model, _stated(stated, one, names[one.field]), means[one.field], sizes[one.field])
                 for one in functions
             ]
+            + list(unknown)
         )
 
     def with_hyper(self, hyper: Array) -> "Prior":
@@ -226,6 +274,19 @@ class Prior:
     def precision(self) -> Array:
         return np.exp(-self._log_variances[0])
 
+    @cached_property
+    def sharers(self) -> Array:
+        """For each entry of z, the runs that share it; 0 if each has its own."""
+        sharers = np.zeros(self.size, int)
+        for one in self.spectra:
+            sharers[one.modes.entries] = one.sharers
+        return sharers
+
+    @cached_property
+    def shares(self) -> Array:
+        """The part of each entry's prior that one run bears."""
+        return 1 / np.maximum(self.sharers, 1)
+
     @property
     def slopes(self) -> Array:
         """Those of the modes' log variances in the hyperparameters."""
@@ -240,8 +301,8 @@ class Prior:
     def weakened(self) -> "Prior":
         return self.scaled(UNDERSMOOTHING)
 
-    def by_name(self) -> dict[str, Matern]:
-        return {one.name: one.as_matern() for one in self.spectra if len(one.modes.entries)}
+    def by_name(self, z: Array) -> dict[str, Matern]:
+        return {one.name: one.as_matern(z) for one in self.spectra if len(one.modes.entries) and max(one.limits) > 1}
 
     def hyperprior(self) -> tuple[Array, Array]:
         """Its mean and its precision."""

@@ -1,25 +1,28 @@
 """What a fit in the free values is about: runs, each with a forward model and its readings. A plain fit is one run.
 
 The unknowns theta are those of all the runs, and z has a row of amplitudes for each. A run's own part of both is its x.
+Here theta holds the numbers alone. The amplitudes of unknown functions are in z, and are the same in every row.
 Each unknown is measured in a unit near its start, so that no square overflows.
 """
 
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import scipy.sparse as sp
 
-from pilr import _native
+from pilr import _checks, _native
 from pilr._cached import cached_property
+from pilr._threads import in_chunks
 from pilr._types import Array, Matrix
 from pilr.bases.base import stack
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
-from pilr.forward.model import ForwardModel
+from pilr.forward.functions import FunctionSpace, FunctionValue, spaces_of
+from pilr.forward.model import ForwardModel, forward_model
 from pilr.forward.modes import Modes, Synthesis
 from pilr.forward.stepping import Solution
 from pilr.inference.data.measurements import Measurement
@@ -31,17 +34,27 @@ SOLVED = 0.01
 ROUGHEST = 1e-6
 #: The tolerance of a level of the answer, and the least of any.
 FINEST = 1e-14
+#: Runs go on threads from this many values in a solution, or in all the columns of a sweep.
+THREAD_VALUES = 50_000
+#: A sweep holds no more than this many entries in its columns (128 MB), or else that many columns.
+ENTRIES = 2**24
+LEAST_COLUMNS = 32
+#: An adjoint costs as much as this many tangents.
+ADJOINT_COST = 1.3
+
+T = TypeVar("T")
 
 
-def model_of(system: System) -> ForwardModel:
+def model_of(system: System, like: ForwardModel | None = None) -> ForwardModel:
     """Fits of one variety share it."""
     if "forward model" not in system.shared or system.shared["forward model"].system is not system:
-        system.shared["forward model"] = ForwardModel(system)
+        system.shared["forward model"] = forward_model(system, like)
     return system.shared["forward model"]
 
 
 def units_of(unknowns: Unknowns) -> Array:
-    return power_of_two(np.abs(unknowns.start) + (unknowns.start == 0))
+    start = unknowns.numbers.start
+    return power_of_two(np.abs(start) + (start == 0))
 
 
 class Run(NamedTuple):
@@ -57,10 +70,11 @@ class Run(NamedTuple):
 
 
 class Sampler:
-    """The readings of one run on one grid, as a function of its x."""
+    """The readings of one run on one grid, as a function of its x. The `spaces` are those of the unknown functions."""
 
-    def __init__(self, run: Run, model: ForwardModel) -> None:
+    def __init__(self, run: Run, model: ForwardModel, spaces: Sequence[FunctionSpace]) -> None:
         self.model = model
+        self.spaces = spaces
         system, stated = model.system, model_of(run.system).grid
         self.unknowns = system.unknowns
         self.units = units_of(system.unknowns)
@@ -74,6 +88,24 @@ class Sampler:
         self.is_linear = all(term.is_linear and not term.has_unknowns for term in self.terms)
         self._synthesis: tuple[Sequence[Modes], Synthesis] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_fixed_reader"} | {"_synthesis": None}
+
+    def functions(self, modes: Sequence[Modes]) -> Iterator[tuple[Modes, slice]]:
+        """The modes of each unknown function, and its part of the system's theta."""
+        parts = [self.unknowns.slices[name] for name in self.unknowns.functions]
+        return zip(modes[len(modes) - len(parts) :], parts)
+
+    def values(self, modes: Sequence[Modes], z: Array) -> list[FunctionValue]:
+        return [space.at(one, z[one.entries]) for space, (one, _) in zip(self.spaces, self.functions(modes))]
+
+    def whole_theta(self, numbers: Array, values: Sequence[FunctionValue]) -> Array:
+        """That of the system."""
+        theta = np.empty(self.unknowns.size)
+        theta[self.unknowns.is_number] = self.units * numbers
+        theta[~self.unknowns.is_number] = np.concatenate([[], *(one.coefficients for one in values)])
+        return theta
+
     def synthesis(self, modes: Sequence[Modes]) -> Synthesis:
         if self._synthesis is None or any(a is not b for a, b in zip(modes, self._synthesis[0])):
             self._synthesis = (modes, Synthesis(self.model, modes))
@@ -83,7 +115,7 @@ class Sampler:
         return stack([sp.csr_array(term.at(self.unknowns, theta).jacobian(w)) for term in self.terms])
 
     @cached_property
-    def _fixed_reader(self) -> _native.SortedRows:
+    def _fixed_reader(self) -> Any:
         return self.model.reader(self._rows(self.unknowns.start, None))
 
     @cached_property
@@ -95,59 +127,123 @@ class Sampler:
     def predicted(self, at: Solution) -> Array:
         return np.concatenate([term.at(self.unknowns, at.theta).value(at.w) for term in self.terms])
 
-    def slopes(self, at: Solution) -> tuple[_native.SortedRows, Array | None]:
-        """Those of the readings in w, and in theta if that enters them."""
+    def slopes(self, at: Solution) -> tuple[Any, Matrix | None]:
+        """Those of the readings in w, as the model reads them, and in the system's theta if that enters them."""
         if self.is_linear:
             return self._fixed_reader, None
         rows = self._rows(at.theta, at.w)
-        rows.data[~np.isfinite(rows.data)] = 0
-        direct = [term.at(self.unknowns, at.theta).sensitivity(self.unknowns, at.w) for term in self.terms]
-        return self.model.reader(rows), np.nan_to_num(np.vstack(direct), posinf=0, neginf=0)
+        direct = stack(
+            [term.at(self.unknowns, at.theta).sparse_sensitivity(self.unknowns, at.w) for term in self.terms]
+        )
+        for matrix in (rows, direct):
+            matrix.data[~np.isfinite(matrix.data)] = 0
+        return self.model.reader(rows), direct
+
+
+class Slopes:
+    """Those in x of some quantities, at one run's solution and `values` of the unknown functions. The quantities have
+    the slopes of a `reader` in w, and `direct` ones in the system's theta."""
+
+    def __init__(
+        self, sampler: Sampler, solution: Solution, values: Sequence[FunctionValue], reader: Any, direct: Matrix | None
+    ) -> None:
+        self.sampler = sampler
+        self.solution = solution
+        self.values = values
+        self.reader = reader
+        self.direct = direct
+        self._pulled: tuple[Array, float, list[Array]] | None = None
+
+    def tangent(self, modes: Sequence[Modes], columns: Array, tolerance: float) -> Array:
+        sampler = self.sampler
+        by_number, by_z = np.split(columns, [len(sampler.units)])
+        by_theta = np.empty((sampler.unknowns.size, columns.shape[1]))
+        by_theta[sampler.unknowns.is_number] = sampler.units[:, None] * by_number
+        for value, (one, part) in zip(self.values, sampler.functions(modes)):
+            by_theta[part] = value.changes(one, by_z[one.entries])
+        sides = sampler.synthesis(modes).changes(by_z)
+        changes = sampler.model.tangent(self.solution, self.reader, by_theta, sides, tolerance)
+        return changes if self.direct is None else changes + self.direct @ by_theta
+
+    def adjoint(self, modes: Sequence[Modes], cotangents: Array, tolerance: float) -> Array:
+        """The last sweep of a few columns is kept, since it serves any modes."""
+        sampler, pulled = self.sampler, self._pulled
+        if pulled is None or pulled[1] != tolerance or not np.array_equal(pulled[0], cotangents):
+            pulled = (cotangents, tolerance, sampler.model.adjoint(self.solution, self.reader, cotangents, tolerance))
+            self._pulled = pulled if cotangents.shape[1] < _native.LEAST_PANEL else None
+        by_theta, sides = pulled[2]
+        by_theta = by_theta if self.direct is None else by_theta + self.direct.T @ cotangents
+        by_z = sampler.synthesis(modes).transposed(sides)
+        for value, (one, part) in zip(self.values, sampler.functions(modes)):
+            by_z[one.entries] = value.transposed(one, by_theta[part])
+        return np.vstack([sampler.units[:, None] * by_theta[sampler.unknowns.is_number], by_z])
+
+    def blocks(
+        self, modes: Sequence[Modes], count: int, columns: Array | None, tolerance: float
+    ) -> Iterator[tuple[tuple[slice, slice], Array]]:
+        """The Jacobian of so many quantities, or its product with these columns, as blocks and their places. It is
+        taken by rows or by columns, whichever are cheaper."""
+        size = len(self.sampler.units) + sum(len(one.entries) for one in modes)
+        width = size if columns is None else columns.shape[1]
+        is_by_rows = ADJOINT_COST * count < width
+        batch = max(ENTRIES // (self.sampler.model.column_size + count) // LEAST_COLUMNS, 1) * LEAST_COLUMNS
+        for first in range(0, count if is_by_rows else width, batch):
+            some = slice(first, min(first + batch, count if is_by_rows else width))
+            if is_by_rows:
+                rows = self.adjoint(modes, np.eye(count, some.stop - first, -first), tolerance).T
+                yield (some, slice(None)), rows if columns is None else rows @ columns
+            else:
+                own = np.eye(size, some.stop - first, -first) if columns is None else columns[:, some]
+                yield (slice(None), some), self.tangent(modes, own, tolerance)
 
 
 class State:
-    """One run's solution on one grid, with the slopes of its readings in x. Only the readings that are `seen` count."""
+    """One run's solution on one grid. Only the readings that are `seen` count."""
 
-    def __init__(self, sampler: Sampler, solution: Solution, seen: Array | None) -> None:
+    def __init__(
+        self, sampler: Sampler, solution: Solution, values: Sequence[FunctionValue], seen: Array | None
+    ) -> None:
         self.sampler = sampler
         self.solution = solution
+        self.values = values
         self.seen = seen
         self.predicted = sampler.predicted(solution)
-        self._pulled: tuple[Array, float, list[Array]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "slopes"}
 
     @cached_property
-    def slopes(self) -> tuple[_native.SortedRows, Array | None]:
-        return self.sampler.slopes(self.solution)
+    def slopes(self) -> Slopes:
+        """Those of the readings."""
+        return Slopes(self.sampler, self.solution, self.values, *self.sampler.slopes(self.solution))
 
-    def tangent(self, modes: Sequence[Modes], columns: Array, tolerance: float) -> Array:
-        reader, direct = self.slopes
-        by_theta, by_z = np.split(columns, [len(self.solution.theta)])
-        by_theta, sides = self.sampler.units[:, None] * by_theta, self.sampler.synthesis(modes).changes(by_z)
-        changes = self.sampler.model.tangent(self.solution, reader, by_theta, sides, tolerance)
-        return changes if direct is None else changes + direct @ by_theta
-
-    def adjoint(self, modes: Sequence[Modes], cotangents: Array, tolerance: float) -> Array:
-        """The last sweep is kept, since it serves any modes."""
-        reader, direct = self.slopes
-        if self._pulled is None or self._pulled[1] != tolerance or not np.array_equal(self._pulled[0], cotangents):
-            swept = self.sampler.model.adjoint(self.solution, reader, cotangents, tolerance)
-            self._pulled = (cotangents, tolerance, swept)
-        by_theta, sides = self._pulled[2]
-        by_theta = by_theta if direct is None else by_theta + direct.T @ cotangents
-        return np.vstack([self.sampler.units[:, None] * by_theta, self.sampler.synthesis(modes).transposed(sides)])
+    def jacobian(self, modes: Sequence[Modes], tolerance: float) -> Array:
+        shape = len(self.predicted), len(self.sampler.units) + sum(len(one.entries) for one in modes)
+        _checks.require_memory(8.0 * math.prod(shape), "The Jacobian", "use fewer readings")
+        J = np.empty(shape)
+        for place, block in self.slopes.blocks(modes, shape[0], None, tolerance):
+            if block.shape == shape:
+                return block
+            J[place] = block
+        return J
 
 
 class Discretisation:
     """All the runs on one grid. The `offsets` are added to their readings, to make those of another grid."""
 
     def __init__(self, runs: Sequence[Run], restated: Callable[[System], System] | None = None) -> None:
-        systems = {id(run.system): run.system for run in runs}
-        models = {key: ForwardModel(restated(one)) if restated else model_of(one) for key, one in systems.items()}
-        self.samplers = [Sampler(run, models[id(run.system)]) for run in runs]
-        self.model = self.samplers[0].model
+        models: dict[int, ForwardModel] = {}
+        for key, one in {id(run.system): run.system for run in runs}.items():
+            like = next(iter(models.values()), None)
+            models[key] = forward_model(restated(one), like) if restated else model_of(one, like)
+        self.model = models[id(runs[0].system)]
         self.grid = self.model.grid
-        #: Whether its levels are solved by a factor, so that a linear sweep ends at rounding whatever the tolerance.
-        self.is_direct = len(self.grid.axes) == 2
+        spaces = [
+            space if space.basis is spec.basis else FunctionSpace(spec.basis, None)
+            for space, spec in zip(spaces_of(runs[0].system), self.model.system.unknowns.functions.values())
+        ]
+        self.samplers = [Sampler(run, models[id(run.system)], spaces) for run in runs]
+        self.is_direct = self.model.is_direct
         self.offsets: Sequence[Array | float] = [0.0] * len(runs)
         names = [[one.name for one in model.free.functions] for model in [*models.values(), model_of(runs[0].system)]]
         if any(own != names[-1] for own in names):
@@ -156,9 +252,25 @@ class Discretisation:
     def for_runs(self, runs: Sequence[Run]) -> "Discretisation":
         """The same models, with other readings."""
         other = copy.copy(self)
-        other.samplers = [Sampler(run, sampler.model) for run, sampler in zip(runs, self.samplers)]
+        other.samplers = [Sampler(run, one.model, one.spaces) for run, one in zip(runs, self.samplers)]
         other.offsets = [0.0] * len(runs)
         return other
+
+    def each_run(self, work: Callable[[int], T], columns: int = 1) -> list[T]:
+        """What it gives for the number of each run, which sweeps so many columns. The first run of a steady problem
+        goes ahead, since the others may share its factor. A user's function is called on the user's thread."""
+        terms = [*self.model.system.terms, *self.samplers[0].terms]
+        if self.model.system.width * columns < THREAD_VALUES or any(getattr(term, "laws", None) for term in terms):
+            return list(map(work, range(len(self.samplers))))
+        found = {k: work(k) for k in range(self.model.time is None)}
+        ahead = len(found)
+
+        def some(first: int, last: int) -> None:
+            with np.errstate(all="ignore"):
+                found.update({k: work(k) for k in range(ahead + first, ahead + last)})
+
+        in_chunks(some, len(self.samplers) - ahead, 1)
+        return [found[k] for k in range(len(found))]
 
 
 class Trial(NamedTuple):
@@ -182,6 +294,9 @@ class Trial(NamedTuple):
 class Problem:
     """The fields have about these `means` and `sizes`. Residuals are measured beside the size of their column's
     readings, by the `scales`, and the noise of each column has one of the `variances` in that unit."""
+
+    #: joblib's workers for the Jacobians of the runs.
+    n_jobs: int | None = 1
 
     def __init__(self, runs: Sequence[Run], means: Array, sizes: Array, scales: Array, variances: Array) -> None:
         self.runs = list(runs)
@@ -222,22 +337,25 @@ class Problem:
         digits = np.min(self.sizes / (self.sizes + np.abs(self.means)))
         tolerance = min(error * self.noise / math.sqrt(self.n) / grid.model.levels, ROUGHEST) * digits
         tolerance = max(tolerance, FINEST)
-        states = []
-        for k, (sampler, slots, own) in enumerate(zip(grid.samplers, self.slots, z)):
-            like = near.states[k].solution if near and near.grid is grid else None
-            sides = sampler.synthesis(modes).sides(own)
-            guess = np.repeat(self.means, sampler.model.numbering.first_node[1])
-            solution = sampler.model.solve(
-                sampler.units * theta[slots], sides, guess, self.sizes, tolerance, horizon, like
-            )
-            if solution.levels < (horizon or sampler.model.levels):
+        values = grid.samplers[0].values(modes, z[0])
+        if not all(one.is_allowed for one in values):
+            return None
+
+        def state(k: int) -> State | None:
+            sampler, other = grid.samplers[k], near and near.states[k]
+            model, like = sampler.model, other.solution if other and other.sampler.model is sampler.model else None
+            guess = model.guess(self.means, *((other.sampler.model, other.solution) if other and not like else ()))
+            whole, sides = sampler.whole_theta(theta[self.slots[k]], values), sampler.synthesis(modes).sides(z[k])
+            solution = model.solve(whole, sides, guess, self.sizes, tolerance, horizon, like)
+            if solution.levels < (horizon or model.levels):
                 return None
-            states.append(State(sampler, solution, sampler.last_levels < horizon if horizon else None))
-            if states[-1].seen is not None:
-                states[-1].predicted[~states[-1].seen] = 0
-            if not np.isfinite(states[-1].predicted).all():
-                return None
-        return Trial(theta, z, grid, states, horizon)
+            found = State(sampler, solution, values, sampler.last_levels < horizon if horizon else None)
+            if found.seen is not None:
+                found.predicted[~found.seen] = 0
+            return found if np.isfinite(found.predicted).all() else None
+
+        states = list(filter(None, grid.each_run(state)))
+        return Trial(theta, z, grid, states, horizon) if len(states) == len(z) else None
 
     def _measurements(self, k: int) -> Iterator[tuple[Measurement, slice, float]]:
         run = self.runs[k]

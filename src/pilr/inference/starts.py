@@ -10,10 +10,12 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array
+from pilr.discrete.structure import is_level
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Matern
 from pilr.forward.stepping import Singular, Solution
 from pilr.inference.fit import Fit, finished
+from pilr.inference.functions import Balance, signs_of, unknown_spectra
 from pilr.inference.horizons import HORIZONS, grown
 from pilr.inference.ladder import Ladder
 from pilr.inference.mode import Rules, converge
@@ -55,6 +57,8 @@ AGREEING = (2, 4)
 #: missed a better one.
 APART = 4.0
 UNEXPLAINED = 0.5
+#: In a linear problem, the scale of an unknown is this many times the size at which it balances its rows.
+STRAIGHT = 1e4
 
 
 class Start(NamedTuple):
@@ -132,7 +136,8 @@ def _leaves_structure(fit: Fit) -> bool:
 
 def _is_in_doubt(fit: Fit) -> bool:
     problem = fit.search.problem
-    is_sparse = problem.n < AMPLE * fit.mode.evidence.freedoms.sum()
+    evidence = fit.mode.evidence
+    is_sparse = problem.n < AMPLE * (evidence.freedoms.sum() - evidence.resolution[evidence.grams.common].sum())
     return not fit.outcome.converged or problem.noise > ROUGH or is_sparse or _leaves_structure(fit)
 
 
@@ -150,12 +155,16 @@ class Starter:
         unknowns: Unknowns,
         stated: Matern | Mapping[str, Matern] | None,
         tick: Callable[[], object],
+        n_jobs: int | None = 1,
     ) -> None:
         self.ladder = Ladder(pooled.runs, Discretisation(pooled.runs))
         self.problem = pooled.problem(self.ladder.above(None).model.system)
+        self.problem.n_jobs = n_jobs
         self.parameters = Parameters.of(unknowns, self.problem.slots).well_posed(
             pooled.runs[0].system, self.problem.slots
         )
+        balance = Balance(self.problem, self.ladder.above(None))
+        self._unknown = unknown_spectra(self.problem, balance, stated)
         self.stated = stated
         self.tick = tick
         is_known = np.array([one.known > 0 for one in pooled.whole])
@@ -170,19 +179,39 @@ class Starter:
             for one in read
             if one.field is None
             for jet in one.term.form.jets  # type: ignore[attr-defined]
-            if sum(jet.orders) == jet.orders[self.ladder.stated.model.time]
+            if is_level(jet, self.ladder.stated.model.time)
         }
-        self.is_linear = system.is_linear and not unknowns.size and all(one.is_linear for one in read)
+        self.is_linear = (
+            all(term.is_affine for term in [*system.terms, *(one.term for one in read)])
+            and all(one.noise.is_linear for one in read)
+            and all(one.modes.link.is_identity for one in self._unknown)
+        )
+        self._theta = self.parameters.centre
+        if self.is_linear or self.ladder.stated.model.time is None:
+            self._size_unknowns(balance, unknowns.numbers)
         self._sample = pooled.runs if self.is_linear else pooled.thinned(SAMPLE)
         self._sampled: dict[Discretisation, Discretisation] = {}
 
+    def _size_unknowns(self, balance: Balance, numbers: Unknowns) -> None:
+        """In a linear problem they need no start, but only a scale. A steady one has no solution where a factor of
+        its highest derivatives is 0, so that begins at the size which balances its rows."""
+        parameters, signs = self.parameters, signs_of(self.problem.runs[0].system)
+        sizes, moves = np.zeros((2, len(parameters.centre)))
+        for slots, (name, spec), unit in zip(self.problem.slots.T, numbers.specs.items(), units_of(numbers)):
+            if self.is_linear or (name in signs and not spec.start):
+                sizes[slots] = balance.size(name) / unit
+                moves[slots] = signs.get(name, 0) * sizes[slots]
+        scale = np.maximum(parameters.scale, sizes * (STRAIGHT if self.is_linear else 1))
+        self.parameters = parameters._replace(scale=scale, is_straight=self.is_linear)
+        self._theta = parameters.centre + moves
+
     def _first_prior(self, problem: Problem, grid: Discretisation, share: float) -> Prior:
         model = self.ladder.stated.model
-        prior = Prior.of(model, self.stated, problem.means, problem.sizes)
+        prior = Prior.of(model, self.stated, problem.means, problem.sizes, self._unknown)
+        is_felt = [not one.is_gauge or model.system.names[one.field] in self.felt for one in model.free.functions]
         counts = (
-            round(share * FIRST_MODES[min(len(one.axes), len(FIRST_MODES)) - 1])
-            * (not one.is_gauge or model.system.names[one.field] in self.felt)
-            for one in model.free.functions
+            round(share * FIRST_MODES[min(len(one.axes), len(FIRST_MODES)) - 1]) * is_own
+            for one, is_own in itertools.zip_longest(prior.spectra, is_felt, fillvalue=True)
         )
         return prior.with_modes(
             {
@@ -205,7 +234,7 @@ class Starter:
         whole.means = whole.means + start.level * whole.sizes * self.is_hidden
         problem = Problem(self._sample, whole.means, whole.sizes, whole.scales, whole.variances)
         signs = (-1.0 if start.is_alternating else 1.0) ** np.arange(len(parameters.centre))
-        theta = (parameters.centre * start.factor**signs).clip(*parameters.bounds)
+        theta = (self._theta * start.factor**signs).clip(*parameters.bounds)
 
         def grids(latest: Discretisation | None) -> Iterator[Discretisation]:
             """What blows up on a coarse grid may only need a finer one."""
@@ -216,21 +245,31 @@ class Starter:
                 yield self._sampled.get(one, one)
 
         prior = self._first_prior(problem, grid, start.modes * (1 + self.is_linear))
-        found = grown(problem, parameters, prior, grids, theta, () if self.is_linear else start.horizons, self.tick)
+        z = np.zeros((len(problem.runs), prior.size))
+        for modes in (one.modes for one in prior.spectra if one.sharers):
+            change = math.log(start.factor) if modes.link.sign else (start.factor - 1) * modes.mean
+            z[:, modes.entries[0]] = change / modes.size
+        problem.n_jobs = whole.n_jobs
+        found = grown(problem, parameters, prior, grids, theta, z, () if self.is_linear else start.horizons, self.tick)
         if found is None:
             return None
         whole.variances = np.where(self.rules.is_known, whole.variances, found.problem.variances)
         own = next(one for one in self.ladder if one.model is found.coarse.model)
-        states = [State(sampler, state.solution, None) for sampler, state in zip(own.samplers, found.trial.states)]
+        states = [
+            State(sampler, state.solution, state.values, None)
+            for sampler, state in zip(own.samplers, found.trial.states)
+        ]
         return Search(whole, found.parameters, prior, found.trial._replace(grid=own, states=states), self.tick)
 
     def _starts(self) -> Iterator[Start]:
-        count = np.count_nonzero(self.parameters.centre)
+        count = np.count_nonzero(self._theta) or any(one.modes.mean or one.modes.link.sign for one in self._unknown)
         yield STARTS[0]
         yield from [RAISED] * bool(self.is_hidden.any())
         yield from (one for one in STARTS[1:] if one.factor == 1 or count > one.is_alternating)
 
     def _told(self, start: Start, search: Search | None) -> None:
+        if self.is_linear and search:
+            return
         ending = "blew up" if search is None else f"left noise of {search.problem.noise:.3g} of the readings' size"
         report.current().starts.append(f"{start.words}: {ending}")
 

@@ -72,6 +72,12 @@ def assembled(starts: Array, columns: Array, values: Array, width: int) -> Matri
     return matrix
 
 
+def widened(A: Matrix, first: int, width: int) -> Matrix:
+    """As the columns from the `first` on, in a CSR matrix of this width."""
+    A = sp.csr_array(A)
+    return A if A.shape[1] == width else sp.csr_array((A.data, A.indices + first, A.indptr), (A.shape[0], width))
+
+
 def block_diagonal(blocks: Sequence[Matrix]) -> Matrix:
     if len(blocks) == 1:
         return blocks[0]

@@ -453,7 +453,7 @@ class PILR(RegressorMixin, BaseEstimator):
     def prior_(self) -> dict[str, Matern]:
         """The prior of each free function, by name, with its tuned values. A fit under the norm has none."""
         posterior = self._fitted.first.posterior
-        return posterior.joint.prior.by_name() if isinstance(posterior, FreePosterior) else {}
+        return posterior.joint.priors if isinstance(posterior, FreePosterior) else {}
 
     @property
     def noise_(self) -> Any:
@@ -492,7 +492,7 @@ class PILR(RegressorMixin, BaseEstimator):
     @property
     def params_names_(self) -> list[str]:
         """The name of each row of `params_cov_`. The coefficients of an UnknownField k are "k[0]", "k[1]", ..."""
-        return [name for name, _, _ in self._fitted.entries()]
+        return [name for name, _, _ in self._fitted.entries(self._fitted.specs.specs)]
 
     @property
     def variety_(self) -> Variety:

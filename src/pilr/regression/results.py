@@ -1,8 +1,9 @@
 """What a fit leaves behind, of one run or of several. Both kinds answer the same questions."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import scipy.linalg
@@ -20,7 +21,7 @@ from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.profile import FullProfile, JointProfile
 from pilr.inference.fullspace.refinement import grid_shifts, joint_grid_shifts
 from pilr.inference.uncertainty.derived import derived
-from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.laplace import FreePosterior, Laplace
 from pilr.inference.uncertainty.posterior import Posterior
 from pilr.inference.uncertainty.profile import FreeProfile, Profile
 from pilr.linalg.matrices import reciprocal, row_norms
@@ -101,16 +102,15 @@ class OneRun:
     def theta(self) -> Array:
         return self.posterior.estimate.theta
 
-    def entries(self) -> Iterator[tuple[str, "OneRun", int]]:
-        """For each unknown number in turn: its name, a run that has it, and its place in that run's theta."""
-        for name, part in self.specs.slices.items():
-            for k in range(part.start, part.stop):
+    def entries(self, names: Iterable[str]) -> Iterator["Entry"]:
+        """Those of these unknowns."""
+        for name in names:
+            for k in range((part := self.specs.slices[name]).start, part.stop):
                 yield name if self.specs.is_number[k] else f"{name}[{k - part.start}]", self, k
 
-    @property
-    def correlation(self) -> Array:
-        """In the order of `entries`; NaN for an unknown that is undetermined."""
-        unit = _unit_rows(self.posterior.theta_root)
+    def correlation(self, entries: Sequence["Entry"]) -> Array:
+        """NaN for an unknown that is undetermined."""
+        unit = _unit_rows(self.posterior.theta_root[[k for _, _, k in entries]])
         return unit @ unit.T
 
     def derive(self, text: str) -> Any:
@@ -127,6 +127,10 @@ class OneRun:
             return self.posterior.joint.grid_shifts()[self.posterior.run]
         assert isinstance(self.posterior, FullPosterior)
         return grid_shifts(self.posterior)
+
+
+#: An unknown number or coefficient: its name, a run that has it, and its place in that run's theta.
+Entry: TypeAlias = tuple[str, OneRun, int]
 
 
 class SeveralRuns:
@@ -189,20 +193,18 @@ class SeveralRuns:
         """From a dict by parameter for each run, one with a dict by label for each parameter that is a run's own."""
         return self._merged({label: read(one) for label, one in self.runs.items()}) if self.own else read(self.first)
 
-    def entries(self) -> Iterator[tuple[str, OneRun, int]]:
-        for name, _, k in self.first.entries():
+    def entries(self, names: Iterable[str]) -> Iterator[Entry]:
+        for name, _, k in self.first.entries(names):
             if name in self.own:
                 yield from ((f"{name}[{label}]", one, k) for label, one in self.runs.items())
             else:
                 yield name, self.first, k
 
-    @property
-    def correlation(self) -> Array:
+    def correlation(self, entries: Sequence[Entry]) -> Array:
         """Runs are independent but for the first columns of their roots."""
-        size = self.specs.size
-        entries = list(self.entries())
+        size = len(self.first.posterior.spanned)
         _checks.require_memory(8.0 * len(entries) ** 2, "The covariance of all the unknowns", "read params_std_")
-        rows = [_unit_rows(one.posterior.theta_root)[k] for _, one, k in entries]
+        rows = [_unit_rows(one.posterior.theta_root[k : k + 1])[0] for _, one, k in entries]
         common = np.array([row[:size] for row in rows]).reshape(len(rows), size)
         correlation = common @ common.T
         by_run: dict[OneRun, list[int]] = {}
@@ -258,17 +260,40 @@ def freedom_of_noise(result: Result) -> float:
     return math.inf if is_known else freedom_left(result)
 
 
-def errors_of(result: Result) -> Array:
-    """The standard error of each of the `entries`."""
-    return np.array([row_norms(one.posterior.theta_root[k : k + 1])[0] for _, one, k in result.entries()])
+def errors_of(entries: Sequence[Entry]) -> Array:
+    return np.array([row_norms(one.posterior.theta_root[k : k + 1])[0] for _, one, k in entries])
+
+
+def _with_functions(entries: Sequence[Entry], of_numbers: Array, joint: Laplace) -> Array:
+    """The covariance of all the entries. The first columns of each function's root are those of theta's."""
+    is_number = np.array([one.specs.is_number[k] for _, one, k in entries])
+    shared, own, rest = zip(*(one.roots() for one in joint.functions.values()))
+    is_lost = np.repeat([one.is_undetermined for one in joint.functions.values()], list(map(len, rest)))
+    root = np.vstack(shared) * ~is_lost[:, None]
+    block = root @ root.T + scipy.linalg.block_diag(*(one @ one.T for one in own)) * ~is_lost
+    block.flat[:: len(block) + 1] += np.where(is_lost, np.inf, np.concatenate(rest) ** 2)
+    numbers = np.zeros((is_number.sum(), joint.gaussian.theta_root.shape[1]))
+    for row, (_, one, k) in zip(numbers, itertools.compress(entries, is_number)):
+        posterior = cast(FreePosterior, one.posterior)
+        j = posterior.spanned.searchsorted(k)
+        row[:] = posterior.units[j] * joint.gaussian.theta_root[posterior.slots[j]]
+    cross = numbers @ root[:, : numbers.shape[1]].T * np.isfinite(of_numbers.diagonal())[:, None]
+    order = np.argsort(~is_number, kind="stable").argsort()
+    return np.block([[of_numbers, cross], [cross.T, block]])[np.ix_(order, order)]
 
 
 def covariance_of(result: Result) -> Array:
     """An unknown that is undetermined has an infinite variance, and no covariance."""
-    std = errors_of(result)
+    specs, posterior = result.specs, result.first.posterior
+    _checks.require_memory(32.0 * specs.size**2, "The covariance of all the unknowns", "read params_std_")
+    joint = posterior.joint if isinstance(posterior, FreePosterior) and specs.functions else None
+    entries = list(result.entries(specs.numbers.specs if joint else specs.specs))
+    std = errors_of(entries)
     finite = np.where(np.isinf(std), 0, std)
     with np.errstate(over="ignore"):
-        return np.nan_to_num(result.correlation) * finite * finite[:, None] + np.diag(np.where(np.isinf(std), std, 0))
+        found = np.nan_to_num(result.correlation(entries)) * finite * finite[:, None]
+    found += np.diag(np.where(np.isinf(std), std, 0))
+    return _with_functions(list(result.entries(specs.specs)), found, joint) if joint else found
 
 
 def params_of(result: Result) -> dict[str, Any]:

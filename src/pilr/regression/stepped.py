@@ -10,6 +10,7 @@ import numpy as np
 from pilr import report
 from pilr._threads import blas_work
 from pilr._types import Array
+from pilr.discrete.fixed_values import fixed_values
 from pilr.equation import Matern
 from pilr.errors import AccuracyWarning
 from pilr.forward.stepping import Singular
@@ -40,6 +41,10 @@ if TYPE_CHECKING:
 
 #: The name of this way in a report.
 ROUTE = "forward"
+#: In the full space, a step costs a solve for each coefficient of a function, and its tuning their cube.
+MOST_COEFFICIENTS = 5000
+#: A fit warns of a function that the data barely determine on this share of its domain.
+MOSTLY = 0.5
 
 
 class Declined(Exception):
@@ -88,6 +93,7 @@ class _Fitter(NamedTuple):
     columns: Sequence[Column]
     prior: Matern | Mapping[str, Matern] | None
     settings: Settings
+    n_jobs: int | None
 
     def prepared(self, data: Readings, runs: Any, tick: Callable[[], object]) -> Callable[..., tuple[Result, Fit]]:
         """A function that fits these readings. It may be given a precedent, and a factor on that prior's variance."""
@@ -95,8 +101,10 @@ class _Fitter(NamedTuple):
         labels, run = ([None], np.zeros(len(data.columns[0]), int)) if runs is None else labelled(data, runs)
         varieties = [variety] if runs is None else varieties_of(variety, labels, run)
         with report.stage("reading"):
-            pooled = Pooled.of([one.system for one in varieties], self.columns, data, run, shared_entries(variety))
-            starter = Starter(pooled, variety.system.unknowns, self.prior, tick)
+            is_shared = shared_entries(variety)[variety.system.unknowns.is_number]
+            pooled = Pooled.of([one.system for one in varieties], self.columns, data, run, is_shared)
+            with blas_work(False):
+                starter = Starter(pooled, variety.system.unknowns, self.prior, tick, self.n_jobs)
         tol = self.settings.tol
         limits = (self.settings.max_iter or LIMITS[0], LIMITS[1] if tol is None else tol * starter.problem.n)
 
@@ -149,12 +157,15 @@ def _fitted(
     splits: Sequence[Split],
     tick: Callable[[], object],
 ) -> tuple[Result, Fit, dict[str, Array] | None]:
+    system = model.variety.system
+    if len(system.basis.axes) == 1 and not system.unknowns.functions:
+        raise Declined("it has one axis and no unknown function")
     try:
-        model_of(model.variety.system)
+        model_of(system)
     except ValueError as error:
         raise Declined(str(error)) from None
     request = candidates_of(model)
-    fitter, scores = _Fitter(model.variety, columns, model.prior, settings_of(model, request)), None
+    fitter, scores = _Fitter(model.variety, columns, model.prior, settings_of(model, request), model.n_jobs), None
     if splits and runs is None:
         return _validated(model, fitter, data, splits, tick)
     if splits:
@@ -177,25 +188,35 @@ def fitted(
 ) -> tuple[Result, Outcome, dict[str, Array] | None] | None:
     """With the `cv_results_`, if any. None if the fit is one for the full space, and then it takes no prior."""
     _require_prior(model.prior)
+    system = model.variety.system
     if not (reason := _given_option(model)):
         try:
             result, fit, scores = _fitted(model, columns, data, runs, splits, tick)
             return result, fit.outcome, scores
         except Declined as declined:
             reason = str(declined)
-        if len(model.variety.basis.axes) > 1 and model.variety.system.axis_of_levels is not None:
+        if system.is_on_nodes and (len(system.basis.axes) > 1 or system.unknowns.functions):
             report.current().passed_over[ROUTE] = reason
     if model.prior is not None:
-        raise ValueError(f"prior is for a self-tuned fit of a stepped PDE, and here {reason}; leave it out")
+        raise ValueError(f"prior is for a self-tuned fit of a PDE on a grid, and here {reason}; leave it out")
+    for name, spec in system.unknowns.functions.items():
+        if what := "a condition" * (name in fixed_values(system)) or "a prior" * (spec.prior != Matern()):
+            raise ValueError(f"{name!r} has {what}, which is for a self-tuned fit on a grid, and here {reason}")
+        if spec.basis.size > MOST_COEFFICIENTS:
+            raise ValueError(
+                f"{name!r} has {spec.basis.size} coefficients. Only a self-tuned fit on a grid takes over "
+                f"{MOST_COEFFICIENTS}, and here {reason}"
+            )
     return None
 
 
 def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], object]) -> fitting.Fit | None:
     """The fit at a finite nu, if "auto" finds the equation contradicted. That is sought in the full space."""
     request, posterior = candidates_of(model), exact.first.posterior
-    if request.nu is not None or model.prior is not None or isinstance(exact, SeveralRuns) or not is_suspect(posterior):
-        return None
     system, settings = model.variety.system, settings_of(model, request)
+    is_in_norm = model.prior is None and not system.unknowns.functions
+    if request.nu is not None or not is_in_norm or isinstance(exact, SeveralRuns) or not is_suspect(posterior):
+        return None
     try:
         require_room(system, request)
         fitter = fitting.Fitter.of(system, measurements_of(system, exact.columns, data), settings, True, math.inf, tick)
@@ -207,7 +228,7 @@ def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], obj
 
 def _at_the_brink(joint: Laplace) -> list[str]:
     """The unknowns that ended on a bound which the user did not give."""
-    unknowns = joint.problem.runs[0].system.unknowns
+    unknowns = joint.problem.runs[0].system.unknowns.numbers
     is_held = ((joint.gaussian.theta == 0) & (joint.parameters.bounds == 0).any(axis=0))[joint.problem.slots].any(
         axis=0
     )
@@ -220,13 +241,13 @@ def check(result: Result, outcome: Outcome) -> None:
     assert isinstance(posterior, FreePosterior) and posterior.joint.fit is not None
     joint, fit = posterior.joint, posterior.joint.fit
     coarse = " x ".join(map(str, fit.search.coarse.grid.shape))
-    kept = f"it kept {joint.prior.size} modes of the free values, and" if joint.prior.size else "no values are free; it"
+    kept = f"it kept {joint.prior.size} modes, and" if joint.prior.size else "no values are free; it"
     report.note(f"{kept} took the Jacobian on {coarse} nodes")
     try:
         with blas_work(False), np.errstate(all="ignore"):
             if fit.mode.is_cut:
                 report.warn(
-                    f"the data resolve more than the {joint.prior.size} modes of the free values that a fit can "
+                    f"the data resolve more than the {joint.prior.size} modes that a fit can "
                     "keep, so its error bars are too narrow. solver='frontal' keeps them all, if it has the room",
                     AccuracyWarning,
                 )
@@ -240,6 +261,13 @@ def check(result: Result, outcome: Outcome) -> None:
                     "small. Use interval(), or drop its term",
                     AccuracyWarning,
                 )
+            for name, function in joint.functions.items():
+                if not function.is_undetermined and (share := function.unresolved()) > MOSTLY:
+                    report.warn(
+                        f"the data barely determine {name!r}: on {share:.0%} of its domain it rests on its prior. Read "
+                        "its band, and add readings or experiments that depend on it",
+                        AccuracyWarning,
+                    )
             if isinstance(result, SeveralRuns):
                 check_runs(result, outcome.converged)
             else:

@@ -138,10 +138,8 @@ def _method(run: OneRun) -> tuple[str, list[str]]:
     posterior = run.posterior
     if isinstance(posterior, FreePosterior):
         prior = posterior.joint.prior
-        lines = [f"{name}: {one!r}" for name, one in prior.by_name().items()]
-        return (
-            f"{prior.size} modes of the free values" if prior.size else "least squares"
-        ) + ", with the equation exact", lines
+        lines = [f"{name}: {one!r}" for name, one in posterior.joint.priors.items()]
+        return (f"{prior.size} modes" if prior.size else "least squares") + ", with the equation exact", lines
     assert isinstance(posterior, FullPosterior)
     hyper = posterior.hyper
     method = f"xi = {hyper.xi:.3g}, smoothness {hyper.order}" if run.xi else "least squares"
@@ -153,12 +151,10 @@ def summary_of(result: Result, report: Report, converged: bool, level: float) ->
     specs, first = result.specs, result.first
     left = freedom_left(result)
     height = quantile(freedom_of_noise(result), level)
-    entries = [(name, one, k) for name, one, k in result.entries() if specs.is_number[k]]
+    entries = list(result.entries(specs.numbers.specs))
     names = [name for name, _, _ in entries]
     values = np.array([one.theta[k] for _, one, k in entries])
-    chosen = np.array([specs.is_number[k] for _, _, k in result.entries()], bool)
-    std = errors_of(result)[chosen]
-    correlation = result.correlation[np.ix_(chosen, chosen)]
+    std, correlation = errors_of(entries), result.correlation(entries)
     half = height * std if height < math.inf else np.full(len(std), math.inf)
     low, high = np.clip([values - half, values + half], *specs.bounds[:, [k for _, _, k in entries]])
     method, priors = _method(first)

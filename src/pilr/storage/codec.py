@@ -130,7 +130,7 @@ _TYPES = {
             "values": lambda p: list(p.values.values()) if p.is_known else p.values,
         },
     ),
-    "UnknownField": _Type(UnknownField, UnknownField, "basis start bounds"),
+    "UnknownField": _Type(UnknownField, UnknownField, "basis start bounds prior"),
     "Expansion": _Type(Expansion, Expansion, "basis coefficients"),
     "Series": _Type(Series, _series, "along index values flaw is_elapsed is_timed"),
     "Dates": _Type(Dates, Dates, "microseconds is_zoned"),

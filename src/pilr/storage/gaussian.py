@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from pilr import _checks
+from pilr._types import Array
+from pilr.bases import Basis
+from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
-from pilr.forward.free_values import FreeFunction
-from pilr.forward.model import ForwardModel
-from pilr.forward.modes import Modes, Waves
+from pilr.forward.functions import spaces_of
+from pilr.forward.modes import Link, Modes, Waves
 from pilr.inference.parameters import Parameters
 from pilr.inference.prior import Prior, Spectrum
 from pilr.inference.problem import Problem, Run, model_of
@@ -31,6 +33,8 @@ def _spectrum(one: Spectrum) -> Fields:
         "entries": modes.entries,
         "hyperparameters": one.hyper,
         "tuned": one.is_tuned,
+        "link": modes.link._asdict(),
+        "side": modes.side,
     }
 
 
@@ -48,6 +52,8 @@ def describe(joint: Laplace) -> Fields:
         "unknowns_root": gaussian.theta_root,
         "null": gaussian.null,
         "amplitudes": gaussian.z,
+        "drift": gaussian.drift,
+        "common_root": gaussian.common_root,
         "couplings": gaussian.couplings,
         "amplitudes_roots": gaussian.roots,
         "freedoms": gaussian.freedoms,
@@ -56,24 +62,36 @@ def describe(joint: Laplace) -> Fields:
     }
 
 
-def _read_spectrum(fields: Fields, function: FreeFunction, model: ForwardModel) -> Spectrum:
-    grid = model.grid
-    axes = tuple(grid.axes[k] for k in function.axes)
+def _read_modes(fields: Fields, name: str, basis: Basis, axes: Sequence[str]) -> tuple[Modes, Array, Array]:
+    """With the hyperparameters, and which are tuned."""
     waves = tuple(
         Waves(
-            grid.axis[axis].start,
-            np.ptp(grid.domain[axis]),
-            None if grid.wraps(axis) else _checks.number(margin, _WHAT, 0),
+            basis.domain[axis][0],
+            np.ptp(basis.domain[axis]),
+            None if basis.wraps(axis) else _checks.number(margin, _WHAT, 0),
         )
         for axis, margin in zip(axes, fields["margins"], strict=True)
     )
     indices = shaped(fields["waves"], _WHAT, None, len(axes)).astype(int)
     entries = shaped(fields["entries"], _WHAT, len(indices)).astype(int)
-    modes = Modes(waves, _checks.number(fields["mean"], _WHAT), _checks.number(fields["size"], _WHAT), indices, entries)
-    hyper, is_tuned = (shaped(fields[name], _WHAT, 2 + len(axes)) for name in ("hyperparameters", "tuned"))
-    if fields["name"] != function.name or (indices < 0).any():
+    mean, size, side = (_checks.number(fields.get(key, 0), _WHAT) for key in ("mean", "size", "side"))
+    link = Link(**{key: _checks.number(x, _WHAT, allow_inf=True) for key, x in fields.get("link", {}).items()})
+    hyper, is_tuned = (shaped(fields[key], _WHAT, 2 + len(axes)) for key in ("hyperparameters", "tuned"))
+    if fields["name"] != name or (indices < 0).any():
         raise ValueError("its free values do not match its variety")
-    return Spectrum.of(function, model, modes, hyper, is_tuned.astype(bool))
+    return Modes(waves, mean, size, indices, entries, link, None, side), hyper, is_tuned.astype(bool)
+
+
+def _read_prior(stored: list[Fields], system: System, runs: int) -> Prior:
+    model, spectra = model_of(system), []
+    grid, count = model.grid, len(model.free.functions)
+    for fields, one in zip(stored[:count], model.free.functions, strict=True):
+        spectra.append(Spectrum.of(one, model, *_read_modes(fields, one.name, grid, [grid.axes[k] for k in one.axes])))
+    for fields, name, space in zip(stored[count:], system.unknowns.functions, spaces_of(system), strict=True):
+        spectra.append(
+            Spectrum.of_unknown(name, space, model, runs, *_read_modes(fields, name, space.basis, space.basis.axes))
+        )
+    return Prior(spectra)
 
 
 def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
@@ -90,7 +108,7 @@ def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
         read("noise_variances", columns),
     )
     problem = Problem(runs, read("field_means", model.system.fields), *positive)
-    prior = Prior([_read_spectrum(*pair, model) for pair in zip(fields["spectra"], model.free.functions, strict=True)])
+    prior = _read_prior(fields["spectra"], runs[0].system, count)
     entries = np.sort(np.concatenate([np.empty(0), *(one.entries for one in prior.modes)]))
     if (
         min(one.min() for one in positive) <= 0
@@ -98,13 +116,16 @@ def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
         or not prior.is_carried_by(model.grid)
     ):
         raise ValueError(f"{_WHAT} do not match its variety")
+    common = np.count_nonzero(prior.sharers)
     gaussian = Gaussian(
         read("unknowns", problem.unknowns),
         read("amplitudes", count, prior.size),
         read("unknowns_root", problem.unknowns, None),
         read("null", problem.unknowns, None),
-        read("couplings", count, prior.size, unknowns.size),
-        read("amplitudes_roots", count, prior.size, None),
+        read("drift", common, problem.unknowns) if common else np.empty((0, problem.unknowns)),
+        read("common_root", common, None) if common else np.empty((0, 0)),
+        read("couplings", count, prior.size - common, unknowns.numbers.size + common),
+        read("amplitudes_roots", count, prior.size - common, None),
         read("freedoms", columns),
         _checks.count(fields["rung"], "its rung", 0),
     )

@@ -64,7 +64,7 @@ def fingerprint(variety: Variety, w: Array) -> float:
 
 def statement_of(variety: Variety) -> Fields:
     """All that makes it again."""
-    stated = {name: getattr(variety, name) for name in Statement._fields}
+    stated = {name: getattr(variety, name) for name in ("equation", "basis", "trials", "conditions")}
     return stated | {"rows": variety.system.kept, "rules": variety.system.layout.rules.names}
 
 
@@ -346,7 +346,9 @@ def _read_in_free_values(fields: Fields, model: PILR) -> OneRun | SeveralRuns:
     varieties = [stated if fit["problem"] is None else read_problem(fit["problem"]) for fit in fits]
     runs = [
         Run(variety.system, _read_measurements(fit["measurements"], variety, columns), slots)
-        for variety, fit, slots in zip(varieties, fits, slots_of(shared_entries(stated), len(fits)))
+        for variety, fit, slots in zip(
+            varieties, fits, slots_of(shared_entries(stated)[stated.system.unknowns.is_number], len(fits))
+        )
     ]
     joint = gaussian.rebuild(fields["posterior"], runs, stated.system.unknowns)
     solutions = [shaped(fit["coefficients"], "its coefficients", stated.n_coefficients) for fit in fits]

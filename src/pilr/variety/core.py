@@ -12,10 +12,11 @@ from pilr._pickling import pickles
 from pilr._types import Array, Matrix, Seed
 from pilr.bases import Basis, Grid
 from pilr.discrete.equations import Discretiser
+from pilr.discrete.fixed_values import fixed_values
 from pilr.discrete.pitfalls import pitfalls
 from pilr.discrete.rules import TODAY, Rules
 from pilr.discrete.system import Statement, System
-from pilr.equation import Condition, Equation
+from pilr.equation import Condition, Equation, UnknownField
 from pilr.errors import AccuracyWarning
 from pilr.linalg.matrices import dense
 from pilr.trials import Collocation, Weak
@@ -93,7 +94,9 @@ class Variety:
 
     def _discretise(self, statement: Statement, rules: Rules) -> None:
         discretiser = Discretiser(statement._replace(equation=statement.equation.of_one_run()), rules)
-        self.__dict__.update(statement._asdict(), fields=discretiser.scope.fields, system=discretiser.system())
+        stated = zip(("equation", "basis", "trials", "conditions"), statement)
+        self.__dict__.update(stated, fields=discretiser.scope.fields, system=discretiser.system())
+        fixed_values(self.system)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if type(self) is not Variety:
@@ -120,8 +123,17 @@ class Variety:
     __copy__ = _with
 
     def with_params(self, **params: Any) -> "Variety":
-        """A new variety, with some of the equation's parameters replaced."""
-        statement = Statement(self.equation.with_params(**params), self.basis, self.trials, self.conditions)
+        """A new variety, with some of the equation's parameters replaced. A function that becomes known loses the
+        conditions on it."""
+        equation = self.equation.with_params(**params)
+        idle = {
+            condition.text
+            for name, fixed in fixed_values(self.system).items()
+            for condition in fixed.conditions
+            if not isinstance(equation.params[name], UnknownField)
+        }
+        conditions = tuple(condition for condition in self.conditions if condition.text not in idle)
+        statement = Statement(equation, self.basis, self.trials, conditions)
         return Variety._under(statement, self.system.layout.rules, self.system.kept)
 
     @property

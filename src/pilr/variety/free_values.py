@@ -75,12 +75,7 @@ class FreeValues:
 def free_values(system: System) -> FreeValues | None:
     """None unless they close the system, so that stepping from them can reach all of the variety."""
     time = system.axis_of_levels
-    if (
-        time is None
-        or system.equations != system.fields
-        or not system.unknowns.is_number.all()
-        or high_index(system, time)
-    ):
+    if time is None or system.equations != system.fields or system.unknowns.functions or high_index(system, time):
         return None
     try:
         free = FreeValues(forward := Forward(system, time))

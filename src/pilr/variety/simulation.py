@@ -112,6 +112,8 @@ class _Run(NamedTuple):
 
 def _stepped(forward: Forward, start: _Start, is_strict: bool) -> _Run | None:
     """By the forward model's kernels. None if the rows do not fix one level at a time."""
+    if len(forward.grid.axes) == 1:
+        return None
     try:
         stepping = Stepping(forward, start.tables)
     except ValueError:

@@ -67,7 +67,7 @@ def check_unknowns(posterior: Posterior, doubts: Doubts) -> None:
             "give it bounds, or drop its term"
         )
     for rival in [] if groups else doubts.rivals[:1]:
-        values = ", ".join(f"{name} = {value:.4g}" for name, value in zip(names, rival))
+        values = ", ".join(f"{name} = {value:.4g}" for name, value in zip(names[posterior.spanned], rival))
         messages.append(
             f"a second optimum fits the data equally well: {values}. The error bars hold for the first alone; choose "
             "between them with bounds"

@@ -29,7 +29,7 @@ class Freedom(NamedTuple):
 def _is_closed(system: System) -> bool:
     """Whether a PDE's conditions leave free only the modes of its scheme."""
     try:
-        return not model_of(steppable(system)).free.functions
+        return system.axis_of_levels is not None and not model_of(steppable(system)).free.functions
     except ValueError:
         return False
 

@@ -80,6 +80,8 @@ class Starter:
     def _rough(self) -> Shot | None:
         """Of a PDE: a few smooth modes of its free values, fitted by the forward model."""
         objective = self._in_natural_units()
+        if objective.system.axis_of_levels is None or objective.system.unknowns.functions:
+            return None
         if any(one.summary.n and not one.witness for one in objective.measurements):
             return None
         try:

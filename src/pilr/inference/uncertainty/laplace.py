@@ -3,17 +3,21 @@ given theta under the tuned one."""
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
 
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
+from pilr.discrete.terms import Term
+from pilr.equation import Matern
+from pilr.forward.functions import spaces_of
 from pilr.forward.grids import halved
-from pilr.forward.modes import Synthesis
+from pilr.forward.modes import Modes
 from pilr.forward.stepping import Solution
 from pilr.inference.data.units import Units
-from pilr.inference.evidence import combined
 from pilr.inference.fit import Fit
 from pilr.inference.hessian import Cholesky
 from pilr.inference.ladder import Ladder
@@ -21,16 +25,14 @@ from pilr.inference.objective import SPARE_DIGITS, Estimate, Objective, highest_
 from pilr.inference.optimise import Search
 from pilr.inference.parameters import INVOLVED, Degeneracy, Parameters
 from pilr.inference.prior import Prior
-from pilr.inference.problem import Discretisation, Problem, model_of, units_of
+from pilr.inference.problem import Discretisation, Problem, Sampler, Slopes, model_of, units_of
 from pilr.inference.uncertainty import response
+from pilr.inference.uncertainty.functions import FunctionPosterior
 from pilr.inference.uncertainty.posterior import FINEST, Posterior, has_converged
-from pilr.linalg.matrices import csr, is_extreme, reciprocal, roughness, row_norms
+from pilr.linalg.matrices import csr, is_extreme, reciprocal, roughness, row_norms, scaled
 
 #: The tolerance of a level in a sweep for error bars.
 TOLERANCE = 1e-4
-#: Such a sweep has no more than this many entries in its columns (128 MB), or else that many columns.
-ENTRIES = 2**24
-LEAST_COLUMNS = 16
 #: As many modes again join the bands with their prior's variance, if that is over this share of the posterior's.
 OMITTED = 0.02
 #: A variance under this share of its terms is rounding.
@@ -40,13 +42,16 @@ ORDERS = (2, 4)
 
 
 class Gaussian(NamedTuple):
-    """For all the runs. Given theta, a run's z moves by its `coupling`, and has its `root` of a covariance. The
-    Jacobians came from the grid on that `rung` of the ladder."""
+    """For all the runs. Given theta, the z that they share moves by the `drift`, and has the `common_root` of a
+    covariance. Given both, a run's own z moves by its `coupling`, and has its `root`. The Jacobians came from the grid
+    on that `rung` of the ladder."""
 
     theta: Array
     z: Array
     theta_root: Array
     null: Array
+    drift: Array
+    common_root: Array
     couplings: Array
     roots: Array
     freedoms: Array
@@ -59,31 +64,28 @@ def _degeneracy(fit: Fit) -> Degeneracy:
     if not (before.null.size or (row_norms(fit.weak.theta_root) > search.parameters.reach(fit.exact.theta)).any()):
         return before
     search.trial, search.jacobians = fit.exact, None
-    found = search.degeneracy(combined(search.linearised().grams, search.problem.variances))
+    found = search.degeneracy(search.linearised().grams.combined(search.problem.variances))
     return found if found.null.size >= before.null.size else before
 
 
 def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
     """The uncertainty of the hyperparameters adds to that of z, to first order."""
     prior, evidence = fit.search.prior, fit.mode.evidence
-    by_hyper = Cholesky(evidence.information / 2).root()
-    roots = [
-        np.hstack([factor.root(), factor.solve(prior.slopes * (prior.precision * z)[:, None]) @ by_hyper])
-        for factor, z in zip(fit.tuned.factors, fit.exact.z)
-    ]
-    couplings, (null, null_z, *_) = np.array(fit.tuned.couplings), _degeneracy(fit)
-    for coupling, z, slots in zip(couplings, null_z, fit.search.problem.slots) if null.size else ():
-        held = null[slots] * fit.weak.is_held[slots, None]  # along those directions the prior holds nothing back
-        coupling += (z - coupling @ null[slots]) @ np.linalg.pinv(held)
-    return Gaussian(
-        *fit.exact[:2],
-        fit.weak.theta_root,
-        null,
-        couplings,
-        np.array(roots),
-        evidence.freedoms,
-        ladder.rung(fit.search.coarse),
+    tuned, by_hyper, p = fit.tuned, Cholesky(evidence.information / 2).root(), fit.tuned.slots.shape[1]
+    pulls = (prior.shares * prior.precision * fit.exact.z)[..., None] * (prior.slopes @ by_hyper)
+    moves = tuned.z_step(pulls, np.zeros((len(fit.exact.theta), len(by_hyper))))
+    common_root = np.hstack(
+        [tuned.common_factor.root(), moves[0, tuned.common] if len(tuned.common) else np.empty((0, 0))]
     )
+    roots = [np.hstack([factor.root(), factor.solve(own)]) for factor, own in zip(tuned.factors, pulls[:, tuned.own])]
+    drift, couplings, (null, null_z, *_) = tuned.drift, np.array(tuned.couplings), _degeneracy(fit)
+    if null.size:  # along those directions the prior holds nothing back
+        held, common = null * fit.weak.is_held[:, None], null_z[0, tuned.common]
+        drift = drift + (common - drift @ null) @ np.linalg.pinv(held)
+        for coupling, z, slots in zip(couplings, null_z[:, tuned.own], tuned.slots):
+            coupling[:, :p] += (z - coupling @ np.vstack([null[slots], common])) @ np.linalg.pinv(held[slots])
+    parts = fit.weak.theta_root, null, drift, common_root, couplings, np.array(roots)
+    return Gaussian(*fit.exact[:2], *parts, evidence.freedoms, ladder.rung(fit.search.coarse))
 
 
 class Laplace:
@@ -99,6 +101,32 @@ class Laplace:
         self.fit = fit
         self.shifts: dict[tuple[str, ...], tuple[Array, float] | None] = {}
 
+    @property
+    def priors(self) -> dict[str, Matern]:
+        return self.prior.by_name(self.gaussian.z[0])
+
+    @cached_property
+    def functions(self) -> dict[str, FunctionPosterior]:
+        """Those of the unknown functions."""
+        system, gaussian = self.problem.runs[0].system, self.gaussian
+        common = np.flatnonzero(self.prior.sharers)
+        root = np.hstack([gaussian.drift @ gaussian.theta_root, gaussian.common_root])
+        spectra = [one for one in self.prior.spectra if one.sharers]
+        null = gaussian.null * reciprocal(
+            np.abs(gaussian.null.T / self.parameters.reach(gaussian.theta)).max(axis=1, initial=0)
+        )
+        rows = [common.searchsorted(one.modes.entries) for one in spectra]
+        return {
+            one.name: FunctionPosterior(
+                one,
+                space.at(one.modes, gaussian.z[0, one.modes.entries]),
+                root[own],
+                gaussian.drift[own] @ null,
+                model_of(system).grid,
+            )
+            for one, space, own in zip(spectra, spaces_of(system), rows)
+        }
+
     def search(self, grid: Discretisation | None = None, prior: Prior | None = None) -> Search:
         """From the estimate, on the stated grid or on this one. Raises ValueError if that blows up."""
         problem, gaussian = self.problem, self.gaussian
@@ -112,15 +140,19 @@ class Laplace:
 
     def grid_shifts(self) -> list[dict[str, float]]:
         """For each run and unknown, how far steps half as long move it, in standard errors."""
-        names = list(self.problem.runs[0].system.unknowns.specs)
-        shifts = np.zeros(len(self.gaussian.theta))
-        if names:
+        unknowns, shifts, of_functions = self.problem.runs[0].system.unknowns, np.zeros(len(self.gaussian.theta)), {}
+        if unknowns.size:
             finer = Discretisation(self.problem.runs, lambda system: halved(system, system.basis.axes))
             before, after = (response.resumed(self.search(grid)) for grid in (None, finer))
             errors = row_norms(self.gaussian.theta_root) * ~self.gaussian.null.any(axis=1)
-            shifts = np.divide(after.exact.theta - before.exact.theta, errors, out=shifts, where=errors > 0)
-            shifts *= 1 if has_converged(before.outcome) and has_converged(after.outcome) else math.nan
-        return [dict(zip(names, shifts[slots].tolist())) for slots in self.problem.slots]
+            factor = 1 if has_converged(before.outcome) and has_converged(after.outcome) else math.nan
+            shifts = factor * np.divide(after.exact.theta - before.exact.theta, errors, out=shifts, where=errors > 0)
+            values = zip(self.functions.items(), before.exact.states[0].values, after.exact.states[0].values)
+            of_functions = {name: factor * one.shift(b.coefficients - a.coefficients) for (name, one), a, b in values}
+        by_run = (
+            dict(zip(unknowns.numbers.specs, shifts[slots].tolist())) | of_functions for slots in self.problem.slots
+        )
+        return [{name: found[name] for name in unknowns.specs} for found in by_run]
 
     @property
     def noise(self) -> Array:
@@ -152,11 +184,21 @@ class FreePosterior(Posterior):
         system, measurements, self.slots = joint.problem.runs[run]
         self.objective = Objective(system, measurements, joint.problem.units)
         self.units = units_of(system.unknowns)
-        self.estimate = Estimate(w, self.units * joint.gaussian.theta[self.slots], np.empty((0, len(self.slots))))
+        self._sampler = Sampler(joint.problem.runs[run], model_of(system), spaces_of(joint.problem.runs[0].system))
+        self._values = self._sampler.values(joint.prior.modes, joint.gaussian.z[run])
+        theta = self._sampler.whole_theta(joint.gaussian.theta[self.slots], self._values)
+        self.estimate = Estimate(w, theta, np.empty((0, len(theta))))
+
+    @property
+    def spanned(self) -> Array:
+        return np.flatnonzero(self.objective.system.unknowns.is_number)
+
+    def theta_std(self) -> dict[str, Any]:
+        return super().theta_std() | {name: one.band for name, one in self.joint.functions.items()}
 
     @property
     def order(self) -> int:
-        orders = [round(math.exp(one.hyper[1])) for one in self.joint.prior.spectra if len(one.modes.entries)]
+        orders = [round(math.exp(one.hyper[1])) for one in self.joint.prior.spectra if len(one.modes.entries) > 1]
         highest = min(ORDERS[1], highest_order(self.objective.system.basis, SPARE_DIGITS))
         return int(np.clip(orders[0], ORDERS[0], highest)) if orders else 0
 
@@ -213,58 +255,64 @@ class FreePosterior(Posterior):
         return self.units[:, None] * np.hstack([np.pad(common, ((0, 0), (0, len(own) - common.shape[1]))), rest]), lost
 
     @cached_property
-    def _columns(self) -> tuple[Synthesis, Array]:
+    def _common(self) -> tuple[Array, Array]:
+        """How the z that the runs share moves with this run's unknowns, and the root of its covariance given those."""
+        gaussian, is_other = self.joint.gaussian, ~np.isin(np.arange(self.joint.problem.unknowns), self.slots)
+        drift, root = gaussian.drift[:, self.slots], gaussian.common_root
+        if not (is_other.any() and len(drift)):
+            return drift, root
+        own, others = gaussian.theta_root[self.slots], gaussian.drift[:, is_other] @ gaussian.theta_root[is_other]
+        regression = others @ np.linalg.pinv(own)
+        return drift + regression, np.hstack([root, others - regression @ own])
+
+    @cached_property
+    def _columns(self) -> tuple[list[Modes], Array]:
         """Moves of x: one for each unknown, with z following it, and then those of a root of z's covariance."""
-        joint, gaussian = self.joint, self.joint.gaussian
-        model = model_of(self.objective.system)
-        prior, root = joint.prior, gaussian.roots[self.run]
-        further = {k: one.next_modes(len(one.modes.entries), [model.grid]) for k, one in enumerate(prior.spectra)}
-        wide = prior.with_modes(further)
+        prior, gaussian, p = self.joint.prior, self.joint.gaussian, len(self.slots)
+        (drift, common), own, coupling = self._common, gaussian.roots[self.run], gaussian.couplings[self.run]
+        moves = np.zeros((prior.size, p + common.shape[1] + own.shape[1]))
+        shared = moves[prior.sharers > 0, : p + common.shape[1]] = np.hstack([drift, common])
+        moves[prior.sharers == 0] = np.hstack([coupling @ np.vstack([np.eye(p, shared.shape[1]), shared]), own])
+        grids = [self._sampler.model.grid]
+        further = {k: one.next_modes(len(one.modes.entries), grids) for k, one in enumerate(prior.spectra)}
         matters = {
             k: further[k]
-            for k, (one, other) in enumerate(zip(prior.modes, wide.modes))
-            if np.sum(1 / wide.precision[other.entries[len(one.entries) :]]) > OMITTED * np.sum(root[one.entries] ** 2)
+            for k, one in enumerate(prior.spectra)
+            if one.variances(further[k], one.hyper).sum() > OMITTED * np.sum(moves[one.modes.entries, p:] ** 2)
         }
         wide = prior.with_modes(matters)
-        p, added = len(self.slots), wide.size - prior.size
-        columns = np.zeros((p + wide.size, p + root.shape[1] + added))
-        columns[:p, :p] = np.diag(self.units)
-        columns[p : p + prior.size, : p + root.shape[1]] = np.hstack([gaussian.couplings[self.run], root])
-        columns[p + prior.size :, p + root.shape[1] :] = np.diag(wide.precision[prior.size :] ** -0.5)
-        return Synthesis(model, wide.modes), columns
+        columns = scipy.linalg.block_diag(
+            np.vstack([np.eye(p, moves.shape[1]), moves]), np.diag(wide.precision[prior.size :] ** -0.5)
+        )
+        return wide.modes, columns
 
-    def _responses(self, rows: Matrix) -> tuple[Array, Array]:
-        """The slopes of rows @ w in theta, and its variance given theta. The sweeps go by rows or by columns, whichever
-        are fewer."""
-        model, (synthesis, columns) = model_of(self.objective.system), self._columns
+    def _slopes_of(self, term: Term) -> Matrix:
+        return term.sparse_sensitivity(self.objective.system.unknowns, self.estimate.w)
+
+    def spread(self, rows: Matrix, slopes: Matrix) -> Array:
+        model, (modes, columns), p = self._sampler.model, self._columns, len(self.slots)
         at = Solution(self.estimate.w, self.estimate.theta, self.joint.problem.sizes, model.levels)
-        count, p = rows.shape[0], len(self.slots)
-        reader = model.reader(rows)
-        batch = max(ENTRIES // (count + model.free.count), LEAST_COLUMNS, p)
-        if count < min(columns.shape[1], batch):
-            by_theta, sides = model.adjoint(at, reader, np.eye(count), TOLERANCE)
-            found = np.vstack([by_theta, synthesis.transposed(sides)]).T @ columns
-            return found[:, :p] / self.units, row_norms(found[:, p:])
-        slopes, std = np.empty((count, 0)), np.zeros(count)
-        for first in range(0, columns.shape[1], batch):
-            some = columns[:, first : first + batch]
-            found = model.tangent(at, reader, some[:p], synthesis.changes(some[p:]), TOLERANCE)
-            slopes, found = (slopes, found) if first else (found[:, :p].copy(), found[:, p:])
-            std = np.hypot(std, row_norms(found))
-        return slopes / self.units, std
-
-    def spread(self, rows: Matrix, slopes: Array) -> Array:
-        through, given = self._responses(rows := csr(rows))
-        std = np.hypot(given, row_norms((through + slopes) @ self.unit_root))
+        rows, slopes = csr(rows), csr(slopes)
+        of_functions = scaled(slopes, None, 1.0 * ~model.system.unknowns.is_number)
+        responses = Slopes(
+            self._sampler, at, self._values, model.reader(rows), of_functions if of_functions.nnz else None
+        )
+        through, given = np.zeros((rows.shape[0], p)), np.zeros(rows.shape[0])
+        for (some, part), block in responses.blocks(modes, rows.shape[0], columns, TOLERANCE):
+            count = min(max(p - (first := part.start or 0), 0), block.shape[1])
+            through[some, first : first + count] = block[:, :count] / self.units[first : first + count]
+            given[some] = np.hypot(given[some], row_norms(block[:, count:]))
+        direct = slopes[:, self.spanned].toarray() if slopes.nnz else 0 * through
+        std = np.hypot(given, row_norms((through + direct) @ self.unit_root))
         if self.null.size:
             floor = FINEST * np.abs(self.estimate.w).max() * row_norms(rows)
-            std[self._is_undetermined(through + slopes, np.abs(through) + np.abs(slopes), given**2 + floor**2)] = np.inf
+            std[self._is_undetermined(through + direct, np.abs(through) + np.abs(direct), given**2 + floor**2)] = np.inf
         return std
 
     def std(self, table: Matrix) -> Array:
         system = self.objective.system
         rows = system.for_each_field(table)
-        return self.spread(rows, np.zeros((rows.shape[0], len(self.slots)))).reshape(system.fields, -1).T
+        return self.spread(rows, sp.csr_array((rows.shape[0], system.unknowns.size))).reshape(system.fields, -1).T
 
     @cached_property
     def _hat_root(self) -> Array:
@@ -285,7 +333,7 @@ class FreePosterior(Posterior):
     def _named(self, shifts: tuple[Array, float] | None) -> dict[str, float]:
         if shifts is None:
             return {}
-        names: Sequence[str] = list(self.objective.system.unknowns.specs)
+        names: Sequence[str] = list(self.objective.system.unknowns.numbers.specs)
         return {"the fit": shifts[1]} | {
             repr(name): abs(shift) for name, shift in zip(names, shifts[0][self.slots].tolist())
         }

@@ -142,6 +142,11 @@ class Posterior(ABC):
         """The p-value of an F test: would other factors on the equation's terms fit much better?"""
 
     @property
+    def spanned(self) -> Array:
+        """The entries of theta that `_spread` and `null` have rows for."""
+        return np.arange(len(self.estimate.theta))
+
+    @property
     def error_units(self) -> Units:
         """Those in which the errors of held-out readings are reported."""
         return self.objective.units
@@ -156,10 +161,10 @@ class Posterior(ABC):
         """Columns that move theta, at unit variance, along the directions that the data do not determine; and the root
         of the rest. Where a norm holds such a direction the move is one standard deviation, and otherwise far more."""
         root, is_lost = self.unit_root, self._spread[1].diagonal()
-        theta = self.estimate.theta
+        theta, start = self.estimate.theta[self.spanned], self.objective.system.unknowns.start[self.spanned]
         null = self.null * is_lost[:, None]
         null = null[:, null.any(axis=0)]
-        reach = np.maximum(np.abs(theta), np.abs(self.objective.system.unknowns.start)) / math.sqrt(self.variance or 1)
+        reach = np.maximum(np.abs(theta), np.abs(start)) / math.sqrt(self.variance or 1)
         reach = np.maximum(reach, row_norms(root))
         null = null * EXCURSION / np.abs(null / np.where(reach > 0, reach, 1)[:, None]).max(axis=0)
         weak = root[is_lost & ~null.any(axis=1)]
@@ -177,6 +182,7 @@ class Posterior(ABC):
 
     def std_in_theta(self, slopes: Array) -> float:
         """The standard deviation of slopes @ theta."""
+        slopes = slopes[self.spanned]
         if not self.variance >= 0:
             return math.inf if slopes.any() else 0.0
         if self._spread[1].any() and self._is_undetermined(slopes[None], np.abs(slopes[None]), np.zeros(1))[0]:
@@ -189,31 +195,36 @@ class Posterior(ABC):
 
     def predicted(self, term: Term, with_std: bool) -> Array:
         """The value of a term at the fit, and below it, if it is wanted, its standard deviation."""
-        specs = self.objective.system.unknowns
         w, theta, _ = self.estimate
-        term = term.at(specs, theta)
+        term = term.at(self.objective.system.unknowns, theta)
         if not with_std:
             return term.value(w)[None]
-        return np.array([term.value(w), self.spread(term.jacobian(w), term.sensitivity(specs, w))])
+        return np.array([term.value(w), self.spread(term.jacobian(w), self._slopes_of(term))])
+
+    def _slopes_of(self, term: Term) -> Matrix:
+        return term.sensitivity(self.objective.system.unknowns, self.estimate.w)
 
     @cached_property
     def theta_root(self) -> Array:
-        """C with C C' the covariance of theta. The row of an undetermined unknown is infinite."""
-        if not len(self.estimate.theta):
-            return np.empty((0, 0))
+        """C with C C' the covariance of theta. The row of an undetermined unknown is infinite, and that of
+        one that is not `spanned` is zero."""
+        if not len(self.spanned):
+            return np.empty((len(self.estimate.theta), 0))
         root, lost = self._spread
         root = np.pad(root, ((0, 0), (0, 1))) * math.sqrt(self.variance)
         root[lost.diagonal() | np.isnan(root).any(axis=1)] = np.inf
-        return root
+        whole = np.zeros((len(self.estimate.theta), root.shape[1]))
+        whole[self.spanned] = root
+        return whole
 
     @property
     def undetermined(self) -> list[Array]:
         """The entries of theta that the data do not determine, in groups of those that only act together."""
-        is_lost = np.isinf(self.theta_root).any(axis=1)
+        is_lost = np.isinf(self.theta_root[self.spanned]).any(axis=1)
         if not is_lost.any():
             return []
         labels = connected_components(self._spread[1], directed=False)[1]
-        return [np.flatnonzero(labels == label) for label in dict.fromkeys(labels[is_lost])]
+        return [self.spanned[labels == label] for label in dict.fromkeys(labels[is_lost])]
 
     def theta_std(self) -> dict[str, Any]:
         specs = self.objective.system.unknowns

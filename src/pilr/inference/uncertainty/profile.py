@@ -159,9 +159,10 @@ class FreeProfile(Profile):
 
     def __init__(self, posterior: FreePosterior, name: str) -> None:
         super().__init__(posterior, name, search := posterior.joint.search(prior=posterior.joint.prior.weakened))
-        runs = search.problem.runs
+        runs, search.parameters = search.problem.runs, search.parameters._replace(is_straight=False)
         search.problem.runs = [run._replace(measurements=list(map(with_deviance, run.measurements))) for run in runs]
-        self.slot, self.unit = posterior.slots[self.index], posterior.units[self.index]
+        number = posterior.spanned.searchsorted(self.index)
+        self.slot, self.unit = posterior.slots[number], posterior.units[number]
 
     def _best(self, value: float, start: Search) -> tuple[float, Search] | None:
         search, value = start.copy(), value / self.unit

@@ -84,8 +84,10 @@ def hat_root(fit: Fit, k: int) -> Array:
     """K with K K' the hat matrix of run k."""
     search, hessian = fit.search, fit.mode.evidence.hessian
     J = search.problem.whitened(search.trial, k, search.differentiated().matrices[k])
-    by_z = J[:, hessian.slots.shape[1] :] @ hessian.factors[k].root()
-    return np.hstack([J @ hessian.directions(k) @ hessian.theta_root[hessian.slots[k]], by_z])
+    p, theta, common = hessian.slots.shape[1], hessian.theta_root, hessian.common_factor.root()
+    moves = hessian.moves(k, theta), hessian.moves(k, np.zeros((len(theta), len(common))), common)
+    by_own = (J[:, p + hessian.own] if len(common) else J[:, p:]) @ hessian.factors[k].root()
+    return np.hstack([J @ np.hstack(moves), by_own])
 
 
 def chance_of_terms(fit: Fit, k: int) -> float:
@@ -100,7 +102,7 @@ def chance_of_terms(fit: Fit, k: int) -> float:
     sides = model.sources(
         [np.pad(block, ((0, 0), (end - block.shape[1], ends[-1] - end))) for block, end in zip(blocks, ends)]
     )
-    changes = model.tangent(solution, state.slopes[0], np.zeros((len(solution.theta), ends[-1])), sides, GRADIENT)
+    changes = model.tangent(solution, state.slopes.reader, np.zeros((len(solution.theta), ends[-1])), sides, GRADIENT)
     added, J = problem.whitened(search.trial, k, changes), problem.whitened(search.trial, k, at.matrices[k])
     added *= reciprocal(row_norms(added.T))
     r = problem.residuals(search.trial)[k] / np.sqrt(problem.by_row(k, problem.variances))
@@ -109,9 +111,9 @@ def chance_of_terms(fit: Fit, k: int) -> float:
     values, vectors = np.linalg.eigh(added.T @ (added - J @ followed))
     is_new = values > max(NEW, (3 * search.tolerance) ** 2 * (not at.trial.grid.is_direct))
     # At the mode, the residuals and the prior balance along every move of x.
-    priors = precision * np.append(0 * solution.theta, search.trial.z[k])
+    priors = precision * np.append(np.zeros(p := problem.slots.shape[1]), search.trial.z[k])
     scores = ((added - J @ followed).T @ r - followed.T @ priors) @ vectors[:, is_new]
     # These are as many squares as there are readings. A prior that was stated too wide makes them smaller.
-    before = max(float(r @ r + search.prior.precision @ search.trial.z[k] ** 2), len(r) - len(solution.theta))
-    left = len(r) - len(solution.theta) - len(search.prior.spectra) - is_new.sum()
+    before = max(float(r @ r + search.prior.precision @ search.trial.z[k] ** 2), len(r) - p)
+    left = len(r) - p - len(search.prior.spectra) - is_new.sum()
     return chance_of_gain(before, before - float(scores**2 @ (1 / values[is_new])), int(is_new.sum()), left)

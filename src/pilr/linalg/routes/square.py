@@ -3,77 +3,18 @@
 import math
 
 import numpy as np
-import scipy.sparse as sp
 
-from pilr import _checks, _native
-from pilr._threads import blas_threads, get_threads
 from pilr._types import Array, Matrix
-from pilr.linalg.contract import Prior, Unsuitable, remembered
+from pilr.linalg.contract import Prior, remembered
 from pilr.linalg.factors.basis import BasisPrior, BasisRoute
+from pilr.linalg.factors.lu import LU
 from pilr.linalg.factors.triangle import tree_seconds
-from pilr.linalg.matching import matched_rows
-from pilr.linalg.matrices import csr, native, reciprocal, row_norms, scaled
-from pilr.linalg.penalty import Penalty
+from pilr.linalg.matrices import csr
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.route import Need
 
-#: The diagonal is sought among the entries of at least these sizes in unit rows, in turn. The first admits the centre
-#: of a Laplacian in up to four axes, and none of its neighbours.
-STRONG = (0.5, 0.1, 1e-3, 0.0)
-#: Rows may be dependent if a random side of size 1 has a solution of this norm. The QR then decides.
-SINGULAR = 1e11
-#: A solution stands once it misses unit rows by this share of its size, which is rounding, within so many solves.
-ROUNDING = 1e-14
-SOLVES = 4
-#: Bytes for each entry of the factors, and their arithmetic beside a Cholesky factor of the normal equations.
-BYTES = 10
+#: The arithmetic of the factors, beside a Cholesky factor of the normal equations.
 ARITHMETIC = 0.5
-
-
-def _strong_diagonal(A: Matrix) -> Array:
-    """The order of the rows that puts large entries on the diagonal."""
-    sizes = np.abs(A.data)
-    for least in STRONG:
-        strong = sp.csr_array((sizes * (sizes > least), A.indices.copy(), A.indptr.copy()), shape=A.shape)
-        strong.eliminate_zeros()
-        if (order := matched_rows(strong)) is not None:
-            return order
-    raise Unsuitable("the rows are dependent")
-
-
-class _LU:
-    """Pivots stay within their fronts, so every solution is checked against the rows."""
-
-    def __init__(self, penalty: Penalty) -> None:
-        D = csr(penalty.constraints)
-        rows = reciprocal(row_norms(D))
-        self.order = _strong_diagonal(scaled(D, rows))
-        self.rows = rows[self.order]
-        self.matrix = csr(scaled(D, rows)[self.order])
-
-        def admit(entries: float) -> None:
-            _checks.require_memory(BYTES * entries, "The sparse factor", "use a coarser grid")
-
-        with blas_threads(False):
-            self.factor = _native.FrontalLU(native(self.matrix), penalty.places(), admit, get_threads())
-        probe = np.random.default_rng(0).standard_normal(penalty.size)
-        if self.factor.singular or not np.linalg.norm(self._refined(probe)) < SINGULAR:
-            raise Unsuitable("the rows may be dependent")
-
-    @np.errstate(all="ignore")
-    def _refined(self, b: Array) -> Array:
-        x = np.zeros(len(b))
-        residual = b.copy()
-        for _ in range(SOLVES):
-            self.factor.solve(residual, get_threads())
-            x += residual
-            residual = b - self.matrix @ x
-            if np.abs(residual).max() <= ROUNDING * np.abs(x).max() < math.inf:
-                return x
-        raise Unsuitable("elimination without exchanges between fronts is unstable here")
-
-    def solve(self, b: Array) -> Array:
-        return self._refined(self.rows * b[self.order])
 
 
 class _Determined(BasisPrior):
@@ -82,7 +23,7 @@ class _Determined(BasisPrior):
     dimension = 0
     is_graded = False
 
-    def __init__(self, design: Matrix, lu: _LU) -> None:
+    def __init__(self, design: Matrix, lu: LU) -> None:
         self.design = design
         self.lu = lu
 
@@ -96,7 +37,7 @@ class _Determined(BasisPrior):
         return np.zeros(vectors.shape)
 
     def mean(self, b: Array) -> Array:
-        return np.array([self.lu.solve(side) for side in b]).reshape(b.shape)
+        return np.array([self.lu.refined(side) for side in b]).reshape(b.shape)
 
 
 class FrontalLU(BasisRoute):
@@ -116,4 +57,7 @@ class FrontalLU(BasisRoute):
 
     def prior(self, problem: LeastSquares, ratio: float) -> Prior:
         penalty = problem.penalty
-        return _Determined(problem.design, remembered(problem.shared, self.name, lambda: _LU(penalty)))
+        return _Determined(
+            problem.design,
+            remembered(problem.shared, self.name, lambda: LU(csr(penalty.constraints), penalty.places())),
+        )

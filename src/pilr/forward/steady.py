@@ -1,0 +1,244 @@
+"""A steady problem, solved by Newton's method on one sparse factor, which also gives the tangent and the adjoint.
+
+Runs that differ only in their sources have the same matrix. They share its factor, and the adjoints of their readings.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr._types import TINY, Array, Matrix
+from pilr.bases import Grid
+from pilr.bases.base import stack
+from pilr.bases.points import as_matrix
+from pilr.discrete.forward import Forward
+from pilr.discrete.rows import SparseRows
+from pilr.discrete.system import System
+from pilr.equation.syntax import quoted
+from pilr.forward.free_values import FreeValues
+from pilr.forward.stepping import ROUNDING, Singular, Solution
+from pilr.linalg.contract import Unsuitable
+from pilr.linalg.factors.lu import LU
+from pilr.linalg.matrices import csr
+from pilr.linalg.newton import Step, damped_newton
+
+#: Newton's method takes up to so many steps. The last is under the first share of the fields, so that its factor
+#: serves the adjoint. What it leaves is under the tolerance, or is rounding if under the second.
+STEPS = 50
+LAST_STEP = 1e-4
+STAGNANT = 1e-8
+#: Between walls, the sum of the sources may be this share of their sizes, as the error of a quadrature is.
+UNBALANCED = 1e-2
+
+
+def _are_equal(a: Matrix, b: Matrix) -> bool:
+    return a is b or all(np.array_equal(getattr(a, name), getattr(b, name)) for name in ("data", "indices", "indptr"))
+
+
+class Factor:
+    """Of the matrix with these `values`. It keeps its latest adjoints."""
+
+    def __init__(self, values: Array, lu: LU) -> None:
+        self.values = values
+        self.lu = lu
+        self._latest: tuple[Matrix, Array, Array] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process makes its own."""
+        return type(None), ()
+
+    def adjoints(self, rows: Matrix, cotangents: Array) -> Array:
+        latest = self._latest
+        if latest is None or not (np.array_equal(latest[1], cotangents) and _are_equal(latest[0], rows)):
+            latest = self._latest = (rows, cotangents, self.lu.solve(rows.T @ cotangents, transposed=True))
+        return latest[2]
+
+
+class Factoriser:
+    """For the runs on one grid. They have one pattern, which is analysed once."""
+
+    def __init__(self) -> None:
+        self.latest: Factor | None = None
+
+    def __call__(self, values: Array, matrix: Callable[[], Matrix], places: Callable[[], Array | None]) -> Factor:
+        latest = self.latest
+        if latest is None or not np.array_equal(latest.values, values):
+            lu = latest.lu.with_values(values) if latest else LU(matrix(), places())
+            latest = self.latest = Factor(values, lu)
+        return latest
+
+
+class _Correction(Step[Array]):
+    """A Newton step. The merit is the length of the next one under the same Jacobian (Deuflhard, 2004)."""
+
+    demand = 0.25
+
+    def __init__(self, residual: Callable[[Array], Array], factor: Factor, w: Array, sizes: Array) -> None:
+        self.residual = residual
+        self.factor = factor
+        self.start = w
+        self.direction = self.left = self._step(w)
+        reached = np.abs(w + self.direction).reshape(len(sizes), -1).max(axis=1)
+        self.weights = np.repeat(1 / np.maximum(np.maximum(sizes, reached), TINY), len(w) // len(sizes))
+        self.merit = self.promise = float(np.linalg.norm(self.weights * self.direction))
+        self.tolerance, self.longest = ROUNDING, LAST_STEP
+
+    def _step(self, w: Array) -> Array:
+        return -self.factor.lu.solve(self.residual(w))
+
+    def _share(self, step: Array) -> float:
+        return float(np.abs(self.weights * step).max())
+
+    def trial(self, length: float) -> tuple[Array, float]:
+        w = self.start + length * self.direction
+        self.left = self._step(w)
+        merit = float(np.linalg.norm(self.weights * self.left))
+        return w, 0.0 if self._share(self.direction) <= STAGNANT else merit if math.isfinite(merit) else math.inf
+
+    def is_last(self, length: float) -> bool:
+        is_short = self._share(self.direction) <= self.longest
+        return length == 1 and is_short and self._share(self.left) <= max(self.tolerance, STAGNANT)
+
+
+class SteadyModel:
+    """It has the methods of a stepped model, and one level. Raises ValueError unless the rows are square once the free
+    values are given. It shares its factors with a model that is `like` it."""
+
+    time = None
+    levels = 1
+    is_direct = True
+
+    def __init__(self, system: System, like: "SteadyModel | None" = None) -> None:
+        if not (isinstance(system.basis, Grid) and system.is_on_nodes and system.equations == system.fields):
+            raise ValueError("it does not have a grid's own rows, and an equation for each field")
+        self.system = system
+        self.grid = system.basis
+        forward = Forward(system, None, leaves_open=True)
+        self.free = FreeValues(forward)
+        self._rows = forward.system
+        if self.free.replaced:
+            self._rows = self._rows.select(np.delete(np.arange(self._rows.size), list(self.free.replaced.values())))
+        self._reading = stack([sp.csr_array((0, system.width)), *(table.csr() for table, _ in self.free.tables)])
+        if self._rows.size + self.free.count != system.width:
+            raise ValueError("its conditions do not fix one solution for each choice of the open boundaries")
+        self.column_size = system.width + system.unknowns.size
+        is_alike = like and all(
+            isinstance(a.rows, SparseRows)
+            and isinstance(b.rows, SparseRows)
+            and all(map(np.array_equal, a.rows.stencil, b.rows.stencil))
+            for a, b in zip(self._rows.terms, like._rows.terms)
+        )
+        is_alike = is_alike and like and len(like._rows.terms) == len(self._rows.terms)
+        self._factoriser: Factoriser = like._factoriser if like and is_alike else Factoriser()
+        self._latest: tuple[Solution, Matrix] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SteadyModel, (self.system,)
+
+    def guess(self, means: Array, other: Any = None, like: Solution | None = None) -> Array:
+        """Constants; or for a nonlinear problem, a solution of the `other` model."""
+        if like and not self.system.is_linear:
+            with contextlib.suppress(ValueError):  # the masks differ
+                table = as_matrix(other.grid.table(dict(zip(self.grid.axes, self.grid.nodes.T)), {}))
+                return (table @ like.w.reshape(len(means), -1).T).T.ravel()
+        return np.repeat(means, self.grid.size)
+
+    def _factor(self, rows: System, w: Array) -> Factor:
+        """Raises Unsuitable or ValueError if the matrix is singular or not finite."""
+
+        def matrix() -> Matrix:
+            return stack([rows.jacobian(w), self._reading])
+
+        if rows.kept is None:
+            parts = [term.rows.entries(term.factors(w))[2] for term in rows.terms]  # type: ignore[attr-defined]
+        else:
+            parts = [rows.jacobian(w).data]
+        values = np.concatenate([*parts, self._reading.data])
+        values[~np.isfinite(values)] = 0
+        return self._factoriser(values, matrix, rows.places)
+
+    def solve(
+        self,
+        theta: Array,
+        sides: Array,
+        guess: Array,
+        sizes: Array,
+        tolerance: float = ROUNDING,
+        levels: int = 0,
+        near: Solution | None = None,
+    ) -> Solution:
+        """From a solution `near` it, or else from the guess. It has no levels if that fails."""
+        rows = self._rows.at(theta)
+        latest: list[_Correction] = []
+
+        def residual(w: Array) -> Array:
+            return np.concatenate([rows.residual(w), self._reading @ w - sides])
+
+        def propose(w: Array) -> _Correction | None:
+            try:
+                factor = latest[0].factor if latest and rows.is_linear else self._factor(rows, w)
+            except (Unsuitable, ValueError):
+                return None
+            latest[:] = [step := _Correction(residual, factor, w, sizes)]
+            step.tolerance, step.longest = tolerance, math.inf if rows.is_linear else LAST_STEP
+            return step if math.isfinite(step.merit) else None
+
+        w, outcome = damped_newton(propose, near.w if near else guess, STEPS)
+        if not outcome.converged:
+            return Solution(w, theta, sizes, 0)
+        return Solution(w + latest[0].left, theta, sizes, 1, linearised=latest[0].factor)
+
+    def reader(self, rows: Matrix) -> Matrix:
+        return csr(rows)
+
+    def last_levels(self, rows: Matrix) -> Array:
+        return np.zeros(rows.shape[0], int)
+
+    def sources(self, changes: list[Array]) -> Array:
+        """As sides, columns of changes to the rows of each equation."""
+        rows = -np.vstack(changes)
+        rows = rows if self._rows.kept is None else rows[self._rows.kept[self._rows.kept < len(rows)]]
+        return np.pad(rows, ((0, self.system.width - len(rows)), (0, 0)))
+
+    def _linearised(self, at: Solution) -> tuple[Factor, Matrix]:
+        """With the slopes of the rows in theta."""
+        latest = self._latest
+        if latest is None or latest[0].w is not at.w:
+            rows = self._rows.at(at.theta)
+            slopes = rows.joined([term.sparse_sensitivity(rows.unknowns, at.w) for term in rows.terms])
+            slopes.data[~np.isfinite(slopes.data)] = 0
+            try:
+                latest = self._latest = (at._replace(linearised=at.linearised or self._factor(rows, at.w)), slopes)
+            except (Unsuitable, ValueError):
+                raise Singular("the linearised equation is singular") from None
+        return latest[0].linearised, latest[1]
+
+    def tangent(self, at: Solution, reader: Matrix, by_theta: Array, by_side: Array, tolerance: float) -> Array:
+        """How the rows change, for each column of changes to theta and to the last sides."""
+        factor, slopes = self._linearised(at)
+        sides = np.zeros((self.system.width, by_side.shape[1]))
+        sides[: slopes.shape[0]] = -(slopes @ by_theta)
+        sides[len(sides) - len(by_side) :] += by_side
+        return reader @ (factor.lu.solve(sides) if sides.size else sides)
+
+    def adjoint(self, at: Solution, reader: Matrix, cotangents: Array, tolerance: float) -> list[Array]:
+        """The transpose of `tangent`."""
+        factor, slopes = self._linearised(at)
+        by_row, by_side = np.split(factor.adjoints(reader, cotangents), [slopes.shape[0]])
+        return [-(slopes.T @ by_row), by_side]
+
+    def imbalance(self, at: Solution) -> str | None:
+        """A field's level takes the place of one of its rows, which holds only while the sources add up to zero."""
+        rows = self.free.forward.system.at(at.theta)
+        for k, row in self.free.replaced.items():
+            sources = np.abs(rows.residual(0 * at.w)).sum()
+            if abs(rows.residual(at.w)[row]) > UNBALANCED * sources:
+                return (
+                    f"{quoted(rows.terms[k].form.text)} has no solution between these walls, since its sources and "
+                    "fluxes do not add up to zero, so the fit does not meet it. Balance them, or give a value on a wall"
+                )
+        return None

@@ -1,0 +1,96 @@
+"""Sparse LU factors of square matrices that have one pattern, on one tree of fronts."""
+
+import copy
+
+import numpy as np
+import scipy.sparse as sp
+
+from pilr import _checks, _native
+from pilr._threads import blas_threads, get_threads
+from pilr._types import Array, Matrix
+from pilr.linalg.contract import Unsuitable
+from pilr.linalg.matching import matched_rows
+from pilr.linalg.matrices import native, reciprocal, row_norms, scaled
+
+#: The diagonal is sought among the entries of at least these sizes in unit rows, in turn. The first admits the centre
+#: of a Laplacian in up to four axes, and none of its neighbours.
+STRONG = (0.5, 0.1, 1e-3, 0.0)
+#: Rows may be dependent if a random side of size 1 has a solution of this norm.
+SINGULAR = 1e11
+#: A solution stands once it misses unit rows by this share of its size, which is rounding, within so many solves.
+ROUNDING = 1e-14
+SOLVES = 4
+#: Bytes for each entry of the factors.
+BYTES = 10
+
+
+def _strong_diagonal(A: Matrix) -> Array:
+    """The order of the rows that puts large entries on the diagonal."""
+    sizes = np.abs(A.data)
+    for least in STRONG:
+        strong = sp.csr_array((sizes * (sizes > least), A.indices.copy(), A.indptr.copy()), shape=A.shape)
+        strong.eliminate_zeros()
+        if (order := matched_rows(strong)) is not None:
+            return order
+    raise Unsuitable("the rows are dependent")
+
+
+class LU:
+    """Of a CSR matrix whose columns have these `places` on a grid. Raises Unsuitable if it may be singular.
+
+    Pivots stay within their fronts, so a solution has to be checked against the rows.
+    """
+
+    def __init__(self, A: Matrix, places: Array | None) -> None:
+        self.order = _strong_diagonal(scaled(A, reciprocal(row_norms(A))))
+        numbered = sp.csr_array((np.arange(A.nnz, dtype=float), A.indices, A.indptr), A.shape)[self.order]
+        self._entries, self._matrix = numbered.data.astype(np.int64), numbered
+        with blas_threads(False):
+            self._tree = _native.SquareTree(native(numbered), places, get_threads())
+        _checks.require_memory(BYTES * self._tree.entries, "The sparse factor", "use a coarser grid")
+        self._factorise(A.data)
+        probe = np.random.default_rng(0).standard_normal(len(self.order))
+        if not np.linalg.norm(self._refined(probe)) < SINGULAR:
+            raise Unsuitable("the rows may be dependent")
+
+    def _factorise(self, values: Array) -> None:
+        self._matrix = copy.copy(self._matrix)
+        self._matrix.data = values[self._entries]
+        self._scales = reciprocal(row_norms(self._matrix))
+        self._matrix = scaled(self._matrix, self._scales)
+        with blas_threads(False):
+            self._factor = self._tree.factor(self._matrix.data, get_threads())
+        if self._factor.singular:
+            raise Unsuitable("the rows may be dependent")
+
+    def with_values(self, values: Array) -> "LU":
+        """That of another matrix with the same pattern."""
+        other = copy.copy(self)
+        other._factorise(values)
+        return other
+
+    @np.errstate(all="ignore")
+    def _refined(self, b: Array) -> Array:
+        x = np.zeros(len(b))
+        residual = b.copy()
+        for _ in range(SOLVES):
+            self._factor.solve(residual, False, get_threads())
+            x += residual
+            residual = b - self._matrix @ x
+            if np.abs(residual).max() <= ROUNDING * np.abs(x).max() < np.inf:
+                return x
+        raise Unsuitable("elimination without exchanges between fronts is unstable here")
+
+    def refined(self, b: Array) -> Array:
+        """The solution, checked to rounding."""
+        return self._refined(self._scales * b[self.order])
+
+    def solve(self, b: Array, transposed: bool = False) -> Array:
+        """For a vector or for columns, unchecked."""
+        scales = self._scales if b.ndim == 1 else self._scales[:, None]
+        x = np.array(b, float, order="C") if transposed else np.ascontiguousarray(scales * b[self.order])
+        with blas_threads(False):
+            self._factor.solve(x, transposed, get_threads())
+        if transposed:
+            x[self.order] = scales * x
+        return x
