@@ -5,7 +5,7 @@ namespace {
 
 // A band is narrow up to this many diagonals for each entry of a row.
 constexpr int narrow = 6;
-// A wide one is the last resort, up to this many entries (400 MB).
+// A factor of a wide stage has up to this many entries (400 MB).
 constexpr double most_entries = 5e7;
 
 bool is_narrow(const Layout& layout) {
@@ -25,6 +25,37 @@ struct Blocked {
         return {p.rows * block, p.cols * block, start.data(), column.data(), value.data()};
     }
 };
+
+// The own entries, by slots. Where a stage has several levels, those of each node are strongly coupled. So an entry
+// for one of them brings zeros for the others, which an incomplete factor can fill.
+Rows rows_of(const Jacobian& jacobian) {
+    const Layout& layout = *jacobian.layout;
+    const int levels = layout.nodes % jacobian.stage->levels ? 1 : int(jacobian.stage->levels);
+    std::vector<const Run*> run_of;
+    for (const Run& run : layout.runs) run_of.insert(run_of.end(), run.count, &run);
+    Rows a;
+    std::vector<std::pair<int, double>> entries;
+    for (int slot = 0; slot < layout.size; ++slot, a.end_row()) {
+        const Run& run = *run_of[layout.row_at[slot]];
+        const int i = layout.row_at[slot] - run.row;
+        entries.clear();
+        for (int e = 0; e < run.own; ++e) {
+            const int at = layout.slot_of_column[layout.columns[run.entries + e] + i];
+            const double value = jacobian.values[run.at + Index(e) * run.count + i];
+            for (int other = at - at % levels; other < at - at % levels + levels && (value || at == slot); ++other)
+                entries.emplace_back(other, other == at ? value : 0);
+        }
+        for (const Gauge& gauge : layout.gauges)
+            if (gauge.row == run.row + i) entries.assign(1, {slot, 1});
+        std::sort(entries.begin(), entries.end());
+        for (std::size_t e = 0; e < entries.size(); ++e)
+            if (e && entries[e].first == entries[e - 1].first)
+                a.value.back() += entries[e].second;
+            else
+                a.add(entries[e].first, entries[e].second);
+    }
+    return a;
+}
 
 }  // namespace
 
@@ -62,6 +93,7 @@ bool Preconditioner::make(const Jacobian& jacobian) {
             if (circulant_->factor(jacobian)) return true;
         }
         if ((kind_ == incomplete || kind_ == multigrid) && prepare_cycles(jacobian)) return true;
+        if (kind_ == frontal && factor_fronts(jacobian)) return true;
         const double entries = double(layout.size) * (2 * layout.below + layout.above + 1);
         if (kind_ == band && (is_narrow(layout) || entries <= most_entries) && factor_band(jacobian)) return true;
     }
@@ -87,25 +119,21 @@ bool Preconditioner::prepare_cycles(const Jacobian& jacobian) {
     std::vector<Csr> interpolations;
     for (std::size_t k = 0; k < blocked.size(); ++k)
         interpolations.push_back(blocked[k].of(coarser[k], int(layout.size / coarser[0].rows)));
-    std::vector<const Run*> run_of;
-    for (const Run& run : layout.runs) run_of.insert(run_of.end(), run.count, &run);
-    Rows a;
-    std::vector<std::pair<int, double>> entries;
-    for (int slot = 0; slot < layout.size; ++slot, a.end_row()) {
-        const Run& run = *run_of[layout.row_at[slot]];
-        const int i = layout.row_at[slot] - run.row;
-        entries.clear();
-        for (int e = 0; e < run.own; ++e) {
-            const int at = layout.slot_of_column[layout.columns[run.entries + e] + i];
-            if (const double value = jacobian.values[run.at + Index(e) * run.count + i]; value || at == slot)
-                entries.emplace_back(at, value);
-        }
-        for (const Gauge& gauge : layout.gauges)
-            if (gauge.row == run.row + i) entries.assign(1, {slot, 1});
-        std::sort(entries.begin(), entries.end());
-        for (const auto& [at, value] : entries) a.add(at, value);
-    }
-    return cycles_.prepare(a, interpolations);
+    return cycles_.prepare(rows_of(jacobian), interpolations);
+}
+
+bool Preconditioner::factor_fronts(const Jacobian& jacobian) {
+    Rows a = rows_of(jacobian);
+    Team alone;
+    std::shared_ptr<const Tree> tree =
+        lu_ && a.start == pattern_.start && a.column == pattern_.column ? lu_->tree : nullptr;
+    lu_.reset();
+    if (const std::vector<Index> start(a.start.begin(), a.start.end()); !tree)
+        tree = FrontalLU::tree_of({a.size(), a.size(), start.data(), a.column.data(), nullptr}, nullptr, 0, alone);
+    if (2 * tree->entries > most_entries) return false;
+    lu_ = std::make_unique<FrontalLU>(tree, a.value.data(), alone);
+    pattern_ = std::move(a);
+    return !lu_->singular;
 }
 
 }  // namespace pilr::forward

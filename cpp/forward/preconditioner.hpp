@@ -3,6 +3,7 @@
 #pragma once
 #include <optional>
 
+#include "../lu.hpp"
 #include "circulant.hpp"
 
 namespace pilr::forward {
@@ -56,6 +57,8 @@ public:
             circulant_->solve((double*)y, width<T>, transposed, parts);
         else if (kind_ == band)
             band_.solve_each<transposed>(y);
+        else if (Team alone; kind_ == frontal)
+            lu_->solve((double*)y, width<T>, transposed, alone);
         else
             cycles_.precondition<transposed>(y);
         const int* from = transposed ? place_of_row : layout.slot_of_column.data();
@@ -74,8 +77,8 @@ public:
 
 private:
     // In the order in which they are tried, each with its cost in iterations.
-    enum Kind { circulant, incomplete, multigrid, band, none };
-    static constexpr int costs[] = {4, 20, 30, 2, 0};
+    enum Kind { circulant, incomplete, multigrid, frontal, band, none };
+    static constexpr int costs[] = {4, 20, 30, 30, 2, 0};
     static constexpr int cost_of_laws = 20;  // whose slopes are found by differences
 
     template <class T>
@@ -88,6 +91,7 @@ private:
     bool make(const Jacobian& jacobian);
     bool factor_band(const Jacobian& jacobian);
     bool prepare_cycles(const Jacobian& jacobian);
+    bool factor_fronts(const Jacobian& jacobian);
 
     const Plan& plan_;
     const Layout* layout_ = nullptr;
@@ -97,6 +101,8 @@ private:
     std::vector<int> column_of_row_;
     Multigrid cycles_;
     Band band_;
+    Rows pattern_;  // of the matrix that the factor is of
+    std::unique_ptr<FrontalLU> lu_;
 };
 
 }  // namespace pilr::forward

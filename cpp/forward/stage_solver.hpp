@@ -93,6 +93,8 @@ public:
 private:
     // A column that has faded to this share of its peak, in squares, needs no more digits than it had there.
     static constexpr double faded = 1e-4;
+    // From this iteration on, the size of a solution is measured again.
+    static constexpr int settled = 3;
 
     // The transpose iterates on y = M'x, so that its corrections are cotangents of the values too. Zero if it fails.
     template <bool transposed>
@@ -103,6 +105,7 @@ private:
         if (transposed) std::copy_n(b, n, y);
         Iterations iterations(progress.rate);
         anderson_.restart();
+        const T before = progress.peak;
         for (T size = metric(y, y), scale{};;) {
             if (transposed) preconditioner_.apply<true>(y, x, room_, parts_);
             std::copy_n(b, n, r);
@@ -112,6 +115,11 @@ private:
             if (!iterations.count()) {
                 size = larger(size, change);
                 progress.peak = larger(progress.peak, size);
+                scale = reciprocal(larger(size, faded * progress.peak));
+            }
+            if (iterations.count() >= settled) {  // a poor preconditioner may have made the first step far too long
+                size = metric(y, y);
+                progress.peak = larger(before, size);
                 scale = reciprocal(larger(size, faded * progress.peak));
             }
             const bool is_last = iterations.have_converged(std::sqrt(largest(change * scale)), tolerance);

@@ -14,8 +14,8 @@ from pilr.discrete.regridding import axis_like, on_grid
 from pilr.discrete.system import System
 from pilr.equation import UnknownField
 
-#: The coarsest grid has this many steps along each axis, with none to four space axes.
-FIRST_STEPS = (512, 64, 16, 8, 6)
+#: The coarsest grid has this many steps along each axis, if it has one to four axes.
+FIRST_STEPS = (512, 64, 16, 8)
 #: A coarse grid is worth making if it has under this share of the nodes.
 WORTHWHILE = 1 / 3
 #: The midpoint rule does not damp what decays within a step. So a long first step is halved up to this many times.
@@ -82,8 +82,13 @@ def _orders(system: System) -> Array:
     return np.max([highest_orders(term.form) for term in system.terms[: system.equations]], axis=0)
 
 
-def _clock(axis: Axis, steps: int, order: int) -> Axis:
-    """An explicit scheme would not bear the longer steps."""
+def _clock(system: System, time: int, axes: Mapping[str, Axis], steps: int) -> Axis:
+    """An explicit scheme would not bear the longer steps, unless it is for waves and keeps its Courant number."""
+    grid, orders = _grid_of(system), _orders(system)
+    axis, order = grid.axis[grid.axes[time]], orders[time]
+    shares = [axes[name].steps / one.steps for k, (name, one) in enumerate(grid.axis.items()) if k != time]
+    if axis.scheme in ("forward", "central") and order == orders.max() == 2 and shares:
+        return thinned(axis, math.ceil(max(shares) * axis.steps))
     if (clock := thinned(axis, steps)) is axis or axis.scheme == "backward":
         return clock
     halvings = min(int(math.log2(axis.steps / steps)) - 1, HALVINGS) if order == 1 else 0
@@ -94,12 +99,11 @@ def _clock(axis: Axis, steps: int, order: int) -> Axis:
 def coarse_axes(system: System) -> Iterator[dict[str, Axis]]:
     """Those of ever finer grids, up to the stated one. Each stands for the differential equation as well as it can."""
     grid, time = _grid_of(system), system.layout.time
-    space = len(grid.axes) - (time is not None)
-    factors = (1,) if space < 2 else (1, 3 / 2)  # with more axes, a doubling costs much
-    for steps in (int(FIRST_STEPS[space] * factor) << k for k in itertools.count() for factor in factors):
+    factors = (1,) if len(grid.axes) < 3 else (1, 3 / 2)  # with more axes, a doubling costs much
+    for steps in (int(FIRST_STEPS[len(grid.axes) - 1] * factor) << k for k in itertools.count() for factor in factors):
         axes = {name: thinned(axis, steps) for name, axis in grid.axis.items()}
         if time is not None:
-            axes[grid.axes[time]] = _clock(grid.axis[grid.axes[time]], steps, _orders(system)[time])
+            axes[grid.axes[time]] = _clock(system, time, axes, steps)
         if math.prod(axis.size for axis in axes.values()) > WORTHWHILE * math.prod(grid.shape):
             return
         yield {

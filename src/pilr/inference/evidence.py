@@ -123,8 +123,9 @@ def noise_variances(squares: Array, counts: Array, freedoms: Array) -> Array:
     return np.maximum((squares + borrowed * pooled) / (left + borrowed), LEAST_NOISE**2)
 
 
-def tuned(first: Evidence, is_known: Array, steps: int, keeps_prior: bool) -> tuple[Evidence, float]:
-    """The likeliest prior and noise, resolved, and their deviance with the hyperprior's. Some noise may be known."""
+def tuned(first: Evidence, is_known: Array, least: Array, steps: int, keeps_prior: bool) -> tuple[Evidence, float]:
+    """The likeliest prior and noise, resolved, and their deviance with the hyperprior's. The variance of the noise
+    is at `least` so large, and is that where it is known."""
     centre, precision = first.prior.hyperprior()
 
     def score(one: Evidence) -> float:
@@ -136,7 +137,7 @@ def tuned(first: Evidence, is_known: Array, steps: int, keeps_prior: bool) -> tu
         hyper = best.prior.hyper
         gradient = best.gradient + 2 * precision @ (hyper - centre)
         step = -np.linalg.solve(best.information + 2 * precision, gradient) * (not keeps_prior)
-        variances = np.where(is_known, best.variances, noise_variances(best.squares, best.at.counts, best.freedoms))
+        variances = np.maximum(~is_known * noise_variances(best.squares, best.at.counts, best.freedoms), least)
         changes = np.abs(np.log(variances / best.variances))
         if (
             (best.at.counts - best.freedoms) @ changes**2 - gradient @ step

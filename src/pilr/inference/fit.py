@@ -32,6 +32,11 @@ ROUNDS = 30
 AGREED = 0.04
 #: A first correction of this many times the noise, which it has then inflated, is made before they are verified.
 GROSS = 0.5
+#: On the way to an unknown function, the noise's variance falls by up to this factor in a search with those limits. A
+#: coarse grid serves while its corrections shrink by the last, in squares.
+ANNEALING = 25.0
+APPROACH_LIMITS = (3, 1.0)
+SHRINKING = 4.0
 #: They are verified again once the noise has changed by this factor.
 SAME_NOISE = 1.5
 #: The errors of the unknowns are corrected up to so many times, until they change by under this share.
@@ -165,6 +170,31 @@ def _agrees(search: Search, fit: Fit, changes: list[Array]) -> bool:
     return max(np.abs(shifts).max(initial=0), moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))) < AGREED
 
 
+def _approach(search: Search, rules: Rules, ladder: Ladder) -> None:
+    """An unknown function would take up the error of a coarse grid. So the readings are trusted by degrees, and never
+    further than that grid agrees with the stated one. It gives way to the next once its corrections stop shrinking."""
+    problem, before = search.problem, math.inf
+    for _ in range(ROUNDS):
+        own = search.trial
+        if own.grid is ladder.stated or not (exact := search.solved(ladder.stated, *own[:2])):
+            break
+        changes = offset(search, own, exact)
+        errors = problem.squares([problem.weighted(own, k, one[:, None])[:, 0] for k, one in enumerate(changes)])
+        errors /= np.maximum(problem.counts, 1)
+        if (error := errors.max()) > before / SHRINKING and (errors > problem.variances / SHRINKING).any():
+            finer, before = ladder.above(own.grid), math.inf
+            if not _move_up(search, ladder, finer, finer):
+                break
+            continue
+        least = np.maximum(np.maximum(errors, problem.variances / ANNEALING), rules.least)
+        converge(search, rules._replace(least=least), *APPROACH_LIMITS)
+        if ((problem.variances > least) | (least == rules.least)).all() and (
+            errors < problem.variances / SHRINKING
+        ).all():
+            break
+        before = error if (least == errors).any() or (errors > problem.variances / SHRINKING).any() else math.inf
+
+
 def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float]) -> Fit | None:
     problem, stated = search.problem, ladder.stated
     verified = None  # the modes and the noise for which the grids were
@@ -222,6 +252,8 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
 
 def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float] = LIMITS) -> Fit | None:
     """Steps 2 to 4 from a start. None if the stated grid cannot be solved from where the coarse ones lead."""
+    if search.prior.sharers.any() and rules.is_tuned and not search.parameters.is_straight:
+        _approach(search, rules, ladder)
     if (fit := _rounds(search, rules, ladder, limits)) is None:
         return None
     rounded = fit.exact.widened(search.prior.size)

@@ -44,6 +44,7 @@ class Rules(NamedTuple):
 
     is_tuned: bool
     is_known: Array  # for each column, whether its noise is
+    least: Array  # for each column, the variance of that noise; or if it is not known, a lower bound
     stated: Grid
     follow: Callable[[Problem, Trial, Array], None] | None = None
     most_modes: int = 0  # of a run
@@ -105,7 +106,7 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
         evidence = Evidence(at, search.unknowns(degeneracy.is_held), search.prior, problem.variances, grams)
         with report.stage("tuning"):
             evidence, deviance = tuned(
-                evidence, rules.is_known, SCORING_STEPS * rules.is_tuned, turn > widened + TUNINGS
+                evidence, rules.is_known, rules.least, SCORING_STEPS * rules.is_tuned, turn > widened + TUNINGS
             )
             search.tick()
         search.prior, problem.variances = evidence.prior, evidence.variances

@@ -169,7 +169,14 @@ class Starter:
         self.tick = tick
         is_known = np.array([one.known > 0 for one in pooled.whole])
         follow = pooled.follow if pooled.is_adaptive else None
-        self.rules = Rules(True, is_known, self.ladder.stated.grid, follow, min(COMPARED_MODES, MOST_MODES))
+        self.rules = Rules(
+            True,
+            is_known,
+            is_known * self.problem.variances,
+            self.ladder.stated.grid,
+            follow,
+            min(COMPARED_MODES, MOST_MODES),
+        )
         system = pooled.runs[0].system
         read = [one for one in pooled.whole if one.summary.n]
         self.is_hidden = ~np.isin(np.arange(system.fields), [one.field for one in read if one.field is not None])

@@ -32,7 +32,8 @@ NEW = 1e-6
 
 def refitted(search: Search, limits: tuple[int, float] = LIMITS) -> Mode:
     """The mode under the search's prior and noise, on the grid of its trial."""
-    return converge(search, Rules(False, np.ones(len(search.problem.counts), bool), search.trial.grid.grid), *limits)
+    variances = search.problem.variances
+    return converge(search, Rules(False, variances > 0, variances, search.trial.grid.grid), *limits)
 
 
 def resumed(search: Search, limits: tuple[int, float] = LIMITS) -> Fit:
