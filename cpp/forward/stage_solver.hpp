@@ -120,7 +120,7 @@ private:
             if (iterations.count() >= settled) {  // a poor preconditioner may have made the first step far too long
                 size = metric(y, y);
                 progress.peak = larger(before, size);
-                scale = reciprocal(larger(size, faded * progress.peak));
+                scale = larger(scale, reciprocal(larger(size, faded * progress.peak)));
             }
             const bool is_last = iterations.have_converged(std::sqrt(largest(change * scale)), tolerance);
             if (!is_last && (iterations.are_stale(preconditioner_.is_fresh(jacobian_)) || iterations.have_failed()))

@@ -149,7 +149,8 @@ def test_a_stream_function_keeps_its_free_level(observed_field):
 def test_an_unknown_field_is_swept():
     variety, X, y = observed("heat")
     equation = Equation("u_t = c*u_xx", {"c": UnknownField(BSpline("t", (0, 1), 4), 0.03)})
-    fits = [PILR(Variety(equation, variety.basis), nu=np.inf, solver=name).fit(X, y) for name in ("auto", "frontal")]
+    unknown = Variety(equation, variety.basis)
+    fits = [PILR(unknown, nu=np.inf, smoothness=2, solver=name).fit(X, y) for name in ("auto", "frontal")]
     agree(*fits, X)
     t = np.linspace(0, 1, 5)
     assert (np.abs(fits[0].params_["c"](t) - fits[1].params_["c"](t)) < 0.1 * fits[1].params_std_["c"](t)).all()

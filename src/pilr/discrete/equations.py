@@ -11,6 +11,7 @@ from pilr.bases.points import Points, tensor
 from pilr.discrete import corners, jumps, probes
 from pilr.discrete.coordinates import in_coordinates
 from pilr.discrete.gridrows import GridRows, highest_orders, spanned_axes
+from pilr.discrete.known import Expansion
 from pilr.discrete.layout import AT_END, layout_of
 from pilr.discrete.placement import ROW, Scattered, array_on_grid
 from pilr.discrete.rules import Rules
@@ -186,6 +187,10 @@ class Discretiser:
             atom.name: self.params[atom.name] for atom in atoms if isinstance(self.params.get(atom.name), np.ndarray)
         }
         if any(jumps.is_layered(array_on_grid(name, values, basis, {}), k) for name, values in arrays.items()):
+            return True
+        given = (self.params.get(atom.name) for atom in atoms if self.rules.steps_are_averaged)
+        own = (one.basis for one in given if isinstance(one, UnknownField | Expansion))
+        if any(basis.axes[k] in one.domain and not one.highest_order(basis.axes[k]) for one in own):
             return True
         return probes.jump_along(basis.axes[k], basis.domain, tape, atoms, self.params) is not None
 

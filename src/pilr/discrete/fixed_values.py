@@ -113,7 +113,7 @@ def _solved(system: System, name: str, conditions: Sequence[Condition]) -> Fixed
             break
         units, touched = reciprocal(row_norms(matrix)), np.unique(matrix.indices[matrix.data != 0])
         matrix = scaled(matrix, units)[:, touched]
-        _checks.require_memory(32.0 * len(touched) ** 2, f"The conditions on {name!r}", "fix fewer of its values")
+        _checks.require_memory(4 * 8.0 * len(touched) ** 2, f"The conditions on {name!r}", "fix fewer of its values")
         squares, vectors = np.linalg.eigh((matrix.T @ matrix).toarray())
         is_kept = squares > DEPENDENT * squares[-1]
         rows = vectors[:, is_kept].T

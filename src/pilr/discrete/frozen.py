@@ -12,6 +12,10 @@ from pilr.discrete.terms import FormTerm, form_of
 from pilr.equation.scope import scope_of
 
 
+class _BetweenJumps(Scattered):
+    sees_jumps = False
+
+
 class Frozen:
     """The slopes of one equation in the derivatives of its fields, with fluxes opened by the chain rule."""
 
@@ -19,7 +23,7 @@ class Frozen:
         equation = system.statement.equation
         scope = scope_of(equation, system.basis.axes)
         form = form_of(equation.texts[index], scope, equation.params)
-        term = FormTerm(form, Scattered(system.basis, points, form.jets, scope.fields), equation.params)
+        term = FormTerm(form, _BetweenJumps(system.basis, points, form.jets, scope.fields), equation.params)
         self._axes = range(len(scope.axes))
         self._shape = term.placement.shape
         term = term.at(system.unknowns, system.theta)

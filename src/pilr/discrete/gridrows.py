@@ -51,6 +51,8 @@ class GridRows:
 
     #: The field that the rows set, if their form does not tell.
     field: str | None = None
+    sees_jumps = True
+    averages_steps = False
 
     def __init__(
         self,
@@ -69,6 +71,7 @@ class GridRows:
         self.fields = fields
         self.fixed = fixed
         self.rules = layout.rules
+        self.averages_steps = layout.rules.steps_are_averaged
         self.singular = singular
         self.has_cells = has_cells
         self.basis: Basis = grid

@@ -1,5 +1,6 @@
 """The values of a form's known atoms at its rows: coordinates, parameters and flux weights."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,8 @@ from pilr._native import difference_weights
 from pilr._pickling import pickles
 from pilr._types import Array, Matrix
 from pilr.bases import Basis, Grid
-from pilr.bases.points import Orders, Points, as_matrix
+from pilr.bases.base import OneAxis, Product, factors_of
+from pilr.bases.points import Local, Orders, Points, as_matrix
 from pilr.bases.sampling import axes_taken, call
 from pilr.discrete import jumps
 from pilr.discrete.logged import Logged
@@ -52,13 +54,30 @@ class Expansion:
         return f"Expansion({self.basis!r})"
 
 
-def _distinct(columns: Sequence[Array]) -> tuple[list[Array], Array]:
-    """The distinct points among those with these coordinates, and which of them each is."""
+class _CellMeans(Basis):
+    """The indicators of equal cells, each as its mean from `low` to `high` around every point."""
+
+    is_local = True
+
+    def __init__(self, steps: OneAxis, low: Array, high: Array) -> None:
+        self.domain, self.size = steps.domain, steps.size
+        self._ends = [((x - steps.bounds[0]) / steps.length * steps.size).clip(0, steps.size) for x in (low, high)]
+
+    def table(self, points: Points, orders: Orders) -> Local:
+        low, high = (x[:, None] for x in self._ends)
+        cells = np.minimum(low, self.size - 1).astype(np.int64) + np.arange(math.ceil((high - low).max()) + 1)
+        overlaps = (np.minimum(high, cells + 1) - np.maximum(low, cells)).clip(0)
+        overlaps[:, 0] += ~overlaps.any(axis=1)
+        return Local(np.minimum(cells, self.size - 1), overlaps / overlaps.sum(axis=1, keepdims=True), self.size)
+
+
+def _distinct(columns: Sequence[Array]) -> tuple[Array, Array]:
+    """The first of each distinct point among those with these coordinates, and which of them each is."""
     keys = np.zeros(len(columns[0]), np.int64)
     for x in columns:
         values, index = np.unique(x, return_inverse=True)
         _, first, keys = np.unique(keys * len(values) + index, return_index=True, return_inverse=True)
-    return [x[first] for x in columns], keys
+    return first, keys
 
 
 def table_at(basis: Basis, placement: Placement, atom: Atom) -> tuple[Matrix, Array]:
@@ -68,13 +87,23 @@ def table_at(basis: Basis, placement: Placement, atom: Atom) -> tuple[Matrix, Ar
     orders = orders_of(atom, placement.basis)
     for axis in basis.axes:
         _checks.choice(axis, f"an axis of {atom.name}'s basis", points)
-    columns: Sequence[Array] = np.broadcast_arrays(*(points[axis] for axis in basis.axes))
-    index = np.arange(columns[0].size).reshape(columns[0].shape)
-    if index.ndim == 1 and len(columns) < len(points):
-        columns, index = _distinct(columns)
-    inside = basis.read(np.column_stack([x.ravel() for x in columns]), f"the places where {atom.name} is needed")
+    columns = np.broadcast_arrays(*(points[axis] for axis in basis.axes))
+    shape = columns[0].shape
+    is_repeated = len(shape) == 1 and len(columns) < len(points)
+    chosen, index = _distinct(columns) if is_repeated else (slice(None), np.arange(math.prod(shape)).reshape(shape))
+    places = np.column_stack([x.ravel()[chosen] for x in columns])
+    inside = basis.read(places, f"the places where {atom.name} is needed")
     own = {axis: order for axis, order in orders.items() if axis in basis.domain}
-    return as_matrix(basis.table(inside, basis.orders(own))) * float(own == orders), index
+    own = basis.orders({axis: q for axis, q in own.items() if placement.sees_jumps or q <= basis.highest_order(axis)})
+
+    def averaged(part: Basis) -> Basis:
+        if isinstance(part, OneAxis) and not part.highest_order(part.axis) and placement.averages_steps:
+            if cell := placement.cell(atom, placement.basis.axes.index(part.axis)):
+                return _CellMeans(part, *(np.broadcast_to(x, shape).ravel()[chosen] for x in cell))
+        return part
+
+    table = functools.reduce(Product, map(averaged, factors_of(basis))).table(inside, own)
+    return as_matrix(table) * float(own == orders), index
 
 
 def _derivative(function: Callable[..., Any], points: Points, orders: Orders, basis: Basis, what: str) -> Array:

@@ -19,6 +19,10 @@ class Placement(Protocol):
 
     basis: Basis
     shape: tuple[int, ...]
+    #: Whether a derivative that a parameter's basis lacks is an error. Otherwise it is zero, as between the jumps.
+    sees_jumps: bool
+    #: Whether a piecewise-constant basis is averaged over each `cell`.
+    averages_steps: bool
 
     def rows(self) -> Rows:
         """The operators of the jets."""
@@ -57,6 +61,9 @@ def array_on_grid(name: str, values: Array, basis: Basis, fixed: Mapping[str, fl
 
 class Scattered:
     """Rows at arbitrary points."""
+
+    sees_jumps = True
+    averages_steps = False
 
     def __init__(self, basis: Basis, points: Points, jets: Sequence[Atom], fields: tuple[str, ...]) -> None:
         self.basis = basis

@@ -36,6 +36,9 @@ class Rules(NamedTuple):
     #: A Series whose index holds dates or durations, or names an axis, is never an array. Otherwise it is one if it
     #: has a value for each node and does not cover the axis.
     series_keep_their_index: bool = False
+    #: A function in a piecewise-constant basis is averaged over a grid's cells, and makes a conductivity layered.
+    #: Otherwise it is read at points.
+    steps_are_averaged: bool = False
 
     @classmethod
     def only(cls, *names: str) -> "Rules":

@@ -87,7 +87,11 @@ class FormTerm(Term):
         self.size = math.prod(placement.shape) if quadrature is None else quadrature.size
         self.is_linear = form.is_linear
         self.has_unknowns = bool(form.unknown)
-        self._tables: dict[int, tuple[Matrix, Array]] = {}  # copies share it
+
+    @cached_property
+    def _of_unknowns(self) -> dict[int, tuple[Matrix, Array]]:
+        """The tables so far. Copies share it."""
+        return {}
 
     @property
     def is_affine(self) -> bool:  # type: ignore[override]
@@ -106,7 +110,7 @@ class FormTerm(Term):
     def with_known(self, known: list[Any]) -> "FormTerm":
         """The same rows with other values of the known atoms."""
         term = copy.copy(self)
-        term.rows = self.rows
+        term.rows, term._of_unknowns = self.rows, self._of_unknowns
         term.known = known
         term.__dict__.pop("bound", None)
         return term
@@ -152,14 +156,14 @@ class FormTerm(Term):
 
     def table(self, unknowns: Unknowns, j: int) -> tuple[Matrix, Array]:
         """The map from an unknown's part of theta to the values of the known atom j, and the value at each row."""
-        if j not in self._tables:
+        if j not in self._of_unknowns:
             atom = self.form.known[j]
             spec = unknowns.specs[atom.name]
             if isinstance(spec, UnknownField):
-                self._tables[j] = table_at(spec.basis, self.placement, atom)
+                self._of_unknowns[j] = table_at(spec.basis, self.placement, atom)
             else:
-                self._tables[j] = (np.ones((1, 1)), np.zeros((), int))
-        return self._tables[j]
+                self._of_unknowns[j] = (np.ones((1, 1)), np.zeros((), int))
+        return self._of_unknowns[j]
 
     def at(self, unknowns: Unknowns, theta: Array) -> "FormTerm":
         if not self.has_unknowns:
@@ -194,7 +198,7 @@ class FormTerm(Term):
             return super().sparse_sensitivity(unknowns, w)
         slopes = self.rows.evaluate(self.form.sensitivities, self.bound, w)
         state = self.bound.state(w) if self.laws else {}
-        count, tables, rows = slopes.shape[1], [], []
+        count, tables, rows = slopes.shape[1], list[Matrix](), []
         for j in self.form.unknown:
             atom = self.form.known[j]
             if isinstance(law := self.laws.get(atom.name), Spanned):

@@ -87,7 +87,7 @@ class FreeValues:
         self.balances = [balance for field in self.gauges if (balance := self._balance(field))]
 
     def _add_steady(self) -> None:
-        """Between walls a field's level is free, or one condition sets it, and one of its rows follows from the rest."""
+        """Between walls a field's level is free or has one condition, and one of its rows follows from the rest."""
         forward, system = self.forward, self.forward.system
         is_open = {field: forward.open_nodes(field) & (system.size < system.width) for field in forward.fields}
         for field in (field for field, nodes in is_open.items() if nodes.any()):

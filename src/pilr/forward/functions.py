@@ -100,6 +100,11 @@ class FunctionSpace:
         shares = rng.uniform(-OVERHANG, 1 + OVERHANG, (len(basis.axes), SAMPLE)).clip(0, 1)
         return basis(np.column_stack([low + (high - low) * x for (low, high), x in zip(basis.domain.values(), shares)]))
 
+    @cached_property
+    def bounded(self) -> Matrix:
+        """The rows that bounds apply to: the coefficients of a local basis, and else the values of the sample."""
+        return identity(self.basis.size) if self.basis.is_local else self.sample
+
     def carried(self, waves: Sequence[Waves]) -> tuple[int, ...]:
         """How many waves it can tell apart along each axis."""
         along = dict(zip(self.basis.axes, waves))
@@ -151,7 +156,9 @@ class FunctionSpace:
         assert fixed is not None and reference is not None
         if self._kriging is None or not np.array_equal(self._kriging[0], reference):
             shape = self.basis.size, len(fixed.rows)
-            _checks.require_memory(24.0 * math.prod(shape), "The conditions on a function", "give it a smaller basis")
+            _checks.require_memory(
+                3 * 8.0 * math.prod(shape), "The conditions on a function", "give it a smaller basis"
+            )
             covariances = np.zeros(shape)
             covariances[fixed.touched] = fixed.rows.T
             for some in np.array_split(covariances, -(-shape[1] // BATCH), axis=1):
@@ -170,31 +177,23 @@ class FunctionSpace:
 
 class FunctionValue:
     """Its `coefficients`, which are NaN if the conditions cannot be met; and their slopes in the amplitudes, for any
-    modes of the same function. `latent` is what the link is given."""
+    modes of the same function. `latent` is the sum of the modes, which a search keeps within the bounds to rounding."""
 
     def __init__(self, space: FunctionSpace, modes: Modes, z: Array) -> None:
         self.space = space
         self.link = modes.link
-        self.side = modes.side
         self.latent = modes.mean * space.constant + space.expanded(modes, z[:, None])[:, 0]
-        self.is_bounded = np.ones(space.basis.size, bool)
         if space.fixed:
-            self.is_bounded[space.fixed.touched] = False
             self._kriging = space.kriging(modes)
             self._condition(space.fixed)
-        self.coefficients, self.slopes = self.link(self.latent, self.is_bounded)
-
-    @cached_property
-    def is_allowed(self) -> bool:
-        """A global basis has no link, so a function that must keep its sign is checked at points."""
-        is_finite = bool(np.isfinite(self.coefficients).all())
-        return is_finite and (not self.side or bool((self.side * self.space.sample @ self.coefficients > 0).all()))
+        inside = self.latent.clip(self.link.low, self.link.high) if space.basis.is_local else self.latent
+        self.coefficients, self.slopes = self.link(inside)
 
     def _condition(self, fixed: FixedValues) -> None:
         """Moves the latent values along the kriging's columns, until the coefficients meet the conditions."""
         near, wanted = self._kriging[fixed.touched], fixed.rows @ fixed.values
         for _ in range(STEPS):
-            values, slopes = self.link(self.latent[fixed.touched], False)
+            values, slopes = self.link(self.latent[fixed.touched])
             self._rows = fixed.rows * slopes
             inner = self._inner = scipy.linalg.lu_factor(self._rows @ near, check_finite=False)
             step = self._kriging @ scipy.linalg.lu_solve(inner, wanted - fixed.rows @ values, check_finite=False)
@@ -214,7 +213,7 @@ class FunctionValue:
     def changes(self, modes: Modes, z: Array) -> Array:
         """Those of the coefficients, for columns of changes to its own amplitudes."""
         changes = self.latent_changes(modes, z)
-        return changes if self.link.is_identity else self.slopes[:, None] * changes
+        return self.slopes[:, None] * changes if self.link.sign else changes
 
     def latent_transposed(self, modes: Modes, slopes: Array) -> Array:
         if fixed := self.space.fixed:
@@ -225,7 +224,7 @@ class FunctionValue:
 
     def transposed(self, modes: Modes, slopes: Array) -> Array:
         """Of `changes`."""
-        return self.latent_transposed(modes, slopes if self.link.is_identity else self.slopes[:, None] * slopes)
+        return self.latent_transposed(modes, self.slopes[:, None] * slopes if self.link.sign else slopes)
 
 
 def spaces_of(system: System) -> list[FunctionSpace]:

@@ -114,9 +114,10 @@ def coarse_axes(system: System) -> Iterator[dict[str, Axis]]:
         }
 
 
-def doubled(system: System) -> System:
-    """With every step twice as long, under the same schemes."""
-    return coarsened(system, {name: thinned(axis, -(-axis.steps // 2)) for name, axis in _grid_of(system).axis.items()})
+def doubled(system: System, along: Collection[str] | None = None) -> System:
+    """With every step twice as long, or those along some axes, under the same schemes."""
+    axes = _grid_of(system).axis
+    return coarsened(system, axes | {name: thinned(axes[name], -(-axes[name].steps // 2)) for name in along or axes})
 
 
 def _factors(system: System, along: Collection[str]) -> list[int]:

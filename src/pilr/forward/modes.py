@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from pilr._types import Array
 from pilr.bases import Axis
@@ -46,32 +45,20 @@ class Waves(NamedTuple):
 
 
 class Link(NamedTuple):
-    """From a sum of modes g to a coefficient. It bends away from each bound over a `width`. With a `sign`, the result
-    is then the logarithm of the coefficient's size."""
+    """From a sum of modes, which is to stay between `low` and `high`, to a function. With a `sign` that sum is the
+    logarithm of the function's size."""
 
     low: float = -math.inf
     high: float = math.inf
-    width: float = 1.0
     sign: float = 0.0
 
     @property
-    def is_identity(self) -> bool:
-        return math.isinf(self.low) and math.isinf(self.high) and not self.sign
+    def is_bounded(self) -> bool:
+        return math.isfinite(self.low) or math.isfinite(self.high)
 
-    def __call__(self, g: Array, is_bounded: Array | bool = True) -> tuple[Array, Array]:
+    def __call__(self, latent: Array) -> tuple[Array, Array]:
         """With its slopes."""
-        slopes = np.ones(g.shape)
-        if math.isfinite(self.low) or math.isfinite(self.high):
-            below, above = (self.low - g) / self.width, (g - self.high) / self.width
-            bent = g.clip(self.low, self.high) + self.width * (_excess(below) - _excess(above))
-            g = np.where(is_bounded, bent.clip(self.low, self.high), g)
-            slopes = np.where(is_bounded, expit(-below) - expit(above), 1)
-        return (self.sign * np.exp(g), self.sign * np.exp(g) * slopes) if self.sign else (g, slopes)
-
-
-def _excess(x: Array) -> Array:
-    """That of log(1 + e^x) over max(x, 0)."""
-    return np.log1p(np.exp(-np.abs(x)))
+        return (self.sign * np.exp(latent),) * 2 if self.sign else (latent, np.ones(len(latent)))
 
 
 class Modes(NamedTuple):
@@ -88,7 +75,6 @@ class Modes(NamedTuple):
     entries: Array
     link: Link = Link()
     reference: Array | None = None
-    side: float = 0.0  # the sign that the function must have, where no link sees to it
 
 
 def along_each(tables: Sequence[Array], values: Array) -> Array:

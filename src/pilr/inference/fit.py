@@ -15,6 +15,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.inference.hessian import Gram, Hessian
+from pilr.inference.inequalities import within_bounds
 from pilr.inference.ladder import Ladder, serving
 from pilr.inference.mode import Mode, Rules, converge, missed_modes
 from pilr.inference.optimise import GRADIENT, Search
@@ -111,11 +112,14 @@ def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Arra
     """theta and z after step 4. An unknown that is on a bound stays there."""
     trial, parameters = search.trial, search.parameters
     room = np.where((parameters.bounds == trial.theta).any(axis=0), 0, parameters.bounds - trial.theta)
-    step = weak.theta_step(*search.gradients(search.prior.weakened.precision), room)
+    gradients, bounded = search.gradients(search.prior.weakened.precision), search.bounded
+    step = weak.theta_step(*gradients, room)
+    if bounded and len(step):
+        step = within_bounds(weak, bounded, *weak.step(*gradients), room)[0]
     step /= max(np.abs(step / parameters.reach(trial.theta)).max(initial=0), 1)
-    return parameters.moved(trial.theta, step), trial.z + tuned.z_step(
-        search.gradients(search.prior.precision)[1], step
-    )
+    z_step = tuned.z_step(search.gradients(search.prior.precision)[1], step)
+    z_step = within_bounds(tuned, bounded, step, z_step, None)[1] if bounded else z_step
+    return parameters.moved(trial.theta, step), trial.z + z_step
 
 
 def response(search: Search, tuned: Hessian, weak: Hessian, changes: list[Array]) -> tuple[Array, float]:

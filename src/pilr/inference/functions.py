@@ -20,8 +20,8 @@ from pilr.variety.sampling import smooth_fields
 
 #: The curvature of the rows in an unknown is found over this share of its size.
 NUDGE = 1e-3
-#: A link bends over this share of the function's size, or of the distance between its bounds.
-BEND = 0.05
+#: A function that must keep its sign, and is not modelled by its logarithm, stays over this share of its start.
+LEAST = 1e-4
 #: A fixed value may pass a bound by this share of the largest.
 ROUNDING = 1e-9
 
@@ -30,7 +30,7 @@ def signs_of(system: System) -> dict[str, float]:
     """The unknowns that must keep a sign for the problem to be well-posed, each with that sign."""
     if "well-posed signs" not in system.shared:
         forms, time = [term.form for term in system.terms[: system.equations]], model_of(system).time
-        params, signs = system.statement.equation.params, {}
+        params, signs = system.statement.equation.params, dict[str, float]()
         for k, field in paired_fields(forms, system.names, time).items():
             signs |= well_posed_signs(system.form_at_points(forms[k].text), field, system.basis, params, time)
         system.shared["well-posed signs"] = signs
@@ -82,13 +82,14 @@ class Balance:
         return abs(self.system.unknowns.specs[name].start) or 1.0
 
 
-def _link(spec: UnknownField, sign: float, size: float, is_logarithm: bool) -> Link:
+def _link(spec: UnknownField, sign: float, start: float, is_logarithm: bool) -> Link:
     low, high = spec.bounds
     if sign:
-        low, high = (max(low, 0), high) if sign > 0 else (low, min(high, 0))
+        least = 0 if is_logarithm else LEAST * start
+        low, high = (max(low, least), high) if sign > 0 else (low, min(high, least))
     if is_logarithm:
         low, high = sorted(math.log(abs(bound)) if bound else -math.inf for bound in (low, high))
-    return Link(low, high, BEND * min(size, high - low), sign * is_logarithm)
+    return Link(low, high, sign * is_logarithm)
 
 
 def _require_within(name: str, space: FunctionSpace, bounds: tuple[float, float]) -> None:
@@ -114,13 +115,10 @@ def unknown_spectra(
         if space.fixed:
             _require_within(name, space, spec.bounds)
             is_logarithm &= bool((sign * space.fixed.values[space.fixed.left == 0] > 0).all())
+        link = _link(spec, sign, mean, is_logarithm)
         mean, size = (math.log(abs(mean)), 1.0) if is_logarithm else (mean, min(size, abs(mean)) if sign else size)
         lengths = {a: prior.length.get(a) if isinstance(prior.length, dict) else prior.length for a in spec.basis.axes}
         modes, hyper, is_tuned = stated_modes(prior, lengths, spec.basis, mean, size)
-        modes = (
-            modes._replace(link=_link(spec, sign, size, is_logarithm))
-            if spec.basis.is_local
-            else modes._replace(side=sign)
-        )
+        modes = modes._replace(link=link)
         found.append(Spectrum.of_unknown(name, space, model_of(system), len(problem.runs), modes, hyper, is_tuned))
     return found

@@ -163,5 +163,5 @@ def missed_modes(search: Search, mode: Mode, trial: Trial) -> dict[int, Array]:
             own, effect = (own.sum(axis=0, keepdims=True), effect.sum()) if one.sharers else (own, effect)
             scores[new] = np.max(own**2 / np.where(effect, effect, np.inf), axis=0)
     bar = 2 * math.log(wide.size * len(trial.z)) + SURPRISE
-    own = {k: scores[wide.modes[k].entries[len(prior.modes[k].entries) :]] for k in further}
-    return {k: further[k][: one.argmax() + 2] for k, one in own.items() if one.max(initial=0) > bar}
+    found = {k: scores[wide.modes[k].entries[len(prior.modes[k].entries) :]] for k in further}
+    return {k: further[k][: one.argmax() + 2] for k, one in found.items() if one.max(initial=0) > bar}

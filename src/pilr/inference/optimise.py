@@ -19,6 +19,7 @@ from pilr._types import Array
 from pilr.forward.modes import Modes
 from pilr.inference.evidence import Linearisation, Unknowns, combined
 from pilr.inference.hessian import Gram, Hessian
+from pilr.inference.inequalities import Bounded, within_bounds
 from pilr.inference.parameters import NO_EFFECT, Degeneracy, Parameters, degeneracy
 from pilr.inference.prior import Prior
 from pilr.inference.problem import SOLVED, Discretisation, Problem, State, Trial
@@ -236,8 +237,17 @@ class Search:
     def _split(self, x: Array) -> tuple[Array, Array]:
         return x[: len(self.trial.theta)], x[len(self.trial.theta) :].reshape(self.trial.z.shape)
 
+    @property
+    def bounded(self) -> list[Bounded]:
+        """The unknown functions that have bounds."""
+        state = self.trial.states[0]
+        functions = zip(state.sampler.functions(self.prior.modes), state.values)
+        return [Bounded(modes, value) for (modes, _), value in functions if modes.link.is_bounded]
+
     def _step(self, hessian: Hessian, gradient: Array, secants: list[tuple[Array, Array]]) -> Array:
         room = self.parameters.bounds - self.trial.theta
+        if bounded := self.bounded:
+            return np.append(*within_bounds(hessian, bounded, *hessian.step(*self._split(gradient)), room))
         plain = np.append(*hessian.step(*self._split(gradient), room))
         if not secants or (self._split(plain)[0] == room).any():
             return plain

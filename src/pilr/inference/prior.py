@@ -1,4 +1,4 @@
-"""The Gaussian prior on the amplitudes z of the modes of free and unknown functions. It is diagonal, with a Matérn spectrum for each.
+"""The Gaussian prior on the amplitudes z. It is diagonal, with a Matérn spectrum for each free or unknown function.
 
 A spectrum's hyperparameters are the logarithms of its variance, its order and its length along each axis, in units of
 the function's size and of the axis's length.
@@ -44,6 +44,8 @@ LEAST_LOG_VARIANCE = -80.0
 UNDERSMOOTHING = 20.0
 #: Fixed values of a function are blended into the rest with this variance, order and length, unless those are stated.
 BLEND = (1.0, 2.0, 0.4)
+#: The data say much of a function if they would resolve one with these.
+ORDINARY = (0.25, 4.0, 0.25)
 #: A sum over all the modes takes up to so many, and that many along one axis.
 BOX = (300_000, 2000)
 
@@ -83,8 +85,7 @@ class Spectrum(NamedTuple):
         own = cls(name, axes, modes, hyper, is_tuned, np.isin(axes, others), True, space.carried(modes.waves), runs)
         if space.fixed is None:
             return own
-        blend = np.where(is_tuned, np.log([*BLEND[:2], *BLEND[2:] * len(axes)]), hyper)
-        return own._replace(modes=modes._replace(reference=own.all_variances(blend, model.grid)))
+        return own._replace(modes=modes._replace(reference=own.all_variances(own.untuned(BLEND), model.grid)))
 
     def variances(self, indices: Array, hyper: Array) -> Array:
         """Those of any modes."""
@@ -117,9 +118,13 @@ class Spectrum(NamedTuple):
         logs = np.where(total == 0, math.log(CONSTANT), logs.clip(LEAST_LOG_VARIANCE))
         return logs, slopes * ~is_fixed[:, None] * self.is_tuned
 
+    def untuned(self, values: tuple[float, float, float]) -> Array:
+        """The hyperparameters with this variance, order and length, where none was stated."""
+        return np.where(self.is_tuned, np.log([*values[:2], *values[2:] * len(self.axes)]), self.hyper)
+
     @property
     def centre(self) -> Array:
-        return np.where(self.is_tuned, np.log([*CENTRES[:2], *CENTRES[2:] * len(self.axes)]), self.hyper)
+        return self.untuned(CENTRES)
 
     @property
     def hyper_precision(self) -> Array:
@@ -221,7 +226,9 @@ class Prior:
         names, functions = model.system.names, model.free.functions
         for name in stated if isinstance(stated, Mapping) else ():
             _checks.choice(
-                name, "a key of prior", dict.fromkeys([*names, *(one.name for one in [*functions, *unknown])])
+                name,
+                "a key of prior",
+                dict.fromkeys([*names, *(one.name for one in functions), *(one.name for one in unknown)]),
             )
         return cls(
             [
@@ -300,6 +307,11 @@ class Prior:
     @cached_property
     def weakened(self) -> "Prior":
         return self.scaled(UNDERSMOOTHING)
+
+    @property
+    def ordinary(self) -> "Prior":
+        """With the ORDINARY spectrum for what was tuned of each unknown function."""
+        return Prior([one._replace(hyper=one.untuned(ORDINARY)) if one.sharers else one for one in self.spectra])
 
     def by_name(self, z: Array) -> dict[str, Matern]:
         return {one.name: one.as_matern(z) for one in self.spectra if len(one.modes.entries) and max(one.limits) > 1}

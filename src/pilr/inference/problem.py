@@ -338,7 +338,7 @@ class Problem:
         tolerance = min(error * self.noise / math.sqrt(self.n) / grid.model.levels, ROUGHEST) * digits
         tolerance = max(tolerance, FINEST)
         values = grid.samplers[0].values(modes, z[0])
-        if not all(one.is_allowed for one in values):
+        if not all(np.isfinite(one.coefficients).all() for one in values):
             return None
 
         def state(k: int) -> State | None:

@@ -191,7 +191,7 @@ class Starter:
         self.is_linear = (
             all(term.is_affine for term in [*system.terms, *(one.term for one in read)])
             and all(one.noise.is_linear for one in read)
-            and all(one.modes.link.is_identity for one in self._unknown)
+            and not any(one.modes.link.sign for one in self._unknown)
         )
         self._theta = self.parameters.centre
         if self.is_linear or self.ladder.stated.model.time is None:
@@ -218,7 +218,7 @@ class Starter:
         is_felt = [not one.is_gauge or model.system.names[one.field] in self.felt for one in model.free.functions]
         counts = (
             round(share * FIRST_MODES[min(len(one.axes), len(FIRST_MODES)) - 1]) * is_own
-            for one, is_own in itertools.zip_longest(prior.spectra, is_felt, fillvalue=True)
+            for one, is_own in zip(prior.spectra, is_felt + [True] * len(self._unknown))
         )
         return prior.with_modes(
             {
@@ -255,7 +255,7 @@ class Starter:
         z = np.zeros((len(problem.runs), prior.size))
         for modes in (one.modes for one in prior.spectra if one.sharers):
             change = math.log(start.factor) if modes.link.sign else (start.factor - 1) * modes.mean
-            z[:, modes.entries[0]] = change / modes.size
+            z[:, modes.entries[0]] = (np.clip(modes.mean + change, *modes.link[:2]) - modes.mean) / modes.size
         problem.n_jobs = whole.n_jobs
         found = grown(problem, parameters, prior, grids, theta, z, () if self.is_linear else start.horizons, self.tick)
         if found is None:

@@ -285,7 +285,7 @@ def _with_functions(entries: Sequence[Entry], of_numbers: Array, joint: Laplace)
 def covariance_of(result: Result) -> Array:
     """An unknown that is undetermined has an infinite variance, and no covariance."""
     specs, posterior = result.specs, result.first.posterior
-    _checks.require_memory(32.0 * specs.size**2, "The covariance of all the unknowns", "read params_std_")
+    _checks.require_memory(4 * 8.0 * specs.size**2, "The covariance of all the unknowns", "read params_std_")
     joint = posterior.joint if isinstance(posterior, FreePosterior) and specs.functions else None
     entries = list(result.entries(specs.numbers.specs if joint else specs.specs))
     std = errors_of(entries)

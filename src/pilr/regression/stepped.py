@@ -261,8 +261,8 @@ def check(result: Result, outcome: Outcome) -> None:
                     "small. Use interval(), or drop its term",
                     AccuracyWarning,
                 )
-            for name, function in joint.functions.items():
-                if not function.is_undetermined and (share := function.unresolved()) > MOSTLY:
+            for name, share in joint.unresolved().items():
+                if share > MOSTLY:
                     report.warn(
                         f"the data barely determine {name!r}: on {share:.0%} of its domain it rests on its prior. Read "
                         "its band, and add readings or experiments that depend on it",

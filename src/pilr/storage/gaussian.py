@@ -34,7 +34,6 @@ def _spectrum(one: Spectrum) -> Fields:
         "hyperparameters": one.hyper,
         "tuned": one.is_tuned,
         "link": modes.link._asdict(),
-        "side": modes.side,
     }
 
 
@@ -74,12 +73,12 @@ def _read_modes(fields: Fields, name: str, basis: Basis, axes: Sequence[str]) ->
     )
     indices = shaped(fields["waves"], _WHAT, None, len(axes)).astype(int)
     entries = shaped(fields["entries"], _WHAT, len(indices)).astype(int)
-    mean, size, side = (_checks.number(fields.get(key, 0), _WHAT) for key in ("mean", "size", "side"))
+    mean, size = (_checks.number(fields[key], _WHAT) for key in ("mean", "size"))
     link = Link(**{key: _checks.number(x, _WHAT, allow_inf=True) for key, x in fields.get("link", {}).items()})
     hyper, is_tuned = (shaped(fields[key], _WHAT, 2 + len(axes)) for key in ("hyperparameters", "tuned"))
     if fields["name"] != name or (indices < 0).any():
         raise ValueError("its free values do not match its variety")
-    return Modes(waves, mean, size, indices, entries, link, None, side), hyper, is_tuned.astype(bool)
+    return Modes(waves, mean, size, indices, entries, link), hyper, is_tuned.astype(bool)
 
 
 def _read_prior(stored: list[Fields], system: System, runs: int) -> Prior:
@@ -116,7 +115,7 @@ def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
         or not prior.is_carried_by(model.grid)
     ):
         raise ValueError(f"{_WHAT} do not match its variety")
-    common = np.count_nonzero(prior.sharers)
+    common = int(np.count_nonzero(prior.sharers))
     gaussian = Gaussian(
         read("unknowns", problem.unknowns),
         read("amplitudes", count, prior.size),

@@ -15,13 +15,11 @@ from pilr.forward.functions import FunctionValue
 from pilr.inference.prior import Spectrum
 from pilr.inference.problem import ADJOINT_COST, ENTRIES
 from pilr.inference.uncertainty.posterior import Band
-from pilr.linalg.matrices import dense, reciprocal, row_norms, scaled
+from pilr.linalg.matrices import dense, row_norms, scaled
 
 #: So many of the modes that were left out join the bands one by one. The rest add their variance at every place.
 FURTHER = 256
-#: A function that a link bends takes its errors from a Gauss-Hermite rule of this many points.
-HERMITE = 15
-#: It is undetermined if it moves by this share of its size along a direction that nothing determines.
+#: A function is undetermined if it moves by this share of its size along a direction that nothing determines.
 MOVED = 1e-3
 #: The data barely determine it where they leave this share of its prior's variance, unless its standard deviation is
 #: under that share of its size.
@@ -57,18 +55,6 @@ class FunctionPosterior:
         for first in range(0, root.shape[1], batch):
             yield self.value.latent_changes(self.modes, root[:, first : first + batch])
 
-    @cached_property
-    def slopes(self) -> Array:
-        """For each coefficient, its root mean square distance from the estimate, over that of its latent value."""
-        value = self.value
-        if value.link.is_identity:
-            return value.slopes
-        spread = np.sqrt(sum(row_norms(one) ** 2 for one in self._latent_roots()) + self._rest * self._unit**2)
-        squares = np.zeros(len(spread))
-        for x, weight in zip(*np.polynomial.hermite_e.hermegauss(HERMITE)):
-            squares += weight * (value.link(value.latent + x * spread, value.is_bounded)[0] - value.coefficients) ** 2
-        return np.copysign(np.sqrt(squares / math.sqrt(2 * math.pi)) * reciprocal(spread), value.slopes)
-
     def _latent_std(self, rows: Matrix) -> Array:
         """That of rows @ latent, by rows or by columns."""
         count, kept = rows.shape[0], len(self.root)
@@ -88,7 +74,7 @@ class FunctionPosterior:
         """That of design @ coefficients."""
         if self.is_undetermined:
             return np.full(design.shape[0], np.inf)
-        return self._latent_std(scaled(design, None, self.slopes))
+        return self._latent_std(scaled(design, None, self.value.slopes))
 
     def shift(self, change: Array) -> float:
         """The largest that this change of its coefficients makes, in standard errors and with its sign."""
@@ -97,19 +83,20 @@ class FunctionPosterior:
         shifts = sample @ change / np.where(errors > NEGLIGIBLE**2 * errors.max(), errors, np.inf)
         return float(shifts[np.abs(shifts).argmax()])
 
-    def unresolved(self) -> float:
-        """The share of its domain on which the data barely determine it."""
+    def is_unresolved(self) -> Array:
+        """Whether the data barely determine it, at each point of its space's sample."""
         sample = self.space.sample
         std, unit = self._latent_std(sample), np.abs(sample @ self._unit)
-        return float(np.mean((std > max(math.sqrt(BARELY * self._prior), NEGLIGIBLE) * unit) & (unit > 0)))
+        return (std > max(math.sqrt(BARELY * self._prior), NEGLIGIBLE) * unit) & (unit > 0)
 
     def roots(self) -> tuple[Array, Array, Array]:
         """Of the coefficients' covariance: the columns of `root`, those that are this function's alone, and the
         deviation that each coefficient has besides."""
         shape = self.space.basis.size, self.root.shape[1] + len(self._further)
-        _checks.require_memory(16.0 * math.prod(shape), f"The errors of {self.spectrum.name!r}", "call params_std_")
-        whole = self.slopes[:, None] * np.hstack(list(self._latent_roots()))
-        return *np.hsplit(whole, [self.root.shape[1]]), math.sqrt(self._rest) * self.slopes * self._unit
+        _checks.require_memory(2 * 8.0 * math.prod(shape), f"The errors of {self.spectrum.name!r}", "call params_std_")
+        whole = self.value.slopes[:, None] * np.hstack(list(self._latent_roots()))
+        shared, own = np.hsplit(whole, [self.root.shape[1]])
+        return shared, own, math.sqrt(self._rest) * self.value.slopes * self._unit
 
     @property
     def band(self) -> Band:

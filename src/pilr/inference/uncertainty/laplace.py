@@ -19,7 +19,7 @@ from pilr.forward.modes import Modes
 from pilr.forward.stepping import Solution
 from pilr.inference.data.units import Units
 from pilr.inference.fit import Fit
-from pilr.inference.hessian import Cholesky
+from pilr.inference.hessian import Cholesky, Hessian
 from pilr.inference.ladder import Ladder
 from pilr.inference.objective import SPARE_DIGITS, Estimate, Objective, highest_order
 from pilr.inference.optimise import Search
@@ -105,26 +105,37 @@ class Laplace:
     def priors(self) -> dict[str, Matern]:
         return self.prior.by_name(self.gaussian.z[0])
 
+    def _functions(self, prior: Prior, root: Array) -> dict[str, FunctionPosterior]:
+        """For this root of the covariance of the z that the runs share."""
+        system, gaussian, found = self.problem.runs[0].system, self.gaussian, {}
+        lengths = np.abs(gaussian.null.T / self.parameters.reach(gaussian.theta)).max(axis=1, initial=0)
+        null = gaussian.drift @ gaussian.null * reciprocal(lengths)
+        for one, space in zip((one for one in prior.spectra if one.sharers), spaces_of(system)):
+            value = space.at(one.modes, gaussian.z[0, one.modes.entries])
+            own = np.flatnonzero(prior.sharers).searchsorted(one.modes.entries)
+            found[one.name] = FunctionPosterior(one, value, root[own], null[own], model_of(system).grid)
+        return found
+
     @cached_property
     def functions(self) -> dict[str, FunctionPosterior]:
         """Those of the unknown functions."""
-        system, gaussian = self.problem.runs[0].system, self.gaussian
-        common = np.flatnonzero(self.prior.sharers)
-        root = np.hstack([gaussian.drift @ gaussian.theta_root, gaussian.common_root])
-        spectra = [one for one in self.prior.spectra if one.sharers]
-        null = gaussian.null * reciprocal(
-            np.abs(gaussian.null.T / self.parameters.reach(gaussian.theta)).max(axis=1, initial=0)
-        )
-        rows = [common.searchsorted(one.modes.entries) for one in spectra]
+        gaussian = self.gaussian
+        return self._functions(self.prior, np.hstack([gaussian.drift @ gaussian.theta_root, gaussian.common_root]))
+
+    def unresolved(self) -> dict[str, float]:
+        """For each unknown function, the share of its domain on which the data barely determine it. Readings that say
+        little also tune a prior that expects little, so they must resolve an ordinary one as well."""
+        if not self.functions:
+            return {}
+        assert self.fit is not None
+        evidence, prior = self.fit.mode.evidence, self.prior.ordinary
+        unknowns = evidence.unknowns
+        hessian = Hessian(evidence.grams, unknowns.slots, prior.precision, unknowns.precision, unknowns.is_held)
+        others = self._functions(prior, np.hstack([hessian.drift @ hessian.theta_root, hessian.common_factor.root()]))
         return {
-            one.name: FunctionPosterior(
-                one,
-                space.at(one.modes, gaussian.z[0, one.modes.entries]),
-                root[own],
-                gaussian.drift[own] @ null,
-                model_of(system).grid,
-            )
-            for one, space, own in zip(spectra, spaces_of(system), rows)
+            name: float(np.mean(one.is_unresolved() | others[name].is_unresolved()))
+            for name, one in self.functions.items()
+            if not one.is_undetermined
         }
 
     def search(self, grid: Discretisation | None = None, prior: Prior | None = None) -> Search:
@@ -192,6 +203,13 @@ class FreePosterior(Posterior):
     @property
     def spanned(self) -> Array:
         return np.flatnonzero(self.objective.system.unknowns.is_number)
+
+    @property
+    def undetermined(self) -> list[Array]:
+        """A function stands in each group by its first coefficient."""
+        slices, functions = self.objective.system.unknowns.slices, self.joint.functions
+        lost = [slices[name].start for name, one in functions.items() if one.is_undetermined]
+        return [np.array([*group, *lost]) for group in super().undetermined]
 
     def theta_std(self) -> dict[str, Any]:
         return super().theta_std() | {name: one.band for name, one in self.joint.functions.items()}

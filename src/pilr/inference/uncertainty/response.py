@@ -28,6 +28,8 @@ ROUGH_LIMITS = (3, 0.01)
 SMALL = 2000
 #: Another term is new to the fit if over this share of its effect is, in squares.
 NEW = 1e-6
+#: A steady problem is not solved again on a finer grid if its own factor has more entries than this.
+LARGE_FACTOR = 2e6
 
 
 def refitted(search: Search, limits: tuple[int, float] = LIMITS) -> Mode:
@@ -65,15 +67,24 @@ def _shifts(fit: Fit, restated: Callable[[System], System], is_final: bool) -> t
     return None
 
 
+def _gain(fit: Fit) -> float:
+    """Steps twice as long move a fit at least this many times as far as steps half as long do."""
+    return 2 ** min(2, *(axis.accuracy for axis in fit.exact.grid.grid.axis.values()))
+
+
 def halving(fit: Fit, axes: Collection[str]) -> tuple[Array, float] | None:
-    """The shifts under steps half as long along these axes."""
+    """The shifts under steps half as long along these axes. Where that would take a very large factor, they are
+    extrapolated from steps twice as long."""
+    if (factor := fit.exact.states[0].solution.linearised) and factor.lu.entries > LARGE_FACTOR:
+        shifts, gain = _shifts(fit, functools.partial(doubled, along=axes), False), _gain(fit)
+        return shifts and (-shifts[0] / gain, shifts[1] / gain)
     return _shifts(fit, functools.partial(halved, along=axes), len(axes) == len(fit.exact.grid.grid.axes))
 
 
 def is_clearly_fine(fit: Fit) -> bool:
-    """Steps twice as long move a fit at least 2^accuracy times as far as steps half as long do."""
+    """By the shifts under steps twice as long."""
     shifts = fit.exact.grid.model.system.width > SMALL and _shifts(fit, doubled, False)
-    gain = 2 ** min(2, *(axis.accuracy for axis in fit.exact.grid.grid.axis.values()))
+    gain = _gain(fit)
     return bool(
         shifts
         and np.abs(shifts[0]).max(initial=0) < gain * UNKNOWN_SHIFT * 3 / 4

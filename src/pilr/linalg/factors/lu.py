@@ -48,6 +48,7 @@ class LU:
         with blas_threads(False):
             self._tree = _native.SquareTree(native(numbered), places, get_threads())
         _checks.require_memory(BYTES * self._tree.entries, "The sparse factor", "use a coarser grid")
+        self.entries = self._tree.entries
         self._factorise(A.data)
         probe = np.random.default_rng(0).standard_normal(len(self.order))
         if not np.linalg.norm(self._refined(probe)) < SINGULAR:
