@@ -36,7 +36,20 @@ bool factor_left(double* a, Index m, int n, int* exchanged) {
     return true;
 }
 
-// A front's factors, and `count` values for each of its positions. One column is quicker without BLAS.
+// This many columns fit in registers.
+constexpr Index panel = 16;
+
+// y = scale * (y - the sum of a[j * stride] * x[j]), for rows of a panel.
+PILR_INLINE void eliminate(double* y, const double* a, Index stride, const double* x, Index n, double scale = 1) {
+    using V = Lanes<4>::Vector;
+    V sums[panel / 4];
+    for (int k = 0; k < panel / 4; ++k) sums[k] = ((const V*)y)[k];
+    for (Index j = 0; j < n; ++j, x += panel)
+        for (int k = 0; k < panel / 4; ++k) sums[k] -= a[j * stride] * ((const V*)x)[k];
+    for (int k = 0; k < panel / 4; ++k) ((V*)y)[k] = scale * sums[k];
+}
+
+// A front's factors, and `count` values for each of its positions. One column or a panel is quicker without BLAS.
 struct Substitution {
     const double *left, *right;
     Index size, own, count;
@@ -45,7 +58,15 @@ struct Substitution {
     // With L on the way up, or with U' for the transpose.
     PILR_CLONES void up(bool transposed) const {
         const Index border = size - own;
-        if (count > 1 && own) {
+        if (count == panel) {
+            for (Index i = 0; i < size; ++i)
+                if (!transposed)
+                    eliminate(x + i * panel, left + i, size, x, std::min(i, own));
+                else if (i < own)
+                    eliminate(x + i * panel, left + i * size, 1, x, i, 1 / left[i * size + i]);
+                else
+                    eliminate(x + i * panel, right + (i - own) * own, 1, x, own);
+        } else if (count > 1 && own) {
             blas::call(blas::dtrsm, 'R', transposed ? 'U' : 'L', transposed ? 'N' : 'T', transposed ? 'N' : 'U', count,
                        own, 1.0, left, size, x, count);
             if (border)
@@ -62,7 +83,17 @@ struct Substitution {
     // With U on the way down, or with L'.
     PILR_CLONES void down(bool transposed) const {
         const Index border = size - own;
-        if (count > 1 && own) {
+        if (count == panel) {
+            for (Index i = own - 1; i >= 0; --i) {
+                double* y = x + i * panel;
+                if (transposed) {
+                    eliminate(y, left + i * size + i + 1, 1, y + panel, size - i - 1);
+                    continue;
+                }
+                eliminate(y, right + i, own, x + own * panel, border);
+                eliminate(y, left + (i + 1) * size + i, size, y + panel, own - i - 1, 1 / left[i * size + i]);
+            }
+        } else if (count > 1 && own) {
             if (border)
                 blas::call(blas::dgemm, 'N', transposed ? 'N' : 'T', count, own, border, -1.0, x + own * count, count,
                            transposed ? left + own : right, transposed ? size : own, 1.0, x, count);

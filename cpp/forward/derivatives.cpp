@@ -74,7 +74,7 @@ public:
                 if (iterations < 0) return false;
                 total += iterations;
             }
-            preconditioner_.count(total);
+            preconditioner_.count(jacobian_, total, int(histories_.size()));
         }
         for (Index k = 0; k < Index(theta_.size()) && transposed; ++k)
             for (Index u = 0; u < plan_.unknowns; ++u) store(theta_[k][u], at(columns_.theta, u, k));

@@ -7,6 +7,9 @@ namespace {
 constexpr int narrow = 6;
 // A factor of a wide stage has up to this many entries (400 MB).
 constexpr double most_entries = 5e7;
+// A factor takes the place of so many iterations, if it has no more than that many times the matrix's entries.
+constexpr int slow = 4;
+constexpr double most_fill = 20;
 
 bool is_narrow(const Layout& layout) {
     return Index(layout.below + layout.above) * layout.size <= narrow * layout.own_entries;
@@ -76,7 +79,11 @@ bool Preconditioner::strengthen(const Jacobian& jacobian) {
     return make(jacobian);
 }
 
-void Preconditioner::count(int iterations) {
+void Preconditioner::count(const Jacobian& jacobian, int iterations, int solves) {
+    const bool is_slow = (kind_ == incomplete || kind_ == multigrid) && iterations >= slow * solves;
+    if (plan_.is_linear && is_slow && is_fresh(jacobian) && ++slow_stages_ == 2 &&
+        factor_fronts(jacobian, std::min(most_entries, most_fill * layout_->own_entries)))
+        kind_ = frontal;
     least_ = std::min(least_, iterations);
     excess_ += iterations - least_;
 }
@@ -84,7 +91,7 @@ void Preconditioner::count(int iterations) {
 bool Preconditioner::make(const Jacobian& jacobian) {
     const Layout& layout = *(layout_ = jacobian.layout);
     const Geometry& geometry = plan_.geometry;
-    version_ = jacobian.version, least_ = std::numeric_limits<int>::max(), excess_ = 0;
+    version_ = jacobian.version, least_ = std::numeric_limits<int>::max(), excess_ = slow_stages_ = 0;
     for (; kind_ < none; ++kind_) {
         if (kind_ == circulant && !geometry.torus.empty()) {
             if (!circulant_) circulant_.emplace(geometry.torus);
@@ -93,7 +100,7 @@ bool Preconditioner::make(const Jacobian& jacobian) {
             if (circulant_->factor(jacobian)) return true;
         }
         if ((kind_ == incomplete || kind_ == multigrid) && prepare_cycles(jacobian)) return true;
-        if (kind_ == frontal && factor_fronts(jacobian)) return true;
+        if (kind_ == frontal && factor_fronts(jacobian, most_entries)) return true;
         const double entries = double(layout.size) * (2 * layout.below + layout.above + 1);
         if (kind_ == band && (is_narrow(layout) || entries <= most_entries) && factor_band(jacobian)) return true;
     }
@@ -122,7 +129,7 @@ bool Preconditioner::prepare_cycles(const Jacobian& jacobian) {
     return cycles_.prepare(rows_of(jacobian), interpolations);
 }
 
-bool Preconditioner::factor_fronts(const Jacobian& jacobian) {
+bool Preconditioner::factor_fronts(const Jacobian& jacobian, double most) {
     Rows a = rows_of(jacobian);
     Team alone;
     std::shared_ptr<const Tree> tree =
@@ -130,7 +137,7 @@ bool Preconditioner::factor_fronts(const Jacobian& jacobian) {
     lu_.reset();
     if (const std::vector<Index> start(a.start.begin(), a.start.end()); !tree)
         tree = FrontalLU::tree_of({a.size(), a.size(), start.data(), a.column.data(), nullptr}, nullptr, 0, alone);
-    if (2 * tree->entries > most_entries) return false;
+    if (2 * tree->entries > most) return false;
     lu_ = std::make_unique<FrontalLU>(tree, a.value.data(), alone);
     pattern_ = std::move(a);
     return !lu_->singular;

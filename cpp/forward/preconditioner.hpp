@@ -24,8 +24,9 @@ public:
     bool refresh(const Jacobian& jacobian);
     bool strengthen(const Jacobian& jacobian);
 
-    // Tells it how many iterations a stage took.
-    void count(int iterations);
+    // Tells it how many iterations so many solves of a stage took. A matrix that stays, and is slow to solve, is then
+    // factored if that takes little room.
+    void count(const Jacobian& jacobian, int iterations, int solves);
 
     // x = M^-1 r takes rows to columns, and its transpose takes columns to rows. `room` grows as needed.
     template <bool transposed, class T>
@@ -91,12 +92,13 @@ private:
     bool make(const Jacobian& jacobian);
     bool factor_band(const Jacobian& jacobian);
     bool prepare_cycles(const Jacobian& jacobian);
-    bool factor_fronts(const Jacobian& jacobian);
+    bool factor_fronts(const Jacobian& jacobian, double most);
 
     const Plan& plan_;
     const Layout* layout_ = nullptr;
     Index version_ = 0;
     int kind_ = none, least_ = 0, excess_ = 0;
+    int slow_stages_ = 0;  // of the present matrix
     std::optional<Circulant> circulant_;
     std::vector<int> column_of_row_;
     Multigrid cycles_;

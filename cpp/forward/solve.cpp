@@ -104,7 +104,7 @@ private:
             else
                 move(1);
         }
-        preconditioner.count(iterations.count());
+        preconditioner.count(jacobian, iterations.count(), 1);
         if (!plan.has_poles) return true;
         start_.resize(x.size());
         for (Index field = 0, n = metric.nodes; field < plan.geometry.fields; ++field)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.inference.hessian import Gram, Hessian
-from pilr.inference.objective import FIRST_NOISE, OWN_FREEDOM
+from pilr.inference.objective import FIRST_NOISE, NONE_LEFT, OWN_FREEDOM
 from pilr.inference.prior import Prior
 
 #: Scoring ends at a gain of this much in twice the log evidence.
@@ -113,31 +113,42 @@ class Evidence:
         self.gradient = prior.slopes.T @ (self.resolution - prior.shares * prior.precision * np.sum(self.z**2, axis=0))
 
 
-def noise_variances(squares: Array, counts: Array, freedoms: Array) -> Array:
-    """A column with few degrees of freedom left borrows the rest from the others. Where no column has a whole
-    one, the noise is partly a guess."""
+def noise_variances(squares: Array, counts: Array, freedoms: Array, present: Array) -> Array:
+    """A column with few degrees of freedom left borrows the rest from the others. The `present` variances leave those
+    `freedoms`. Where they leave no whole one, they rise until they do, or until they are a mere guess."""
     left = counts - freedoms
     lends = left >= min(OWN_FREEDOM, left.max())
-    pooled = (squares[lends].sum() + max(1 - left[lends].sum(), 0) * FIRST_NOISE**2) / max(left[lends].sum(), 1)
+    total = max(left[lends].sum(), NONE_LEFT)
+    pooled = max(
+        squares[lends].sum() / max(total, 1), min(present[lends].min() / total, FIRST_NOISE**2) * (total < OWN_FREEDOM)
+    )
     borrowed = np.maximum(OWN_FREEDOM - left, 0)
     return np.maximum((squares + borrowed * pooled) / (left + borrowed), LEAST_NOISE**2)
 
 
-def tuned(first: Evidence, is_known: Array, least: Array, steps: int, keeps_prior: bool) -> tuple[Evidence, float]:
+def tuned(
+    first: Evidence, is_known: Array, least: Array, steps: int, keeps_prior: bool, radius: float
+) -> tuple[Evidence, float]:
     """The likeliest prior and noise, resolved, and their deviance with the hyperprior's. The variance of the noise
-    is at `least` so large, and is that where it is known."""
+    is at `least` so large, and is that where it is known. The linear fit is to move the unknown functions by no more
+    than the `radius`, past which it would take its own error for roughness."""
     centre, precision = first.prior.hyperprior()
 
     def score(one: Evidence) -> float:
         return one.deviance + (one.prior.hyper - centre) @ precision @ (one.prior.hyper - centre)
 
-    best = first
+    def length(one: Evidence) -> float:
+        return float(np.linalg.norm((one.z - one.at.z)[0, one.grams.common]))
+
+    best, radius = first, max(radius, length(first))
     best.resolve()
     for _ in range(steps):
         hyper = best.prior.hyper
         gradient = best.gradient + 2 * precision @ (hyper - centre)
         step = -np.linalg.solve(best.information + 2 * precision, gradient) * (not keeps_prior)
-        variances = np.maximum(~is_known * noise_variances(best.squares, best.at.counts, best.freedoms), least)
+        variances = np.maximum(
+            ~is_known * noise_variances(best.squares, best.at.counts, best.freedoms, best.variances), least
+        )
         changes = np.abs(np.log(variances / best.variances))
         if (
             (best.at.counts - best.freedoms) @ changes**2 - gradient @ step
@@ -147,11 +158,11 @@ def tuned(first: Evidence, is_known: Array, least: Array, steps: int, keeps_prio
         grams = best.at.grams.combined(variances)
         for share in SHARES:
             trial = Evidence(best.at, best.unknowns, best.prior.with_hyper(hyper + share * step), variances, grams)
-            if score(trial) <= score(best):
+            if score(trial) <= score(best) and length(trial) <= radius:
                 break
         gain, best = score(best) - score(trial), trial
         best.resolve()
-        if gain < GAIN:
+        if gain < GAIN or share < 1 and length(best) > radius / 2:
             break
     best.information += 2 * precision
     return best, score(best)

@@ -33,10 +33,9 @@ ROUNDS = 30
 AGREED = 0.04
 #: A first correction of this many times the noise, which it has then inflated, is made before they are verified.
 GROSS = 0.5
-#: On the way to an unknown function, the noise's variance falls by up to this factor in a search with those limits. A
-#: coarse grid serves while its corrections shrink by the last, in squares.
-ANNEALING = 25.0
-APPROACH_LIMITS = (3, 1.0)
+#: On the way to an unknown function, a search between two corrections has these limits. A coarse grid serves while
+#: its corrections shrink by that factor, in squares; and that many times more makes them small beside the noise.
+APPROACH_LIMITS = (6, 1.0)
 SHRINKING = 4.0
 #: They are verified again once the noise has changed by this factor.
 SAME_NOISE = 1.5
@@ -175,28 +174,23 @@ def _agrees(search: Search, fit: Fit, changes: list[Array]) -> bool:
 
 
 def _approach(search: Search, rules: Rules, ladder: Ladder) -> None:
-    """An unknown function would take up the error of a coarse grid. So the readings are trusted by degrees, and never
+    """An unknown function would take up the error of a coarse grid. So the readings are trusted no
     further than that grid agrees with the stated one. It gives way to the next once its corrections stop shrinking."""
-    problem, before = search.problem, math.inf
-    for _ in range(ROUNDS):
-        own = search.trial
-        if own.grid is ladder.stated or not (exact := search.solved(ladder.stated, *own[:2])):
-            break
+    problem, before, is_cut = search.problem, math.inf, False
+    while (own := search.trial).grid is not ladder.stated and (exact := search.solved(ladder.stated, *own[:2])):
         changes = offset(search, own, exact)
         errors = problem.squares([problem.weighted(own, k, one[:, None])[:, 0] for k, one in enumerate(changes)])
         errors /= np.maximum(problem.counts, 1)
-        if (error := errors.max()) > before / SHRINKING and (errors > problem.variances / SHRINKING).any():
-            finer, before = ladder.above(own.grid), math.inf
+        if before < math.inf and not is_cut and (errors < problem.variances / SHRINKING**2).all():
+            return
+        if is_cut or errors.max() > before / SHRINKING:
+            finer, before, is_cut = ladder.above(own.grid), math.inf, False
             if not _move_up(search, ladder, finer, finer):
-                break
+                return
             continue
-        least = np.maximum(np.maximum(errors, problem.variances / ANNEALING), rules.least)
-        converge(search, rules._replace(least=least), *APPROACH_LIMITS)
-        if ((problem.variances > least) | (least == rules.least)).all() and (
-            errors < problem.variances / SHRINKING
-        ).all():
-            break
-        before = error if (least == errors).any() or (errors > problem.variances / SHRINKING).any() else math.inf
+        before = max(errors.max(), problem.variances.max())
+        mode = converge(search, rules._replace(least=np.maximum(errors, rules.least)), *APPROACH_LIMITS)
+        is_cut = mode.is_cut and mode.outcome.steps < APPROACH_LIMITS[0] and search.prior.size < rules.most_modes
 
 
 def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float]) -> Fit | None:

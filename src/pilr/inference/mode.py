@@ -22,6 +22,8 @@ SCORING_STEPS = 12
 #: The prior is tuned again after a step whose square is over this many standard errors'. A search that stalls under it
 #: has reached the accuracy of its gradients.
 SETTLED = 1.0
+#: Those limits are for this many degrees of freedom of unknown functions, and grow with more.
+SLACK_FREEDOM = 10
 #: Weights that follow the fit converge slowly, so the tolerance is then this share of itself.
 REWEIGHTED = 0.1
 #: A function needs more modes while those left out would add over this many degrees of freedom to a run, and over that
@@ -29,10 +31,21 @@ REWEIGHTED = 0.1
 LEAST_FREEDOM = 0.1
 FREEDOM_SHARE = 0.005
 GROWTH = (1.25, 3)
+#: An unknown function that enters nonlinearly may leave out this many times as much, since its errors are rougher.
+LENIENT = 4.0
+#: It has enough with so many modes, and that many for each reading. The rest act on the readings as noise does.
+AMPLE = (800, 4)
+#: The decay of the effects is measured among more modes than this.
+DECAY_MODES = 50
 #: No mode keeps less than this share of its prior variance, for that count.
 UNRESOLVED = 1e-12
 #: The prior stands after this many tunings with the same modes, since it may creep along a ridge of the evidence.
 TUNINGS = 10
+#: With an unknown function that enters nonlinearly, the noise's variance is taken as at least this share of that of the
+#: present residuals (Hanke, 1997). It also takes no step while it lacks modes, since its last ones would go wild.
+TRUSTED = 0.04
+#: Its linearisation is trusted for this share of its size, or of half its distance from its start.
+RADIUS = 0.5
 #: This many times the kept modes are examined for one that the residuals show. Its score must pass the largest that
 #: chance gives by this much, in squares.
 EXAMINED = 16
@@ -62,20 +75,26 @@ class Mode(NamedTuple):
 
 def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
     """How many more modes, for each function that needs some. The readings are taken to feel those that were left out
-    as they do the last ones, which is cautious where rough modes decay."""
+    as they do the last ones, which is cautious where rough modes decay. For an unknown function, which has far more,
+    that decay is extrapolated."""
     wanted, prior, runs = {}, search.prior, len(search.trial.z)
     resolution = (evidence.resolution / runs / prior.shares).clip(0, 1 - UNRESOLVED)
     for k, one in enumerate(prior.spectra):
         if not (count := len(one.modes.entries)):
             continue
-        last = one.roughest()
-        effect = np.median(prior.precision[last] * resolution[last] / (1 - resolution[last]))
+        effects = prior.precision * resolution / (1 - resolution)
         further = one.next_modes(int(GROWTH[1] * count), [stated])
-        ratios = effect * one.variances(further, one.hyper)
+        ratios = (effect := np.median(effects[one.roughest()])) * one.variances(further, one.hyper)
+        if one.sharers and count > DECAY_MODES and 0 < effect < (before := np.median(effects[one.roughest(2)])):
+            ratios *= (effect / before) ** np.log2(1 + np.arange(len(further)) / count)
         omitted = np.cumsum((ratios / (1 + ratios))[::-1])[::-1]
         allowed = max(LEAST_FREEDOM, FREEDOM_SHARE * resolution[one.modes.entries].sum())
-        if len(omitted) and omitted[0] > allowed:
+        is_lenient = one.sharers and not search.parameters.is_straight
+        allowed *= LENIENT if is_lenient else 1
+        room = max(AMPLE[0], AMPLE[1] * search.problem.n) - count if is_lenient else len(further)
+        if len(omitted) and omitted[0] > allowed and (not is_lenient or room > count / AMPLE[1]):
             least, most = (math.ceil((factor - 1) * count) for factor in GROWTH)
+            most = min(most, room) if is_lenient else most
             wanted[k] = min(max(int(np.sum(omitted > allowed / 3)), least), most)
     return wanted
 
@@ -99,23 +118,29 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
     """In up to so many turns, until the square of the next step is under the tolerance, in standard errors."""
     problem, widened = search.problem, 0
     tolerance *= REWEIGHTED if rules.follow else 1
+    is_cautious = rules.is_tuned and search.prior.sharers.any() and not search.parameters.is_straight
     for turn in range(1, limit + 1):
         at = search.linearised()
         grams = at.grams.combined(problem.variances)
         degeneracy = search.degeneracy(grams)
         evidence = Evidence(at, search.unknowns(degeneracy.is_held), search.prior, problem.variances, grams)
+        least = np.maximum(rules.least, is_cautious * TRUSTED * at.squares / np.maximum(at.counts, 1))
+        radius = RADIUS * max(np.linalg.norm(at.z[0, at.grams.common]) / 2, 1) if is_cautious else math.inf
         with report.stage("tuning"):
             evidence, deviance = tuned(
-                evidence, rules.is_known, rules.least, SCORING_STEPS * rules.is_tuned, turn > widened + TUNINGS
+                evidence, rules.is_known, least, SCORING_STEPS * rules.is_tuned, turn > widened + TUNINGS, radius
             )
             search.tick()
         search.prior, problem.variances = evidence.prior, evidence.variances
         wanted = _wanted(search, evidence, rules.stated) if rules.is_tuned else {}
-        descent = search.descend(
-            evidence.grams, evidence.hessian, 1 if wanted and search.prior.size < rules.most_modes else STEPS, tolerance
-        )
-        is_met = descent.left < (SETTLED if descent.has_stalled else tolerance)
-        is_settled = descent.first < (
+        if is_cautious and wanted and turn < limit and widen(search, wanted, rules):
+            widened = turn
+            continue
+        slack = max(evidence.resolution[evidence.grams.common].sum() / SLACK_FREEDOM, 1) if is_cautious else 1
+        steps = 1 if wanted and search.prior.size < rules.most_modes else STEPS
+        descent = search.descend(evidence.grams, evidence.hessian, steps, slack * tolerance)
+        is_met = descent.left < slack * (SETTLED if descent.has_stalled else tolerance)
+        is_settled = descent.first < slack * (
             tolerance if rules.follow and not descent.has_stalled else max(SETTLED, tolerance)
         )
         if wanted and turn < limit and widen(search, wanted, rules):

@@ -39,6 +39,12 @@ DAMPING = 5.0
 TRIES = 12
 GOOD_GAIN = 0.4
 NEGLIGIBLE = 0.03
+#: A step costs as much as this many columns of a Jacobian.
+STEP_COLUMNS = 64
+#: A step of an unknown function that gains less is corrected for its curvature up to so many times, at each of those
+#: lengths.
+BENDS = 3
+LENGTHS = (1.0, 0.4, 0.15)
 #: The Jacobian's errors must be this many times smaller, in squares, than the weakest effect of the unknowns.
 DISTINCT = 100.0
 #: A problem is chaotic if a change of the free values grows by this factor.
@@ -260,25 +266,68 @@ class Search:
             step -= move * (share + change @ step / (move @ change))
         return step
 
-    def _advance(self, grams: Gram, is_held: Array, gradient: Array, step: Array) -> Array | None:
+    def _second_order(self, step: Array, found: Trial) -> Array:
+        """What the residuals at the end of a step add to the gradient, beyond their linear part."""
+        problem, trial = self.problem, self.trial
+        assert self.jacobians is not None
+        by_theta, by_z = self._split(step)
+        by_x = []
+        for k, (J, before, after) in enumerate(zip(self.jacobians.matrices, *map(problem.residuals, (trial, found)))):
+            linear = problem.weighted(trial, k, J @ np.append(by_theta[problem.slots[k]], by_z[k])[:, None])
+            bent = ((after - before)[:, None] - linear) / problem.by_row(k, problem.variances)[:, None]
+            by_x.append(problem.unweighted(trial, k, bent)[:, 0] @ J)
+        by_theta, by_z = np.split(np.array(by_x), [problem.slots.shape[1]], axis=1)
+        return np.append(problem.gathered(by_theta), by_z)
+
+    def _tried(self, step: Array) -> tuple[Trial | None, float]:
+        """With its gain."""
+        by_theta, by_z = self._split(step)
+        found = self.solved(self.trial.grid, self.parameters.moved(self.trial.theta, by_theta), self.trial.z + by_z)
+        return found, self.merit(self.trial) - self.merit(found)
+
+    def _along(self, hessian: Hessian, gradient: Array, step: Array) -> tuple[Trial | None, float]:
+        """The end of a step, and the share of its predicted gain that it keeps.
+
+        An unknown function lies in a narrow, curved valley. So its step is corrected to the second order (Transtrum
+        and Sethna, 2012), and shortened, before it is damped.
+        """
+        (found, gain), predicted = self._tried(step), -(gradient @ step)
+        if self.jacobians is None or not self.prior.sharers.any():
+            return found, gain / predicted
+        for length in LENGTHS:
+            found, gain = (found, gain) if length == 1 else self._tried(length * step)
+            taken = length * step
+            for _ in range(0 if self.bounded else BENDS):
+                if found is None or gain > GOOD_GAIN * length * predicted:
+                    break
+                bend = self._step(hessian, self._second_order(taken, found), [])
+                if (
+                    np.linalg.norm(bend) > length * np.linalg.norm(step)
+                    or not (other := self._tried(length * step + bend))[1] > gain
+                ):
+                    break
+                (found, gain), taken = other, length * step + bend
+            if gain > 0:
+                break
+        return found, gain / predicted
+
+    def _advance(self, grams: Gram, hessian: Hessian, gradient: Array, step: Array) -> Array | None:
         """Takes the step, or a damped one, and returns the move; None if none gains."""
         trial, unknowns = self.trial, self.unknowns()
         reach = self.parameters.reach(trial.theta)
-        merit = self.merit(trial)
         for _ in range(TRIES):
             if self.damping:
                 precisions = self.prior.precision + self.damping, unknowns.precision + self.damping / reach**2
-                step = self._step(Hessian(grams, unknowns.slots, *precisions, is_held), gradient, [])
+                hessian = Hessian(grams, unknowns.slots, *precisions, hessian.is_held)
+                step = self._step(hessian, gradient, [])
             by_theta, by_z = self._split(step)
             factors, size = np.abs(by_theta / reach), np.linalg.norm(by_z, axis=1)
             curvature = -(gradient @ step) / (factors @ factors + np.sum(self.prior.shares * by_z**2))
             excess = max(factors.max(initial=0) / LONGEST[0], size.max() / self.radius, 1)
             excess = 1.0 if self.parameters.is_straight else excess
-            found = self.solved(
-                trial.grid, self.parameters.moved(trial.theta, by_theta / excess), trial.z + by_z / excess
-            )
-            if found is not None and (gain := merit - self.merit(found)) > 0:
-                if gain > GOOD_GAIN * -(gradient @ step) / excess:
+            found, kept = self._along(hessian, gradient, step / excess)
+            if found is not None and kept > 0:
+                if kept > GOOD_GAIN:
                     self.damping /= DAMPING
                     self.radius *= DAMPING if size.max() / self.radius == excess else 1
                 self.damping *= self.damping > NEGLIGIBLE * curvature
@@ -289,6 +338,17 @@ class Search:
         self.damping = 0.0
         return None
 
+    @property
+    def _needs_jacobian(self) -> bool:
+        """Whether a new one would be better than secants."""
+        return self.coarse is self.trial.grid and self._is_stale()
+
+    @property
+    def _worth(self) -> int:
+        """How many steps cost as much as a Jacobian. That of a steady problem costs little beside its factor."""
+        sweeps = min(self.prior.size, self.problem.n // len(self.trial.z))
+        return 0 if self.coarse.model.time is None else sweeps // STEP_COLUMNS
+
     def descend(self, grams: Gram, hessian: Hessian, steps: int, tolerance: float) -> Descent:
         """Up to so many steps with this Hessian, while the square of the next one is over the tolerance."""
         gradient = np.append(*self.gradients(self.prior.precision))
@@ -297,11 +357,11 @@ class Search:
         for done in range(1, steps + 1):
             step = self._step(hessian, gradient, secants)
             gains.append(float(-gradient @ step))
-            if gains[-1] < tolerance:
+            if gains[-1] < tolerance or (done > 1 and gains[-1] > gains[-2] and self._needs_jacobian):
                 break
-            if (move := self._advance(grams, hessian.is_held, gradient, step)) is None:
+            if (move := self._advance(grams, hessian, gradient, step)) is None:
                 return Descent(gains[0], gains[-1], has_stalled=True)
-            if done == steps or (self._is_stale() and self.coarse is self.trial.grid):
+            if done == steps or (done >= self._worth and self._needs_jacobian):
                 break
             before, gradient = gradient, np.append(*self.gradients(self.prior.precision))
             secants += [(move, gradient - before)] * bool(move @ (gradient - before) > 0)

@@ -46,6 +46,8 @@ UNDERSMOOTHING = 20.0
 BLEND = (1.0, 2.0, 0.4)
 #: The data say much of a function if they would resolve one with these.
 ORDINARY = (0.25, 4.0, 0.25)
+#: A coarse grid stands for the stated one in this share of the waves of an unknown function that it can carry.
+FAITHFUL = 0.6
 #: A sum over all the modes takes up to so many, and that many along one axis.
 BOX = (300_000, 2000)
 
@@ -62,6 +64,7 @@ class Spectrum(NamedTuple):
     has_constant: bool
     limits: tuple[float, ...]  # of the number of waves along each axis, whatever the grid
     sharers: int = 0  # the runs that share it, if it is an unknown function
+    stated: Grid | None = None  # and then the problem's grid
 
     @classmethod
     def of(cls, function: FreeFunction, model: ForwardModel, modes: Modes, hyper: Array, is_tuned: Array) -> "Spectrum":
@@ -82,7 +85,18 @@ class Spectrum(NamedTuple):
         is_tuned: Array,
     ) -> "Spectrum":
         axes, others = space.basis.axes, [axis for k, axis in enumerate(model.grid.axes) if k != model.time]
-        own = cls(name, axes, modes, hyper, is_tuned, np.isin(axes, others), True, space.carried(modes.waves), runs)
+        own = cls(
+            name,
+            axes,
+            modes,
+            hyper,
+            is_tuned,
+            np.isin(axes, others),
+            True,
+            space.carried(modes.waves),
+            runs,
+            model.grid,
+        )
         if space.fixed is None:
             return own
         return own._replace(modes=modes._replace(reference=own.all_variances(own.untuned(BLEND), model.grid)))
@@ -134,8 +148,13 @@ class Spectrum(NamedTuple):
 
     def counts_on(self, grid: Grid) -> list[int]:
         """How many waves it carries along each axis."""
-        along = zip(self.modes.waves, self.axes, self.limits)
-        return [int(min(waves.count_on(grid.axis[a]) if a in grid.axis else most, most)) for waves, a, most in along]
+        counts = []
+        for waves, name, most in zip(self.modes.waves, self.axes, self.limits):
+            if name in grid.axis:
+                is_coarse = self.stated is not None and grid.axis[name].steps < self.stated.axis[name].steps
+                most = min(most, waves.count_on(grid.axis[name]) * (FAITHFUL if is_coarse else 1))
+            counts.append(int(most))
+        return counts
 
     def next_modes(self, count: int, grids: Sequence[Grid]) -> Array:
         """Up to so many of those that all the grids carry, from the likeliest on. The waves of a ring come in pairs."""
@@ -153,10 +172,10 @@ class Spectrum(NamedTuple):
         chosen = np.flatnonzero(squares <= np.partition(squares, count - 1)[count - 1])
         return indices[chosen[squares[chosen].argsort(kind="stable")]]
 
-    def roughest(self) -> Array:
-        """The entries of z for the last quarter of the modes."""
+    def roughest(self, parts: int = 1) -> Array:
+        """The entries of z for the last quarter of the modes, or of the first of so many parts of them."""
         order = self.squares(self.modes.indices, self.hyper).sum(axis=1).argsort(kind="stable")
-        return self.modes.entries[order[len(order) * 3 // 4 :]]
+        return self.modes.entries[order[len(order) * 3 // 4 // parts : len(order) // parts]]
 
     def as_matern(self, z: Array) -> Matern:
         """That of a logarithm is given for the function itself, at the constant level that it has at z."""

@@ -47,6 +47,8 @@ AMPLE = 12
 #: Starts are compared after up to so many turns, to this tolerance, and with up to that many modes.
 COMPARED = (12, 0.5)
 COMPARED_MODES = 500
+#: With an unknown function, whose turns are cautious, the first start gets this many times as many.
+PATIENCE = 3
 #: A run has at most this many. Past it, tuning takes minutes.
 MOST_MODES = 2500
 #: Two optima are as good as each other if twice their log evidences differ by under this.
@@ -366,7 +368,7 @@ class Starter:
 
     def best(self, limits: tuple[int, float]) -> Fit | None:
         """A fit gets many turns and modes only once it is known to be the likeliest."""
-        brief = (min(limits[0], COMPARED[0]), limits[1])
+        brief = (min(limits[0], COMPARED[0] * (PATIENCE if self._unknown else 1)), limits[1])
         if (begun := self._first_fit(brief)) is None:
             return None
         fit, first = begun
