@@ -254,6 +254,8 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
         _approach(search, rules, ladder)
     if (fit := _rounds(search, rules, ladder, limits)) is None:
         return None
+    if search.parameters.is_straight and fit.outcome.converged:  # its corrections all belong to one Newton step
+        fit = fit._replace(outcome=fit.outcome._replace(steps=1))
     rounded = fit.exact.widened(search.prior.size)
     is_rounded = ladder.stated.is_direct and ladder.stated.model.system.is_linear
     return fit._replace(

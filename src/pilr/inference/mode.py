@@ -32,7 +32,7 @@ LEAST_FREEDOM = 0.1
 FREEDOM_SHARE = 0.005
 GROWTH = (1.25, 3)
 #: An unknown function that enters nonlinearly may leave out this many times as much, since its errors are rougher.
-LENIENT = 4.0
+LENIENT = 10.0
 #: It has enough with so many modes, and that many for each reading. The rest act on the readings as noise does.
 AMPLE = (800, 4)
 #: The decay of the effects is measured among more modes than this.

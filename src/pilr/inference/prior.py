@@ -29,6 +29,8 @@ LENGTH = 0.15
 #: deviations for their logarithms.
 CENTRES = (1.0, 4.0, 0.4)
 WIDTHS = (4.0, 1.0, 1.5)
+#: An unknown function has not been smoothed by an equation, and is taken to be rougher.
+UNKNOWN_CENTRES = (1.0, 1.5, 0.3)
 #: The lengths along the space axes correlate by this much.
 ISOTROPY = 0.9
 #: The constant of a function is not tuned, and has this variance.
@@ -48,6 +50,8 @@ BLEND = (1.0, 2.0, 0.4)
 ORDINARY = (0.25, 4.0, 0.25)
 #: A coarse grid stands for the stated one in this share of the waves of an unknown function that it can carry.
 FAITHFUL = 0.6
+#: The points of an average over the hyperparameters lie the root of this many standard deviations out.
+SIGMA_POINTS = 3.0
 #: A sum over all the modes takes up to so many, and that many along one axis.
 BOX = (300_000, 2000)
 
@@ -99,16 +103,24 @@ class Spectrum(NamedTuple):
         )
         if space.fixed is None:
             return own
-        return own._replace(modes=modes._replace(reference=own.all_variances(own.untuned(BLEND), model.grid)))
+        box = own.box(model.grid)
+        reference = own.variances(box.reshape(-1, len(axes)), own.untuned(BLEND)).reshape(box.shape[:-1])
+        return own._replace(modes=modes._replace(reference=reference))
 
     def variances(self, indices: Array, hyper: Array) -> Array:
         """Those of any modes."""
         return np.exp(self._replace(modes=self.modes._replace(indices=indices)).log_variances(hyper)[0])
 
-    def all_variances(self, hyper: Array, grid: Grid) -> Array:
-        """Those of the box of modes that it carries, as far as they can matter."""
+    def mean_variances(self, indices: Array, root: Array) -> Array:
+        """Those, averaged over hyperparameters with this root of a covariance, by the unscented transform."""
+        values, vectors = np.linalg.eigh(root @ root.T * np.outer(self.is_tuned, self.is_tuned))
+        offsets = (vectors * np.sqrt(SIGMA_POINTS * values.clip(0))).T
+        return np.mean([self.variances(indices, self.hyper + offset) for offset in [*offsets, *-offsets]], axis=0)
+
+    def box(self, grid: Grid) -> Array:
+        """The indices of the modes that it carries, as far as they can matter; shape (waves..., axes)."""
         shape = np.minimum(self.counts_on(grid), min(int(BOX[0] ** (1 / len(self.axes))), BOX[1]))
-        return self.variances(np.argwhere(np.ones(shape, bool)), hyper).reshape(shape)
+        return np.moveaxis(np.indices(shape), 0, -1)
 
     def squares(self, indices: Array, hyper: Array) -> Array:
         """(length k)^2 / (2 order), for each mode and axis."""
@@ -138,7 +150,7 @@ class Spectrum(NamedTuple):
 
     @property
     def centre(self) -> Array:
-        return self.untuned(CENTRES)
+        return self.untuned(UNKNOWN_CENTRES if self.sharers else CENTRES)
 
     @property
     def hyper_precision(self) -> Array:
@@ -258,8 +270,7 @@ class Prior:
         )
 
     def with_hyper(self, hyper: Array) -> "Prior":
-        parts = np.split(hyper, np.cumsum([len(one.hyper) for one in self.spectra]))
-        return Prior([one._replace(hyper=own) for one, own in zip(self.spectra, parts)])
+        return Prior([one._replace(hyper=own) for one, own in zip(self.spectra, self.parts(hyper))])
 
     def with_modes(self, added: Mapping[int, Array]) -> "Prior":
         """With these indices for some of the spectra."""
@@ -331,6 +342,10 @@ class Prior:
     def ordinary(self) -> "Prior":
         """With the ORDINARY spectrum for what was tuned of each unknown function."""
         return Prior([one._replace(hyper=one.untuned(ORDINARY)) if one.sharers else one for one in self.spectra])
+
+    def parts(self, by_hyper: Array) -> list[Array]:
+        """Rows for the hyperparameters, split by spectrum."""
+        return np.split(by_hyper, np.cumsum([len(one.hyper) for one in self.spectra]))[:-1]
 
     def by_name(self, z: Array) -> dict[str, Matern]:
         return {one.name: one.as_matern(z) for one in self.spectra if len(one.modes.entries) and max(one.limits) > 1}

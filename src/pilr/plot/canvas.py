@@ -1,12 +1,14 @@
 """Axes to draw on, and where along them to draw."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from pilr._types import Array
 from pilr.bases import Basis, Grid
+from pilr.discrete.layout import TIME_NAMES
 
 #: A row of panels has at most so many, each this many inches wide and high.
 COLUMNS = 4
@@ -17,6 +19,9 @@ BAND = 1.96
 FEW = 150
 #: An axis is drawn logarithmically if it spans this factor, and that spaces its nodes more evenly.
 WIDE = 30
+#: Two lengths keep their aspect unless one axis is this many times the other. Axes of those names are no lengths.
+SLENDER = 12
+ANGLES = ("theta", "phi", "θ", "φ", "angle")
 
 
 def _pyplot() -> Any:
@@ -71,6 +76,26 @@ def label(ax: Any, basis: Basis, axis: str, side: str = "x") -> None:
         ruler.set_major_formatter(ConciseDateFormatter(ruler.get_major_locator()))
     elif scale(basis, axis) == "log":
         ax.set(**{f"{side}scale": "log"})
+
+
+def keep_aspect(ax: Any, basis: Basis, axes: Collection[str], time: int | None) -> None:
+    """If both are axes of the problem's basis, and lengths."""
+    others = [*ANGLES, *TIME_NAMES, *([] if time is None else [basis.axes[time]])]
+    if all(axis in basis.domain and axis.lower() not in others and scale(basis, axis) == "linear" for axis in axes):
+        spans = [np.ptp(basis.domain[axis]) for axis in axes]
+        if max(spans) <= SLENDER * min(spans) and not any(map(basis.origin_of, axes)):
+            ax.set_aspect("equal")
+
+
+def beside(ax: Any) -> Any:
+    """New axes, which take the right half of the room of these."""
+    if (place := ax.get_subplotspec()) is None:
+        left, bottom, width, height = ax.get_position().bounds
+        ax.set_position([left, bottom, width / 2, height])
+        return ax.figure.add_axes([left + width / 2, bottom, width / 2, height])
+    halves = place.subgridspec(1, 2)
+    ax.set_subplotspec(halves[0])
+    return ax.figure.add_subplot(halves[1])
 
 
 def marks(count: int) -> dict[str, Any]:

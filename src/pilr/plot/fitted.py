@@ -113,6 +113,7 @@ def _image(
     )
     for axis, side in zip(lines, "xy"):
         canvas.label(ax, basis, axis, side)
+    canvas.keep_aspect(ax, basis, lines, picture.model.variety.system.layout.time)
     return image
 
 

@@ -8,15 +8,15 @@ import scipy.special
 
 from pilr import _checks
 from pilr._types import Array
-from pilr.equation import UnknownField
+from pilr.bases import Basis, Grid
 from pilr.inference.data.measurements import places_of
 from pilr.inference.uncertainty.profile import quantile
 from pilr.plot import canvas
-from pilr.plot.fitted import CURVE, IMAGE
+from pilr.plot.fitted import CURVE, IMAGE, MARK, MARKED
 from pilr.regression import PILR
 from pilr.regression.labels import labels_by_row, read_labels
 from pilr.regression.reading import read
-from pilr.regression.results import freedom_left
+from pilr.regression.results import SeveralRuns, freedom_left
 
 #: The autocorrelation is shown up to this lag.
 LAGS = 20
@@ -24,6 +24,8 @@ LAGS = 20
 FITS = 8
 REACH = 1.5
 LEVEL = 0.95
+#: The place of a colour bar, as shares of its panel, whose height it then keeps.
+COLOUR_BAR = (1.04, 0, 0.05, 1)
 
 
 def _sequence(places: Array, run: Array) -> tuple[Array, Array]:
@@ -101,23 +103,57 @@ def profile(model: PILR, name: str, level: float = LEVEL, ax: Any = None) -> Any
     return ax
 
 
+def _sensors(model: PILR, axes: tuple[str, ...]) -> Array:
+    """The distinct places of the readings along these axes, or an even sample of them."""
+    result = model._fitted
+    runs = result.runs.values() if isinstance(result, SeveralRuns) else [result]
+    read = [one.witness[0] for run in runs for one in run.posterior.objective.measurements if one.witness]
+    places = [np.column_stack([at[axis] for axis in axes]) for at in read if set(axes) <= set(at)]
+    distinct = np.unique(np.vstack([np.empty((0, len(axes))), *places]), axis=0)
+    return np.random.default_rng(0).permutation(distinct)[:MARKED]
+
+
+def _map(model: PILR, name: str, basis: Basis, ax: Any) -> Any:
+    lines = {axis: canvas.line(basis, axis, IMAGE) for axis in basis.axes}
+    mesh = dict(zip(lines, np.meshgrid(*lines.values())))
+    inside, stated = np.ones((IMAGE, IMAGE), bool), model.variety.basis
+    for grid in (basis, stated):
+        if isinstance(grid, Grid) and grid.mask is not None and set(basis.axes) <= set(grid.axes):
+            inside &= grid.keeps({axis: np.full(inside.shape, low) for axis, (low, _) in grid.domain.items()} | mesh)
+    panels = [ax, canvas.beside(ax)] if ax is not None and not np.ndim(ax) else canvas.panels(ax, 2)
+    sensors = _sensors(model, basis.axes)
+    style = {"s": MARK * min(canvas.FEW / 4 / max(len(sensors), 1), 1) ** 0.5, "c": "white", "edgecolors": "black"}
+    shown = (model.params_[name], name, None), (model.params_std_[name], f"standard error of {name}", "magma")
+    for panel, (function, title, colours) in zip(panels, shown):
+        values = np.full(inside.shape, np.nan)
+        values[inside] = function(**{axis: x[inside] for axis, x in mesh.items()})
+        where = (canvas.shown(stated, axis, x) if axis in stated.domain else x for axis, x in lines.items())
+        image = panel.pcolormesh(*where, values, cmap=colours, shading="nearest", rasterized=True)
+        panel.figure.colorbar(image, cax=panel.inset_axes(COLOUR_BAR))
+        panel.set(title=title)
+        for axis, side in zip(lines, "xy"):
+            canvas.label(panel, stated if axis in stated.domain else basis, axis, side)
+        canvas.keep_aspect(panel, stated, lines, model.variety.system.layout.time)
+    if len(sensors):
+        places = (canvas.shown(stated, axis, x) for axis, x in zip(lines, sensors.T))
+        panels[1].scatter(*places, linewidths=0.5, label="sensors", clip_on=False, **style)
+    return panels[0]
+
+
 def unknown(model: PILR, name: str, ax: Any = None) -> Any:
-    """A fitted UnknownField: along one axis or field with its 95% band, and over two as an image."""
-    specs = model._fitted.specs.specs
-    functions = {key: spec.basis for key, spec in specs.items() if isinstance(spec, UnknownField)}
+    """A fitted UnknownField. Along one axis or field it has its 95% band. Over two it is a map, and beside that is its
+    standard error with the sensors; then `ax` may be a pair. Returns the axes of the function itself."""
+    functions = model._fitted.specs.functions
     if not functions:
         raise ValueError("this model has no UnknownField; for an Unknown, see plot.profile")
-    basis = functions[_checks.choice(name, "the unknown function", functions)]
+    basis = functions[_checks.choice(name, "the unknown function", functions)].basis
     if len(basis.axes) > 2:
         raise ValueError(f"{name!r} has {len(basis.axes)} axes, and a picture two; call params_[{name!r}] on a slice")
-    lines = {axis: canvas.line(basis, axis, CURVE if len(basis.axes) == 1 else IMAGE) for axis in basis.axes}
-    mesh = np.meshgrid(*lines.values())
-    ax = canvas.one_axes(ax)
-    if len(lines) == 1:
-        canvas.band(ax, mesh[0], model.params_[name](*mesh), model.params_std_[name](*mesh), name)
-        ax.set(ylabel=name)
-    else:
-        ax.figure.colorbar(ax.pcolormesh(*mesh, model.params_[name](*mesh), shading="gouraud"), ax=ax, label=name)
-    for axis, side in zip(lines, "xy"):
-        canvas.label(ax, basis, axis, side)
+    if len(basis.axes) == 2:
+        return _map(model, name, basis, ax)
+    (axis,), ax = basis.axes, canvas.one_axes(ax)
+    x = canvas.line(basis, axis, CURVE)
+    canvas.band(ax, canvas.shown(basis, axis, x), model.params_[name](x), model.params_std_[name](x), name)
+    ax.set(ylabel=name)
+    canvas.label(ax, basis, axis)
     return ax

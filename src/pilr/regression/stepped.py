@@ -119,6 +119,7 @@ class _Fitter(NamedTuple):
             if fit is None:
                 raise Declined("it blows up from every start")
             search = fit.search
+            report.current().steps += search.parameters.is_straight
             joint = Laplace(search.problem, search.parameters, search.prior, gaussian_of(fit, starter.ladder), fit)
             solutions = [state.solution.w for state in fit.exact.states]
             return result_of(variety, self.columns, joint, None if runs is None else labels, varieties, solutions), fit

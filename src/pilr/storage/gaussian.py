@@ -55,6 +55,7 @@ def describe(joint: Laplace) -> Fields:
         "common_root": gaussian.common_root,
         "couplings": gaussian.couplings,
         "amplitudes_roots": gaussian.roots,
+        "hyperparameters_root": gaussian.hyper_root,
         "freedoms": gaussian.freedoms,
         "rung": gaussian.rung,
         "grid_shifts": shifts and {"unknowns": shifts[0], "fit": shifts[1]},
@@ -125,6 +126,7 @@ def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
         read("common_root", common, None) if common else np.empty((0, 0)),
         read("couplings", count, prior.size - common, unknowns.numbers.size + common),
         read("amplitudes_roots", count, prior.size - common, None),
+        read("hyperparameters_root", len(prior.hyper), None) if common else np.empty((len(prior.hyper), 0)),
         read("freedoms", columns),
         _checks.count(fields["rung"], "its rung", 0),
     )

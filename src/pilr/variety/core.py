@@ -250,8 +250,8 @@ class Variety:
         """d_V. A nonlinear variety is examined at random points of it, or at the points `at`, shape (N, d).
 
         Points off the variety and singular points are reported and do not decide. `tol` is the cut on the singular
-        values of the scaled Jacobian. Each Unknown adds a coordinate, and an UnknownField one for each function.
-        `n_jobs` are joblib's workers for the samples.
+        values of the scaled Jacobian. Each Unknown adds a coordinate, and an UnknownField one for each function
+        that no condition fixes. `n_jobs` are joblib's workers for the samples.
 
         Returns a Dimension, with the `value` and whether it is `ambiguous`.
         """

@@ -10,6 +10,7 @@ import scipy.sparse as sp
 
 from pilr import _checks, report
 from pilr._types import EPS, Array, Matrix, Seed
+from pilr.discrete.fixed_values import fixed_values
 from pilr.discrete.levels import recurrence_of
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
@@ -77,6 +78,9 @@ def balanced(system: System, J: Matrix, w: Array | None, tol: float | None) -> t
     J = scaled(J, rows, columns)
     if w is not None and system.unknowns.size:
         G = system.sensitivity(w) * rows[:, None]
+        for name, fixed in fixed_values(system).items():
+            touched = system.unknowns.slices[name].start + fixed.touched
+            G[:, touched] = (G[:, touched] - G[:, touched] @ fixed.rows.T @ fixed.rows) * (fixed.left > 0)
         # A column may be rounding alone, so it is measured against what a like change of w does.
         G *= np.where(system.unknowns.start == 0, 1, np.abs(system.unknowns.start)) / (np.abs(w / columns).max() or 1)
         G /= np.maximum(row_norms(G.T), FAINTEST_UNKNOWN)
@@ -152,7 +156,7 @@ def _on_variety(system: System, points: Array) -> list[bool]:
 
 def dimension(system: System, at: Array | None, tol: float | None, random_state: Seed, n_jobs: int | None) -> Dimension:
     rng = _checks.generator(0 if random_state is None else random_state)
-    coordinates = system.width + system.unknowns.size
+    coordinates = system.width + system.unknowns.size - sum(len(one.rows) for one in fixed_values(system).values())
     if system.is_linear and not system.unknowns.size:
         ranks = deciding = _ranks(system, [None], tol, rng)
         if ranks[0].value < system.size and system.rhs() is not None:

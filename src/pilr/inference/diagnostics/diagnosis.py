@@ -51,11 +51,14 @@ def _contradiction(posterior: Posterior) -> str | None:
     else:
         return None
     starts = ", the starts of its unknowns" * bool(len(posterior.estimate.theta))
+    remedy = "a finite nu" if posterior.nu == math.inf else "a lower nu"
+    if posterior.objective.system.unknowns.functions:
+        remedy = "its unknown functions larger bases or wider bounds"
     return (
         f"the data contradict the equation, or their noise is correlated: {evidence}, so the error bars are too "
-        f"narrow. Check the equation{starts} and its conditions, or give a "
-        + ("finite nu" if posterior.nu == math.inf else "lower nu")
-        + ". If the error of a sensor drifts, give noise='ar1'" * evidence.startswith("neighbouring")
+        f"narrow. Check the equation{starts} and its conditions, or give {remedy}"
+        + ". If the error of a sensor drifts, give noise='ar1'"
+        * evidence.startswith("neighbouring")
     )
 
 

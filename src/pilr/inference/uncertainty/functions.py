@@ -23,15 +23,17 @@ FURTHER = 256
 MOVED = 1e-3
 #: The data barely determine it where they leave this share of its prior's variance, unless its standard deviation is
 #: under that share of its size.
-BARELY = 0.5
+BARELY = 1 / 3
 NEGLIGIBLE = 0.05
 
 
 class FunctionPosterior:
     """Around its `value`, the amplitudes of its spectrum have this `root` of a covariance, and follow the directions
-    that nothing determines by the `null` columns."""
+    that nothing determines by the `null` columns. Its hyperparameters have the `hyper_root`."""
 
-    def __init__(self, spectrum: Spectrum, value: FunctionValue, root: Array, null: Array, grid: Grid) -> None:
+    def __init__(
+        self, spectrum: Spectrum, value: FunctionValue, root: Array, hyper_root: Array, null: Array, grid: Grid
+    ) -> None:
         self.spectrum = spectrum
         self.value = value
         self.space = value.space
@@ -39,10 +41,11 @@ class FunctionPosterior:
         further = spectrum.next_modes(FURTHER, [grid])
         self.modes = spectrum.modes._replace(indices=np.vstack([spectrum.modes.indices, further]))
         self.root = root
-        self._further = np.sqrt(spectrum.variances(further, spectrum.hyper))
-        variances = spectrum.all_variances(spectrum.hyper, grid)
-        self._prior = float(variances.ravel()[1:].sum())
-        self._rest = max(self._prior - spectrum.variances(self.modes.indices[1:], spectrum.hyper).sum(), 0)
+        listed = spectrum.mean_variances(self.modes.indices, hyper_root)
+        self._further = np.sqrt(listed[len(root) :])
+        box = spectrum.box(grid).reshape(-1, len(spectrum.axes))
+        self._rest = max(spectrum.mean_variances(box[1:], hyper_root).sum() - listed[1:].sum(), 0)
+        self._prior = float(spectrum.variances(box[1:], spectrum.hyper).sum())
         #: The latent change of each coefficient, under a change of size 1 that the conditions allow.
         self._unit = self.modes.size * self.space.constant
         if fixed := self.space.fixed:

@@ -54,6 +54,7 @@ class Gaussian(NamedTuple):
     common_root: Array
     couplings: Array
     roots: Array
+    hyper_root: Array
     freedoms: Array
     rung: int
 
@@ -68,15 +69,28 @@ def _degeneracy(fit: Fit) -> Degeneracy:
     return found if found.null.size >= before.null.size else before
 
 
+def _common_root(fit: Fit, by_hyper: Array, pulls: Array) -> Array:
+    """That of the unknown functions. Their readings often say little of the fine scales, so the prior's variances are
+    averaged over the hyperparameters. The mode's distance from that under those variances counts too."""
+    prior, evidence = fit.search.prior, fit.mode.evidence
+    precision, unknowns, still = prior.precision.copy(), evidence.unknowns, np.zeros((len(fit.exact.theta), 1))
+    for one, root in zip(prior.spectra, prior.parts(by_hyper)):
+        if one.sharers:
+            precision[one.modes.entries] = 1 / one.mean_variances(one.modes.indices, root)
+    wide = Hessian(evidence.grams, unknowns.slots, precision, unknowns.precision, unknowns.is_held)
+    moves = (
+        wide.z_step((prior.shares * (precision - prior.precision) * fit.exact.z)[..., None], still),
+        fit.tuned.z_step(pulls, still.repeat(len(by_hyper), axis=1)),
+    )
+    return np.hstack([wide.common_factor.root(), *(one[0, wide.common] for one in moves)])
+
+
 def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
     """The uncertainty of the hyperparameters adds to that of z, to first order."""
     prior, evidence = fit.search.prior, fit.mode.evidence
     tuned, by_hyper, p = fit.tuned, Cholesky(evidence.information / 2).root(), fit.tuned.slots.shape[1]
     pulls = (prior.shares * prior.precision * fit.exact.z)[..., None] * (prior.slopes @ by_hyper)
-    moves = tuned.z_step(pulls, np.zeros((len(fit.exact.theta), len(by_hyper))))
-    common_root = np.hstack(
-        [tuned.common_factor.root(), moves[0, tuned.common] if len(tuned.common) else np.empty((0, 0))]
-    )
+    common_root = _common_root(fit, by_hyper, pulls) if len(tuned.common) else np.empty((0, 0))
     roots = [np.hstack([factor.root(), factor.solve(own)]) for factor, own in zip(tuned.factors, pulls[:, tuned.own])]
     drift, couplings, (null, null_z, *_) = tuned.drift, np.array(tuned.couplings), _degeneracy(fit)
     if null.size:  # along those directions the prior holds nothing back
@@ -84,7 +98,7 @@ def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
         drift = drift + (common - drift @ null) @ np.linalg.pinv(held)
         for coupling, z, slots in zip(couplings, null_z[:, tuned.own], tuned.slots):
             coupling[:, :p] += (z - coupling @ np.vstack([null[slots], common])) @ np.linalg.pinv(held[slots])
-    parts = fit.weak.theta_root, null, drift, common_root, couplings, np.array(roots)
+    parts = fit.weak.theta_root, null, drift, common_root, couplings, np.array(roots), by_hyper
     return Gaussian(*fit.exact[:2], *parts, evidence.freedoms, ladder.rung(fit.search.coarse))
 
 
@@ -105,22 +119,24 @@ class Laplace:
     def priors(self) -> dict[str, Matern]:
         return self.prior.by_name(self.gaussian.z[0])
 
-    def _functions(self, prior: Prior, root: Array) -> dict[str, FunctionPosterior]:
-        """For this root of the covariance of the z that the runs share."""
+    def _functions(self, prior: Prior, root: Array, by_hyper: Array) -> dict[str, FunctionPosterior]:
+        """For these roots of the covariances of the z that the runs share, and of the hyperparameters."""
         system, gaussian, found = self.problem.runs[0].system, self.gaussian, {}
         lengths = np.abs(gaussian.null.T / self.parameters.reach(gaussian.theta)).max(axis=1, initial=0)
         null = gaussian.drift @ gaussian.null * reciprocal(lengths)
-        for one, space in zip((one for one in prior.spectra if one.sharers), spaces_of(system)):
+        spectra = (pair for pair in zip(prior.spectra, prior.parts(by_hyper)) if pair[0].sharers)
+        for (one, hyper_root), space in zip(spectra, spaces_of(system)):
             value = space.at(one.modes, gaussian.z[0, one.modes.entries])
             own = np.flatnonzero(prior.sharers).searchsorted(one.modes.entries)
-            found[one.name] = FunctionPosterior(one, value, root[own], null[own], model_of(system).grid)
+            found[one.name] = FunctionPosterior(one, value, root[own], hyper_root, null[own], model_of(system).grid)
         return found
 
     @cached_property
     def functions(self) -> dict[str, FunctionPosterior]:
         """Those of the unknown functions."""
         gaussian = self.gaussian
-        return self._functions(self.prior, np.hstack([gaussian.drift @ gaussian.theta_root, gaussian.common_root]))
+        root = np.hstack([gaussian.drift @ gaussian.theta_root, gaussian.common_root])
+        return self._functions(self.prior, root, gaussian.hyper_root)
 
     def unresolved(self) -> dict[str, float]:
         """For each unknown function, the share of its domain on which the data barely determine it. Readings that say
@@ -131,7 +147,8 @@ class Laplace:
         evidence, prior = self.fit.mode.evidence, self.prior.ordinary
         unknowns = evidence.unknowns
         hessian = Hessian(evidence.grams, unknowns.slots, prior.precision, unknowns.precision, unknowns.is_held)
-        others = self._functions(prior, np.hstack([hessian.drift @ hessian.theta_root, hessian.common_factor.root()]))
+        root = np.hstack([hessian.drift @ hessian.theta_root, hessian.common_factor.root()])
+        others = self._functions(prior, root, 0 * self.gaussian.hyper_root)
         return {
             name: float(np.mean(one.is_unresolved() | others[name].is_unresolved()))
             for name, one in self.functions.items()
