@@ -76,7 +76,7 @@ class Verdict(NamedTuple):
     seconds: float
 
 
-def problem(kind, shape, seed):
+def problem(kind, shape, seed, steps=None):
     """A contrast of 2 to 100, and 30 to 300 sensors at 0.3 to 5% noise in up to four runs. The start
     is up to five times off."""
     rng = np.random.default_rng([list(EQUATIONS).index(kind), SHAPES.index(shape), seed])
@@ -85,11 +85,11 @@ def problem(kind, shape, seed):
     spots = rng.uniform(0.15, 0.85, (1 if kind == "source" else rng.integers(1, 5), 2))
     sources = np.column_stack([np.exp(-((X - a) ** 2 + (Y - b) ** 2) / 0.01).ravel() for a, b in spots])
     places = rng.uniform(0.02, 0.98, (round(between(rng, 30, 300)), 2))
-    axes = {"x": Axis(0, 1, 48), "y": Axis(0, 1, 48)}
+    axes = dict.fromkeys("xy", Axis(0, 1, steps or (32 if kind == "diffusion" else 48)))
     conditions, start = [Condition("u = 0", on="boundary")], between(rng, 0.2, 5)
     if kind == "diffusion":
         levels = histories(np.exp(m), sources)
-        axes, places = {"t": Axis(0, 0.1, 30, scheme="backward", accuracy=2)} | axes, places[: len(places) // 3]
+        axes, places = {"t": Axis(0, 0.1, 20, scheme="backward", accuracy=2)} | axes, places[: len(places) // 3]
         conditions.append(Condition("u = 0", t=0))
     else:
         levels = [
@@ -124,7 +124,7 @@ def judged(kind, shape, seed):
 
 
 if __name__ == "__main__":
-    first, count = (*map(int, sys.argv[1:]), 6)[:2] if len(sys.argv) > 1 else (0, 6)
+    first, count = map(int, sys.argv[1:] or (0, 6))
     cases = [(kind, shape, first + k) for kind in EQUATIONS for shape in SHAPES for k in range(count)]
     verdicts = joblib.Parallel(-1)(joblib.delayed(judged)(*case) for case in cases)
     for word in (*EQUATIONS, *SHAPES, None):
@@ -134,7 +134,7 @@ if __name__ == "__main__":
         )
         print(
             f"{word or 'all'}: {len(own)} maps, cover {cover.mean():.1%} and least {cover.min():.0%}, median error "
-            f"{np.median(error):.2f}; the median fit takes {np.median(seconds):.2f} s and the longest {seconds.max():.1f}"
+            f"{np.median(error):.2f}, median time {np.median(seconds):.2f} s and longest {seconds.max():.1f}"
         )
     unconverged = [case for one, case in zip(verdicts, cases) if any("Convergence" in line for line in one.said)]
     print("did not converge:", *unconverged or ["none"])

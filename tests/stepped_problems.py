@@ -1,9 +1,9 @@
-"""Small stepped PDEs, with every kind of row."""
+"""Small problems that have a forward model, with every kind of row."""
 
 import numpy as np
 import scipy.sparse as sp
 
-from pilr import Axis, Condition, Equation, Grid, Unknown, Variety
+from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, Indicator, Unknown, UnknownField, Variety
 from pilr.forward.model import forward_model
 
 
@@ -80,16 +80,61 @@ CASES = {
     "three axes": ("u_t = b*(u_xx + u_yy + u_zz) - a*u^3", {"t": clock(5), **dict.fromkeys("xyz", ring(9))}, []),
 }
 
+EDGE = [Condition("u = 0", on="boundary")]
+PLANE = {"x": line(12), "y": line(11)}
+DARCY = "diff(b*exp(m)*u_x, x) + diff(b*exp(m)*u_y, y) + a = 0"
+STEADY = {
+    "a plate": ("b*(u_xx + u_yy) + a*x = 0", PLANE, EDGE),
+    "a reaction": ("b*(u_xx + u_yy) = a*u^3 - 1", PLANE, EDGE),
+    "an open plate": ("b*(u_xx + u_yy) = a*u^3", PLANE, []),
+    "a steady law": ("diff(b*k*u_x, x) + b*u_yy + a = 0", {"x": line(16), "y": line(16), **DISC}, EDGE),
+    "insulated": ("b*(u_xx + u_yy) + a*cos(pi*x) = 0", PLANE, both_ends("u_x = 0") + both_ends("u_y = 0", "y")),
+    "a steady system": (
+        ["b*u_xx + u_yy = v", "v_xx + v_yy = a*u^2 - 1"],
+        PLANE,
+        [*EDGE, Condition("v = x", on="boundary")],
+    ),
+}
+SPLINES = BSpline("x", (0, 1), 5) * BSpline("y", (0, 1), 4)
+#: With the basis of an unknown function m.
+WITH_FUNCTIONS = {
+    "m in a flux": (DARCY, PLANE, EDGE, SPLINES),
+    "m at the nodes": (DARCY, PLANE, EDGE, Grid(**PLANE)),
+    "m on cells": (DARCY, PLANE, EDGE, Indicator("x", (0, 1), 3) * Indicator("y", (0, 1), 5)),
+    "m of one axis": (FRONTS + " + m*u", {"t": clock(), **PLANE}, EDGE, Chebyshev("x", (0, 1), 4)),
+    "m of time": (BURGERS + " + m_t", {"x": ring(12), "t": clock()}, [], BSpline("t", (0, 0.2), 5)),
+    "m on a wall": (BURGERS, {"t": clock(), "x": line(12)}, [Condition("u_x = m", x=0)], BSpline("t", (0, 0.2), 5)),
+    "m on a mask": (FRONTS + " + m^2", {"t": clock(), "x": line(16), "y": line(16), **DISC}, EDGE, SPLINES),
+    "m of the state": (
+        "u_t = diff(b*(1 + m)*u_x, x) + a*u",
+        {"t": clock(), "x": ring(14)},
+        [],
+        BSpline("u", (-1, 1), 5),
+    ),
+    "m in a stiff start": (
+        "u_t = 90*b*(u_xx + u_yy + u_zz) + a",
+        {
+            "t": clock(5, "backward", accuracy=2),
+            **dict.fromkeys("xy", line(8, accuracy=4)),
+            "z": Axis.from_nodes(UNEVEN**2),
+        },
+        [*both_ends("u_x = 0"), *both_ends("u_y = 0", "y"), Condition("u_z = m", z=0), Condition("u_z = 0", z=1)],
+        SPLINES,
+    ),
+}
+EVERY = CASES | STEADY | WITH_FUNCTIONS
+
 
 class Case:
     def __init__(self, name):
-        text, axes, conditions = CASES[name]
+        text, axes, conditions, *basis = EVERY[name]
+        functions = {"m": UnknownField(*basis)} if basis else {}
         fields = None if isinstance(text, str) else ["w", "psi"] if text is FLOW else ["u", "v"]
-        equation = Equation(text, {"a": Unknown(1.0), "b": Unknown(0.1), "k": conductivity}, fields)
+        equation = Equation(text, {"a": Unknown(1.0), "b": Unknown(0.1), "k": conductivity, **functions}, fields)
         self.variety = Variety(equation, Grid(**axes), conditions=conditions)
         self.model = forward_model(self.variety.system)
         self.rng = np.random.default_rng(0)
-        self.theta = np.array([0.8, 0.07])
+        self.theta = np.append([0.8, 0.07], np.sin(np.arange(self.variety.system.unknowns.size - 2)) / 5)
         self.sides = np.zeros(self.model.free.count)
         for one in self.model.free.functions:
             axes = [self.model.grid.axis[self.model.grid.axes[k]] for k in one.axes]
@@ -102,8 +147,6 @@ class Case:
 
     def solved(self, by_theta=0, by_side=0):
         ones = np.ones(len(self.variety.fields))
-        at = self.model.solve(
-            self.theta + by_theta, self.sides + by_side, np.zeros(len(ones) * self.model.numbering.first_node[1]), ones
-        )
+        at = self.model.solve(self.theta + by_theta, self.sides + by_side, self.model.guess(0 * ones), ones)
         assert at.levels == self.model.levels
         return at

@@ -126,3 +126,8 @@ def test_the_elliptic_peers_give_the_closed_form(solves, peer):
 
 def test_a_nan_from_any_peer_shows_in_the_check(solves):
     assert math.isnan(solves.disagreement({"pilr": np.ones(1), "right": np.ones(1), "lost": np.full(1, np.nan)}))
+
+
+def test_the_adjoint_peer_maps_the_aquifer(table):
+    one = importlib.import_module("benchmarks.cases.maps").aquifer(5, 32)
+    assert np.std(one.scipy()(*one.points.T) - one.truth) < 0.4

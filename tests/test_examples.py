@@ -53,3 +53,13 @@ def test_the_flow_gives_its_viscosity(tmp_path):
 def test_demo(capsys):
     runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
     assert "d = 8020, d_V = 20" in capsys.readouterr().out
+
+
+def test_the_aquifer_is_mapped(tmp_path):
+    aquifer = example("aquifer")
+    model = aquifer["fit"](*aquifer["readings"]())
+    places = np.meshgrid(np.linspace(0, 1400, 30), np.linspace(0, 800, 20))
+    truth = aquifer["true_map"](*places)
+    assert np.std(model.params_["m"](*places) - truth) < 0.4 * truth.std()
+    aquifer["draw"](tmp_path / "aquifer.png", model)
+    assert (tmp_path / "aquifer.png").stat().st_size > 10_000

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from pilr import PILR, Axis, BSpline, Equation, Grid, Integral, PerRun, Unknown, UnknownField, Variety, plot
+from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Integral, PerRun, Unknown, UnknownField, Variety, plot
 
 DECAY = Equation("u_t = -k*u", {"k": Unknown(0.5)})
 GRID = Grid(t=Axis(0, 3, 100, scheme="midpoint"))
@@ -92,3 +92,16 @@ def test_slices_share_their_colours():
     assert last.get_title() == "t = 1" and first.collections[0].get_clim() == last.collections[0].get_clim()
     assert last.collections[0].get_array()[0, 0] == pytest.approx(model.predict([[1, 0, 0]])[0])
     assert len(last.collections[1].get_offsets()) == np.count_nonzero(X[:, 0] >= 0.98)
+
+
+def test_a_map_has_its_errors_and_its_sensors_beside_it():
+    grid = Grid(x=Axis(0, 2, 24), y=Axis(0, 1, 12))
+    equation = Equation("u_xx + u_yy + f = 0", {"f": UnknownField(grid)})
+    X = np.random.default_rng(0).uniform(0, (2, 1), (80, 2))
+    y = np.sin(np.pi * X / (2, 1)).prod(axis=1) + np.random.default_rng(1).normal(0, 0.02, 80)
+    model = PILR(Variety(equation, grid, conditions=Condition("u = 0", on="boundary"))).fit(X, y)
+    left, right = axes(2)
+    assert plot.unknown(model, "f", [left, right]) is left and left.get_aspect() == right.get_aspect() == 1
+    assert left.collections[0].get_array()[0, 0] == pytest.approx(model.params_["f"](0, 0))
+    assert right.collections[0].get_array()[-1, -1] == pytest.approx(model.params_std_["f"](2, 1))
+    assert np.sort(right.collections[-1].get_offsets().data, axis=0) == pytest.approx(np.sort(X, axis=0))

@@ -132,8 +132,8 @@ def quasi_newton(model, prior, y, noise):
 
 
 class Waves:
-    """u_tt = c² (u_xx + u_yy) + a pulse at each shot, by leapfrog steps at the fourth order in space, for 0.8 s. All the
-    shots go at once, in single precision."""
+    """u_tt = c² (u_xx + u_yy) + a pulse at each shot, by leapfrog steps at the fourth order in space, for 0.8 s. All
+    the shots go at once, in single precision."""
 
     def __init__(self, steps, shots, receivers):
         self.nodes, self.steps, self.dt = np.linspace(0, 1000, steps + 1)[1:-1], 5 * steps, 0.8 / (5 * steps)

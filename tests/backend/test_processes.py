@@ -11,11 +11,12 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import joblib
+import map_problems
 import numpy as np
 import pytest
 from reference import error, heat_matrix
 
-from pilr import PILR, gallery, linalg
+from pilr import PILR, AccuracyWarning, gallery, linalg
 from pilr.paper import EXPERIMENTS, run
 
 JOB = """
@@ -157,6 +158,13 @@ def test_dask_even_when_a_worker_is_killed():
     X, y, _ = (problem := gallery.heat(100, 10)).draw(60, random_state=0)
     variety = gallery.nonlinear_diffusion(20, 6).variety
 
+    maps = [map_problems.problem(kind, "smooth", 1, steps=8) for kind in ("aquifer", "diffusion")]
+
+    def mapped(n_jobs, variety, X, y, runs, _):
+        assert len(set(runs)) > 1
+        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+            return PILR(variety, n_jobs=n_jobs).fit(X, y, runs=runs).params_["m"].coefficients
+
     def work(n_jobs):
         model = PILR(problem.variety, xi=[1e-7, 1e-5], nu=[0, 1e-3, np.inf], cv=6, n_jobs=n_jobs).fit(X, y)
         seeds = run(EXPERIMENTS["table1"][:1], 6, n_jobs)[0]["default_clean"]
@@ -181,6 +189,10 @@ def test_dask_even_when_a_worker_is_killed():
     with LocalCluster(**options) as cluster, Client(cluster) as client, joblib.parallel_config(backend="dask"):
         assert error(work(2), serial) < 1e-9
         assert min(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > 0
+        for one in maps:
+            before = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+            assert error(mapped(2, *one), mapped(None, *one)) < 1e-3
+            assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > before
         victim = next(iter(client.run(os.getpid).values()))
         killer = threading.Timer(0.1, os.kill, [victim, signal.SIGKILL])
         killer.start()

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.linalg import norm
-from stepped_problems import CASES, Case, clock, ring
+from stepped_problems import EVERY, Case, clock, ring
 
 import pilr
 from pilr import Axis, Condition, Equation, Grid, Variety
 from pilr.forward.model import forward_model
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", EVERY)
 def test_the_solution_meets_the_stated_rows_and_its_sides(name):
     case = Case(name)
     w = case.solved().w
@@ -23,11 +23,11 @@ def test_the_solution_meets_the_stated_rows_and_its_sides(name):
 
 
 @pytest.mark.parametrize("count", [2, 19], ids=["single columns", "panels"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", EVERY)
 def test_the_tangent_matches_differences_and_the_adjoint_is_its_transpose(name, count):
     case = Case(name)
     at, reader = case.solved(), case.model.reader(case.rows)
-    by_theta, by_side = case.rng.normal(size=(2, count)) / 10, case.rng.normal(size=(len(case.sides), count)) / 10
+    by_theta, by_side = (case.rng.normal(size=(len(x), count)) / 10 for x in (case.theta, case.sides))
     tangents = case.model.tangent(at, reader, by_theta, by_side, 1e-12)
     ahead, behind = (case.rows @ case.solved(h * by_theta[:, -1], h * by_side[:, -1]).w for h in (1e-5, -1e-5))
     assert tangents[:, -1] == pytest.approx((ahead - behind) / 2e-5, abs=1e-6 * np.abs(tangents).max())

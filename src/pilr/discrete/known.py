@@ -97,10 +97,10 @@ def table_at(basis: Basis, placement: Placement, atom: Atom) -> tuple[Matrix, Ar
     own = basis.orders({axis: q for axis, q in own.items() if placement.sees_jumps or q <= basis.highest_order(axis)})
 
     def averaged(part: Basis) -> Basis:
-        if isinstance(part, OneAxis) and not part.highest_order(part.axis) and placement.averages_steps:
-            if cell := placement.cell(atom, placement.basis.axes.index(part.axis)):
-                return _CellMeans(part, *(np.broadcast_to(x, shape).ravel()[chosen] for x in cell))
-        return part
+        if not (isinstance(part, OneAxis) and placement.averages_steps) or part.highest_order(part.axis):
+            return part
+        cell = placement.cell(atom, placement.basis.axes.index(part.axis))
+        return _CellMeans(part, *(np.broadcast_to(x, shape).ravel()[chosen] for x in cell)) if cell else part
 
     table = functools.reduce(Product, map(averaged, factors_of(basis))).table(inside, own)
     return as_matrix(table) * float(own == orders), index

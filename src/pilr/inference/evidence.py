@@ -162,7 +162,7 @@ def tuned(
                 break
         gain, best = score(best) - score(trial), trial
         best.resolve()
-        if gain < GAIN or share < 1 and length(best) > radius / 2:
+        if gain < GAIN or (share < 1 and length(best) > radius / 2):
             break
     best.information += 2 * precision
     return best, score(best)

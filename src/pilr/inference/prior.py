@@ -119,7 +119,7 @@ class Spectrum(NamedTuple):
 
     def box(self, grid: Grid) -> Array:
         """The indices of the modes that it carries, as far as they can matter; shape (waves..., axes)."""
-        shape = np.minimum(self.counts_on(grid), min(int(BOX[0] ** (1 / len(self.axes))), BOX[1]))
+        shape = np.minimum(self.counts_on(grid), min(int(BOX[0] ** (1 / len(self.axes))), BOX[1])).tolist()
         return np.moveaxis(np.indices(shape), 0, -1)
 
     def squares(self, indices: Array, hyper: Array) -> Array:

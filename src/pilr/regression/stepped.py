@@ -199,7 +199,7 @@ def fitted(
         if system.is_on_nodes and (len(system.basis.axes) > 1 or system.unknowns.functions):
             report.current().passed_over[ROUTE] = reason
     if model.prior is not None:
-        raise ValueError(f"prior is for a self-tuned fit of a PDE on a grid, and here {reason}; leave it out")
+        raise ValueError(f"prior is for a self-tuned fit in the free values, and here {reason}; leave it out")
     for name, spec in system.unknowns.functions.items():
         if what := "a condition" * (name in fixed_values(system)) or "a prior" * (spec.prior != Matern()):
             raise ValueError(f"{name!r} has {what}, which is for a self-tuned fit on a grid, and here {reason}")

@@ -138,6 +138,11 @@ class Laplace:
         root = np.hstack([gaussian.drift @ gaussian.theta_root, gaussian.common_root])
         return self._functions(self.prior, root, gaussian.hyper_root)
 
+    @cached_property
+    def is_clearly_fine(self) -> bool:
+        assert self.fit is not None
+        return response.is_clearly_fine(self.fit)
+
     def unresolved(self) -> dict[str, float]:
         """For each unknown function, the share of its domain on which the data barely determine it. Readings that say
         little also tune a prior that expects little, so they must resolve an ordinary one as well."""
@@ -374,8 +379,7 @@ class FreePosterior(Posterior):
         }
 
     def is_clearly_fine(self) -> bool:
-        assert self.joint.fit is not None
-        return response.is_clearly_fine(self.joint.fit)
+        return self.joint.is_clearly_fine
 
     def scheme_shifts(self, axes: Collection[str]) -> dict[str, float]:
         joint = self.joint
