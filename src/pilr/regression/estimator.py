@@ -84,12 +84,12 @@ class PILR(RegressorMixin, BaseEstimator):
         "gaussian", "lognormal", "poisson", "robust" (Student's t) or "ar1"; or the known standard deviation of Gaussian
         noise at a sample_weight of 1; or a dict of those by column.
     prior : Matern or dict, optional
-        That of a stepped PDE's free values, or one for each field. What it leaves open is tuned.
+        That of a PDE's free values, or one for each field. What it leaves open is tuned.
     xi, nu : "auto", number or list
         Numbers rescale nothing; `nu=np.inf` holds the equation exactly. Lists are candidates, and form a product.
         "auto" does not depend on units. It takes xi by marginal likelihood, and nu infinite unless the data clearly
         contradict the equation. With unknowns and few free values, as in an ODE, it is plain least squares: xi is 0.
-        A stepped PDE with xi and smoothness at "auto" is fitted in its free values, under the `prior`.
+        A PDE on a grid with xi and smoothness at "auto" is fitted in its free values, under the `prior`.
     smoothness : "auto", int or list
         The order of S, which is the identity at 0. "auto" is 0 if xi is given, else the likeliest of 2, 3 and 4.
     radius : float, optional
