@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -131,3 +132,8 @@ def test_a_nan_from_any_peer_shows_in_the_check(solves):
 def test_the_adjoint_peer_maps_the_aquifer(table):
     one = importlib.import_module("benchmarks.cases.maps").aquifer(5, 32)
     assert np.std(one.scipy()(*one.points.T) - one.truth) < 0.4
+
+
+def test_asv_can_import_every_module_without_the_optional_peers(table):
+    found = pkgutil.walk_packages(importlib.import_module("benchmarks").__path__, "benchmarks.")
+    assert len([importlib.import_module(one.name) for one in found]) > 10

@@ -7,16 +7,19 @@ that were found for each problem, where pilr tunes itself. It gives no error bar
 first iterate that has the coefficients within the problem's bound, and follows the readings.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
-jax.config.update("jax_enable_x64", True)
+with contextlib.suppress(ModuleNotFoundError):  # asv imports every module, also those of peers that it then skips
+    import jax
+    import jax.numpy as jnp
+
+    jax.config.update("jax_enable_x64", True)
 
 #: An iterate follows the readings if its RMS misfit is under this many times the noise. Otherwise its coefficients
 #: may be right only in passing.
