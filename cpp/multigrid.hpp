@@ -2,6 +2,7 @@
 // and on each coarser one, if those are needed (Wesseling's sawtooth cycle, 1982). The count is fixed so that a solve
 // is a linear map with an exact transpose.
 #pragma once
+#include <algorithm>
 #include <vector>
 
 #include "band.hpp"
@@ -39,6 +40,30 @@ struct Rows {
             if constexpr (!transposed) y[i] = here;
         }
     }
+};
+
+// A row of sums over many columns, which lists those that it has touched.
+class Accumulator {
+public:
+    explicit Accumulator(int size) : sum_(size), is_touched_(size) {}
+
+    void add_row(double weight, const Rows& a, int i) {
+        for (int e = a.start[i]; e < a.start[i + 1]; ++e) add(a.column[e], weight * a.value[e]);
+    }
+    void add(int j, double x) {
+        if (!is_touched_[j]) is_touched_[j] = true, touched_.push_back(j);
+        sum_[j] += x;
+    }
+    void sort() { std::sort(touched_.begin(), touched_.end()); }
+    void move_into(Rows& out) {
+        for (const int j : touched_) out.add(j, sum_[j]), sum_[j] = 0, is_touched_[j] = false;
+        out.end_row(), touched_.clear();
+    }
+
+private:
+    std::vector<double> sum_;
+    std::vector<char> is_touched_;
+    std::vector<int> touched_;
 };
 
 class Multigrid {

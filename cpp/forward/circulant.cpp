@@ -113,7 +113,7 @@ double* room_for(Index doubles) {
 
 }  // namespace
 
-Circulant::Circulant(const std::vector<int>& shape) {
+Circulant::Circulant(const std::vector<int>& shape, std::vector<int> odd_axes) : odd_axes_(std::move(odd_axes)) {
     for (const int n : shape) {
         Axis axis{n, n, {}, {}, {}, {}};
         while (axis.odd % 2 == 0) axis.odd /= 2;
@@ -164,15 +164,34 @@ std::vector<double> Circulant::mean_stencils(const Jacobian& jacobian) const {
             block[shift] += std::accumulate(value, value + run.count, 0.0);
         }
     Index inner = nodes_;
-    for (const Axis& axis : axes_) {
-        inner /= axis.size;
-        for (double* line = stencils.data(); line < stencils.data() + stencils.size(); line += axis.size * inner)
-            for (int k = 1; 2 * k < axis.size; ++k)
-                for (double *a = line + k * inner, *b = line + (axis.size - k) * inner, *end = a + inner; a < end;
-                     ++a, ++b)
-                    *a = *b = (*a + *b) / 2;
+    for (int along = 0; along < int(axes_.size()); ++along) {
+        const int n = axes_[along].size;
+        inner /= n;
+        for (Index at = 0; at < Index(stencils.size()); at += n * inner) {
+            const bool is_mirrored = odd_axis(at / nodes_ % blocks_) == along;
+            const double sign = (odd_axis(at / nodes_ / blocks_) == along) == is_mirrored ? 1 : -1;
+            for (int k = 0; 2 * k <= n; ++k)
+                for (double *a = &stencils[at + k * inner], *b = &stencils[at + (n - k) % n * inner], *end = a + inner;
+                     a < end; ++a, ++b) {
+                    const double mean = (*a + sign * *b) / 2 * (is_mirrored ? sign : 1);
+                    *a = mean, *b = sign * mean;
+                }
+        }
     }
     return stencils;
+}
+
+void Circulant::mirror(double* x, int lanes) const {
+    for (int block = 0; block < blocks_; ++block) {
+        const int along = odd_axis(block);
+        if (along < 0 || along >= int(axes_.size())) continue;
+        const int n = axes_[along].size;
+        Index inner = lanes;
+        for (std::size_t k = along + 1; k < axes_.size(); ++k) inner *= axes_[k].size;
+        for (double* line = x + block * nodes_ * lanes; line < x + (block + 1) * nodes_ * lanes; line += n * inner)
+            for (int k = 1; 2 * k < n; ++k)
+                std::swap_ranges(line + k * inner, line + (k + 1) * inner, line + (n - k) * inner);
+    }
 }
 
 bool Circulant::factor(const Jacobian& jacobian) {
@@ -181,7 +200,7 @@ bool Circulant::factor(const Jacobian& jacobian) {
     inverses_ = mean_stencils(jacobian);
     transform(inverses_.data(), n * n, 1, parts);
     auto entry = [&](int a, int b) { return &inverses_[(a * n + b) * nodes_]; };
-    for (const Gauge& gauge : jacobian.layout->gauges) {  // its mean is set afterwards
+    for (const Gauge& gauge : jacobian.layout->gauges) {  // its mean is taken out afterwards
         const int own = int(gauge.first / nodes_);
         for (int b = 0; b < n; ++b) *entry(own, b) = *entry(b, own) = own == b;
     }
@@ -203,12 +222,14 @@ bool Circulant::factor(const Jacobian& jacobian) {
 }
 
 void Circulant::solve(double* x, int lanes, bool transposed, Parts& parts) const {
+    mirror(x, lanes);
     transform(x, blocks_, lanes, parts);
     parts.run(nodes_, blocks_ * nodes_ * lanes, [&](Index first, Index last, Index) {
         multiply(inverses_.data(), blocks_, nodes_, transposed, x, lanes, first, last,
                  room_for(blocks_ * strip * lanes));
     });
     transform(x, blocks_, lanes, parts);
+    mirror(x, lanes);
 }
 
 }  // namespace pilr::forward

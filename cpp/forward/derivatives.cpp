@@ -65,7 +65,7 @@ public:
             if ((values += layout.size) > values_between_polls) team.poll(), values = 0;
             jacobian_.linearise(stages[s]);
             if (std::count(has_unknowns_.begin(), has_unknowns_.end(), true)) jacobian_.differentiate();
-            if ((preconditioner_.is_band() || preconditioner_.is_due(layout)) && !preconditioner_.refresh(jacobian_))
+            if ((preconditioner_.is_exact() || preconditioner_.is_due(layout)) && !preconditioner_.refresh(jacobian_))
                 return false;
             metric_.nodes = layout.nodes, side_.resize(layout.size), x_.resize(layout.size);
             int total = 0;
@@ -132,7 +132,7 @@ private:
         each_side(plan_, plan_.stages[s], request_.sides, [&](Index row, Index side) __attribute__((always_inline)) {
             b[row] += load<T>(at(columns_.sides, side, k));
         });
-        if (!preconditioner_.is_band()) guess(s, k);
+        if (!preconditioner_.is_exact()) guess(s, k);
         const int iterations = solver_.template solve<false>(b, x, metric_, request_.tolerance, progress_[k]);
         remember(plan_, metric_.nodes, x, history);
         const Readings::Entry *entry = readings_.entries.data() + readings_.start[s],

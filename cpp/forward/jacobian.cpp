@@ -77,8 +77,6 @@ void Jacobian::evaluate(std::vector<TermEvaluator>& tapes, Output output, std::v
                          layout->size);
     }
     keep_finite(out.data(), Index(out.size()));
-    for (const Gauge& gauge : layout->gauges)
-        for (Index k = 0; k < outputs; ++k) out[k * layout->size + gauge.row] = 0;
 }
 
 // Whether the next stage has the stencils of the present one, whichever way the sweep goes.

@@ -69,13 +69,9 @@ public:
                 if constexpr (!transposed) y[run.row + i] = here;
             }
         }
-        if constexpr (own)
-            for (const Gauge& gauge : layout->gauges)
-                for (int j = gauge.first; j < gauge.first + gauge.count; ++j)
-                    y[transposed ? j : gauge.row] -= 1.0 / gauge.count * x[transposed ? gauge.row : j];
     }
 
-    // Calls use(row, column, value) for each of the own entries. The row of a gauge has only zeros.
+    // Calls use(row, column, value) for each of the own entries.
     template <class Use>
     PILR_INLINE void each_own(Use use) const {
         for (const Run& run : layout->runs)

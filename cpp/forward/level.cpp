@@ -7,6 +7,8 @@ namespace {
 constexpr double extrapolations[4][4] = {{1}, {2, -1}, {3, -3, 1}, {4, -6, 4, -1}};
 // A field without a given size counts as at least this share of the largest, since it may start from zero.
 constexpr double faintest = 1e-9;
+// A pressure that only balances a force still leaves rounding in the velocities, as if this share of it drove them.
+constexpr double balanced = 1e-3;
 
 PILR_CLONES void subtract_from_zero(double* x, Index n) {
     for (Index i = 0; i < n; ++i) x[i] = -x[i];
@@ -66,7 +68,22 @@ void Level::enter(const Stage& next) {
     for (auto* v : {&x, &residual, &step}) v->resize(next.layout->size);
 }
 
+void Level::centre() {
+    if (stage->layout->gauges.empty()) return;
+    remove_levels(*stage->layout, x.data());
+    assign(x);
+}
+
 void Level::weigh() {
+    if (const Saddle& saddle = plan.geometry.saddle) {  // any of these may vanish while the others do not
+        double speed = 0;
+        for (Index field = 0; field < plan.geometry.fields; ++field)
+            if (saddle.axes[field] >= 0) speed = std::max(speed, sizes_[field]);
+        speed = std::max(speed, balanced * sizes_[saddle.multiplier] / saddle.ratio);
+        for (Index field = 0; field < plan.geometry.fields; ++field)
+            if (saddle.axes[field] >= 0) sizes_[field] = speed;
+        sizes_[saddle.multiplier] = std::max(sizes_[saddle.multiplier], saddle.ratio * speed);
+    }
     const double floor =
         std::max(faintest * *std::max_element(sizes_.begin(), sizes_.end()), std::numeric_limits<double>::min());
     for (Index field = 0; field < plan.geometry.fields; ++field)
@@ -83,7 +100,7 @@ void Level::extrapolate(int levels, const double* near) {
                      });
         sizes_[field] = std::sqrt(total / metric.nodes) / scale;
     }
-    weigh();
+    centre(), weigh();
 }
 
 void Level::repeat(const double* guess) {
@@ -99,7 +116,7 @@ void Level::repeat(const double* guess) {
         sizes_[field] = std::abs(
             *std::max_element(before, before + count, [](double a, double b) { return std::abs(a) < std::abs(b); }));
     }
-    assign(x), weigh();
+    assign(x), centre(), weigh();
 }
 
 void Level::assign(const std::vector<double>& values) {
@@ -127,8 +144,6 @@ void Level::evaluate() {
         subtract_from_zero(&residual[a], b - a);
     };
     parts_.run(layout.size, std::min<Index>(layout.size, Index(values_.size()) * Parts::grain), evaluate_part);
-    for (const Gauge& gauge : layout.gauges)
-        residual[gauge.row] = -std::accumulate(&x[gauge.first], &x[gauge.first] + gauge.count, 0.0) / gauge.count;
     each_side(plan, *stage, request.sides, [&](Index row, Index side) { residual[row] += sides_[side]; });
 }
 

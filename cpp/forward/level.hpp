@@ -55,6 +55,7 @@ private:
         });
         return std::accumulate(sums, sums + Parts::most, 0.0);
     }
+    void centre();
     void weigh();
 
     const double* sides_;

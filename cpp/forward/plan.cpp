@@ -83,7 +83,10 @@ Plan::Plan(std::vector<Term> given_terms, Geometry given_geometry, Index unknown
                 std::adjacent_find(first.begin(), first.end(), std::greater_equal<>()) == first.end(),
             "every level must have nodes");
     require(geometry.nodes() < INT_MAX / geometry.fields, "there must be under 2^31 values");
-    for (const Index field : geometry.gauges) require(field >= 0 && field < geometry.fields, "no such field");
+    for (const auto& [field, term] : geometry.gauges)
+        require(field >= 0 && field < geometry.fields && term >= 0 && term < Index(terms.size()), "no such gauge");
+    require(geometry.saddle.multiplier < geometry.fields && Index(geometry.saddle.axes.size()) == geometry.fields,
+            "no such multiplier");
     Index ring_nodes = 1;
     for (const int size : geometry.torus) require(size > 0 && (ring_nodes *= size) < INT_MAX, "bad shape");
     for (Index l = 0; l < geometry.levels(); ++l) {
@@ -101,7 +104,6 @@ Plan::Plan(std::vector<Term> given_terms, Geometry given_geometry, Index unknown
     }
     const bool is_square = sides == geometry.fields * geometry.nodes();
     if (!(is_square && cut(last))) stages.clear();
-    sides += Index(geometry.gauges.size()) * geometry.levels();
 }
 
 Plan::Value Plan::value_of(Index column) const {
@@ -218,12 +220,15 @@ std::shared_ptr<const Layout> Plan::laid_out(const Stage& stage, const std::vect
     }
     layout->first_row.push_back(row);
     if (!match(*layout, stage)) return nullptr;
-    for (Index g = 0; g < Index(geometry.gauges.size()); ++g)
+    for (const auto& [field, term] : geometry.gauges)
         for (Index l = 0; l < stage.levels; ++l) {
             const Index* node = &geometry.first_node[stage.first_level + l];
-            const int first = int(geometry.gauges[g] * nodes + node[0] - stage.first_node);
-            layout->gauges.push_back({layout->row_at[layout->slot_of_column[first]], first, int(node[1] - node[0]),
-                                      sides + g * geometry.levels() + l});
+            Gauge gauge{int(field * nodes + node[0] - stage.first_node), int(node[1] - node[0]), {}};
+            for (int j = gauge.first; j < gauge.first + gauge.count; ++j)
+                if (const int i = layout->row_at[layout->slot_of_column[j]];
+                    i >= layout->first_row[term] && i < layout->first_row[term + 1])
+                    gauge.rows.push_back(i);
+            layout->gauges.push_back(std::move(gauge));
         }
     return layout;
 }

@@ -43,6 +43,21 @@ struct Term {
     Index outputs(Output output) const { return output == value ? 1 : output == partials ? jets : unknown.size(); }
 };
 
+// A field that is found only up to a constant at each level, and the term whose rows then have one to spare.
+struct Floating {
+    Index field, term;
+};
+
+// A multiplier, or -1. For each field, the index of the space axis whose derivative of it the constraint holds, or -1.
+// A pressure of the `ratio` drives a velocity of 1 across a cell.
+struct Saddle {
+    Index multiplier;
+    std::vector<int> axes;
+    double ratio;
+
+    explicit operator bool() const { return multiplier >= 0; }
+};
+
 struct Geometry {
     Index fields;
     std::vector<Index> first_node;  // of each level, and then the number of nodes
@@ -50,7 +65,8 @@ struct Geometry {
     std::vector<int> torus;         // the shape of a level, if all its axes are even rings
     // Gives the interpolations to a level from coarser ones, in the order of the ranks. Few problems need them.
     std::function<const std::vector<Csr>&()> coarser;
-    std::vector<Index> gauges;  // fields whose mean at each level takes the place of one row
+    std::vector<Floating> gauges;
+    Saddle saddle;
 
     Index nodes() const { return first_node.back(); }
     Index levels() const { return Index(first_node.size()) - 1; }
@@ -68,9 +84,10 @@ struct Run {
     Index at;
 };
 
+// These values keep the mean zero, and those rows are met up to a uniform source.
 struct Gauge {
-    int row, first, count;  // its row, and the values whose mean that gives
-    Index side;             // its place among the sides, less the stage's first level
+    int first, count;
+    std::vector<int> rows;
 };
 
 struct Layout {
@@ -117,7 +134,7 @@ public:
     bool is_linear, has_poles = false, has_laws = false;
     std::vector<Stage> stages;
     Index depth = 0;
-    Index sides = 0;  // one for each row of each term, and then for each gauge at each level
+    Index sides = 0;  // one for each row of each term
 
 private:
     struct Value {

@@ -1,5 +1,7 @@
 #include "preconditioner.hpp"
 
+#include <list>
+
 namespace pilr::forward {
 namespace {
 
@@ -10,6 +12,8 @@ constexpr double most_entries = 5e7;
 // A factor takes the place of so many iterations, if it has no more than that many times the matrix's entries.
 constexpr int slow = 4;
 constexpr double most_fill = 20;
+// The level of a gauge is tied by this share of a diagonal entry, spread over its rows.
+constexpr double tied = 1e-6;
 
 bool is_narrow(const Layout& layout) {
     return Index(layout.below + layout.above) * layout.size <= narrow * layout.own_entries;
@@ -29,11 +33,38 @@ struct Blocked {
     }
 };
 
+// The interpolations for a matrix of this size, whose arrays the `blocked` keep. There are none if it does not fit.
+std::vector<Csr> interpolations(const Geometry& geometry, int size, std::list<Blocked>& blocked) {
+    const std::vector<Csr>& coarser = geometry.coarser();
+    std::vector<Csr> found;
+    for (std::size_t k = 0; k < coarser.size() && size % coarser[0].rows == 0; ++k)
+        found.push_back(blocked.emplace_back().of(coarser[k], int(size / coarser[0].rows)));
+    return found;
+}
+
+int levels_of(const Jacobian& jacobian) {
+    return jacobian.layout->nodes % jacobian.stage->levels ? 1 : int(jacobian.stage->levels);
+}
+
+// A shift of the diagonal makes a gauge's rows regular. The level that it then gives stands for a uniform source.
+template <class Diagonal>
+void tie_gauges(const Layout& layout, Diagonal diagonal) {
+    for (const Gauge& gauge : layout.gauges) {
+        double total = 0;
+        for (const int i : gauge.rows) total += diagonal(layout.slot_of_row[i]);
+        for (const int i : gauge.rows) diagonal(layout.slot_of_row[i]) += tied * total / gauge.count / gauge.count;
+    }
+}
+
+double& diagonal_of(Rows& a, int i) {
+    return a.value[std::find(&a.column[a.start[i]], a.column.data() + a.start[i + 1], i) - a.column.data()];
+}
+
 // The own entries, by slots. Where a stage has several levels, those of each node are strongly coupled. So an entry
 // for one of them brings zeros for the others, which an incomplete factor can fill.
 Rows rows_of(const Jacobian& jacobian) {
     const Layout& layout = *jacobian.layout;
-    const int levels = layout.nodes % jacobian.stage->levels ? 1 : int(jacobian.stage->levels);
+    const int levels = levels_of(jacobian);
     std::vector<const Run*> run_of;
     for (const Run& run : layout.runs) run_of.insert(run_of.end(), run.count, &run);
     Rows a;
@@ -48,8 +79,6 @@ Rows rows_of(const Jacobian& jacobian) {
             for (int other = at - at % levels; other < at - at % levels + levels && (value || at == slot); ++other)
                 entries.emplace_back(other, other == at ? value : 0);
         }
-        for (const Gauge& gauge : layout.gauges)
-            if (gauge.row == run.row + i) entries.assign(1, {slot, 1});
         std::sort(entries.begin(), entries.end());
         for (std::size_t e = 0; e < entries.size(); ++e)
             if (e && entries[e].first == entries[e - 1].first)
@@ -57,6 +86,7 @@ Rows rows_of(const Jacobian& jacobian) {
             else
                 a.add(entries[e].first, entries[e].second);
     }
+    tie_gauges(layout, [&](int slot) -> double& { return diagonal_of(a, slot); });
     return a;
 }
 
@@ -94,12 +124,13 @@ bool Preconditioner::make(const Jacobian& jacobian) {
     version_ = jacobian.version, least_ = std::numeric_limits<int>::max(), excess_ = slow_stages_ = 0;
     for (; kind_ < none; ++kind_) {
         if (kind_ == circulant && !geometry.torus.empty()) {
-            if (!circulant_) circulant_.emplace(geometry.torus);
+            if (!circulant_) circulant_.emplace(geometry.torus, geometry.saddle.axes);
             column_of_row_.resize(layout.size);
             for (int i = 0; i < layout.size; ++i) column_of_row_[i] = layout.column_at[layout.slot_of_row[i]];
             if (circulant_->factor(jacobian)) return true;
         }
-        if ((kind_ == incomplete || kind_ == multigrid) && prepare_cycles(jacobian)) return true;
+        if ((kind_ == incomplete || kind_ == multigrid) && !geometry.saddle && prepare_cycles(jacobian)) return true;
+        if (kind_ == schur && geometry.saddle && layout.size > atoi(getenv("SCHUR")) && prepare_blocks(jacobian)) return true;
         if (kind_ == frontal && factor_fronts(jacobian, most_entries)) return true;
         const double entries = double(layout.size) * (2 * layout.below + layout.above + 1);
         if (kind_ == band && (is_narrow(layout) || entries <= most_entries) && factor_band(jacobian)) return true;
@@ -108,25 +139,27 @@ bool Preconditioner::make(const Jacobian& jacobian) {
     return false;
 }
 
-// In these factors the row of a gauge holds its own value alone.
 PILR_CLONES bool Preconditioner::factor_band(const Jacobian& jacobian) {
     const Layout& layout = *layout_;
     const int *row = layout.slot_of_row.data(), *column = layout.slot_of_column.data();
     band_.zero(layout.size, layout.below, layout.above);
     jacobian.each_own([&](int i, int j, double value) { band_.row(row[i])[column[j]] = value; });
-    for (const Gauge& gauge : layout.gauges) band_.row(row[gauge.row])[row[gauge.row]] = 1;
+    tie_gauges(layout, [&](int slot) -> double& { return band_.row(slot)[slot]; });
     return band_.factor();
 }
 
 bool Preconditioner::prepare_cycles(const Jacobian& jacobian) {
-    const Layout& layout = *layout_;
-    const std::vector<Csr> coarser = kind_ == multigrid ? plan_.geometry.coarser() : std::vector<Csr>();
-    if (kind_ == multigrid && (coarser.empty() || layout.size % coarser[0].rows)) return false;
-    std::vector<Blocked> blocked(coarser.size());
-    std::vector<Csr> interpolations;
-    for (std::size_t k = 0; k < blocked.size(); ++k)
-        interpolations.push_back(blocked[k].of(coarser[k], int(layout.size / coarser[0].rows)));
-    return cycles_.prepare(rows_of(jacobian), interpolations);
+    std::list<Blocked> blocked;
+    const auto coarser = kind_ == multigrid ? interpolations(plan_.geometry, layout_->size, blocked) : std::vector<Csr>();
+    return (kind_ != multigrid || !coarser.empty()) && cycles_.prepare(rows_of(jacobian), coarser);
+}
+
+bool Preconditioner::prepare_blocks(const Jacobian& jacobian) {
+    std::list<Blocked> blocked;
+    std::vector<int> fields;
+    for (const int column : layout_->column_at) fields.push_back(column / layout_->nodes);
+    return schur_.prepare(rows_of(jacobian), fields, int(plan_.geometry.saddle.multiplier), levels_of(jacobian),
+                          [&](int size) { return interpolations(plan_.geometry, size, blocked); });
 }
 
 bool Preconditioner::factor_fronts(const Jacobian& jacobian, double most) {
@@ -138,6 +171,15 @@ bool Preconditioner::factor_fronts(const Jacobian& jacobian, double most) {
     if (const std::vector<Index> start(a.start.begin(), a.start.end()); !tree)
         tree = FrontalLU::tree_of({a.size(), a.size(), start.data(), a.column.data(), nullptr}, nullptr, 0, alone);
     if (2 * tree->entries > most) return false;
+    const Saddle& saddle = plan_.geometry.saddle;
+    auto unit = [&](int slot) { return layout_->column_at[slot] / layout_->nodes == saddle.multiplier ? saddle.ratio : 1; };
+    scales_.resize(a.size());
+    for (int i = 0; i < a.size(); ++i) {  // pivots are chosen among rows of like size
+        double size = std::numeric_limits<double>::min();
+        for (int e = a.start[i]; e < a.start[i + 1]; ++e) size = std::max(size, std::abs(a.value[e]) * unit(a.column[e]));
+        for (int e = a.start[i]; e < a.start[i + 1]; ++e) a.value[e] /= size;
+        scales_[i] = 1 / size;
+    }
     lu_ = std::make_unique<FrontalLU>(tree, a.value.data(), alone);
     pattern_ = std::move(a);
     return !lu_->singular;

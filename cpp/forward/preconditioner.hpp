@@ -5,8 +5,19 @@
 
 #include "../lu.hpp"
 #include "circulant.hpp"
+#include "schur.hpp"
 
 namespace pilr::forward {
+
+// Takes out the mean of each gauge's values.
+template <class T>
+PILR_INLINE void remove_levels(const Layout& layout, T* x) {
+    for (const Gauge& gauge : layout.gauges) {
+        T total{};
+        for (int j = gauge.first; j < gauge.first + gauge.count; ++j) total += x[j];
+        for (int j = gauge.first; j < gauge.first + gauge.count; ++j) x[j] -= 1.0 / gauge.count * total;
+    }
+}
 
 class Preconditioner {
 public:
@@ -17,7 +28,8 @@ public:
     bool is_due(const Layout& layout) const {
         return !fits(layout) || excess_ >= costs[kind_] + plan_.has_laws * cost_of_laws;
     }
-    bool is_band() const { return kind_ == band; }
+    // Whether it is the inverse itself, while it is fresh.
+    bool is_exact() const { return kind_ == band && layout_ && layout_->gauges.empty(); }
     bool is_fresh(const Jacobian& jacobian) const { return layout_ && version_ == jacobian.version; }
 
     // Each is false if no kind that is left can be made.
@@ -28,16 +40,17 @@ public:
     // factored if that takes little room.
     void count(const Jacobian& jacobian, int iterations, int solves);
 
-    // x = M^-1 r takes rows to columns, and its transpose takes columns to rows. `room` grows as needed.
+    // x = M^-1 r takes rows to columns, and its transpose takes columns to rows. `room` grows as needed. Neither heeds
+    // the level of a gauge, or a uniform source in its rows.
     template <bool transposed, class T>
     PILR_INLINE void apply(const T* r, T* x, std::vector<T>& room, Parts& parts) const {
         const Layout& layout = *layout_;
         const int n = layout.size;
         const bool is_circulant = kind_ == circulant;
         const int* place_of_row = is_circulant ? column_of_row_.data() : layout.slot_of_row.data();
-        auto place_of_column = [&](int j) { return is_circulant ? j : layout.slot_of_column[j]; };
-        room.resize(kind_ == multigrid ? cycles_.room() : n);
+        room.resize(kind_ == multigrid ? cycles_.room() : kind_ == schur ? schur_.room() : n);
         T* y = is_circulant && !transposed ? x : room.data();
+        if (transposed && !layout.gauges.empty()) std::copy_n(r, n, x), remove_levels(layout, x), r = x;
         if (is_circulant && transposed)
             std::copy_n(r, n, y);
         else
@@ -46,52 +59,45 @@ public:
                           __attribute__((always_inline)) {
                               for (Index i = a; i < b; ++i) y[to[i]] = r[i];
                           });
-        for (const Gauge& gauge : layout.gauges) {
-            const T total = transposed ? sum(r + gauge.first, gauge.count) : T{};
-            for (int j = gauge.first; j < gauge.first + gauge.count && transposed; ++j)
-                y[place_of_column(j)] -= 1.0 / gauge.count * total;
-            if (transposed) continue;
-            y[place_of_row[gauge.row]] = T{};
-            if (is_circulant) y[gauge.first] -= sum(y + gauge.first, gauge.count);  // the row that the others imply
-        }
-        if (is_circulant)
+        if (!transposed) remove_sources(place_of_row, y);
+        if (is_circulant) {
             circulant_->solve((double*)y, width<T>, transposed, parts);
-        else if (kind_ == band)
+        } else if (kind_ == band) {
             band_.solve_each<transposed>(y);
-        else if (Team alone; kind_ == frontal)
+        } else if (Team alone; kind_ == frontal) {
+            for (int i = 0; i < n && !transposed; ++i) y[i] = scales_[i] * y[i];
             lu_->solve((double*)y, width<T>, transposed, alone);
-        else
+            for (int i = 0; i < n && transposed; ++i) y[i] = scales_[i] * y[i];
+        } else if (kind_ == schur) {
+            schur_.precondition<transposed>(y);
+        } else {
             cycles_.precondition<transposed>(y);
+        }
+        if (transposed) remove_sources(place_of_row, y);
         const int* from = transposed ? place_of_row : layout.slot_of_column.data();
         for (int i = 0; i < n && y != x; ++i) x[i] = y[from[i]];
-        for (const Gauge& gauge : layout.gauges) {
-            if constexpr (transposed) {
-                for (int j = gauge.first; j < gauge.first + gauge.count && is_circulant; ++j)
-                    x[layout.row_at[layout.slot_of_column[j]]] -= y[gauge.first];
-                x[gauge.row] = sum(r + gauge.first, gauge.count);
-            } else {
-                const T shift = r[gauge.row] - 1.0 / gauge.count * sum(x + gauge.first, gauge.count);
-                for (int j = gauge.first; j < gauge.first + gauge.count; ++j) x[j] += shift;
-            }
-        }
+        if (!transposed) remove_levels(layout, x);
     }
 
 private:
     // In the order in which they are tried, each with its cost in iterations.
-    enum Kind { circulant, incomplete, multigrid, frontal, band, none };
-    static constexpr int costs[] = {4, 20, 30, 30, 2, 0};
+    enum Kind { circulant, incomplete, multigrid, schur, frontal, band, none };
+    static constexpr int costs[] = {4, 20, 30, 20, 30, 2, 0};
     static constexpr int cost_of_laws = 20;  // whose slopes are found by differences
 
     template <class T>
-    static PILR_INLINE T sum(const T* x, int n) {
-        T total{};
-        for (int i = 0; i < n; ++i) total += x[i];
-        return total;
+    PILR_INLINE void remove_sources(const int* place_of_row, T* y) const {
+        for (const Gauge& gauge : layout_->gauges) {
+            T total{};
+            for (const int i : gauge.rows) total += y[place_of_row[i]];
+            for (const int i : gauge.rows) y[place_of_row[i]] -= 1.0 / double(gauge.rows.size()) * total;
+        }
     }
 
     bool make(const Jacobian& jacobian);
     bool factor_band(const Jacobian& jacobian);
     bool prepare_cycles(const Jacobian& jacobian);
+    bool prepare_blocks(const Jacobian& jacobian);
     bool factor_fronts(const Jacobian& jacobian, double most);
 
     const Plan& plan_;
@@ -102,8 +108,10 @@ private:
     std::optional<Circulant> circulant_;
     std::vector<int> column_of_row_;
     Multigrid cycles_;
+    Schur schur_;
     Band band_;
     Rows pattern_;  // of the matrix that the factor is of
+    std::vector<double> scales_;  // of its rows
     std::unique_ptr<FrontalLU> lu_;
 };
 

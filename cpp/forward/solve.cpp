@@ -48,7 +48,7 @@ public:
                 next.layout->nodes == next.first_node - plan.geometry.first_node[next.first_level - 1];
             alike = is_alike ? std::min(alike + 1, foresight) : 0;
             enter(next);
-            const bool is_direct = plan.is_linear && preconditioner.is_band();
+            const bool is_direct = plan.is_linear && preconditioner.is_exact();
             if (alike && !is_direct && preconditioner.fits(*next.layout) && (extrapolate(alike, start.near), correct()))
                 continue;
             repeat(start.guess);
@@ -125,7 +125,7 @@ private:
             if (keeps_branch) propose();
             if (!refresh(share) || !solve(forcing)) return false;
             // From a guess, the first step may be far larger than the fields, and take their digits.
-            if (plan.is_linear && preconditioner.is_band() && (k || stage->first_level))
+            if (plan.is_linear && preconditioner.is_exact() && (k || stage->first_level))
                 return move(1), std::all_of(x.begin(), x.end(), [](double entry) { return std::isfinite(entry); });
             const double change = largest_of_step();
             if (!std::isfinite(change)) return false;

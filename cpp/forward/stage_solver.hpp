@@ -79,7 +79,7 @@ public:
     PILR_INLINE int solve(const T* b, T* x, const Metric& metric, double tolerance, Progress<T>& progress) {
         progress.rate.enter(*jacobian_.stage);
         for (;;) {
-            if (preconditioner_.is_band() && preconditioner_.is_fresh(jacobian_)) {
+            if (preconditioner_.is_exact() && preconditioner_.is_fresh(jacobian_)) {
                 preconditioner_.apply<transposed>(b, x, room_, parts_);
                 return 1;
             }
@@ -110,6 +110,7 @@ private:
             if (transposed) preconditioner_.apply<true>(y, x, room_, parts_);
             std::copy_n(b, n, r);
             jacobian_.subtract_product<transposed, true>(x, r);
+            if (transposed) remove_levels(*jacobian_.layout, r);
             if (!transposed) preconditioner_.apply<false>(r, f, room_, parts_);
             const T change = metric(f, f);
             if (!iterations.count()) {

@@ -60,18 +60,13 @@ public:
 template <class Use>
 PILR_INLINE void each_side(const Plan& plan, const Stage& stage, Index given, Use use) {
     const Layout& layout = *stage.layout;
-    auto is_gauge = [&](int row) {
-        return std::any_of(layout.gauges.begin(), layout.gauges.end(), [=](const Gauge& g) { return g.row == row; });
-    };
     const Index first = plan.sides - given;
     for (std::size_t k = 0; k < plan.terms.size(); ++k) {
         const Term& term = plan.terms[k];
         const Index shift = term.first_row + stage.first_line[k] * term.stencil.length() - layout.first_row[k] - first;
         for (Index row = std::max<Index>(layout.first_row[k], -shift); row < layout.first_row[k + 1]; ++row)
-            if (!is_gauge(int(row))) use(row, row + shift);
+            use(row, row + shift);
     }
-    for (const Gauge& gauge : layout.gauges)
-        if (const Index side = gauge.side + stage.first_level - first; side >= 0) use(gauge.row, side);
 }
 
 }  // namespace pilr::forward

@@ -1,6 +1,7 @@
 """Conditions on faces that meet. Near the corner both hold the same values, so one has rows to spare.
 
-Initial values give way to a boundary. Between boundaries the lower derivative wins, and then the one listed first.
+Initial values give way to a boundary. Between boundaries the lower derivative wins, then a velocity
+across its face, and then the one listed first.
 """
 
 import math
@@ -100,8 +101,11 @@ def overlaps(terms: Sequence[FormTerm], conditions: Sequence[Condition], layout:
         if face is not None and (conditions[j].on is None or face[0] == time):
             groups[face, held[j]].append(j)
 
+    momenta = layout.saddle.momenta if layout.saddle else ()
+    sliding = {(other.axis, one.velocity) for one in momenta for other in momenta if other is not one}
+
     def rank(face: tuple[int, int], members: list[int]) -> tuple[int, ...]:
-        return min((face[0] == time, in_time[j], orders[j][face[0]], j) for j in members)
+        return min((face[0] == time, in_time[j], orders[j][face[0]], (face[0], held[j]) in sliding, j) for j in members)
 
     spare: dict[int, Array] = {}
 

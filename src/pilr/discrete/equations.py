@@ -15,6 +15,7 @@ from pilr.discrete.known import Expansion
 from pilr.discrete.layout import AT_END, layout_of
 from pilr.discrete.placement import ROW, Scattered, array_on_grid
 from pilr.discrete.rules import Rules
+from pilr.discrete.saddle import Constraining, saddle_of
 from pilr.discrete.system import Statement, System
 from pilr.discrete.terms import FormTerm, form_of
 from pilr.discrete.volumes.closing import Closing, Terms
@@ -49,6 +50,10 @@ class Discretiser:
         rest = tuple(condition for condition in statement.conditions if condition not in apart)
         self.statement = statement._replace(conditions=rest, on_functions=statement.on_functions + apart)
         self.layout = layout_of(self.basis, rest, rules, self.order_along)
+        is_system = len(statement.equation.texts) > 2 and statement.trials is None
+        if is_system and rules.multipliers_are_stabilised and isinstance(self.basis, Grid):
+            forms = list(map(self.form_at_points, statement.equation.texts))
+            self.layout = self.layout._replace(saddle=saddle_of(forms, self.scope.fields, self.basis, self.layout.time))
 
     def _is_on_function(self, condition: Condition) -> bool:
         if not (functions := {name for name, value in self.params.items() if isinstance(value, UnknownField)}):
@@ -72,6 +77,8 @@ class Discretiser:
         terms = Terms(equations, [self._condition_term(condition, equations) for condition in conditions], conditions)
         if self.rules.fluxes_balance and isinstance(self.basis, Grid) and self.statement.trials is None:
             terms = Closing(self, self.basis, terms).terms()
+        if self.layout.saddle:
+            terms = Constraining(self).terms(terms)
         for term in terms.of_conditions:  # only now, since a wall takes a dose that a plain row could not
             self._checked(term)
         return terms
@@ -215,6 +222,8 @@ class Discretiser:
     def equation_term(self, text: str) -> FormTerm:
         basis = self.basis
         trials = self.statement.trials
+        if self.layout.saddle and text == self.layout.saddle.constraint:
+            return self._checked(Constraining(self).constraint())
         if trials is None and isinstance(basis, Grid):
             return self._checked(self.grid_term(text, basis))
         form = self.form_at_points(text)
@@ -251,6 +260,7 @@ class Discretiser:
         if not isinstance(on, str):
             return None if on is None else grid.selection(on, "on")
         spanned = [axes for term in equations for axes in spanned_axes(term.form)]
+        spanned += [tuple(self.layout.saddle.axes)] if self.layout.saddle else []
         two_sided = [k for k in self.layout.upwind if any(highest_orders(term.form)[k] > 1 for term in equations)]
         return grid.boundary(spanned if self.rules.boundary_follows_equation else [range(len(grid.axes))], two_sided)
 

@@ -151,7 +151,50 @@ class Forward:
         """Which are left as a step shrinks to nothing: in a row with time derivatives, only the highest."""
         assert self.time is not None
         is_highest = [jet.order(self.time) == self.orders[jet.name] > 0 for jet in form.jets]
-        return is_highest if any(is_highest) else [True] * len(is_highest)
+        saddle = self.stated.layout.saddle
+        is_kept = [own or bool(saddle and jet.name == saddle.multiplier) for own, jet in zip(is_highest, form.jets)]
+        return is_kept if any(is_highest) else [True] * len(is_highest)
+
+    @property
+    def extrapolation(self) -> int | None:
+        """The number of the term that extrapolates a constraint's multiplier to the first level, if one does."""
+        stated = self.stated.statement.conditions
+        implied = (k for k, one in enumerate(self.conditions) if one.where and one not in stated)
+        return next((len(self.equations) + k for k in implied if self.stated.layout.saddle), None)
+
+    @cached_property
+    def mobility(self) -> float:
+        """Beside a multiplier: minus the velocity that a gradient of 1 in it drives within one row, at rest."""
+        saddle, system = self.stated.layout.saddle, self.stated
+        assert saddle is not None
+        k, velocity, text, *_ = saddle.momenta[0]
+        term = next(term for term in self.equations if term.form.text == text)
+        for level in (np.zeros, np.ones):
+            with np.errstate(all="ignore"):
+                row = term.take(np.array([term.size // 2])).jacobian(level(system.width))
+            field, node = np.divmod(row.indices, self.grid.size)
+            own, gradient = (row.data[field == self.fields.index(name)] for name in (velocity, saddle.multiplier))
+            index = self.grid.index_along(k)[node[field == self.fields.index(saddle.multiplier)]]
+            turns = (index - index[0] + self.grid.shape[k] // 2) % self.grid.shape[k]
+            with np.errstate(all="ignore"):
+                mobility = float(gradient @ turns * self.cell / own[np.abs(own).argmax()])
+            if mobility and math.isfinite(mobility):
+                return mobility
+        return 1.0
+
+    @property
+    def cell(self) -> float:
+        """The mean step along the first axis of a multiplier's gradient."""
+        assert self.stated.layout.saddle is not None
+        axis = self.grid.axis[self.grid.axes[self.stated.layout.saddle.axes[0]]]
+        return (axis.stop - axis.start) / axis.steps
+
+    @property
+    def units(self) -> Array:
+        """For each field: 1, or for a multiplier the size that drives a velocity of 1 across a cell."""
+        saddle = self.stated.layout.saddle
+        is_multiplier = [bool(saddle and field == saddle.multiplier) for field in self.fields]
+        return np.array([self.cell / abs(self.mobility) if is_own else 1.0 for is_own in is_multiplier])
 
     def _no_nodes(self) -> Array:
         return np.zeros([1 if k == self.time else size for k, size in enumerate(self.grid.shape)], bool)
@@ -192,6 +235,14 @@ class Forward:
         is_square = rows.is_box and free.sum() * levels == math.prod(rows.shape)
         return free & ~has_row & (not is_square)  # a row between two nodes may set either
 
+    def closed_nodes(self, field: str) -> Array:
+        """Where the field's equation holds at an outflow."""
+        nodes = self._no_nodes()
+        for term, own in zip(self.system.terms[len(self.equations) + len(self.terms) :], self.outflows):
+            assert isinstance(term.placement, GridRows)
+            nodes[tuple(_nodes_of(term.placement, self.time))] |= own == field
+        return nodes
+
     def stepped_nodes(self) -> Array:
         """Where some equation or condition has rows that involve an earlier level."""
         nodes = self._no_nodes()
@@ -204,7 +255,7 @@ class Forward:
                 nodes[tuple(_nodes_of(rows, self.time))] = True
         return nodes & self.kept_nodes()
 
-    def _edge(self, k: int, end: int) -> Array:
+    def edge(self, k: int, end: int) -> Array:
         """The nodes that lack their neighbour towards this end of axis k."""
         kept = self.kept_nodes()
         has_neighbour = np.roll(kept, -1 if end else 1, k)
@@ -220,7 +271,7 @@ class Forward:
         first_order = [k for k in axes if (orders[:, k] == 1).any()]
         if not first_order or any(axis.scheme == "midpoint" for axis in axes.values()):
             return []
-        edges = {(k, end): self._edge(k, end) for k in axes for end in (0, 1)}
+        edges = {(k, end): self.edge(k, end) for k in axes for end in (0, 1)}
         paired = paired_fields(self.forms, self.fields, first_order[0] if self.time is None else self.time)
         closed = {}
         for index, field in paired.items():

@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +21,11 @@ from pilr.equation import syntax
 from pilr.equation.differencing import flux_points
 from pilr.equation.form import Form
 from pilr.equation.scope import Atom, Site
+
+#: The schemes in time whose rows do not sit at the end of their step.
+LATE = ("forward", "midpoint")
+#: With this share of a multiplier's second difference in time, its zigzag falls threefold in each step.
+DAMPED = 1 / 8
 
 
 def table_of(positions: Sequence[Array]) -> Array:
@@ -53,6 +57,8 @@ class GridRows:
     field: str | None = None
     sees_jumps = True
     averages_steps = False
+    #: The field that is read at the end of a step, and the axis of those steps.
+    implicit: tuple[str, int] | None = None
 
     def __init__(
         self,
@@ -87,6 +93,8 @@ class GridRows:
         for k in self.upwind:
             if self.highest[k] > 1:
                 self.axes[k] = self.axes[k].with_scheme("central", self.axes[k].accuracy)
+        if layout.saddle and layout.time is not None and self.highest[layout.time] and not self.pinned[layout.time]:
+            self.implicit = layout.saddle.multiplier, layout.time
         lines = [self._line(k, name) for k, name in enumerate(grid.axes)]
         self.positions = list(np.ix_(*lines))
         self.shape = tuple(len(line) for line in lines)
@@ -289,24 +297,62 @@ class GridRows:
             )
         return values
 
-    def representatives(self, k: int) -> Array:
-        """Along axis k, the first row of each run with one pattern."""
+    def _edge(self, k: int) -> int:
+        """The rows that an end can touch: half a centred stencil, but all of one that leans."""
         axis = self.axes[k]
-        rows = self.shape[k]
         extent = max(
             self._rule(k, jet.orders[k], jet.outer(k)).width
             + flux_points(jet.outer(k), axis.accuracy) * bool(jet.outer(k))
             for jet in self.form.jets
         )
-        # The rows that an end can touch: half a centred stencil, but all of one that leans.
-        edge = max(extent // 2 + 1, (extent - 1) * (axis.is_stepped or k in self.upwind)) if self.highest[k] else 0
-        if not axis.spacing or rows <= 2 * edge + 1:
+        return max(extent // 2 + 1, (extent - 1) * (axis.is_stepped or k in self.upwind)) if self.highest[k] else 0
+
+    def representatives(self, k: int) -> Array:
+        """Along axis k, the first row of each run with one pattern."""
+        rows, edge = self.shape[k], self._edge(k)
+        if not self.axes[k].spacing or rows <= 2 * edge + 1:
             return np.arange(rows)
         return np.array([*range(edge + 1), *range(rows - edge, rows)])
 
+    @staticmethod
+    def _chosen(positions: Sequence[Array], chosen: Sequence[Array] | None) -> list[Array]:
+        return [x if chosen is None else x.take(chosen[k], k) for k, x in enumerate(positions)]
+
+    def _implicit_levels(self, k: int, at: Array) -> list[tuple[Array, Array]]:
+        """The levels at which rows read a multiplier, with their weights. The plain midpoint rule would leave it an
+        undamped zigzag, so a share of its second difference joins it. No row reads the first level: that is in line
+        with the next two."""
+        axis = self.axes[k]
+        if axis.scheme != "midpoint":
+            return [(at + (axis.scheme == "forward"), np.ones(len(at)))]
+        steps, level = np.diff(axis.ends), np.floor(at).astype(int)
+        growth = steps[level] / steps[level - 1]
+        bend = DAMPED * growth / (1 + growth) * (level > 1)
+        lead = np.where(level, 0, steps[0] / steps[min(1, len(steps) - 1)] / 2)
+        return [
+            (level + 1, np.where(level, 1 / 2 + bend, 1 + lead)),
+            (np.where(level, level, min(2, axis.steps)), np.where(level, 1 / 2 - bend * (1 + growth), -lead)),
+            (np.maximum(level - 1, 1), bend * growth),
+        ]
+
+    def _table(self, jet: Atom, chosen: Sequence[Array] | None) -> tuple[Array, Array]:
+        """The nodes and weights of a jet, at every row or at the `chosen` ones along each axis."""
+        at, rules = table_of(self._chosen(self._positions(jet.site), chosen)), self._rules(jet)
+        parts = [(at, np.ones(1))]
+        if self.implicit and jet.name == self.implicit[0] and self.axes[k := self.implicit[1]].scheme in LATE:
+            rules[k], is_time = Rule(0, 1, 1), np.arange(at.shape[1]) == k
+            parts = [(np.where(is_time, level[:, None], at), w) for level, w in self._implicit_levels(k, at[:, k])]
+        columns, weights, status = zip(*(stencils(self.grid.lattice, rules, places) for places, _ in parts))
+        if np.max(status) == windows.IMPOSSIBLE and self.field is None:  # a spike on a mask has no gradient across it
+            raise ValueError(
+                f"the grid is too thin for {syntax.quoted(self.form.text)}; add steps or lower the accuracy"
+            )
+        if len(parts) == 1:
+            return columns[0], weights[0]
+        return np.hstack(columns), np.hstack([w * factor[:, None] for w, (_, factor) in zip(weights, parts)])
+
     def rows(self) -> SparseRows:
-        chosen: Sequence[Any] = [slice(None)] * len(self.axes)
-        compression = None
+        chosen = compression = None
         if self.is_box:
             chosen = [self.representatives(k) for k in range(len(self.axes))]
             strides = [math.prod(self.grid.shape[k + 1 :]) for k in range(len(self.axes))]
@@ -321,13 +367,6 @@ class GridRows:
             compression = (anchors, line_anchor, line_class, np.append(chosen[-1], self.shape[-1]))
         tables = []
         for jet in self.form.jets:
-            positions = self._positions(jet.site)
-            if self.is_box:
-                positions = [x.take(c, k) for k, (x, c) in enumerate(zip(positions, chosen))]
-            columns, weights, status = stencils(self.grid.lattice, self._rules(jet), table_of(positions))
-            if status.max() == windows.IMPOSSIBLE and self.field is None:  # a spike on a mask has no gradient across it
-                raise ValueError(
-                    f"the grid is too thin for {syntax.quoted(self.form.text)}; add steps or lower the accuracy"
-                )
+            columns, weights = self._table(jet, chosen)
             tables.append((columns + self.fields.index(jet.name) * self.grid.size, weights))
         return SparseRows(self.shape, len(self.fields) * self.grid.size, tables, compression)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pilr.bases import Basis, Grid
 from pilr.discrete.rules import Rules
 from pilr.equation import Condition
+from pilr.equation.differencing import Saddle
 
 #: Axes of these names are time wherever they stand among the axes; and those are space if on="boundary" may mean them.
 TIME_NAMES = ("t", "time")
@@ -18,6 +19,7 @@ class Layout(NamedTuple):
     rules: Rules
     time: int | None = None
     upwind: tuple[int, ...] = ()
+    saddle: Saddle | None = None
 
 
 def end_of(basis: Basis, axis: str, x: float) -> int | None:

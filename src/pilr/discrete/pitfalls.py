@@ -68,7 +68,7 @@ def _loose_field(forms: Sequence[Form], fields: Sequence[str], k: int, time: int
 def _checkerboards(system: System) -> Iterator[str]:
     terms = system.terms[: system.equations]
     rows = terms[0].placement
-    if len(terms) < 2 or not isinstance(rows, GridRows):
+    if len(terms) < 2 or not isinstance(rows, GridRows) or system.layout.saddle:
         return
     for k, (name, axis) in enumerate(rows.grid.axis.items()):
         if k == system.layout.time or axis.is_stepped:

@@ -39,6 +39,11 @@ class Rules(NamedTuple):
     #: A function in a piecewise-constant basis is averaged over a grid's cells, and makes a conductivity layered.
     #: Otherwise it is read at points.
     steps_are_averaged: bool = False
+    #: The constraint of a multiplier holds at every node, and is stabilised. Otherwise it is an equation like another.
+    multipliers_are_stabilised: bool = False
+    #: A wall that gives both a field and its gradient closes the cell of the equation that defines another field from
+    #: those. Otherwise the gradient's condition keeps its row.
+    clamped_walls_balance: bool = False
 
     @classmethod
     def only(cls, *names: str) -> "Rules":

@@ -10,6 +10,7 @@ from pilr.equation.form import Form
 from pilr.equation.scope import Atom
 
 #: Scores of an equation for a field. Each outweighs any sum of those after it in a system of moderate size.
+BY_SADDLE = 1e9
 BY_TIME_ORDER = 1e6
 BY_DEFINITION = 1e3
 ABSENT = -1e9
@@ -34,8 +35,21 @@ def paired_fields(forms: Sequence[Form], fields: Sequence[str], time: int | None
         for form in forms
     ]
     scores = BY_TIME_ORDER * orders.clip(0) + BY_DEFINITION * (defines & (orders.max(axis=1) < 1)[:, None])
+    for saddle in filter(None, (form.saddle for form in forms)):
+        sets = {one.text: one.velocity for one in saddle.momenta} | {saddle.constraint: saddle.multiplier}
+        scores += BY_SADDLE * np.array([[sets.get(form.text) == field for field in fields] for form in forms])
     equations, chosen = scipy.optimize.linear_sum_assignment(scores + (orders >= 0), maximize=True)
     return {int(k): fields[j] for k, j in zip(equations, chosen)}
+
+
+def leading_fields(forms: Sequence[Form], fields: Sequence[str]) -> dict[int, str]:
+    """In a steady problem, the field of each equation's highest derivative, whose diagonal is strong."""
+    paired = paired_fields(forms, fields, None)
+    if any(form.saddle for form in forms):
+        return paired
+    orders = [[max((sum(j.total_orders) for j in form.jets if j.name == f), default=-1) for f in fields] for form in forms]
+    scores = BY_DEFINITION * np.array(orders) + [[paired.get(k) == f for f in fields] for k in range(len(forms))]
+    return {int(k): fields[j] for k, j in zip(*scipy.optimize.linear_sum_assignment(scores, maximize=True))}
 
 
 def multipliers(forms: Sequence[Form], fields: Sequence[str], time: int) -> list[str]:

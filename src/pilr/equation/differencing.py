@@ -4,6 +4,38 @@ from typing import NamedTuple
 
 #: The number of the point that is on the wall of a cell. No one-sided difference reaches it.
 WALL = -100
+#: The points of a stabilised constraint along one axis: three nodes, the faces between them, and all five together.
+#: Its weights are the reciprocal of a step, and 1 where a node has a cell of its own.
+NODES = BEFORE, _, AFTER = 100, 101, 102
+FACES = 103, 104
+WHOLE, STEP, OWN = 105, 106, 107
+
+
+class Momentum(NamedTuple):
+    """The equation that holds a multiplier's derivative along an axis, and the field that it sets."""
+
+    axis: int
+    velocity: str
+    text: str
+    is_viscous: bool  # whether it has second derivatives
+    is_uneven: bool
+
+
+class Saddle(NamedTuple):
+    """The text of a constraint on a divergence, and the field that is its multiplier."""
+
+    constraint: str
+    multiplier: str
+    momenta: tuple[Momentum, ...]
+    is_masked: bool
+
+    @property
+    def axes(self) -> list[int]:
+        return [one.axis for one in self.momenta]
+
+    @property
+    def velocities(self) -> list[str]:
+        return [one.velocity for one in self.momenta]
 
 
 class Pivot(NamedTuple):
@@ -38,6 +70,7 @@ class Differencing(NamedTuple):
     stepped: tuple[int, ...] = ()  # for each axis, the highest order of a difference between levels; or 0
     volumes: tuple[int, ...] = ()  # the axes along which every derivative is a difference of fluxes through faces
     walls: tuple[Wall, ...] | None = None  # of a cell on the boundary
+    saddle: Saddle | None = None  # whose constraint the text is
 
     def levels_along(self, axis: int) -> int:
         return self.stepped[axis] if self.stepped else 0

@@ -10,7 +10,7 @@ import numpy as np
 import sympy
 
 from pilr._kernels.tape import CODES, Tape
-from pilr.equation.differencing import Differencing
+from pilr.equation.differencing import Differencing, Saddle
 from pilr.equation.functions import PRIMITIVES, Abs, Expr, Group, Positive
 from pilr.equation.lowering import Lowering
 from pilr.equation.scope import Atom, Scope
@@ -45,6 +45,7 @@ class Form(NamedTuple):
     conductivities: tuple[Part, ...] = ()  # the factors of gradients in differenced fluxes
     denominators: Tape | None = None  # those that depend on the fields, if any do
     stored: tuple[Part, ...] = ()  # those that are differenced between levels
+    saddle: Saddle | None = None  # whose stabilised constraint it is
 
     @property
     def is_linear(self) -> bool:
@@ -186,6 +187,7 @@ def _compile(text: str, scope: Scope, differencing: Differencing) -> Form:
             conductivities=tuple(_part(lowering, *found) for found in lowering.conductivities),
             denominators=_tape(sorted(below, key=sympy.default_sort_key), inputs) if below else None,
             stored=tuple(_part(lowering, *found) for found in lowering.stored),
+            saddle=differencing.saddle,
         )
     except RecursionError:
         raise lowering.error("the nesting is too deep", "simplify or split it") from None

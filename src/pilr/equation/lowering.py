@@ -9,7 +9,7 @@ import numpy as np
 import sympy
 
 from pilr._checks import closest
-from pilr.equation import balance, steps, syntax
+from pilr.equation import balance, stabilisation, steps, syntax
 from pilr.equation.differencing import Differencing, flux_points
 from pilr.equation.functions import FUNCTIONS, Expr, Group, Law, Positive, Sign
 from pilr.equation.notation import SOLE_AXIS
@@ -58,6 +58,8 @@ class Lowering:
             expr = balance.in_flux_form(self, expr)
         if differencing.walls is not None:
             expr = balance.closed(self, expr, differencing.walls)
+        if differencing.saddle is not None:
+            expr = stabilisation.stabilised(self, expr, differencing.saddle)
         if differencing.steady is not None:
             expr = expr.xreplace(
                 {s: 0 for s in self.symbols_in(expr, "field") if self.atoms[s].orders[differencing.steady]}

@@ -10,11 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pilr._types import Array
+from pilr.bases.grid import stencils
 from pilr.bases.points import Local
 from pilr.discrete.forward import Forward
 from pilr.discrete.gridrows import GridRows
 from pilr.discrete.initial import columns_of, initial_table
-from pilr.discrete.structure import gauge_fields, paired_fields
+from pilr.discrete.structure import paired_fields
+from pilr.forward.gauges import Gauge, floating, with_spare_pins
+
+#: A projection has this many times the mobility of a step, so that its stabilisation leaves little divergence.
+PROJECTION = 4.0
+#: An open boundary lets out this share of the flow that the multiplier would drive across the whole domain.
+LEAK = 1e-4
 
 
 class FreeFunction(NamedTuple):
@@ -50,7 +57,8 @@ def derivative_name(field: str, axis: str, order: int) -> str:
 
 
 class FreeValues:
-    """The `functions` give `count` sides: one for each row of the `tables`, and then one for each gauge and level."""
+    """The `functions` give `count` sides: one for each row of the `tables`, and then one for each level of each
+    gauge without a pin."""
 
     def __init__(self, forward: Forward) -> None:
         self.forward = forward
@@ -61,49 +69,68 @@ class FreeValues:
         #: Each with the value of w that each of its rows sets.
         self.tables: list[tuple[Local, Array]] = []
         self.count = 0
-        self.gauges: list[str] = []
-        self.balances: list[Balance] = []
-        #: In a steady problem, the row that gives way to the level of a field, by the number of its equation.
-        self.replaced: dict[int, int] = {}
+        self._floating = floating(forward)
+        #: Whether the initial velocities are projected onto their constraint.
+        self.projects = False
         if self.time is None:
             self._add_steady()
         else:
             self._add_stepped(self.time)
+        gauges = with_spare_pins(forward.system, self._floating, self.count)
+        self.gauges = [one for one in gauges if one.is_singular or one.is_auxiliary]
+        for field in (one.field for one in self.gauges if one.pin is None):
+            axes, levels = ((), np.arange(1)) if self.time is None else ((self.time,), np.arange(self.grid.shape[self.time]))
+            self._add(f"the mean of {field}", field, {}, axes, self._sides(len(levels)), (levels,), is_gauge=True)
+        self.balances = [balance for one in self.gauges if (balance := self._balance(one))]
 
     def _add_stepped(self, time: int) -> None:
         forward = self.forward
+        self.projects = forward.extrapolation is not None and not any(
+            (field, 0) in forward.given for field in self._velocities
+        )
         for field in forward.fields:
             is_open = forward.open_nodes(field)
             for order in range(forward.orders[field]):
                 nodes = forward.kept_nodes() & ~forward.held_nodes(field, order) & ~(is_open & bool(order))
                 if (field, order) not in forward.given and nodes.any():
-                    self._add_initial(field, time, order, nodes)
+                    self._add_initial(field, time, order, nodes, is_open)
             if is_open.any():
                 self._add_boundary(field, is_open)
-        self.gauges = gauge_fields([term.form for term in forward.system.terms], forward.fields, time)
-        for field in self.gauges:
-            levels = np.arange(self.grid.shape[time])
-            self._add(f"the mean of {field}", field, {}, (time,), self._sides(len(levels)), (levels,), is_gauge=True)
-        self.balances = [balance for field in self.gauges if (balance := self._balance(field))]
 
     def _add_steady(self) -> None:
-        """Between walls a field's level is free or has one condition, and one of its rows follows from the rest."""
         forward, system = self.forward, self.forward.system
-        is_open = {field: forward.open_nodes(field) & (system.size < system.width) for field in forward.fields}
-        for field in (field for field, nodes in is_open.items() if nodes.any()):
-            self._add_boundary(field, is_open[field])
-        wide = [term.form for term in system.terms if term.size > 1 or len(self.space) == 1]
-        unset = gauge_fields([term.form for term in system.terms], forward.fields, None)
-        firsts = np.cumsum([0, *(term.size for term in system.terms)])
-        for k, field in paired_fields(forward.forms, forward.fields, None).items():
-            if field not in gauge_fields(wide, forward.fields, None) or is_open[field].any():
-                continue
-            if field in unset:
-                node = np.array([self.grid.size // 2 + forward.fields.index(field) * self.grid.size])
-                self.tables.append((Local(node[:, None], np.ones((1, 1)), system.width), node))
-                self._add(f"the level of {field}", field, {}, (), self._sides(1), (), is_gauge=True)
-            if system.size + self.count - len(self.replaced) > system.width:
-                self.replaced[k] = (firsts[k] + firsts[k + 1]) // 2
+        for field in forward.fields if system.size < system.width else ():
+            if (is_open := forward.open_nodes(field)).any():
+                self._add_boundary(field, is_open)
+
+    @property
+    def _velocities(self) -> dict[str, int]:
+        """Each with its axis."""
+        saddle = self.forward.stated.layout.saddle
+        return {one.velocity: one.axis for one in saddle.momenta} if saddle else {}
+
+    def _opened(self, field: str) -> None:
+        self._floating = [one._replace(is_singular=one.is_singular and one.field != field) for one in self._floating]
+
+    def _with_multiplier(self, table: Local, field: str, indices: list[Array], is_open: Array) -> Local:
+        """Rows that give a velocity at these nodes, with two terms in the multiplier. Inside the first level its
+        gradient projects them. On an open boundary its level adds the uniform outflow that balances the fluxes."""
+        forward, grid, saddle = self.forward, self.grid, self.forward.stated.layout.saddle
+        if saddle is None or (k := self._velocities.get(field)) is None:
+            return table
+        columns, values = [table.columns], [table.values]
+        if self.projects and not is_open.all():
+            rules = [axis.point_rule(j == k, 2)._replace(lean=0) for j, axis in enumerate(grid.axis.values())]
+            nodes, weights, _ = stencils(grid.lattice, rules, np.transpose(indices).astype(float))
+            columns.append(nodes + forward.fields.index(saddle.multiplier) * grid.size)
+            values.append(PROJECTION * forward.mobility * np.nan_to_num(weights) * ~is_open[:, None])
+        at = tuple(x * (j != self.time) for j, x in enumerate(indices))
+        outward = is_open * (1.0 * forward.edge(k, 1)[at] - forward.edge(k, 0)[at])
+        if outward.any() and any(one.field == saddle.multiplier for one in self._floating):
+            self._opened(saddle.multiplier)
+            columns.append(self._columns(saddle.multiplier, indices)[:, None])
+            values.append(-LEAK * forward.mobility / forward.cell / grid.shape[k] * outward[:, None])
+        return Local(np.hstack(columns), np.hstack(values), table.size)
 
     def _sides(self, count: int) -> Array:
         self.count += count
@@ -131,9 +158,10 @@ class FreeValues:
             raise ValueError("an open boundary moves")
         return columns
 
-    def _add_initial(self, field: str, time: int, order: int, nodes: Array) -> None:
+    def _add_initial(self, field: str, time: int, order: int, nodes: Array, is_open: Array) -> None:
         indices = list(np.nonzero(nodes))
-        self.tables.append((initial_table(self.forward, field, order, nodes), self._columns(field, indices)))
+        table = self._with_multiplier(initial_table(self.forward, field, order, nodes), field, indices, is_open[nodes])
+        self.tables.append((table, self._columns(field, indices)))
         name = derivative_name(field, self.grid.axes[time], order)
         along = tuple(indices[k] for k in self.space)
         self._add(name, field, {time: order}, self.space, self._sides(len(indices[0])), along)
@@ -164,7 +192,9 @@ class FreeValues:
         home = self._columns(field, indices)
         before = self._columns(field, [x - (k == time and is_stepped) for k, x in enumerate(indices)])
         values = np.tile([1.0, -1.0 * is_stepped], (len(home), 1))
-        self.tables.append((Local(np.column_stack([home, before]), values, self.forward.system.width), home))
+        table = Local(np.column_stack([home, before]), values, self.forward.system.width)
+        self.tables.append((self._with_multiplier(table, field, indices, np.ones(len(home), bool)), home))
+        self._opened(field)
         sides = self._sides(len(home))
         faces = list(self._layers(field, is_open))
         shares = sum((depth[indices[k]] >= 0 for k, _, depth in faces), np.zeros(len(home)))
@@ -185,10 +215,11 @@ class FreeValues:
         if not shares.all():
             add(f"{field} on the boundary", {}, shares == 0, 1.0)
 
-    def _balance(self, gauge: str) -> Balance | None:
+    def _balance(self, gauge: Gauge) -> Balance | None:
         forward = self.forward
-        paired = paired_fields(forward.forms, forward.fields, self.time)
-        term = forward.equations[next(k for k, own in paired.items() if own == gauge)]
+        term = forward.equations[gauge.equation]
+        if self.time is None or not gauge.is_singular or term.form.saddle:
+            return None
         initial = {one.name: one.sides for one in self.functions if one.axes == self.space}
         sources = {
             jet.name: float(np.mean(slope))
@@ -207,5 +238,5 @@ class FreeValues:
         for name, slope in sources.items():
             weights[initial[name]] = slope / unit / len(initial[name])
         constant = np.asarray(term.at_zero(term.form.value)[0])
-        constant = constant.take(0, self.time or 0) if constant.ndim else constant
+        constant = constant.take(0, self.time) if constant.ndim else constant
         return Balance(weights, float(constant.mean()) / unit, initial[shifted])

@@ -5,7 +5,7 @@ Runs that differ only in their sources have the same matrix. They share its fact
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ import scipy.sparse as sp
 from pilr._types import TINY, Array, Matrix
 from pilr.bases import Grid
 from pilr.bases.base import stack
-from pilr.bases.points import as_matrix
+from pilr.bases.points import Local, as_matrix
 from pilr.discrete.forward import Forward
+from pilr.discrete.initial import columns_of
 from pilr.discrete.rows import SparseRows
+from pilr.discrete.structure import leading_fields
 from pilr.discrete.system import System
-from pilr.equation.syntax import quoted
 from pilr.forward.free_values import FreeValues
+from pilr.forward.gauges import Gauge, Levelling, Reader
 from pilr.forward.stepping import ROUNDING, Singular, Solution
 from pilr.linalg.contract import Unsuitable
 from pilr.linalg.factors.lu import LU
@@ -31,8 +33,6 @@ from pilr.linalg.newton import Step, damped_newton
 STEPS = 50
 LAST_STEP = 1e-4
 STAGNANT = 1e-8
-#: Between walls, the sum of the sources may be this share of their sizes, as the error of a quadrature is.
-UNBALANCED = 1e-2
 
 
 def _are_equal(a: Matrix, b: Matrix) -> bool:
@@ -64,10 +64,10 @@ class Factoriser:
     def __init__(self) -> None:
         self.latest: Factor | None = None
 
-    def __call__(self, values: Array, matrix: Callable[[], Matrix], places: Callable[[], Array | None]) -> Factor:
+    def __call__(self, values: Array, first: Callable[[], LU]) -> Factor:
         latest = self.latest
         if latest is None or not np.array_equal(latest.values, values):
-            lu = latest.lu.with_values(values) if latest else LU(matrix(), places())
+            lu = latest.lu.with_values(values) if latest else first()
             latest = self.latest = Factor(values, lu)
         return latest
 
@@ -104,9 +104,49 @@ class _Correction(Step[Array]):
         return length == 1 and is_short and self._share(self.left) <= max(self.tolerance, STAGNANT)
 
 
-class SteadyModel:
-    """It has the methods of a stepped model, and one level. Raises ValueError unless the rows are square once the free
-    values are given. It shares its factors with a model that is `like` it."""
+class Steady:
+    """The rows of a forward problem, and linear `tables` whose right sides are given. The `gauges` take their means
+    from further sides. Raises ValueError unless that is square."""
+
+    def __init__(self, forward: Forward, tables: Sequence[tuple[Local, Array]], gauges: Sequence[Gauge]) -> None:
+        self.forward = forward
+        self.levelling = Levelling(forward, gauges)
+        rows, pins = forward.system, {one.pin for one in gauges}
+        self.rows = rows.with_terms([term for k, term in enumerate(rows.terms) if k not in pins]) if gauges else rows
+        self.reading = stack([sp.csr_array((0, rows.width)), *(table.csr() for table, _ in tables)])
+        if self.rows.size + self.reading.shape[0] != rows.width:
+            raise ValueError("its conditions do not fix one solution for each choice of the open boundaries")
+        fields = [*leading_fields(forward.forms, forward.fields).values(), *forward.held, *forward.outflows]
+        homes = [
+            columns_of(forward, field, np.broadcast_arrays(*term.placement.nearest_nodes(forward.grid.shape))).ravel()  # type: ignore[attr-defined]
+            for k, (term, field) in enumerate(zip(rows.terms, fields))
+            if k not in pins
+        ]
+        homes = np.concatenate([*homes, *(home for _, home in tables)])
+        self._homes = homes if len(homes) == rows.width and homes.min() >= 0 else None
+        self.factoriser = Factoriser()
+
+    def factor(self, rows: System, w: Array) -> Factor:
+        """That of its rows at some theta. Raises Unsuitable or ValueError if the matrix is singular or not finite."""
+
+        def first() -> LU:
+            firsts, nodes = np.cumsum([0, *(term.size for term in rows.terms)]), rows.basis.size
+            gauges = [
+                (range(*firsts[one.equation :][:2]), range(k := rows.names.index(one.field) * nodes, k + nodes))
+                for one in self.levelling.gauges
+                if one.is_singular
+            ]
+            units = np.repeat(self.forward.units, nodes) if rows.layout.saddle else None
+            return LU(stack([rows.jacobian(w), self.reading]), rows.places(), self._homes, units, gauges)
+
+        parts = [term.rows.entries(term.factors(w))[2] for term in rows.terms]  # type: ignore[attr-defined]
+        values = np.concatenate([*parts, self.reading.data])
+        values[~np.isfinite(values)] = 0
+        return self.factoriser(values, first)
+
+
+class SteadyModel(Steady):
+    """It has the methods of a stepped model, and one level. It shares its factors with a model that is `like` it."""
 
     time = None
     levels = 1
@@ -117,23 +157,17 @@ class SteadyModel:
             raise ValueError("it does not have a grid's own rows, and an equation for each field")
         self.system = system
         self.grid = system.basis
-        forward = Forward(system, None, leaves_open=True)
-        self.free = FreeValues(forward)
-        self._rows = forward.system
-        if self.free.replaced:
-            self._rows = self._rows.select(np.delete(np.arange(self._rows.size), list(self.free.replaced.values())))
-        self._reading = stack([sp.csr_array((0, system.width)), *(table.csr() for table, _ in self.free.tables)])
-        if self._rows.size + self.free.count != system.width:
-            raise ValueError("its conditions do not fix one solution for each choice of the open boundaries")
+        self.free = FreeValues(Forward(system, None, leaves_open=True))
+        super().__init__(self.free.forward, self.free.tables, self.free.gauges)
         self.column_size = system.width + system.unknowns.size
         is_alike = like and all(
             isinstance(a.rows, SparseRows)
             and isinstance(b.rows, SparseRows)
             and all(map(np.array_equal, a.rows.stencil, b.rows.stencil))
-            for a, b in zip(self._rows.terms, like._rows.terms)
+            for a, b in zip(self.rows.terms, like.rows.terms)
         )
-        is_alike = is_alike and like and len(like._rows.terms) == len(self._rows.terms)
-        self._factoriser: Factoriser = like._factoriser if like and is_alike else Factoriser()
+        if like and is_alike and len(like.rows.terms) == len(self.rows.terms):
+            self.factoriser = like.factoriser
         self._latest: tuple[Solution, Matrix] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -147,20 +181,6 @@ class SteadyModel:
                 return (table @ like.w.reshape(len(means), -1).T).T.ravel()
         return np.repeat(means, self.grid.size)
 
-    def _factor(self, rows: System, w: Array) -> Factor:
-        """Raises Unsuitable or ValueError if the matrix is singular or not finite."""
-
-        def matrix() -> Matrix:
-            return stack([rows.jacobian(w), self._reading])
-
-        if rows.kept is None:
-            parts = [term.rows.entries(term.factors(w))[2] for term in rows.terms]  # type: ignore[attr-defined]
-        else:
-            parts = [rows.jacobian(w).data]
-        values = np.concatenate([*parts, self._reading.data])
-        values[~np.isfinite(values)] = 0
-        return self._factoriser(values, matrix, rows.places)
-
     def solve(
         self,
         theta: Array,
@@ -172,15 +192,15 @@ class SteadyModel:
         near: Solution | None = None,
     ) -> Solution:
         """From a solution `near` it, or else from the guess. It has no levels if that fails."""
-        rows = self._rows.at(theta)
+        rows, (sides, means) = self.rows.at(theta), self.levelling.split(sides)
         latest: list[_Correction] = []
 
         def residual(w: Array) -> Array:
-            return np.concatenate([rows.residual(w), self._reading @ w - sides])
+            return np.concatenate([rows.residual(w), self.reading @ w - sides])
 
         def propose(w: Array) -> _Correction | None:
             try:
-                factor = latest[0].factor if latest and rows.is_linear else self._factor(rows, w)
+                factor = latest[0].factor if latest and rows.is_linear else self.factor(rows, w)
             except (Unsuitable, ValueError):
                 return None
             latest[:] = [step := _Correction(residual, factor, w, sizes)]
@@ -190,10 +210,10 @@ class SteadyModel:
         w, outcome = damped_newton(propose, near.w if near else guess, STEPS)
         if not outcome.converged:
             return Solution(w, theta, sizes, 0)
-        return Solution(w + latest[0].left, theta, sizes, 1, linearised=latest[0].factor)
+        return Solution(self.levelling.levelled(w + latest[0].left, means), theta, sizes, 1, linearised=latest[0].factor)
 
-    def reader(self, rows: Matrix) -> Matrix:
-        return csr(rows)
+    def reader(self, rows: Matrix) -> Reader:
+        return self.levelling.reading(csr(rows))
 
     def last_levels(self, rows: Matrix) -> Array:
         return np.zeros(rows.shape[0], int)
@@ -201,44 +221,31 @@ class SteadyModel:
     def sources(self, changes: list[Array]) -> Array:
         """As sides, columns of changes to the rows of each equation."""
         rows = -np.vstack(changes)
-        rows = rows if self._rows.kept is None else rows[self._rows.kept[self._rows.kept < len(rows)]]
-        return np.pad(rows, ((0, self.system.width - len(rows)), (0, 0)))
+        return np.pad(rows, ((0, self.system.width + self.levelling.sides - len(rows)), (0, 0)))
 
     def _linearised(self, at: Solution) -> tuple[Factor, Matrix]:
         """With the slopes of the rows in theta."""
         latest = self._latest
         if latest is None or latest[0].w is not at.w:
-            rows = self._rows.at(at.theta)
+            rows = self.rows.at(at.theta)
             slopes = rows.joined([term.sparse_sensitivity(rows.unknowns, at.w) for term in rows.terms])
             slopes.data[~np.isfinite(slopes.data)] = 0
             try:
-                latest = self._latest = (at._replace(linearised=at.linearised or self._factor(rows, at.w)), slopes)
+                latest = self._latest = (at._replace(linearised=at.linearised or self.factor(rows, at.w)), slopes)
             except (Unsuitable, ValueError):
                 raise Singular("the linearised equation is singular") from None
         return latest[0].linearised, latest[1]
 
-    def tangent(self, at: Solution, reader: Matrix, by_theta: Array, by_side: Array, tolerance: float) -> Array:
+    def tangent(self, at: Solution, reader: Reader, by_theta: Array, by_side: Array, tolerance: float) -> Array:
         """How the rows change, for each column of changes to theta and to the last sides."""
-        factor, slopes = self._linearised(at)
+        (factor, slopes), (by_side, by_mean) = self._linearised(at), self.levelling.split(by_side)
         sides = np.zeros((self.system.width, by_side.shape[1]))
         sides[: slopes.shape[0]] = -(slopes @ by_theta)
         sides[len(sides) - len(by_side) :] += by_side
-        return reader @ (factor.lu.solve(sides) if sides.size else sides)
+        return self.levelling.tangent(reader, reader.rows @ (factor.lu.solve(sides) if sides.size else sides), by_mean)
 
-    def adjoint(self, at: Solution, reader: Matrix, cotangents: Array, tolerance: float) -> list[Array]:
+    def adjoint(self, at: Solution, reader: Reader, cotangents: Array, tolerance: float) -> list[Array]:
         """The transpose of `tangent`."""
-        factor, slopes = self._linearised(at)
-        by_row, by_side = np.split(factor.adjoints(reader, cotangents), [slopes.shape[0]])
-        return [-(slopes.T @ by_row), by_side]
-
-    def imbalance(self, at: Solution) -> str | None:
-        """A field's level takes the place of one of its rows, which holds only while the sources add up to zero."""
-        rows = self.free.forward.system.at(at.theta)
-        for k, row in self.free.replaced.items():
-            sources = np.abs(rows.residual(0 * at.w)).sum()
-            if abs(rows.residual(at.w)[row]) > UNBALANCED * sources:
-                return (
-                    f"{quoted(rows.terms[k].form.text)} has no solution between these walls, since its sources and "
-                    "fluxes do not add up to zero, so the fit does not meet it. Balance them, or give a value on a wall"
-                )
-        return None
+        (factor, slopes), (cotangents, by_mean) = self._linearised(at), self.levelling.adjoint(reader, cotangents)
+        by_row, by_side = np.split(factor.adjoints(reader.rows, cotangents), [slopes.shape[0]])
+        return [-(slopes.T @ by_row), np.vstack([by_side, by_mean])]

@@ -13,11 +13,14 @@ from pilr.bases import Grid
 from pilr.bases.points import Local
 from pilr.discrete.forward import Forward
 from pilr.discrete.levels import rank_at
+from pilr.discrete.saddle import Constraining
 from pilr.discrete.slots import coarsenings
 from pilr.discrete.structure import multipliers, paired_fields
 from pilr.discrete.system import System
+from pilr.discrete.terms import FormTerm
+from pilr.forward.gauges import Gauge, Levelling, Reader
 from pilr.forward.terms import Inputs, Numbering, form_term, linear_term
-from pilr.linalg.matrices import native
+from pilr.linalg.matrices import csr, native
 
 #: A level with more nodes than this gets coarser ones for multigrid. A band can serve a smaller one.
 MULTIGRID_NODES = 500
@@ -60,28 +63,56 @@ def require_stepped(system: System, time: int | None) -> int:
     return time
 
 
+def _saddle(forward: Forward, numbering: Numbering) -> tuple[int, list[int], float]:
+    """As in cpp/forward/plan.hpp."""
+    if (saddle := forward.stated.layout.saddle) is None:
+        return -1, [-1] * len(forward.fields), 1.0
+    axes = {one.velocity: numbering.axes.index(one.axis) - 1 for one in saddle.momenta}
+    multiplier = forward.fields.index(saddle.multiplier)
+    return multiplier, [axes.get(field, -1) for field in forward.fields], forward.units[multiplier]
+
+
+def _projecting(forward: Forward, terms: dict[int, tuple[FormTerm, Any]]) -> Matrix:
+    """Exchanges the rows that extrapolate a multiplier for its constraint's. Returns C, such that w - C @ w meets those."""
+    assert forward.extrapolation is not None
+    rows = csr(terms.pop(forward.extrapolation)[0].jacobian(None))
+    k, (constraint, field) = next(pair for pair in terms.items() if pair[1][0].form.saddle)
+    terms[k] = Constraining(forward.discretiser).at_all_levels(constraint), field
+    homes = np.minimum.reduceat(rows.indices, rows.indptr[:-1]), np.arange(rows.shape[0])
+    return csr(sp.csr_array((1 / rows[homes[::-1]], homes), rows.shape[::-1]) @ rows)
+
+
 class Stepping:
     """The rows of a forward problem, and linear `tables` whose right `sides` are given. Each table comes with the value
-    of w that each of its rows sets. A field among the `gauges` takes its mean at each level from further sides.
+    of w that each of its rows sets. The `gauges` take their means at each level from further sides.
+
+    If it `projects`, the constraint of a multiplier holds at the first level too. The tables then let the multiplier's
+    place there hold the potential that this takes out of the initial velocities, and it is extrapolated afterwards.
 
     It raises ValueError unless these rows fix each level from those before it.
     """
 
-    def __init__(self, forward: Forward, tables: Sequence[tuple[Local, Array]], gauges: Sequence[str] = ()) -> None:
+    def __init__(
+        self, forward: Forward, tables: Sequence[tuple[Local, Array]], gauges: Sequence[Gauge] = (), projects: bool = False
+    ) -> None:
         system = self.system = forward.stated
         time = self.time = require_stepped(system, forward.time)
         grid = self.grid = forward.grid
         self.levels = grid.shape[time]
-        self.sides = sum(len(home) for _, home in tables) + len(gauges) * self.levels
+        self.levelling = Levelling(forward, gauges)
+        self.sides = sum(len(home) for _, home in tables) + self.levelling.sides
         numbering = self.numbering = Numbering(grid, time)
         paired = paired_fields(forward.forms, system.names, time)
         fields = [*map(paired.get, range(system.equations)), *forward.held, *forward.outflows]
+        terms = dict(enumerate(zip(forward.system.terms, fields, strict=True)))
+        for gauge in (one for one in gauges if one.pin is not None):
+            del terms[gauge.pin]  # type: ignore[arg-type]
+        self._completion = _projecting(forward, terms) if projects else None
         self._inputs = Inputs(system.unknowns)
         stated = [
-            form_term(term, system.names.index(field), forward, numbering, self._inputs)
-            for term, field in zip(forward.system.terms, fields, strict=True)
+            form_term(term, system.names.index(field), forward, numbering, self._inputs) for term, field in terms.values()
         ]
-        self._orders = [order for _, order in stated[: system.equations]]
+        self._orders = [(order, term) for (_, order), (term, _) in zip(stated, terms.values())][: system.equations]
         self._has_laws = any(term.law for term, _ in stated)
         space = [grid.axis[grid.axes[k]] for k in numbering.axes[1:]]
         is_torus = grid.mask is None and bool(space) and all(axis.periodic and axis.spacing for axis in space)
@@ -94,7 +125,8 @@ class Stepping:
             np.ravel(rank) if grid.mask is None else numbering.to_kernels(grid.flatten(rank)),
             [axis.size for axis in space] * is_torus,
             lambda: [native(P) for P in coarsenings(grid, time, 1)] if is_wide else [],
-            list(map(system.names.index, gauges)),
+            [(system.names.index(one.field), one.equation) for one in gauges if one.is_singular],
+            _saddle(forward, numbering),
             self._inputs.size,
             system.is_linear,
         )
@@ -124,9 +156,12 @@ class Stepping:
         w = np.zeros(self.system.width)
         levels = levels or self.levels
         like = self.numbering.to_kernels(near.w) if near and near.levels >= levels else None
-        inputs = self._inputs.of(theta)
+        inputs, (sides, means) = self._inputs.of(theta), self.levelling.split(sides)
         found = self._plan.solve(inputs, sizes, tolerance, levels, sides, guess, like, may_jump, w, self._threads)
-        return Solution(self.numbering.from_kernels(w), theta, sizes, *found)
+        w = self.numbering.from_kernels(w)
+        if self._completion is not None:
+            w -= self._completion @ w
+        return Solution(self.levelling.levelled(w, means, is_centred=True), theta, sizes, *found)
 
     def step(self, at: Solution, level: int, tolerance: float) -> _native.Step:
         """That to a level, linearised. It acts on the `history`."""
@@ -139,23 +174,30 @@ class Stepping:
         nodes = nodes if self.numbering.places is None else self.numbering.places.argsort()[nodes]
         return (nodes + self.grid.size * np.arange(self.system.fields)[:, None]).ravel()
 
-    def reader(self, rows: Matrix) -> _native.SortedRows:
+    def _completed(self, rows: Matrix) -> Matrix:
+        return csr(rows if self._completion is None else rows - rows @ self._completion)
+
+    def reader(self, rows: Matrix) -> Reader:
         """Sparse rows on w, as the sweeps take them."""
-        starts, columns, values, width = native(sp.csr_array(rows))
-        return self._plan.sorted(
-            (starts, self.numbering.of_columns(columns).astype(np.int32, copy=False), values, width)
-        )
+        rows, feels = self.levelling.reading(rows)
+        starts, columns, values, width = native(self._completed(rows))
+        columns = self.numbering.of_columns(columns).astype(np.int32, copy=False)
+        return Reader(self._plan.sorted((starts, columns, values, width)), feels)
 
     def last_levels(self, rows: Matrix) -> Array:
         """That which each of these sparse rows reads."""
+        rows = self._completed(rows)
         nodes = np.append(self.numbering.of_columns(rows.indices) % self.grid.size, 0)
         last = np.where(np.diff(rows.indptr), np.maximum.reduceat(nodes, rows.indptr[:-1]), 0)
         return self.numbering.first_node.searchsorted(last, "right") - 1
 
     def sources(self, changes: list[Array]) -> Array:
-        """As sides, columns of changes to the rows of each equation."""
-        rows = [-change if order is None else -change[order] for change, order in zip(changes, self._orders)]
-        return np.pad(np.vstack(rows), ((0, self._plan.sides - sum(map(len, rows))), (0, 0)))
+        """As sides, columns of changes to the rows of each equation. A multiplier's constraint takes none."""
+        rows = [
+            np.zeros((term.size, change.shape[1])) if term.form.saddle else -change[slice(None) if order is None else order]
+            for change, (order, term) in zip(changes, self._orders)
+        ]
+        return np.pad(np.vstack(rows), ((0, self._plan.sides + self.levelling.sides - sum(map(len, rows))), (0, 0)))
 
     def _swept(self, sweep: object, at: Solution, tolerance: float, *columns: Array) -> list[Array]:
         count = max(one.shape[1] for one in columns)
@@ -168,19 +210,18 @@ class Stepping:
             raise Singular("a level of the linearised equation is singular, or too hard to solve")
         return [one[:, :count] for one in padded]
 
-    def tangent(
-        self, at: Solution, reader: _native.SortedRows, by_theta: Array, by_side: Array, tolerance: float
-    ) -> Array:
+    def tangent(self, at: Solution, reader: Reader, by_theta: Array, by_side: Array, tolerance: float) -> Array:
         """How the rows change, for each column of changes to theta and to the sides."""
-        return self._swept(
-            reader.tangent, at, tolerance, self._inputs.of(by_theta), by_side, np.empty((reader.rows, 0))
-        )[2]
+        by_side, by_mean = self.levelling.split(by_side)
+        columns = self._inputs.of(by_theta), by_side, np.empty((reader.rows.rows, 0))
+        return self.levelling.tangent(reader, self._swept(reader.rows.tangent, at, tolerance, *columns)[2], by_mean)
 
-    def adjoint(self, at: Solution, reader: _native.SortedRows, cotangents: Array, tolerance: float) -> list[Array]:
+    def adjoint(self, at: Solution, reader: Reader, cotangents: Array, tolerance: float) -> list[Array]:
         """The transpose of `tangent`: the slopes of cotangents.T @ rows @ w in theta, and in the sides."""
-        outputs = np.empty((self._inputs.size, 0)), np.empty((self.sides, 0))
-        by_input, by_side, _ = self._swept(reader.adjoint, at, tolerance, *outputs, cotangents)
-        return [self._inputs.transposed(by_input), by_side]
+        cotangents, by_mean = self.levelling.adjoint(reader, cotangents)
+        outputs = np.empty((self._inputs.size, 0)), np.empty((self.sides - len(by_mean), 0))
+        by_input, by_side, _ = self._swept(reader.rows.adjoint, at, tolerance, *outputs, cotangents)
+        return [self._inputs.transposed(by_input), np.vstack([by_side, by_mean]) if len(by_mean) else by_side]
 
     @property
     def column_size(self) -> int:

@@ -244,6 +244,9 @@ def check(result: Result, outcome: Outcome) -> None:
     coarse = " x ".join(map(str, fit.search.coarse.grid.shape))
     kept = f"it kept {joint.prior.size} modes, and" if joint.prior.size else "no values are free; it"
     report.note(f"{kept} took the Jacobian on {coarse} nodes")
+    for function, modes in zip(fit.exact.grid.model.free.functions, joint.prior.modes):
+        if function.is_gauge and not len(modes.entries):
+            report.note(f"no condition or reading sets {function.name}, so it is held at 0")
     try:
         with blas_work(False), np.errstate(all="ignore"):
             if fit.mode.is_cut:
@@ -252,9 +255,8 @@ def check(result: Result, outcome: Outcome) -> None:
                     "keep, so its error bars are too narrow. solver='frontal' keeps them all, if it has the room",
                     AccuracyWarning,
                 )
-            for message in dict.fromkeys(
-                filter(None, (one.sampler.model.imbalance(one.solution) for one in fit.exact.states))
-            ):
+            imbalances = (one.sampler.model.levelling.imbalances(*one.solution[1::-1]) for one in fit.exact.states)
+            for _, message in max(imbalances):
                 report.warn(message, AccuracyWarning)
             for name in _at_the_brink(joint):
                 report.warn(

@@ -16,7 +16,8 @@ from pilr.discrete.initial import columns_of, initial_nodes, initial_table
 from pilr.discrete.logged import as_values
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.discrete.system import System
-from pilr.errors import AccuracyWarning, StabilityWarning
+from pilr.errors import AccuracyWarning, InconsistentError, StabilityWarning
+from pilr.forward.gauges import Levelling, floating, with_spare_pins
 from pilr.forward.stability import DENSE_STATE, instability
 from pilr.forward.stepping import ROUNDING, Stepping
 from pilr.variety.marching import REGULAR_STAGE, BlownUp, March
@@ -104,6 +105,16 @@ def require_outflow(forward: Forward, w: Array) -> None:
         raise ValueError(f"nothing sets the inflow at {where}; add a Condition there, or make the axis periodic")
 
 
+def check_gauges(levelling: Levelling, w: Array) -> None:
+    """An imbalance under two steps' share of the domain may be the scheme's own, as where conditions jump."""
+    grid, time = levelling.forward.grid, levelling.forward.time
+    steps = min(axis.steps for k, axis in enumerate(grid.axis.values()) if k != time)
+    for share, message in levelling.imbalances(levelling.forward.system.theta, w):
+        if share > 2 / steps:
+            raise InconsistentError(message)
+        report.warn(f"{message}. A uniform source makes up the difference", AccuracyWarning)
+
+
 class _Run(NamedTuple):
     w: Array
     jump: str | None  # the first place at which a step left its branch
@@ -114,15 +125,20 @@ def _stepped(forward: Forward, start: _Start, is_strict: bool) -> _Run | None:
     """By the forward model's kernels. None if the rows do not fix one level at a time."""
     if len(forward.grid.axes) == 1:
         return None
+    gauges = with_spare_pins(forward.system, [one for one in floating(forward) if one.is_auxiliary], len(start.values))
     try:
-        stepping = Stepping(forward, start.tables)
+        stepping = Stepping(forward, start.tables, gauges)
     except ValueError:
         return None
     system, last = forward.system, stepping.levels - 1
     guess = np.concatenate([level[forward.kept_nodes()] for level in start.guess])
-    at = stepping.solve(system.theta, start.values, guess, np.zeros(system.fields), may_jump=True)
+    sides = np.append(start.values, np.zeros(stepping.levelling.sides))
+    at = stepping.solve(system.theta, sides, guess, np.zeros(system.fields), may_jump=True)
     regular = min(REGULAR_STAGE + forward.grid.axis[forward.grid.axes[stepping.time]].accuracy, last)
     early = np.abs(at.w[stepping.history(max(min(regular, at.levels), 1))]).reshape(system.fields, -1).max(axis=1)
+    if saddle := system.layout.saddle:  # any of these may vanish while the others do not
+        is_joined = np.isin(forward.fields, [*saddle.velocities, saddle.multiplier])
+        early = np.where(is_joined, (early / forward.units)[is_joined].max() * forward.units, early)
     at = at._replace(sizes=np.where(early > TINY, early, 1))
     examined = [*range(min(regular, at.levels) + 1)] * is_strict + [at.levels] * (at.levels <= last)
     if any(not stepping.step(at, level, TESTED).sensitivity() < SINGULAR for level in examined):
@@ -142,6 +158,7 @@ def _stepped(forward: Forward, start: _Start, is_strict: bool) -> _Run | None:
             report.warn(message, StabilityWarning)
     if at.levels <= last:
         raise BlownUp(forward.where(at.levels))
+    check_gauges(stepping.levelling, at.w)
     return _Run(at.w, None if at.jump < 0 else forward.where(at.jump), not message)
 
 

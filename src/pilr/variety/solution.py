@@ -1,13 +1,15 @@
 """`solve`: the one point of a well-posed problem."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import scipy.linalg
 
 from pilr import _checks, report
+from pilr._cached import cached_property
 from pilr._types import TINY, Array
 from pilr.bases import Basis, Grid
 from pilr.bases.points import as_matrix
@@ -20,13 +22,15 @@ from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.pitfalls import strays
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, InconsistentError
-from pilr.linalg.contract import Prior
+from pilr.forward.gauges import floating, with_spare_pins
+from pilr.forward.steady import Steady
+from pilr.linalg.contract import Prior, Unsuitable
 from pilr.linalg.matrices import dense, row_norms
-from pilr.linalg.newton import Step, damped_newton
+from pilr.linalg.newton import TRIES, Step, damped_newton
 from pilr.linalg.plain import solve as least_squares
 from pilr.linalg.route import Stranded
 from pilr.linalg.solver import Solver
-from pilr.variety import simulation
+from pilr.variety import freedom, simulation
 from pilr.variety.consistency import is_scheme_error, require_solvable
 from pilr.variety.dimension import kernel_basis
 from pilr.variety.marching import Undetermined
@@ -38,6 +42,10 @@ from pilr.variety.ringing import ringing
 STEPS = 100
 CONVERGED = 1e-8
 ROUNDING = 1e-6
+#: A continuation has up to so many strides, each of that many undamped steps until one is under that share. A stride
+#: grows by the first factor, and if it fails shrinks by the second, down to that share of the way so far.
+STRIDES, CORRECTORS, ROUGH = 60, 8, 0.1
+GROWTH, SHRINKING, SHORTEST = 2.0, 0.3, 0.02
 #: A field counts as at least this share of the largest, since one that vanishes is all rounding.
 FAINTEST = 1e-6
 #: Without a start, the fields begin at the levels that best meet the conditions, and then this far above those,
@@ -54,39 +62,53 @@ BEFORE_ZERO = 1 - 1e-8
 UNRESOLVED = 0.25
 
 
-def _refuse_freedom(count: int, cause: str = "") -> NoReturn:
-    raise ValueError(
-        f"the problem leaves {count} degree{'s' * (count != 1)} of freedom{cause}; add a Condition for each initial "
-        "value and boundary that is missing, or fit the rest to data with PILR"
-    )
+class _Linearised:
+    """The rows at w. A square system on a grid takes the forward model's factor, if it has one, and so sets its gauges."""
+
+    def __init__(self, forward: Forward, square: Steady | None, w: Array) -> None:
+        self.forward = forward
+        self.w = w
+        self.rows, self.lu = forward.system, None
+        with contextlib.suppress(Unsuitable):
+            if square:
+                self.rows, self.lu = square.rows, square.factor(square.rows, w).lu
+
+    @cached_property
+    def penalty(self) -> SystemPenalty:
+        return SystemPenalty(self.rows, 0, None if self.rows.is_linear else self.w)
+
+    @cached_property
+    def prior(self) -> Prior:
+        return Solver(None, self.penalty).prior(math.inf)
+
+    def solved(self, side: Array) -> Array:
+        """The least change of w that changes the rows so."""
+        return self.lu.solve(side) if self.lu else self.prior.mean(self.penalty.side(side)[None])[0]
+
+    def require_determined(self) -> None:
+        system, w = self.rows, None if self.rows.is_linear else self.w
+        count = 0 if self.lu else self.prior.freedom()
+        if count and not system.basis.is_local:
+            root = dense(system.mean_square_root())
+            sizes = scipy.linalg.svdvals(root @ kernel_basis(system, w))
+            count = int(np.count_nonzero(sizes > VANISHING * np.abs(root).max()))
+        if count:
+            probe = np.random.default_rng(0).standard_normal(system.width)
+            places = freedom.without_rows(self.forward) if system.size < system.width else []
+            places = places or freedom.changed_by(self.forward, probe - self.solved(system.matrix(w) @ probe))
+            freedom.refuse(count, places, ", as far as double precision can tell" * (system.width - system.size < count))
 
 
-def _prior(system: System, w: Array | None) -> tuple[SystemPenalty, Prior]:
-    penalty = SystemPenalty(system, 0, w)
-    return penalty, Solver(None, penalty).prior(math.inf)
-
-
-def _require_determined(system: System, prior: Prior, w: Array | None) -> None:
-    count = prior.freedom()
-    if count and not system.basis.is_local:
-        root = dense(system.mean_square_root())
-        sizes = scipy.linalg.svdvals(root @ kernel_basis(system, w))
-        count = int(np.count_nonzero(sizes > VANISHING * np.abs(root).max()))
-    if count:
-        _refuse_freedom(count, ", as far as double precision can tell" * (system.width - system.size < count))
-
-
-def _linear(forward: Forward) -> tuple[Array, Prior]:
-    system = forward.system
-    penalty, prior = _prior(system, None)
-    if (b := system.rhs()) is None:
-        w = np.zeros(system.width)
-    else:
-        b = penalty.side(b)
-        (w,) = prior.mean(b[None])  # before the count, since a large QR keeps no Q for a later solve
-        require_solvable(system, penalty.constraints, w, b, penalty.magnitude())
-    _require_determined(system, prior, None)
-    return w, prior
+def _linear(forward: Forward, square: Steady | None) -> tuple[Array, _Linearised]:
+    at = _Linearised(forward, square, w := np.zeros(forward.system.width))
+    if (b := at.rows.rhs()) is not None:
+        w = at.solved(b)  # before the count, since a large QR keeps no Q for a later solve
+        if at.lu:
+            w += at.solved(-at.rows.residual(w))
+        else:
+            require_solvable(at.rows, at.penalty.constraints, w, at.penalty.side(b), at.penalty.magnitude())
+    at.require_determined()
+    return w, at
 
 
 class _Correction(Step[Array]):
@@ -95,10 +117,13 @@ class _Correction(Step[Array]):
 
     demand = 0.25  # a step that overshoots more may leave the basin
 
-    def __init__(self, system: System, w: Array) -> None:
-        self.system = system
-        self.start = w
-        self.penalty, self.prior = _prior(system, w)
+    def __init__(self, at: _Linearised, target: Array | float = 0.0, tolerance: float = CONVERGED, tries: int = TRIES) -> None:
+        self.at = at
+        self.target = target
+        self.tolerance = tolerance
+        self.tries = tries
+        system = self.system = at.rows
+        w = self.start = at.w
         self.direction = self._step(w)
         sizes = np.maximum(np.abs(w), np.abs(w + self.direction)).reshape(system.fields, -1).max(axis=1)
         self.weights = np.repeat(1 / np.maximum(sizes, max(FAINTEST * sizes.max(), TINY)), system.basis.size)
@@ -106,8 +131,8 @@ class _Correction(Step[Array]):
         self.share = np.abs(self.weights * self.direction).max()
 
     def _step(self, w: Array) -> Array:
-        residual = self.penalty.side(self.system.residual(w))
-        return self.prior.mean(-residual[None])[0] if np.isfinite(residual).all() else np.full(len(w), np.inf)
+        residual = self.system.residual(w) - self.target
+        return self.at.solved(-residual) if np.isfinite(residual).all() else np.full(len(w), np.inf)
 
     def _leaps(self, length: float) -> bool:
         """Whether the step passes a pole, beyond which a rate law has roots of no meaning."""
@@ -129,7 +154,7 @@ class _Correction(Step[Array]):
         return w, math.inf if self._leaps(length) else float(np.linalg.norm(self.weights * self._step(w)))
 
     def is_last(self, length: float) -> bool:
-        return bool(self.share <= (CONVERGED if length else ROUNDING))
+        return bool(self.share <= (self.tolerance if length else ROUNDING))
 
 
 def _expanded(value: Any, basis: Basis, what: str) -> Array:
@@ -172,7 +197,8 @@ def _bump(basis: Basis) -> Array:
 def _starts(system: System, fields: tuple[str, ...], given: Mapping[str, Array]) -> Iterator[Array]:
     constant = system.basis.constant()
     constant = np.zeros(system.basis.size) if constant is None else constant
-    levels = _levels(system, constant)
+    is_at_rest = np.isin(fields, system.layout.saddle.velocities if system.layout.saddle else [])
+    levels = _levels(system, constant) * ~is_at_rest
     for lift, swing in STARTS if len(given) < len(fields) else STARTS[:1]:
         bump = swing * _bump(system.basis) if swing else 0
         guesses = ((level + lift) * constant + bump for level in levels)
@@ -190,16 +216,44 @@ def _given(start: Any, system: System, fields: tuple[str, ...]) -> dict[str, Arr
     return dict.fromkeys(fields, _expanded(start, system.basis, "start"))
 
 
-def _nonlinear(forward: Forward, given: Mapping[str, Array]) -> tuple[Array, Prior]:
+def _continued(forward: Forward, square: Steady, start: Array) -> Array:
+    """Near a solution, by taking the start's residual out in strides, as a flow is brought up to speed from rest. It
+    gives the start back if the path turns."""
+    at = _Linearised(forward, square, start)
+    whole, done, stride = at.rows.residual(start), 0.0, 1.0
+    for _ in range(STRIDES if at.lu else 0):
+        share, latest = min(done + stride, 1), [at]
+
+        def propose(w: Array, share: float = share, latest: list[_Linearised] = latest) -> _Correction | None:
+            if w is not latest[0].w:
+                latest[0] = _Linearised(forward, square, w)
+            return _Correction(latest[0], (1 - share) * whole, ROUGH, 1) if latest[0].lu else None
+
+        w, outcome = damped_newton(propose, at.w, CORRECTORS)
+        if outcome.converged and share == 1:
+            return w
+        if outcome.converged:
+            at, stride, done = latest[0], GROWTH * (share - done), share
+            at.w = w
+        elif (stride := SHRINKING * (share - done)) < SHORTEST * max(done, SHORTEST):
+            break
+    return start
+
+
+def _require_rows(forward: Forward) -> None:
+    if (lacking := forward.system.width - forward.system.size) > 0:
+        freedom.refuse(lacking, freedom.without_rows(forward))
+
+
+def _nonlinear(forward: Forward, square: Steady | None, given: Mapping[str, Array]) -> tuple[Array, _Linearised]:
     system = forward.system
-    if system.size < system.width:
-        _refuse_freedom(system.width - system.size)
+    _require_rows(forward)
     latest: list[_Correction] = []
 
     def propose(w: Array) -> _Correction | None:
         latest.clear()  # its factor is large
         try:
-            latest.extend([_Correction(system, w)] if system.is_finite(w) else [])
+            latest.extend([_Correction(_Linearised(forward, square, w))] if system.is_finite(w) else [])
         except Stranded:
             return None
         return next(iter(latest), None)
@@ -207,10 +261,11 @@ def _nonlinear(forward: Forward, given: Mapping[str, Array]) -> tuple[Array, Pri
     sentences = []
     is_stuck = False
     for start in _starts(system, forward.fields, given):
+        start = _continued(forward, square, start) if square and system.is_finite(start) else start
         w, outcome = damped_newton(propose, start, STEPS)
-        if outcome.converged and (system.violation(w) <= ON_VARIETY or is_scheme_error(system, w)):
-            _require_determined(system, latest[0].prior, w)
-            return w, latest[0].prior
+        if outcome.converged and (latest[0].at.lu or system.violation(w) <= ON_VARIETY or is_scheme_error(system, w)):
+            latest[0].at.require_determined()
+            return w, latest[0].at
         is_stuck |= outcome.converged
         sentences.append("came to rest where the rows are not met" if outcome.converged else outcome.sentence)
     raise (InconsistentError if is_stuck else ValueError)(
@@ -234,10 +289,10 @@ def _stepped_axis(system: System) -> int | None:
 def require_outflow(forward: Forward, w: Array) -> None:
     if where := forward.inflow(w):
         stated = forward.stated
-        _refuse_freedom(max(stated.width - stated.size, 1), f", with nothing to set the inflow at {where}")
+        freedom.refuse(max(stated.width - stated.size, 1), [], f", with nothing to set the inflow at {where}")
 
 
-def _unresolved(forward: Forward, w: Array, prior: Prior) -> list[str]:
+def _unresolved(forward: Forward, w: Array, at: _Linearised) -> list[str]:
     """The warning that better stencils would change w altogether, as when the problem is singular but for its grid."""
     if not (forward.stated.is_on_nodes and w.any()):
         return []
@@ -249,13 +304,22 @@ def _unresolved(forward: Forward, w: Array, prior: Prior) -> list[str]:
         defect = better.residual(w)
     if len(defect) != forward.system.size or not np.isfinite(defect).all():
         return []
-    changes, sizes = (row_norms(x.reshape(better.fields, -1)) for x in (prior.mean(defect[None]), w))
+    defect = np.concatenate([own for term, own in zip(forward.system.terms, np.split(defect, np.cumsum([t.size for t in forward.system.terms]))) if term in at.rows.terms])
+    changes, sizes = (row_norms(x.reshape(better.fields, -1)) for x in (at.solved(defect), w))
     if (share := (changes / np.maximum(sizes, FAINTEST * sizes.max())).max()) <= UNRESOLVED:
         return []
     return [
         f"stencils of a higher order would change the solution by {share:.0%}. Refine the grid; if that does not "
         "help, the problem itself has no solution, or many"
     ]
+
+
+def _square(forward: Forward) -> Steady | None:
+    if len(forward.basis.axes) > 1 and forward.stated.is_on_nodes:
+        gauges = with_spare_pins(forward.system, [one for one in floating(forward) if one.is_auxiliary], 0)
+        with contextlib.suppress(ValueError):
+            return Steady(forward, [], gauges)
+    return None
 
 
 def solve(system: System, start: Any) -> Array:
@@ -267,15 +331,18 @@ def solve(system: System, start: Any) -> Array:
     with np.errstate(all="ignore"):
         if time is not None:
             simulation.require_low_index(forward)
-            if forward.system.size < system.width:
-                _refuse_freedom(system.width - forward.system.size)
+            _require_rows(forward)
             try:
                 return simulation.march(forward, {}, is_strict=True)
             except Undetermined:  # the whole system counts what is free
                 pass
-        w, prior = _linear(forward) if system.is_linear else _nonlinear(forward, given)
+        square = None if time is not None else _square(forward)
+        w, at = _linear(forward, square) if system.is_linear else _nonlinear(forward, square, given)
+        if square and at.lu:
+            w = square.levelling.levelled(w, np.zeros(square.levelling.sides))
+            simulation.check_gauges(square.levelling, w)
     if not system.is_linear:
         require_outflow(forward, w)
-    for message in [*(ringing(system, w, is_forward=True) or _unresolved(forward, w, prior)), *strays(system, w)]:
+    for message in [*(ringing(system, w, is_forward=True) or _unresolved(forward, w, at)), *strays(system, w)]:
         report.warn(message, AccuracyWarning)
     return w

@@ -97,13 +97,18 @@ class Closing:
         scores = [[(f in own) * (len(forms) + (paired.get(e) == f)) for f in fields] for e, own in enumerate(spread)]
         orders = [jet.orders for form in forms for jet in form.jets]
         has_total = any(sum(order) == 1 or any(order[k] for k in self.uniform) for order in orders)
-        found = {}
+        saddle, found = self.discretiser.layout.saddle, {}
         for e, j in zip(*scipy.optimize.linear_sum_assignment(scores, maximize=True)):
-            if scores[e][j]:
+            if scores[e][j] and not (saddle and fields[j] in saddle.velocities):
                 sets = paired.get(e, fields[j])
                 sets = sets if {sets, fields[j]} & advanced else fields[j]
                 is_wave = in_time[e].max() > 1 or (sets != fields[j] and {sets, fields[j]} <= advanced)
-                found[int(e)] = Flux(forms[e], fields[j], sets, is_wave, has_total)
+                others = [jet.name for jet in forms[e].jets if jet.name != fields[j]]
+                is_definition = len(others) == 1 and not in_time[e].max() and others[0] in set().union(*spread)
+                is_definition &= self.discretiser.rules.clamped_walls_balance and not any(
+                    any(jet.orders) for jet in forms[e].jets if jet.name in others
+                )
+                found[int(e)] = Flux(forms[e], fields[j], sets, is_wave, has_total, *others[:is_definition])
         return found
 
     def _mixes(self, form: Form, order: int) -> bool:
@@ -185,7 +190,7 @@ class Closing:
         differencing = differencing._replace(volumes=tuple(walls.cells.reach), walls=group.walls)
         form = form_of(text, discretiser.scope, discretiser.params, differencing)
         faces: Mapping[int, Any] = {k: self.plain.conditions[number].where for k, number in group.given.items()}
-        placement = WallRows(rows, form, walls.cells, group.nodes, walls.flux.sets, lines, faces, pole)
+        placement = WallRows(rows, form, walls.cells, group.nodes, group.sets, lines, faces, pole)
         return FormTerm(form, placement, discretiser.params)
 
     def _balanced(self, term: FormTerm, cells: Cells) -> FormTerm:
@@ -229,6 +234,8 @@ class Closing:
             cells = own[0].term.placement
             assert isinstance(cells, WallRows)
             left = cells.cells.is_cell & ~np.any([one.group.nodes for one in own], axis=0)
+            for other in self._stated() if own[0].group.sets not in corners.set_by(term.form) else ():
+                left &= ~other.nodes | (corners.set_by(other.form)[0] != own[0].group.sets)
             is_dropped = np.broadcast_to(~left[rows.nearest_nodes(self.shape)], rows.shape) | spare.get(number, False)
             if not is_dropped.all():
                 rest = FormTerm(term.form, rows.without(is_dropped), self.discretiser.params)
@@ -245,7 +252,7 @@ class Closing:
         equations = list(plain.equations)
         closed: list[_Closed] = []
         for e, (term, form) in enumerate(zip(plain.equations, forms)):
-            rings = self._rings(form)
+            rings = {} if self.discretiser.layout.saddle else self._rings(form)
             found: list[_Closed] = []
             if reach := e in fluxes and self._reach(fluxes[e], stated):
                 cells = Cells(self.grid, dict(sorted((reach | rings).items())), self.uniform)

@@ -41,6 +41,7 @@ class Flux(NamedTuple):
     """An equation's `form` by the chain rule, the field whose `gradient` its flux follows, and that which it `sets`.
 
     It `has_total` if the problem stores or carries anything. If not, no order of accuracy is given up for a balance.
+    It `defines` a field that it holds bare, as a vorticity, and sets that on a wall which gives its own field too.
     """
 
     form: Form
@@ -48,6 +49,7 @@ class Flux(NamedTuple):
     sets: str
     is_wave: bool
     has_total: bool
+    defines: str | None = None
 
 
 def leading(form: Form, k: int) -> set[str]:
@@ -62,6 +64,7 @@ class Closure(NamedTuple):
     number: int
     normal: tuple[int, ...]
     pivots: tuple[Pivot, ...]
+    sets: str
 
 
 class Group(NamedTuple):
@@ -72,6 +75,7 @@ class Group(NamedTuple):
     walls: tuple[Wall, ...]
     given: dict[int, int]
     replaced: list[int]
+    sets: str
 
 
 def _slopes(
@@ -159,8 +163,11 @@ class Walls:
         across = [one for one in here if k in self._normal(one) and (highest_orders(one.form) <= orders).all()]
         spread = {flux.gradient: leading(flux.form, k) for flux in self.fluxes}
         wanted = (self.flux.gradient, 2 * self.cells.reach[k] - 1)
+        sets, defined = self.flux.sets, self.flux.defines
+        if defined and sets in held and all(defined not in corners.set_by(one.form) for one in here):
+            held, sets = held - {sets}, defined
         given = list(dict.fromkeys(pair for one in across for pair in one.orders(k).items() if pair[0] not in held))
-        if wanted not in given or self.flux.sets in held:
+        if wanted not in given or sets in held:
             return None
 
         def likeness(one: Stated, field: str, order: int) -> float:
@@ -175,7 +182,7 @@ class Walls:
         normal = self._normal(matched[wanted])
         used = [pair for pair in dict.fromkeys([wanted, *matched]) if self._normal(matched[pair]) == normal]
         pivots = tuple(Pivot(matched[pair].condition.text, *pair) for pair in used)
-        return Closure(matched[wanted].number, normal, pivots)
+        return Closure(matched[wanted].number, normal, pivots, sets)
 
     def _with_borrowed(self, k: int) -> Array:
         """A corner that has a condition for only one of its sides takes the other's from a node beside it."""
@@ -211,4 +218,5 @@ class Walls:
                 if one is not None
             )
             given = {k: one.number for k, one in zip(cells.reach, sides) if one is not None}
-            yield Group(chosen, walls, given, sorted({one.number for one in owned if one is not None}))
+            own_ones = [one for one in owned if one is not None]
+            yield Group(chosen, walls, given, sorted({one.number for one in own_ones}), own_ones[0].sets)

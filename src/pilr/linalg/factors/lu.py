@@ -1,6 +1,7 @@
 """Sparse LU factors of square matrices that have one pattern, on one tree of fronts."""
 
 import copy
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.sparse as sp
@@ -22,10 +23,14 @@ ROUNDING = 1e-14
 SOLVES = 4
 #: Bytes for each entry of the factors.
 BYTES = 10
+#: The level of a gauge is tied by this share of a diagonal entry, spread over its rows.
+TIED = 1e-7
 
 
-def _strong_diagonal(A: Matrix) -> Array:
-    """The order of the rows that puts large entries on the diagonal."""
+def _strong_diagonal(A: Matrix, homes: Array | None) -> Array:
+    """The order of the rows that puts large entries on the diagonal, or those in their `homes` if that is a matching."""
+    if homes is not None and (np.bincount(homes) == 1).all() and A[np.arange(len(homes)), homes].all():
+        return homes.argsort()
     sizes = np.abs(A.data)
     for least in STRONG:
         strong = sp.csr_array((sizes * (sizes > least), A.indices.copy(), A.indptr.copy()), shape=A.shape)
@@ -38,25 +43,43 @@ def _strong_diagonal(A: Matrix) -> Array:
 class LU:
     """Of a CSR matrix whose columns have these `places` on a grid. Raises Unsuitable if it may be singular.
 
-    Pivots stay within their fronts, so a solution has to be checked against the rows.
+    Pivots stay within their fronts, so a solution has to be checked against the rows. Each row may name the column
+    that is its home, and the columns have about these `units`. Each of the `gauges` is some rows, and some columns whose common level nothing feels. A solution then has the
+    mean zero in those, and meets those rows up to a uniform source, to about seven digits.
     """
 
-    def __init__(self, A: Matrix, places: Array | None) -> None:
-        self.order = _strong_diagonal(scaled(A, reciprocal(row_norms(A))))
+    def __init__(
+        self, A: Matrix, places: Array | None, homes: Array | None = None, units: Array | None = None, gauges: Sequence[tuple[range, range]] = ()
+    ) -> None:
+        self._units = units
+        self.order = _strong_diagonal(scaled(sized := scaled(A, None, units), reciprocal(row_norms(sized))), homes)
         numbered = sp.csr_array((np.arange(A.nnz, dtype=float), A.indices, A.indptr), A.shape)[self.order]
         self._entries, self._matrix = numbered.data.astype(np.int64), numbered
+        self._gauges = [self._gauge(*one) for one in gauges]
         with blas_threads(False):
             self._tree = _native.SquareTree(native(numbered), places, get_threads())
         _checks.require_memory(BYTES * self._tree.entries, "The sparse factor", "use a coarser grid")
         self.entries = self._tree.entries
         self._factorise(A.data)
         probe = np.random.default_rng(0).standard_normal(len(self.order))
-        if not np.linalg.norm(self._refined(probe)) < SINGULAR:
+        if not np.linalg.norm(self._levelled(self._refined(probe))) < SINGULAR:
             raise Unsuitable("the rows may be dependent")
+
+    def _gauge(self, rows: range, columns: range) -> tuple[Array, Array, slice]:
+        """Its rows in the factor's order, the entry of each that is tied, and its columns."""
+        indices, row = self._matrix.indices, np.arange(len(self.order)).repeat(np.diff(self._matrix.indptr))
+        is_own = (self.order >= rows.start) & (self.order < rows.stop)
+        entries = np.flatnonzero(is_own[row] & (indices >= columns.start) & (indices < columns.stop))
+        entries = entries[np.argsort(indices[entries] != row[entries], kind="stable")]
+        own, first = np.unique(row[entries], return_index=True)
+        return own, entries[first], slice(columns.start, columns.stop)
 
     def _factorise(self, values: Array) -> None:
         self._matrix = copy.copy(self._matrix)
-        self._matrix.data = values[self._entries]
+        data = self._matrix.data = values[self._entries]
+        for rows, tied, _ in self._gauges:
+            data[tied] += TIED * data[tied].mean() / len(rows)
+        self._matrix = scaled(self._matrix, None, self._units)
         self._scales = reciprocal(row_norms(self._matrix))
         self._matrix = scaled(self._matrix, self._scales)
         with blas_threads(False):
@@ -69,6 +92,20 @@ class LU:
         other = copy.copy(self)
         other._factorise(values)
         return other
+
+    def _levelled(self, x: Array) -> Array:
+        for _, _, columns in self._gauges:
+            x[columns] -= x[columns].mean(axis=0)
+        return x
+
+    def _balanced(self, b: Array) -> Array:
+        """For rows in its own order."""
+        for rows, _, _ in self._gauges:
+            b[rows] -= b[rows].mean(axis=0)
+        return b
+
+    def _in_units(self, x: Array) -> Array:
+        return x if self._units is None else (self._units * x.T).T
 
     @np.errstate(all="ignore")
     def _refined(self, b: Array) -> Array:
@@ -84,14 +121,18 @@ class LU:
 
     def refined(self, b: Array) -> Array:
         """The solution, checked to rounding."""
-        return self._refined(self._scales * b[self.order])
+        return self._in_units(self._levelled(self._refined(self._scales * self._balanced(b[self.order]))))
 
     def solve(self, b: Array, transposed: bool = False) -> Array:
         """For a vector or for columns, unchecked."""
         scales = self._scales if b.ndim == 1 else self._scales[:, None]
-        x = np.array(b, float, order="C") if transposed else np.ascontiguousarray(scales * b[self.order])
+        if transposed:
+            x = self._levelled(np.array(self._in_units(b), float, order="C"))
+        else:
+            x = np.ascontiguousarray(scales * self._balanced(b[self.order]))
         with blas_threads(False):
             self._factor.solve(x, transposed, get_threads())
-        if transposed:
-            x[self.order] = scales * x
+        if not transposed:
+            return self._in_units(self._levelled(x))
+        x[self.order] = self._balanced(scales * x)
         return x
