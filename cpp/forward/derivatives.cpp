@@ -8,6 +8,8 @@ namespace {
 
 // A group has up to this many panels. Each linearises the stages for itself, which costs about as much as one or two.
 constexpr Index group_panels = 8;
+// From so many columns on, a new sparse factor at each stage costs less than iterations with an old one.
+constexpr std::size_t factor_columns = 32;
 // Ctrl-C is looked for after about this many values.
 constexpr Index values_between_polls = 1 << 12;
 
@@ -65,8 +67,9 @@ public:
             if ((values += layout.size) > values_between_polls) team.poll(), values = 0;
             jacobian_.linearise(stages[s]);
             if (std::count(has_unknowns_.begin(), has_unknowns_.end(), true)) jacobian_.differentiate();
-            if ((preconditioner_.is_exact() || preconditioner_.is_due(layout)) && !preconditioner_.refresh(jacobian_))
-                return false;
+            const bool pays = preconditioner_.is_exact() ||
+                              (preconditioner_.is_sparse_factor() && histories_.size() * width<T> >= factor_columns);
+            if ((pays || preconditioner_.is_due(layout)) && !preconditioner_.refresh(jacobian_)) return false;
             metric_.nodes = layout.nodes, side_.resize(layout.size), x_.resize(layout.size);
             int total = 0;
             for (Index k = 0; k < Index(histories_.size()); ++k) {

@@ -157,11 +157,12 @@ bool Level::solve(double tolerance) {
     return is_solved;
 }
 
-double Level::size_of_step() {
+double Level::size_of_step(Index but) {
     double total = 0;
     for (Index field = 0; field < plan.geometry.fields; ++field)
-        total +=
-            over_nodes(field, [&](Index at, double*, Index n) { return square(metric.scales[field], &step[at], n); });
+        if (field != but)
+            total += over_nodes(field,
+                                [&](Index at, double*, Index n) { return square(metric.scales[field], &step[at], n); });
     return std::sqrt(total);
 }
 

@@ -26,8 +26,9 @@ public:
     // The step from the present Jacobian, to this share. False if that is singular.
     bool solve(double tolerance);
 
-    // The step's root mean square, beside the sizes that the fields had when they were extrapolated.
-    double size_of_step();
+    // The step's root mean square, beside the sizes that the fields had when they were extrapolated. One field may be
+    // left out.
+    double size_of_step(Index but = -1);
     // Its largest entry, beside the largest that its field has before or after it. That sets the metric.
     double largest_of_step();
 

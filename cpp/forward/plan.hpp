@@ -10,6 +10,7 @@
 
 #include "../multigrid.hpp"
 #include "../stencil.hpp"
+#include "../tree.hpp"
 
 namespace pilr::forward {
 
@@ -101,6 +102,8 @@ struct Layout {
     // A slot is a place in the order of ranks. The row at each slot sets the column there.
     std::vector<int> row_at, column_at, slot_of_row, slot_of_column;
     int below = 0, above = 0;  // the band of the own entries, in that order
+
+    mutable std::shared_ptr<const Tree> tree;  // of those entries, once a factor has needed it; use it atomically
 };
 
 struct Stage {

@@ -12,6 +12,8 @@ constexpr double most_entries = 5e7;
 // A factor takes the place of so many iterations, if it has no more than that many times the matrix's entries.
 constexpr int slow = 4;
 constexpr double most_fill = 20;
+// Beside a multiplier, a level of up to so many nodes is factored.
+constexpr int few_nodes = 1000;
 // The level of a gauge is tied by this share of a diagonal entry, spread over its rows.
 constexpr double tied = 1e-6;
 
@@ -61,10 +63,11 @@ double& diagonal_of(Rows& a, int i) {
 }
 
 // The own entries, by slots. Where a stage has several levels, those of each node are strongly coupled. So an entry
-// for one of them brings zeros for the others, which an incomplete factor can fill.
-Rows rows_of(const Jacobian& jacobian) {
+// for one of them brings zeros for the others, which an incomplete factor can fill. A `whole` factor has
+// the pattern of the layout instead.
+Rows rows_of(const Jacobian& jacobian, bool is_whole = false) {
     const Layout& layout = *jacobian.layout;
-    const int levels = levels_of(jacobian);
+    const int levels = is_whole ? 1 : levels_of(jacobian);
     std::vector<const Run*> run_of;
     for (const Run& run : layout.runs) run_of.insert(run_of.end(), run.count, &run);
     Rows a;
@@ -76,7 +79,8 @@ Rows rows_of(const Jacobian& jacobian) {
         for (int e = 0; e < run.own; ++e) {
             const int at = layout.slot_of_column[layout.columns[run.entries + e] + i];
             const double value = jacobian.values[run.at + Index(e) * run.count + i];
-            for (int other = at - at % levels; other < at - at % levels + levels && (value || at == slot); ++other)
+            for (int other = at - at % levels; other < at - at % levels + levels && (value || at == slot || is_whole);
+                 ++other)
                 entries.emplace_back(other, other == at ? value : 0);
         }
         std::sort(entries.begin(), entries.end());
@@ -110,7 +114,7 @@ bool Preconditioner::strengthen(const Jacobian& jacobian) {
 }
 
 void Preconditioner::count(const Jacobian& jacobian, int iterations, int solves) {
-    const bool is_slow = (kind_ == incomplete || kind_ == multigrid) && iterations >= slow * solves;
+    const bool is_slow = kind_ > circulant && kind_ < frontal && iterations >= slow * solves;
     if (plan_.is_linear && is_slow && is_fresh(jacobian) && ++slow_stages_ == 2 &&
         factor_fronts(jacobian, std::min(most_entries, most_fill * layout_->own_entries)))
         kind_ = frontal;
@@ -130,7 +134,9 @@ bool Preconditioner::make(const Jacobian& jacobian) {
             if (circulant_->factor(jacobian)) return true;
         }
         if ((kind_ == incomplete || kind_ == multigrid) && !geometry.saddle && prepare_cycles(jacobian)) return true;
-        if (kind_ == schur && geometry.saddle && layout.size > atoi(getenv("SCHUR")) && prepare_blocks(jacobian)) return true;
+        if (kind_ == schur && geometry.saddle && layout.nodes > few_nodes * jacobian.stage->levels &&
+            prepare_blocks(jacobian))
+            return true;
         if (kind_ == frontal && factor_fronts(jacobian, most_entries)) return true;
         const double entries = double(layout.size) * (2 * layout.below + layout.above + 1);
         if (kind_ == band && (is_narrow(layout) || entries <= most_entries) && factor_band(jacobian)) return true;
@@ -150,7 +156,8 @@ PILR_CLONES bool Preconditioner::factor_band(const Jacobian& jacobian) {
 
 bool Preconditioner::prepare_cycles(const Jacobian& jacobian) {
     std::list<Blocked> blocked;
-    const auto coarser = kind_ == multigrid ? interpolations(plan_.geometry, layout_->size, blocked) : std::vector<Csr>();
+    const auto coarser =
+        kind_ == multigrid ? interpolations(plan_.geometry, layout_->size, blocked) : std::vector<Csr>();
     return (kind_ != multigrid || !coarser.empty()) && cycles_.prepare(rows_of(jacobian), coarser);
 }
 
@@ -163,25 +170,29 @@ bool Preconditioner::prepare_blocks(const Jacobian& jacobian) {
 }
 
 bool Preconditioner::factor_fronts(const Jacobian& jacobian, double most) {
-    Rows a = rows_of(jacobian);
-    Team alone;
-    std::shared_ptr<const Tree> tree =
-        lu_ && a.start == pattern_.start && a.column == pattern_.column ? lu_->tree : nullptr;
+    std::shared_ptr<const Tree> tree = std::atomic_load(&layout_->tree);
     lu_.reset();
-    if (const std::vector<Index> start(a.start.begin(), a.start.end()); !tree)
+    if (tree && 2 * tree->entries > most) return false;
+    Rows a = rows_of(jacobian, true);
+    Team alone;
+    if (const std::vector<Index> start(a.start.begin(), a.start.end()); !tree) {
         tree = FrontalLU::tree_of({a.size(), a.size(), start.data(), a.column.data(), nullptr}, nullptr, 0, alone);
+        std::atomic_store(&layout_->tree, tree);
+    }
     if (2 * tree->entries > most) return false;
     const Saddle& saddle = plan_.geometry.saddle;
-    auto unit = [&](int slot) { return layout_->column_at[slot] / layout_->nodes == saddle.multiplier ? saddle.ratio : 1; };
+    auto unit = [&](int slot) {
+        return layout_->column_at[slot] / layout_->nodes == saddle.multiplier ? saddle.ratio : 1;
+    };
     scales_.resize(a.size());
     for (int i = 0; i < a.size(); ++i) {  // pivots are chosen among rows of like size
         double size = std::numeric_limits<double>::min();
-        for (int e = a.start[i]; e < a.start[i + 1]; ++e) size = std::max(size, std::abs(a.value[e]) * unit(a.column[e]));
+        for (int e = a.start[i]; e < a.start[i + 1]; ++e)
+            size = std::max(size, std::abs(a.value[e]) * unit(a.column[e]));
         for (int e = a.start[i]; e < a.start[i + 1]; ++e) a.value[e] /= size;
         scales_[i] = 1 / size;
     }
     lu_ = std::make_unique<FrontalLU>(tree, a.value.data(), alone);
-    pattern_ = std::move(a);
     return !lu_->singular;
 }
 

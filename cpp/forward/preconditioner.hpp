@@ -30,6 +30,8 @@ public:
     }
     // Whether it is the inverse itself, while it is fresh.
     bool is_exact() const { return kind_ == band && layout_ && layout_->gauges.empty(); }
+    bool is_sparse_factor() const { return kind_ == frontal; }
+    bool is_costly() const { return kind_ == frontal || kind_ == schur; }
     bool is_fresh(const Jacobian& jacobian) const { return layout_ && version_ == jacobian.version; }
 
     // Each is false if no kind that is left can be made.
@@ -69,7 +71,7 @@ public:
             lu_->solve((double*)y, width<T>, transposed, alone);
             for (int i = 0; i < n && transposed; ++i) y[i] = scales_[i] * y[i];
         } else if (kind_ == schur) {
-            schur_.precondition<transposed>(y);
+            schur_.precondition((double*)y, width<T>, transposed);
         } else {
             cycles_.precondition<transposed>(y);
         }
@@ -110,7 +112,6 @@ private:
     Multigrid cycles_;
     Schur schur_;
     Band band_;
-    Rows pattern_;  // of the matrix that the factor is of
     std::vector<double> scales_;  // of its rows
     std::unique_ptr<FrontalLU> lu_;
 };

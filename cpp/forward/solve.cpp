@@ -12,7 +12,7 @@ namespace pilr::forward {
 namespace {
 
 // A stage is extrapolated from up to this many levels. A guess that is off by more than that share of the fields may
-// lead to another root.
+// lead to another root, unless that is in a multiplier, which enters linearly.
 constexpr int foresight = 4;
 constexpr double foreseen = 0.1;
 // Newton's method takes up to so many steps. Each is solved to the share.
@@ -73,10 +73,10 @@ private:
         return std::all_of(residual.begin(), residual.end(), [](double r) { return std::isfinite(r); });
     }
 
-    bool refresh(double share) {
+    bool refresh(double share, bool may_keep = false) {
         jacobian.linearise(*stage);
         if (share < 1) jacobian.blend(share, inertia_);
-        return preconditioner.refresh(jacobian);
+        return (may_keep && preconditioner.is_costly()) || preconditioner.refresh(jacobian);
     }
 
     // Keeps the step that the present preconditioner would take, for `is_turned`.
@@ -95,7 +95,8 @@ private:
             precondition();
             const double change = size_of_step();
             is_last = iterations.have_converged(change, request.tolerance);
-            if (!(change < foreseen) || (!is_last && iterations.have_failed()) ||
+            const bool is_far = !(change < foreseen || size_of_step(plan.geometry.saddle.multiplier) < foreseen);
+            if (is_far || !std::isfinite(change) || (!is_last && iterations.have_failed()) ||
                 (is_new && iterations.count() == 1 && is_turned(change)))
                 return rate_ = {}, false;
             if (!is_last && iterations.are_stale(is_new)) return rate_ = {}, correct(true);
@@ -123,7 +124,7 @@ private:
                 continue;
             }
             if (keeps_branch) propose();
-            if (!refresh(share) || !solve(forcing)) return false;
+            if (!refresh(share, k > 0) || !solve(forcing)) return false;
             // From a guess, the first step may be far larger than the fields, and take their digits.
             if (plan.is_linear && preconditioner.is_exact() && (k || stage->first_level))
                 return move(1), std::all_of(x.begin(), x.end(), [](double entry) { return std::isfinite(entry); });

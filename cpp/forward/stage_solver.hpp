@@ -79,11 +79,15 @@ public:
     PILR_INLINE int solve(const T* b, T* x, const Metric& metric, double tolerance, Progress<T>& progress) {
         progress.rate.enter(*jacobian_.stage);
         for (;;) {
-            if (preconditioner_.is_exact() && preconditioner_.is_fresh(jacobian_)) {
+            const bool is_fresh = preconditioner_.is_fresh(jacobian_);
+            if (is_fresh && (preconditioner_.is_exact() || (proven_ == jacobian_.version && error_ < tolerance))) {
                 preconditioner_.apply<transposed>(b, x, room_, parts_);
                 return 1;
             }
-            if (const int iterations = iterate<transposed>(b, x, metric, tolerance, progress)) return iterations;
+            const int iterations = iterate<transposed>(b, x, metric, tolerance, progress);
+            if (iterations == 2 && is_fresh && preconditioner_.is_sparse_factor())
+                proven_ = jacobian_.version, error_ = margin * progress.rate.value;
+            if (iterations) return iterations;
             if (!preconditioner_.strengthen(jacobian_)) return -1;
             std::fill_n(x, metric.size(), T{});
             progress.rate = {};
@@ -95,6 +99,8 @@ private:
     static constexpr double faded = 1e-4;
     // From this iteration on, the size of a solution is measured again.
     static constexpr int settled = 3;
+    // A factor that has left an error in some columns leaves no more than this many times as much in others.
+    static constexpr double margin = 100;
 
     // The transpose iterates on y = M'x, so that its corrections are cotangents of the values too. Zero if it fails.
     template <bool transposed>
@@ -140,6 +146,8 @@ private:
     Preconditioner& preconditioner_;
     Parts& parts_;
     Anderson<T> anderson_;
+    Index proven_ = -1;  // the version of the Jacobian whose factor leaves this share of error
+    double error_ = 0;
     std::vector<T> residual_, other_, room_;
 };
 

@@ -24,7 +24,9 @@ Table = tuple[Array, Array]
 
 
 def _joined(tables: Sequence[Table], factors: Sequence[Array]) -> Table:
-    return np.hstack([columns for columns, _ in tables]), np.hstack([w * f[:, None] for (_, w), f in zip(tables, factors)])
+    return np.hstack([columns for columns, _ in tables]), np.hstack(
+        [w * f[:, None] for (_, w), f in zip(tables, factors)]
+    )
 
 
 class ConstraintRows(GridRows):
@@ -84,7 +86,9 @@ class ConstraintRows(GridRows):
 
     def _centres(self, nodes: Sequence[Array]) -> list[Array]:
         return [
-            x.clip(0.5, axis.steps - 0.5) if self.grid.mask is None and k in self.saddle.axes and not axis.periodic else x
+            x.clip(0.5, axis.steps - 0.5)
+            if self.grid.mask is None and k in self.saddle.axes and not axis.periodic
+            else x
             for k, (x, axis) in enumerate(zip(nodes, self.axes))
         ]
 

@@ -60,7 +60,11 @@ def is_pin(term: FormTerm, field: str, time: int | None) -> bool:
     """Whether a condition gives a field's value at one place, and at all times."""
     rows = term.placement
     assert isinstance(rows, GridRows)
-    is_value = term.is_linear and not term.has_unknowns and [jet[1:3] for jet in term.form.jets] == [(field, (0,) * len(rows.axes))]
+    is_value = (
+        term.is_linear
+        and not term.has_unknowns
+        and [jet[1:3] for jet in term.form.jets] == [(field, (0,) * len(rows.axes))]
+    )
     places = [x for k, x in enumerate(rows.positions) if k != time]
     return is_value and not any(map(np.ptp, places)) and term.size == (1 if time is None else rows.grid.shape[time])
 

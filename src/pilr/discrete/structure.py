@@ -47,7 +47,9 @@ def leading_fields(forms: Sequence[Form], fields: Sequence[str]) -> dict[int, st
     paired = paired_fields(forms, fields, None)
     if any(form.saddle for form in forms):
         return paired
-    orders = [[max((sum(j.total_orders) for j in form.jets if j.name == f), default=-1) for f in fields] for form in forms]
+    orders = [
+        [max((sum(j.total_orders) for j in form.jets if j.name == f), default=-1) for f in fields] for form in forms
+    ]
     scores = BY_DEFINITION * np.array(orders) + [[paired.get(k) == f for f in fields] for k in range(len(forms))]
     return {int(k): fields[j] for k, j in zip(*scipy.optimize.linear_sum_assignment(scores, maximize=True))}
 

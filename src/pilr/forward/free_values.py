@@ -79,7 +79,9 @@ class FreeValues:
         gauges = with_spare_pins(forward.system, self._floating, self.count)
         self.gauges = [one for one in gauges if one.is_singular or one.is_auxiliary]
         for field in (one.field for one in self.gauges if one.pin is None):
-            axes, levels = ((), np.arange(1)) if self.time is None else ((self.time,), np.arange(self.grid.shape[self.time]))
+            axes, levels = (
+                ((), np.arange(1)) if self.time is None else ((self.time,), np.arange(self.grid.shape[self.time]))
+            )
             self._add(f"the mean of {field}", field, {}, axes, self._sides(len(levels)), (levels,), is_gauge=True)
         self.balances = [balance for one in self.gauges if (balance := self._balance(one))]
 

@@ -16,6 +16,8 @@ from pilr.equation import UnknownField
 
 #: The coarsest grid has this many steps along each axis, if it has one to four axes.
 FIRST_STEPS = (512, 64, 16, 8)
+#: Levels with a multiplier cost several times more, so they also get a grid with this share of those steps.
+SADDLE_SHARE = 3 / 4
 #: A coarse grid is worth making if it has under this share of the nodes.
 WORTHWHILE = 1 / 3
 #: The midpoint rule does not damp what decays within a step. So a long first step is halved up to this many times.
@@ -100,7 +102,9 @@ def coarse_axes(system: System) -> Iterator[dict[str, Axis]]:
     """Those of ever finer grids, up to the stated one. Each stands for the differential equation as well as it can."""
     grid, time = _grid_of(system), system.layout.time
     factors = (1,) if len(grid.axes) < 3 else (1, 3 / 2)  # with more axes, a doubling costs much
-    for steps in (int(FIRST_STEPS[len(grid.axes) - 1] * factor) << k for k in itertools.count() for factor in factors):
+    first = FIRST_STEPS[len(grid.axes) - 1]
+    counts = (int(first * factor) << k for k in itertools.count() for factor in factors)
+    for steps in itertools.chain([int(SADDLE_SHARE * first)] * bool(system.layout.saddle), counts):
         axes = {name: thinned(axis, steps) for name, axis in grid.axis.items()}
         if time is not None:
             axes[grid.axes[time]] = _clock(system, time, axes, steps)

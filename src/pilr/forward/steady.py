@@ -210,7 +210,9 @@ class SteadyModel(Steady):
         w, outcome = damped_newton(propose, near.w if near else guess, STEPS)
         if not outcome.converged:
             return Solution(w, theta, sizes, 0)
-        return Solution(self.levelling.levelled(w + latest[0].left, means), theta, sizes, 1, linearised=latest[0].factor)
+        return Solution(
+            self.levelling.levelled(w + latest[0].left, means), theta, sizes, 1, linearised=latest[0].factor
+        )
 
     def reader(self, rows: Matrix) -> Reader:
         return self.levelling.reading(csr(rows))

@@ -93,7 +93,11 @@ class Stepping:
     """
 
     def __init__(
-        self, forward: Forward, tables: Sequence[tuple[Local, Array]], gauges: Sequence[Gauge] = (), projects: bool = False
+        self,
+        forward: Forward,
+        tables: Sequence[tuple[Local, Array]],
+        gauges: Sequence[Gauge] = (),
+        projects: bool = False,
     ) -> None:
         system = self.system = forward.stated
         time = self.time = require_stepped(system, forward.time)
@@ -110,7 +114,8 @@ class Stepping:
         self._completion = _projecting(forward, terms) if projects else None
         self._inputs = Inputs(system.unknowns)
         stated = [
-            form_term(term, system.names.index(field), forward, numbering, self._inputs) for term, field in terms.values()
+            form_term(term, system.names.index(field), forward, numbering, self._inputs)
+            for term, field in terms.values()
         ]
         self._orders = [(order, term) for (_, order), (term, _) in zip(stated, terms.values())][: system.equations]
         self._has_laws = any(term.law for term, _ in stated)
@@ -194,7 +199,9 @@ class Stepping:
     def sources(self, changes: list[Array]) -> Array:
         """As sides, columns of changes to the rows of each equation. A multiplier's constraint takes none."""
         rows = [
-            np.zeros((term.size, change.shape[1])) if term.form.saddle else -change[slice(None) if order is None else order]
+            np.zeros((term.size, change.shape[1]))
+            if term.form.saddle
+            else -change[slice(None) if order is None else order]
             for change, (order, term) in zip(changes, self._orders)
         ]
         return np.pad(np.vstack(rows), ((0, self._plan.sides + self.levelling.sides - sum(map(len, rows))), (0, 0)))

@@ -190,7 +190,9 @@ class Starter:
             for jet in one.term.form.jets  # type: ignore[attr-defined]
             if is_level(jet, self.ladder.stated.model.time)
         }
-        is_afloat = np.isin(system.names, [g.field for g in self.ladder.stated.model.free.gauges if g.field not in self.felt])
+        is_afloat = np.isin(
+            system.names, [g.field for g in self.ladder.stated.model.free.gauges if g.field not in self.felt]
+        )
         self.is_hidden &= ~is_afloat
         self.problem.means[is_afloat] = 0
         self.is_linear = (

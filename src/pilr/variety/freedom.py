@@ -37,7 +37,9 @@ def _places(forward: Forward, nodes: Array) -> Iterator[str]:
                 yield f"{name} = {axis.ends[end]:g}"
     if rest.any():
         spans = ((name, axis.ends[rest.nonzero()[k]]) for k, name, axis in space)
-        yield " and ".join(f"{a} = {x[0]:g}" if not np.ptp(x) else f"{x.min():g} <= {a} <= {x.max():g}" for a, x in spans)
+        yield " and ".join(
+            f"{a} = {x[0]:g}" if not np.ptp(x) else f"{x.min():g} <= {a} <= {x.max():g}" for a, x in spans
+        )
 
 
 def without_rows(forward: Forward) -> list[str]:
@@ -64,5 +66,7 @@ def changed_by(forward: Forward, change: Array) -> list[str]:
     for field, own in zip(forward.fields, values):
         if (size := np.abs(own).max()) > INVOLVED * np.abs(values).max():
             place = ", ".join(f"{axis} = {x[np.abs(own - np.median(own)).argmax()]:.3g}" for axis, x in points.items())
-            found.append(f"the level of {field!r}" if np.ptp(own) < INVOLVED * size else f"{field!r}, most near {place}")
+            found.append(
+                f"the level of {field!r}" if np.ptp(own) < INVOLVED * size else f"{field!r}, most near {place}"
+            )
     return found

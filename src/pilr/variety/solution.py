@@ -96,7 +96,9 @@ class _Linearised:
             probe = np.random.default_rng(0).standard_normal(system.width)
             places = freedom.without_rows(self.forward) if system.size < system.width else []
             places = places or freedom.changed_by(self.forward, probe - self.solved(system.matrix(w) @ probe))
-            freedom.refuse(count, places, ", as far as double precision can tell" * (system.width - system.size < count))
+            freedom.refuse(
+                count, places, ", as far as double precision can tell" * (system.width - system.size < count)
+            )
 
 
 def _linear(forward: Forward, square: Steady | None) -> tuple[Array, _Linearised]:
@@ -117,7 +119,9 @@ class _Correction(Step[Array]):
 
     demand = 0.25  # a step that overshoots more may leave the basin
 
-    def __init__(self, at: _Linearised, target: Array | float = 0.0, tolerance: float = CONVERGED, tries: int = TRIES) -> None:
+    def __init__(
+        self, at: _Linearised, target: Array | float = 0.0, tolerance: float = CONVERGED, tries: int = TRIES
+    ) -> None:
         self.at = at
         self.target = target
         self.tolerance = tolerance
@@ -304,7 +308,15 @@ def _unresolved(forward: Forward, w: Array, at: _Linearised) -> list[str]:
         defect = better.residual(w)
     if len(defect) != forward.system.size or not np.isfinite(defect).all():
         return []
-    defect = np.concatenate([own for term, own in zip(forward.system.terms, np.split(defect, np.cumsum([t.size for t in forward.system.terms]))) if term in at.rows.terms])
+    defect = np.concatenate(
+        [
+            own
+            for term, own in zip(
+                forward.system.terms, np.split(defect, np.cumsum([t.size for t in forward.system.terms]))
+            )
+            if term in at.rows.terms
+        ]
+    )
     changes, sizes = (row_norms(x.reshape(better.fields, -1)) for x in (at.solved(defect), w))
     if (share := (changes / np.maximum(sizes, FAINTEST * sizes.max())).max()) <= UNRESOLVED:
         return []

@@ -49,7 +49,12 @@ class LU:
     """
 
     def __init__(
-        self, A: Matrix, places: Array | None, homes: Array | None = None, units: Array | None = None, gauges: Sequence[tuple[range, range]] = ()
+        self,
+        A: Matrix,
+        places: Array | None,
+        homes: Array | None = None,
+        units: Array | None = None,
+        gauges: Sequence[tuple[range, range]] = (),
     ) -> None:
         self._units = units
         self.order = _strong_diagonal(scaled(sized := scaled(A, None, units), reciprocal(row_norms(sized))), homes)
