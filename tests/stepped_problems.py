@@ -23,6 +23,21 @@ def both_ends(text, axes="x"):
     return [Condition(text, **{axis: end}) for axis in axes for end in (0, 1)]
 
 
+def navier_stokes(axes, is_stepped=True):
+    """The texts and the fields, with the factor a on transport and the viscosity b."""
+    pairs = list(zip("uvw", axes))
+    texts = [
+        f"{f'{f}_t + ' * is_stepped}a*({' + '.join(f'{g}*{f}_{k}' for g, k in pairs)}) + p_{axis} = "
+        f"b*({' + '.join(f'{f}_{k}{k}' for k in axes)})"
+        for f, axis in pairs
+    ]
+    return [*texts, " + ".join(f"{f}_{k}" for f, k in pairs) + " = 0"], [*"uvw"[: len(axes)], "p"]
+
+
+def walls(axes):
+    return [one for field in "uvw"[: max(len(axes), 2)] for one in both_ends(f"{field} = 0", axes)]
+
+
 def conductivity(u):
     return 1 + np.tanh(2 * u) / 2
 
@@ -122,14 +137,26 @@ WITH_FUNCTIONS = {
         SPLINES,
     ),
 }
-EVERY = CASES | STEADY | WITH_FUNCTIONS
+MOVING, STILL = (navier_stokes("xy", is_stepped)[0] for is_stepped in (True, False))
+DRIVEN = [Condition("u = a*x*(1 - x)*y", on="boundary"), Condition("v = 0", on="boundary")]
+FLOWS = {
+    "vortices": (MOVING, {"t": clock(), "x": ring(16), "y": ring(12, accuracy=4)}, []),
+    "a cavity": (MOVING, {"t": clock(), **PLANE}, DRIVEN),
+    "a wide cavity": (MOVING, {"t": clock(4, "backward", accuracy=2), "x": line(36), "y": line(30)}, DRIVEN),
+    "a pinned cavity": (MOVING, {**PLANE, "t": clock()}, [*DRIVEN, Condition("p = 3", x=0, y=0)]),
+    "a window": (MOVING, {"t": clock(), **PLANE}, []),
+    "a wide window": (MOVING, {"t": clock(4), "x": line(36), "y": line(30)}, []),
+    "a steady cavity": (STILL, PLANE, DRIVEN),
+    "a steady window": (STILL, PLANE, walls("y")),
+}
+EVERY = CASES | STEADY | WITH_FUNCTIONS | FLOWS
 
 
 class Case:
     def __init__(self, name):
         text, axes, conditions, *basis = EVERY[name]
         functions = {"m": UnknownField(*basis)} if basis else {}
-        fields = None if isinstance(text, str) else ["w", "psi"] if text is FLOW else ["u", "v"]
+        fields = None if isinstance(text, str) else ["w", "psi"] if text is FLOW else [*"uvp"[: len(text)]]
         equation = Equation(text, {"a": Unknown(1.0), "b": Unknown(0.1), "k": conductivity, **functions}, fields)
         self.variety = Variety(equation, Grid(**axes), conditions=conditions)
         self.model = forward_model(self.variety.system)
@@ -142,6 +169,7 @@ class Case:
                 np.sin(2 * np.pi * k * axis.nodes[index] + 1) / k
                 for k, axis, index in zip((1, 2, 1), axes, one.indices)
             )
+            waves = one.indices[0] + 1.0 if one.is_gauge else waves  # a first level is in line with the next two
             self.sides[one.sides] += one.weights * waves * (0.02 if one.is_increment else 0.2)
         self.rows = sp.random_array((7, self.variety.n_coefficients), density=0.05, rng=self.rng, format="csr")
 

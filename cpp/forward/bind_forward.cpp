@@ -108,10 +108,12 @@ void bind_forward(py::module_& m) {
     m.attr("LEAST_PANEL") = forward::least_panel;
     py::class_<Model, std::shared_ptr<Model>>(m, "Plan")
         .def(py::init([](const py::tuple& listed, Index fields, std::vector<Index> first_node, const Array<Index>& rank,
-                         std::vector<int> torus, const py::function& coarsen, const std::vector<std::pair<Index, Index>>& floating,
- const std::tuple<Index, std::vector<int>, double>& saddle, Index unknowns, bool is_linear) {
- std::vector<forward::Floating> gauges;
- for (const auto& [field, term] : floating) gauges.push_back({field, term});
+                         std::vector<int> torus, const py::function& coarsen,
+                         const std::vector<std::tuple<Index, std::vector<int>, bool>>& floating,
+                         const std::tuple<Index, std::vector<int>, double>& saddle, bool is_elliptic, Index unknowns,
+                         bool is_linear) {
+            std::vector<forward::Floating> gauges;
+            for (const auto& [field, own, leaks] : floating) gauges.push_back({field, own, leaks});
             auto model = std::make_shared<Model>(Model{listed, rank, coarsen, nullptr, {}, {}});
             std::vector<forward::Term> terms;
             for (const py::handle& term : listed) terms.push_back(term_of(py::reinterpret_borrow<py::object>(term)));
@@ -121,7 +123,8 @@ void bind_forward(py::module_& m) {
                                        std::move(torus),
                                        [own = model.get()]() -> const auto& { return own->coarsened(); },
                                        std::move(gauges),
- {std::get<0>(saddle), std::get<1>(saddle), std::get<2>(saddle)}};
+                                       {std::get<0>(saddle), std::get<1>(saddle), std::get<2>(saddle)},
+                                       is_elliptic};
             const Unlocked unlocked;
             model->plan = std::make_unique<Plan>(std::move(terms), std::move(geometry), unknowns, is_linear);
             return model;

@@ -36,8 +36,8 @@ PILR_CLONES void apply(const Preconditioner& preconditioner, const double* r, do
     preconditioner.apply<false>(r, x, room, parts);
 }
 
-PILR_CLONES bool iterate(StageSolver<double>& solver, const double* b, double* x, const Metric& metric,
-                         double tolerance, std::exception_ptr& error) {
+PILR_CLONES bool iterate(StageSolver<double>& solver, double* b, double* x, const Metric& metric, double tolerance,
+                         std::exception_ptr& error) {
     try {  // GCC lets no exception leave a function that has clones
         Progress<double> progress;
         return solver.solve<false>(b, x, metric, tolerance, progress) >= 0;

@@ -83,8 +83,8 @@ Plan::Plan(std::vector<Term> given_terms, Geometry given_geometry, Index unknown
                 std::adjacent_find(first.begin(), first.end(), std::greater_equal<>()) == first.end(),
             "every level must have nodes");
     require(geometry.nodes() < INT_MAX / geometry.fields, "there must be under 2^31 values");
-    for (const auto& [field, term] : geometry.gauges)
-        require(field >= 0 && field < geometry.fields && term >= 0 && term < Index(terms.size()), "no such gauge");
+    for (const Floating& gauge : geometry.gauges)
+        require(gauge.field >= 0 && gauge.field < geometry.fields, "no such field");
     require(geometry.saddle.multiplier < geometry.fields && Index(geometry.saddle.axes.size()) == geometry.fields,
             "no such multiplier");
     Index ring_nodes = 1;
@@ -220,14 +220,16 @@ std::shared_ptr<const Layout> Plan::laid_out(const Stage& stage, const std::vect
     }
     layout->first_row.push_back(row);
     if (!match(*layout, stage)) return nullptr;
-    for (const auto& [field, term] : geometry.gauges)
+    for (const auto& [field, own, leaks] : geometry.gauges)
         for (Index l = 0; l < stage.levels; ++l) {
             const Index* node = &geometry.first_node[stage.first_level + l];
-            Gauge gauge{int(field * nodes + node[0] - stage.first_node), int(node[1] - node[0]), {}};
-            for (int j = gauge.first; j < gauge.first + gauge.count; ++j)
-                if (const int i = layout->row_at[layout->slot_of_column[j]];
-                    i >= layout->first_row[term] && i < layout->first_row[term + 1])
-                    gauge.rows.push_back(i);
+            Gauge gauge{int(field * nodes + node[0] - stage.first_node), int(node[1] - node[0]), leaks, {}};
+            for (int j = leaks ? 0 : gauge.first; j < (leaks ? layout->size : gauge.first + gauge.count); ++j) {
+                const int i = layout->row_at[layout->slot_of_column[j]];
+                const auto& firsts = layout->first_row;
+                const auto term = std::upper_bound(firsts.begin(), firsts.end(), i) - firsts.begin() - 1;
+                if (std::count(own.begin(), own.end(), term)) gauge.rows.push_back(i);
+            }
             layout->gauges.push_back(std::move(gauge));
         }
     return layout;

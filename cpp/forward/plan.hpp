@@ -44,9 +44,12 @@ struct Term {
     Index outputs(Output output) const { return output == value ? 1 : output == partials ? jets : unknown.size(); }
 };
 
-// A field that is found only up to a constant at each level, and the term whose rows then have one to spare.
+// A field that is found only up to a constant at each level, and the terms whose rows then have one to spare. If it
+// `leaks`, they are instead the terms that feel its level slightly, and so can do without it.
 struct Floating {
-    Index field, term;
+    Index field;
+    std::vector<int> terms;
+    bool leaks;
 };
 
 // A multiplier, or -1. For each field, the index of the space axis whose derivative of it the constraint holds, or -1.
@@ -68,6 +71,7 @@ struct Geometry {
     std::function<const std::vector<Csr>&()> coarser;
     std::vector<Floating> gauges;
     Saddle saddle;
+    bool is_elliptic;  // whether some field follows at once from the others, all over the level
 
     Index nodes() const { return first_node.back(); }
     Index levels() const { return Index(first_node.size()) - 1; }
@@ -85,9 +89,11 @@ struct Run {
     Index at;
 };
 
-// These values keep the mean zero, and those rows are met up to a uniform source.
+// These values keep the mean zero, and those rows are met up to a source. That is uniform, or if it `leaks`, what the
+// level would add.
 struct Gauge {
     int first, count;
+    bool leaks;
     std::vector<int> rows;
 };
 

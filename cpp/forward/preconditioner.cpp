@@ -12,10 +12,13 @@ constexpr double most_entries = 5e7;
 // A factor takes the place of so many iterations, if it has no more than that many times the matrix's entries.
 constexpr int slow = 4;
 constexpr double most_fill = 20;
-// Beside a multiplier, a level of up to so many nodes is factored.
+// An elliptic level of up to so many nodes is factored. An incomplete factor would hide its smooth errors.
 constexpr int few_nodes = 1000;
-// The level of a gauge is tied by this share of a diagonal entry, spread over its rows.
-constexpr double tied = 1e-6;
+// The level of a gauge is tied by about this share of the stiffness of its longest wave. Less would leave more
+// rounding.
+constexpr double tied = 1e-3;
+// A row does not feel that level if its entries cancel to this share.
+constexpr double cancelled = 1e-9;
 
 bool is_narrow(const Layout& layout) {
     return Index(layout.below + layout.above) * layout.size <= narrow * layout.own_entries;
@@ -51,10 +54,13 @@ int levels_of(const Jacobian& jacobian) {
 // A shift of the diagonal makes a gauge's rows regular. The level that it then gives stands for a uniform source.
 template <class Diagonal>
 void tie_gauges(const Layout& layout, Diagonal diagonal) {
+    const double length = double(layout.size) / std::max({layout.below, layout.above, 1});
     for (const Gauge& gauge : layout.gauges) {
+        if (gauge.leaks) continue;
         double total = 0;
         for (const int i : gauge.rows) total += diagonal(layout.slot_of_row[i]);
-        for (const int i : gauge.rows) diagonal(layout.slot_of_row[i]) += tied * total / gauge.count / gauge.count;
+        for (const int i : gauge.rows)
+            diagonal(layout.slot_of_row[i]) += tied * total / gauge.count / (length * length);
     }
 }
 
@@ -122,10 +128,29 @@ void Preconditioner::count(const Jacobian& jacobian, int iterations, int solves)
     excess_ += iterations - least_;
 }
 
+void Preconditioner::find_sources(const Jacobian& jacobian) {
+    sources_.clear();
+    for (const Gauge& gauge : layout_->gauges) {
+        std::vector<double> sums(layout_->size, !gauge.leaks), sizes(layout_->size);
+        if (gauge.leaks)
+            jacobian.each_own([&](int i, int j, double value) {
+                if (j >= gauge.first && j < gauge.first + gauge.count) sums[i] += value, sizes[i] += std::abs(value);
+            });
+        auto& source = sources_.emplace_back();
+        double norm = 0;
+        for (const int i : gauge.rows)
+            if (std::abs(sums[i]) > cancelled * sizes[i])
+                source.emplace_back(i, sums[i]), norm = std::hypot(norm, sums[i]);
+        for (auto& entry : source) entry.second /= norm;
+    }
+}
+
 bool Preconditioner::make(const Jacobian& jacobian) {
     const Layout& layout = *(layout_ = jacobian.layout);
     const Geometry& geometry = plan_.geometry;
     version_ = jacobian.version, least_ = std::numeric_limits<int>::max(), excess_ = slow_stages_ = 0;
+    find_sources(jacobian);
+    const bool is_small = layout.nodes <= few_nodes * jacobian.stage->levels;
     for (; kind_ < none; ++kind_) {
         if (kind_ == circulant && !geometry.torus.empty()) {
             if (!circulant_) circulant_.emplace(geometry.torus, geometry.saddle.axes);
@@ -133,10 +158,9 @@ bool Preconditioner::make(const Jacobian& jacobian) {
             for (int i = 0; i < layout.size; ++i) column_of_row_[i] = layout.column_at[layout.slot_of_row[i]];
             if (circulant_->factor(jacobian)) return true;
         }
+        if (geometry.is_elliptic && (kind_ == incomplete || (kind_ < frontal && is_small))) continue;
         if ((kind_ == incomplete || kind_ == multigrid) && !geometry.saddle && prepare_cycles(jacobian)) return true;
-        if (kind_ == schur && geometry.saddle && layout.nodes > few_nodes * jacobian.stage->levels &&
-            prepare_blocks(jacobian))
-            return true;
+        if (kind_ == schur && geometry.saddle && prepare_blocks(jacobian)) return true;
         if (kind_ == frontal && factor_fronts(jacobian, most_entries)) return true;
         const double entries = double(layout.size) * (2 * layout.below + layout.above + 1);
         if (kind_ == band && (is_narrow(layout) || entries <= most_entries) && factor_band(jacobian)) return true;

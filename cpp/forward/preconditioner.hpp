@@ -43,7 +43,7 @@ public:
     void count(const Jacobian& jacobian, int iterations, int solves);
 
     // x = M^-1 r takes rows to columns, and its transpose takes columns to rows. `room` grows as needed. Neither heeds
-    // the level of a gauge, or a uniform source in its rows.
+    // the level of a gauge, or the source in its rows.
     template <bool transposed, class T>
     PILR_INLINE void apply(const T* r, T* x, std::vector<T>& room, Parts& parts) const {
         const Layout& layout = *layout_;
@@ -61,7 +61,7 @@ public:
                           __attribute__((always_inline)) {
                               for (Index i = a; i < b; ++i) y[to[i]] = r[i];
                           });
-        if (!transposed) remove_sources(place_of_row, y);
+        if (!transposed) remove_sources(y, place_of_row);
         if (is_circulant) {
             circulant_->solve((double*)y, width<T>, transposed, parts);
         } else if (kind_ == band) {
@@ -75,10 +75,20 @@ public:
         } else {
             cycles_.precondition<transposed>(y);
         }
-        if (transposed) remove_sources(place_of_row, y);
+        if (transposed) remove_sources(y, place_of_row);
         const int* from = transposed ? place_of_row : layout.slot_of_column.data();
         for (int i = 0; i < n && y != x; ++i) x[i] = y[from[i]];
         if (!transposed) remove_levels(layout, x);
+    }
+
+    // Row i is at its place in y, or without `places` at i.
+    template <class T>
+    PILR_INLINE void remove_sources(T* y, const int* places = nullptr) const {
+        for (const auto& source : sources_) {
+            T total{};
+            for (const auto& [i, weight] : source) total += weight * y[places ? places[i] : i];
+            for (const auto& [i, weight] : source) y[places ? places[i] : i] -= weight * total;
+        }
     }
 
 private:
@@ -87,15 +97,7 @@ private:
     static constexpr int costs[] = {4, 20, 30, 20, 30, 2, 0};
     static constexpr int cost_of_laws = 20;  // whose slopes are found by differences
 
-    template <class T>
-    PILR_INLINE void remove_sources(const int* place_of_row, T* y) const {
-        for (const Gauge& gauge : layout_->gauges) {
-            T total{};
-            for (const int i : gauge.rows) total += y[place_of_row[i]];
-            for (const int i : gauge.rows) y[place_of_row[i]] -= 1.0 / double(gauge.rows.size()) * total;
-        }
-    }
-
+    void find_sources(const Jacobian& jacobian);
     bool make(const Jacobian& jacobian);
     bool factor_band(const Jacobian& jacobian);
     bool prepare_cycles(const Jacobian& jacobian);
@@ -109,6 +111,7 @@ private:
     int slow_stages_ = 0;  // of the present matrix
     std::optional<Circulant> circulant_;
     std::vector<int> column_of_row_;
+    std::vector<std::vector<std::pair<int, double>>> sources_;  // for each gauge, a unit vector by its rows
     Multigrid cycles_;
     Schur schur_;
     Band band_;

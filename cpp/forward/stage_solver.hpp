@@ -74,10 +74,12 @@ public:
         : jacobian_(jacobian), preconditioner_(preconditioner), parts_(parts) {}
 
     // Ax = b from the guess in x, or the same with the transpose and no guess. The metric is that of the values, or
-    // then of their cotangents. Returns the iterations, or -1 if no preconditioner serves.
+    // then of their cotangents. Returns the iterations, or -1 if no preconditioner serves. It takes out of b what
+    // a gauge leaves unmet, whose rounding would hide the rest.
     template <bool transposed>
-    PILR_INLINE int solve(const T* b, T* x, const Metric& metric, double tolerance, Progress<T>& progress) {
+    PILR_INLINE int solve(T* b, T* x, const Metric& metric, double tolerance, Progress<T>& progress) {
         progress.rate.enter(*jacobian_.stage);
+        transposed ? remove_levels(*jacobian_.layout, b) : preconditioner_.remove_sources(b);
         for (;;) {
             const bool is_fresh = preconditioner_.is_fresh(jacobian_);
             if (is_fresh && (preconditioner_.is_exact() || (proven_ == jacobian_.version && error_ < tolerance))) {

@@ -264,7 +264,7 @@ def test_sources_that_a_ring_cannot_balance_are_named():
     equation = Equation(["w_t = 0.02*w_xx + 1", "psi_xx + w = 0"], fields=["w", "psi"])
     t, x = (X := np.random.default_rng(0).random((50, 2))).T
     y = np.column_stack([t + np.exp(-0.8 * t) * np.sin(2 * np.pi * x) + 0.05 * np.cos(999 * t), np.nan * t])
-    with pytest.warns(AccuracyWarning, match="psi_xx . w = 0. has no solution on a ring"):
+    with pytest.warns(AccuracyWarning, match="psi_xx . w = 0. has no solution here"):
         PILR(Variety(equation, Grid(t=clock(20, stop=1), x=ring(32)))).fit(X, y)
 
 

@@ -96,15 +96,3 @@ def test_a_relaxation_oscillator_is_stepped_through_its_jump():
     with pytest.warns(AccuracyWarning, match="step to t = 8[01]"):
         u = variety.unpack(variety.simulate({"u": 2, "v": 0}))["u"]
     assert u[390] > 1 and -2.1 < u[-1] < -1
-
-
-@pytest.mark.filterwarnings("ignore:nested central first differences")
-def test_a_pressure_that_nothing_fixes_is_refused_without_a_bad_call(capfd):
-    texts = ["u_t + u*u_x + v*u_y + p_x = u_xx + u_yy", "v_t + u*v_x + v*v_y + p_y = v_xx + v_yy", "u_x + v_y = 0"]
-    side = Axis(0, 2 * np.pi, 16, periodic=True)
-    variety = Variety(
-        Equation(texts, fields=["u", "v", "p"]), Grid(t=Axis(0, 1, 12, scheme="midpoint"), x=side, y=side)
-    )
-    with pytest.raises(ValueError, match="do not determine.*level of 'p'"):
-        variety.simulate({"u": lambda y: np.sin(y), "v": lambda x: np.cos(x)})
-    assert not "".join(capfd.readouterr())

@@ -15,6 +15,7 @@ from pilr.equation.form import Form
 from pilr.equation.scope import Atom, Site
 
 #: Above the second order the stabilisation is this much weaker, so that its error stays under the stencils' own.
+#: That is not so at a corner, whose multiplier nothing else holds.
 HIGH_ORDER = 0.125
 #: On the boundary the gradient is of the first order, which gives the row there a diagonal. Where that would cost
 #: accuracy, as without viscosity or above the second order, only this share of it is.
@@ -124,12 +125,16 @@ class ConstraintRows(GridRows):
         if point == WHOLE:
             parts = [self._stabilising(nodes, k, one) for one in (*NODES, *FACES)]
             return _joined(parts, [np.ones(len(nodes[0]))] * len(parts))
-        before, after = (x * (HIGH_ORDER if self._is_high_order(k) else 1) for x in self._outflows(nodes, k))
+        is_corner = sum(x != centre for x, centre in zip(nodes, self._centres(nodes))) > 1
+        is_weak = ~is_corner & self._is_high_order(k)
+        before, after = (x * np.where(is_weak, HIGH_ORDER, 1) for x in self._outflows(nodes, k))
         if point in NODES:
             at = self._beside(nodes, k, NODES.index(point) - 1)
             weight = (before, before + after, after)[NODES.index(point)] / 2
-            is_cheap = self.saddle.momenta[self.saddle.axes.index(k)].is_viscous and not self._is_high_order(k)
-            short = (is_cheap or SHORT) * np.any([self._beside(at, k, side)[k] == at[k] for side in (-1, 1)], axis=0)
+            is_cheap = self.saddle.momenta[self.saddle.axes.index(k)].is_viscous & ~is_weak
+            short = np.where(is_cheap, 1, SHORT) * np.any(
+                [self._beside(at, k, side)[k] == at[k] for side in (-1, 1)], axis=0
+            )
             rules = ([Rule(1, 2, width) if j == k else Rule(0, 1, 1) for j in range(len(at))] for width in (2, 3))
             return _joined([self._read(at, one) for one in rules], [weight * short, weight * (1 - short)])
         side = 2 * FACES.index(point) - 1

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 
 from pilr._cached import cached_property
-from pilr._types import Array
+from pilr._types import TINY, Array
 from pilr.bases import Grid
 from pilr.discrete import corners, probes
 from pilr.discrete.equations import Discretiser
@@ -21,6 +21,9 @@ from pilr.discrete.terms import FormTerm
 from pilr.discrete.volumes.rows import WallRows
 from pilr.equation import Condition
 from pilr.equation.form import Form
+
+#: A multiplier that only balances a force still leaves rounding in the velocities, as if this share of it drove them.
+BALANCED = 1e-3
 
 
 def _nodes_of(rows: GridRows, time: int | None) -> list[Array]:
@@ -195,6 +198,16 @@ class Forward:
         saddle = self.stated.layout.saddle
         is_multiplier = [bool(saddle and field == saddle.multiplier) for field in self.fields]
         return np.array([self.cell / abs(self.mobility) if is_own else 1.0 for is_own in is_multiplier])
+
+    def sizes(self, values: Array) -> Array:
+        """Those of the fields, from some values of each. Velocities and their multiplier share one, in their `units`,
+        since any of them may be mere rounding."""
+        sizes = np.abs(values).reshape(len(self.fields), -1).max(axis=1)
+        if saddle := self.stated.layout.saddle:
+            is_joined, is_own = (np.isin(self.fields, names) for names in (saddle.velocities, saddle.multiplier))
+            speed = max(sizes[is_joined].max(), BALANCED * (sizes / self.units)[is_own].max())
+            sizes = np.maximum(sizes, speed * self.units * (is_joined | is_own))
+        return np.where(sizes > TINY, sizes, 1)
 
     def _no_nodes(self) -> Array:
         return np.zeros([1 if k == self.time else size for k, size in enumerate(self.grid.shape)], bool)

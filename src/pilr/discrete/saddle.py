@@ -103,10 +103,10 @@ class Constraining:
         nodes[term.placement.nearest_nodes(self.shape)] = True
         return nodes
 
-    def _without(self, term: FormTerm, nodes: Array, first_level: bool = False) -> FormTerm:
+    def _without(self, term: FormTerm, nodes: Array, also: Array | bool = False) -> FormTerm:
         rows = term.placement
         assert isinstance(rows, GridRows)
-        dropped = nodes[rows.nearest_nodes(self.shape)] | (first_level and rows.positions[self.time or 0] == 0)
+        dropped = nodes[rows.nearest_nodes(self.shape)] | also
         if not dropped.any():
             return term
         return FormTerm(term.form, rows.without(np.broadcast_to(dropped, rows.shape)), self.discretiser.params)
@@ -147,17 +147,31 @@ class Constraining:
                 conditions.append(self._on(saddle.constraint, nodes))
                 terms.append(self._without(constraint, ~nodes))
                 terms[-1].placement.field = field
-        equations[k] = self._without(constraint, is_given, is_stepped := self._is_stepped(equations))
+        is_stepped = self._is_stepped(equations)
+        equations[k] = self._without(
+            constraint, is_given, is_stepped and constraint.placement.positions[self.time] == 0
+        )
         is_started = any(clock in c.where and field == saddle.multiplier for c, field in zip(conditions, fields))
         if is_stepped and not is_started:
             text, where = f"diff({saddle.multiplier}, {clock}, 2) = 0", {str(clock): grid.domain[str(clock)][0]}
             conditions.append(self._on(text, ~is_given, **where) if is_given.any() else Condition(text, **where))
-            terms.append(discretiser.condition_term(conditions[-1], equations))
+            terms.append(self._extrapolation(conditions[-1]))
         return Terms(equations, terms, conditions)
 
-    def at_all_levels(self, constraint: FormTerm) -> FormTerm:
-        """At the same nodes, but also at the first level."""
-        return self._without(self.constraint(), ~self._nodes(constraint))
+    def _extrapolation(self, condition: Condition) -> FormTerm:
+        """From the next two levels."""
+        discretiser, grid = self.discretiser, self.grid
+        assert self.time is not None
+        form, on = discretiser.form_at_points(condition.text), discretiser.nodes_on(grid, condition.on, ())
+        schemes = {self.time: grid.axis[grid.axes[self.time]].with_scheme("forward", 1)}
+        rows = GridRows(grid, form, discretiser.scope.fields, discretiser.layout, condition.where, on, schemes)
+        return FormTerm(form, rows, discretiser.params)
+
+    def in_place_of(self, extrapolation: FormTerm) -> FormTerm:
+        """The constraint at the same nodes of the first level."""
+        constraint = self.constraint()
+        assert isinstance(constraint.placement, GridRows) and self.time is not None
+        return self._without(constraint, ~self._nodes(extrapolation), constraint.placement.positions[self.time] > 0)
 
     def _is_stepped(self, equations: Sequence[FormTerm]) -> bool:
         """Then the first level has given velocities, and no step sets its multiplier."""

@@ -19,9 +19,9 @@ from pilr.discrete.structure import paired_fields
 from pilr.forward.gauges import Gauge, floating, with_spare_pins
 
 #: A projection has this many times the mobility of a step, so that its stabilisation leaves little divergence.
-PROJECTION = 4.0
+PROJECTION = 32.0
 #: An open boundary lets out this share of the flow that the multiplier would drive across the whole domain.
-LEAK = 1e-4
+LEAK = 2e-3
 
 
 class FreeFunction(NamedTuple):
@@ -121,17 +121,19 @@ class FreeValues:
         if saddle is None or (k := self._velocities.get(field)) is None:
             return table
         columns, values = [table.columns], [table.values]
-        if self.projects and not is_open.all():
+        is_first = self.projects and not is_open.all()
+        mobility = forward.mobility * (PROJECTION if is_first else 1)
+        if is_first:
             rules = [axis.point_rule(j == k, 2)._replace(lean=0) for j, axis in enumerate(grid.axis.values())]
             nodes, weights, _ = stencils(grid.lattice, rules, np.transpose(indices).astype(float))
             columns.append(nodes + forward.fields.index(saddle.multiplier) * grid.size)
-            values.append(PROJECTION * forward.mobility * np.nan_to_num(weights) * ~is_open[:, None])
+            values.append(mobility * np.nan_to_num(weights) * ~is_open[:, None])
         at = tuple(x * (j != self.time) for j, x in enumerate(indices))
         outward = is_open * (1.0 * forward.edge(k, 1)[at] - forward.edge(k, 0)[at])
         if outward.any() and any(one.field == saddle.multiplier for one in self._floating):
             self._opened(saddle.multiplier)
             columns.append(self._columns(saddle.multiplier, indices)[:, None])
-            values.append(-LEAK * forward.mobility / forward.cell / grid.shape[k] * outward[:, None])
+            values.append(-LEAK * mobility / forward.cell / grid.shape[k] * outward[:, None])
         return Local(np.hstack(columns), np.hstack(values), table.size)
 
     def _sides(self, count: int) -> Array:

@@ -25,10 +25,13 @@ from pilr.linalg.matrices import csr, reciprocal, scaled
 CANCELLED = 1e-9
 #: Sources and fluxes may fail to add up by this share of their sizes, as a quadrature does.
 BALANCED = 1e-2
+#: A field is mere rounding under this share of the size that the others give it.
+ROUNDING = 1e-8
 
 
 class Gauge(NamedTuple):
-    """The `equation` and the `pin` are numbers of terms. It `is_auxiliary` if it serves another field's equation."""
+    """The `equation` and the `pin` are numbers of terms. It `is_auxiliary` if it serves another field's equation, or is
+    stepped by its derivatives alone."""
 
     field: str
     equation: int
@@ -50,7 +53,7 @@ def floating(forward: Forward) -> list[Gauge]:
         ]
         if not feeling or (len(feeling) == 1 and is_pin(system.terms[feeling[0]], field, time)):
             is_used = sum(any(jet.name == field for jet in form.jets) for form in forward.forms) > 1
-            found.append(Gauge(field, k, next(iter(feeling), None), is_used and not forward.orders[field]))
+            found.append(Gauge(field, k, next(iter(feeling), None), is_used or forward.orders[field] > 0))
     return found
 
 
@@ -144,7 +147,10 @@ class Levelling:
         fields = dict(zip(system.names, w.reshape(system.fields, -1)))
         for one in (one for one in self.gauges if one.is_singular):
             term = system.terms[one.equation].at(system.unknowns, theta)
-            sizes = {name: np.abs(x - x.mean() * (name == one.field)).mean() for name, x in fields.items()}
+            sizes = {
+                name: max(np.abs(x - x.mean() * (name == one.field)).mean(), ROUNDING * least)
+                for (name, x), least in zip(fields.items(), self.forward.sizes(w))
+            }
             whole = np.abs(term.value(0 * w)).mean() + sum(
                 np.abs(factor).mean() * sizes[jet.name] / np.prod(lengths ** np.array(jet.orders))
                 for jet, factor in zip(term.form.jets, term.factors(w))

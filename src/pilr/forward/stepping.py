@@ -1,6 +1,6 @@
 """A PDE's levels, solved one after another by the kernels of cpp/forward, with the tangent and the adjoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,11 @@ from pilr import _checks, _native
 from pilr._threads import get_threads
 from pilr._types import Array, Matrix
 from pilr.bases import Grid
+from pilr.bases.base import stack
 from pilr.bases.points import Local
+from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
+from pilr.discrete.gridrows import highest_orders
 from pilr.discrete.levels import rank_at
 from pilr.discrete.saddle import Constraining
 from pilr.discrete.slots import coarsenings
@@ -72,12 +75,31 @@ def _saddle(forward: Forward, numbering: Numbering) -> tuple[int, list[int], flo
     return multiplier, [axes.get(field, -1) for field in forward.fields], forward.units[multiplier]
 
 
+def _floating(
+    forward: Forward, gauges: Sequence[Gauge], terms: Sequence[FormTerm], tables: int
+) -> Iterator[tuple[int, list[int], bool]]:
+    """As in cpp/forward/plan.hpp, where so many tables follow the terms."""
+    for one in gauges:
+        field, is_multiplier = forward.fields.index(one.field), bool(terms[one.equation].form.saddle)
+        if one.is_singular:
+            yield (
+                field,
+                [k for k, term in enumerate(terms) if term.form.saddle] if is_multiplier else [one.equation],
+                False,
+            )
+        elif is_multiplier:
+            yield field, list(range(len(terms), len(terms) + tables)), True
+
+
 def _projecting(forward: Forward, terms: dict[int, tuple[FormTerm, Any]]) -> Matrix:
-    """Exchanges the rows that extrapolate a multiplier for its constraint's. Returns C, such that w - C @ w meets those."""
+    """Exchanges the rows that extrapolate a multiplier for those of its constraint, with the unknowns at their starts.
+    Returns C, such that w - C @ w meets the former."""
     assert forward.extrapolation is not None
-    rows = csr(terms.pop(forward.extrapolation)[0].jacobian(None))
-    k, (constraint, field) = next(pair for pair in terms.items() if pair[1][0].form.saddle)
-    terms[k] = Constraining(forward.discretiser).at_all_levels(constraint), field
+    (extrapolation, field), stated = terms[forward.extrapolation], forward.stated
+    equation = stated.statement.equation.with_params(**stated.unknowns.values(stated.unknowns.start))
+    constraining = Constraining(Discretiser(stated.statement._replace(equation=equation), stated.layout.rules))
+    terms[forward.extrapolation] = constraining.in_place_of(extrapolation), field
+    rows = csr(extrapolation.jacobian(None))
     homes = np.minimum.reduceat(rows.indices, rows.indptr[:-1]), np.arange(rows.shape[0])
     return csr(sp.csr_array((1 / rows[homes[::-1]], homes), rows.shape[::-1]) @ rows)
 
@@ -104,6 +126,7 @@ class Stepping:
         grid = self.grid = forward.grid
         self.levels = grid.shape[time]
         self.levelling = Levelling(forward, gauges)
+        self._tables = tables
         self.sides = sum(len(home) for _, home in tables) + self.levelling.sides
         numbering = self.numbering = Numbering(grid, time)
         paired = paired_fields(forward.forms, system.names, time)
@@ -117,7 +140,7 @@ class Stepping:
             form_term(term, system.names.index(field), forward, numbering, self._inputs)
             for term, field in terms.values()
         ]
-        self._orders = [(order, term) for (_, order), (term, _) in zip(stated, terms.values())][: system.equations]
+        self._orders = [order for _, order in stated]
         self._has_laws = any(term.law for term, _ in stated)
         space = [grid.axis[grid.axes[k]] for k in numbering.axes[1:]]
         is_torus = grid.mask is None and bool(space) and all(axis.periodic and axis.spacing for axis in space)
@@ -130,13 +153,21 @@ class Stepping:
             np.ravel(rank) if grid.mask is None else numbering.to_kernels(grid.flatten(rank)),
             [axis.size for axis in space] * is_torus,
             lambda: [native(P) for P in coarsenings(grid, time, 1)] if is_wide else [],
-            [(system.names.index(one.field), one.equation) for one in gauges if one.is_singular],
+            list(_floating(forward, gauges, [term for term, _ in terms.values()], len(tables))),
             _saddle(forward, numbering),
+            any(
+                any(highest_orders(term.form)) and not forward.orders[field]
+                for term, field in zip(forward.equations, fields)
+            ),
             self._inputs.size,
             system.is_linear,
         )
         if not self._plan.steps:
             raise ValueError("its rows do not fix each level from those before it")
+
+    @property
+    def tables(self) -> Matrix:
+        return stack([sp.csr_array((0, self.system.width)), *(table.csr() for table, _ in self._tables)])
 
     @property
     def _threads(self) -> int:
@@ -197,13 +228,8 @@ class Stepping:
         return self.numbering.first_node.searchsorted(last, "right") - 1
 
     def sources(self, changes: list[Array]) -> Array:
-        """As sides, columns of changes to the rows of each equation. A multiplier's constraint takes none."""
-        rows = [
-            np.zeros((term.size, change.shape[1]))
-            if term.form.saddle
-            else -change[slice(None) if order is None else order]
-            for change, (order, term) in zip(changes, self._orders)
-        ]
+        """As sides, columns of changes to the rows of its first terms."""
+        rows = [-change if order is None else -change[order] for change, order in zip(changes, self._orders)]
         return np.pad(np.vstack(rows), ((0, self._plan.sides + self.levelling.sides - sum(map(len, rows))), (0, 0)))
 
     def _swept(self, sweep: object, at: Solution, tolerance: float, *columns: Array) -> list[Array]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -20,10 +21,11 @@ from pilr.discrete.pitfalls import strays
 from pilr.discrete.regridding import axis_like, statement_on
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning
+from pilr.forward.stepping import Solution, Stepping
 from pilr.linalg.levels import Steps
-from pilr.linalg.matrices import csr
+from pilr.linalg.matrices import csr, identity
 from pilr.variety import simulation
-from pilr.variety.trajectories import initial_keys, stable_axis, with_gauges_pinned
+from pilr.variety.trajectories import initial_keys, stable_axis
 
 #: An ODE that has no steps of its own takes this many over the length of its domain, which gives about six digits.
 #: A far horizon gets no more than that many in all, unless that leaves under the third over such a length.
@@ -40,6 +42,8 @@ AT_NODE = 1e-6
 VALUE_BYTES = 160
 #: Sweeps back hold about this many values at a time (32 MB).
 SWEPT_VALUES = 2**22
+#: The tolerance of a level in a sweep for error bars.
+TOLERANCE = 1e-8
 
 
 def stepped_axis(system: System) -> int:
@@ -105,7 +109,7 @@ class Continuation:
         self.statement = statement_on(stated, self.grid, self._steady, lasting * (len(self.grid.axes) > 1), names)
         equation = self.statement.equation.with_params(**stated.unknowns.values(theta))
         fitted = Discretiser(self.statement._replace(equation=equation), stated.layout.rules).system()
-        self.w = self._stepped(self._forward(fitted), w)
+        self.w = self._stepped(Forward(fitted, self.time), w)
 
     def _steady(self, name: str, values: Array) -> Array:
         first = values.take([0], self.time)
@@ -126,9 +130,6 @@ class Continuation:
         mask = None if mask is None else np.broadcast_to(mask, [axis.size for axis in axes.values()])
         return Grid(interpolation=basis.interpolation, mask=mask, **axes)
 
-    def _forward(self, system: System) -> Forward:
-        return Forward(with_gauges_pinned(system, self.time), self.time)
-
     def past(self, grid: Grid, chosen: Array) -> Matrix:
         """From the stated coefficients to the values at the chosen nodes of a grid, with zero at the others."""
         basis: Basis = self.stated.basis
@@ -148,7 +149,7 @@ class Continuation:
     def _stepped(self, forward: Forward, w: Array) -> Array:
         known = self._overlap @ w
         fields = self.grid.unflatten(known.reshape(self.stated.fields, -1)).take([0], self.time + 1)
-        initial = {(field, 0): (field, level) for field, level in zip(forward.fields, fields)}
+        initial = self._initial = {(field, 0): (field, level) for field, level in zip(forward.fields, fields)}
         for field, order in initial_keys(self.stated):
             if order:
                 rows, nodes = initial_rows(forward, field, order)
@@ -159,7 +160,7 @@ class Continuation:
         if forward.system.is_linear:
             simulation.require_outflow(forward, known)
         with np.errstate(all="ignore"):
-            found = simulation.march(forward, initial, is_strict=False)
+            found = simulation.march(forward, initial, is_strict=False, levels_all=True)
         if not np.isfinite(found).all():
             raise ValueError("the solution overflows")
         for message in strays(forward.stated, found):
@@ -172,38 +173,80 @@ class Continuation:
         return Discretiser(self.statement, self.stated.layout.rules).system()
 
     @cached_property
-    def _system(self) -> System:
-        return self._forward(self._open_system).system.at(self.theta)
+    def _forward(self) -> Forward:
+        return Forward(self._open_system, self.time)
+
+    @cached_property
+    def _linearised(self) -> "_Levels | _Sweeps":
+        if stepping := simulation.stepping_from(self._forward, self._initial):
+            return _Sweeps(stepping, Solution(self.w, self.theta, self._forward.sizes(self.w), stepping.levels))
+        return _Levels(self._forward.system.at(self.theta), self.w)
 
     def scheme_error(self) -> Array | None:
         """How w would change under stencils of the next order, from the same start; None if they do not fit."""
         if (finer := more_accurate(self._open_system, self.grid.axes)) is None:
             return None
         try:
-            finer = self._forward(finer).system.at(self.theta)
+            finer = Forward(finer, self.time).system.at(self.theta)
         except ValueError:
             return None
-        if finer.size != self._system.size:
+        if finer.size != (system := self._forward.system.at(self.theta)).size:
             return None
         with np.errstate(all="ignore"):
-            defect = np.nan_to_num(finer.residual(self.w) - self._system.residual(self.w), posinf=0, neginf=0)
-        return self._linearised[0].particular(-defect[None])[1][0]
-
-    @cached_property
-    def _linearised(self) -> tuple[Steps, Array]:
-        """The levels, and the rows by which w follows each unknown from a fixed start."""
-        system = self._system
-        steps = Steps(SystemPenalty(system, 0, self.w))
-        if not len(self.theta):
-            return steps, np.empty((0, system.width))
-        return steps, steps.particular(np.ascontiguousarray(-system.sensitivity(self.w).T))[1]
+            defect = np.nan_to_num(finer.residual(self.w) - system.residual(self.w), posinf=0, neginf=0)
+        return self._linearised.response(defect)
 
     def pulled_back(self, rows: Matrix) -> tuple[Matrix, Array]:
         """To first order, rows @ (this w) as rows on the stated coefficients and slopes in theta."""
-        steps, tangents = self._linearised
-        batch = SWEPT_VALUES // len(self.w) + 1
+        by_start, by_theta = self._linearised.slopes(rows)
+        return csr(by_start @ self._overlap), by_theta
+
+
+class _Levels:
+    """The linearisation of an ODE, or of rows that the forward model cannot step."""
+
+    def __init__(self, system: System, w: Array) -> None:
+        self.steps = Steps(SystemPenalty(system, 0, w))
+        self.tangents = np.empty((0, len(w)))
+        if system.unknowns.size:
+            self.tangents = self.steps.particular(np.ascontiguousarray(-system.sensitivity(w).T))[1]
+
+    def response(self, defect: Array) -> Array:
+        """The change of w that makes up for this one of the rows."""
+        return self.steps.particular(-defect[None])[1][0]
+
+    def slopes(self, rows: Matrix) -> tuple[Matrix, Array]:
+        """Those of rows @ w in the values that it starts from, as rows on w, and in theta."""
+        steps, batch = self.steps, SWEPT_VALUES // rows.shape[1] + 1
         if steps.width < rows.shape[0]:
             felt = steps.streamed(np.eye(steps.width), rows)[0]
         else:
             felt = np.vstack([steps.swept_back(rows[a : a + batch].toarray()) for a in range(0, rows.shape[0], batch)])
-        return csr(csr(felt) @ self._overlap[steps.free]), rows @ tangents.T
+        return csr(felt) @ identity(rows.shape[1])[steps.free], rows @ self.tangents.T
+
+
+class _Sweeps(NamedTuple):
+    """The same, by the forward model's tangent and adjoint."""
+
+    stepping: Stepping
+    at: Solution
+
+    def response(self, defect: Array) -> Array:
+        stepping, terms = self.stepping, self.stepping.levelling.forward.system.terms
+        pins = {one.pin for one in stepping.levelling.gauges}
+        parts = np.split(defect[:, None], np.cumsum([term.size for term in terms[:-1]]))
+        sides = stepping.sources([part for k, part in enumerate(parts) if k not in pins])
+        reader = stepping.reader(identity(len(self.at.w)))
+        return stepping.tangent(self.at, reader, np.zeros((len(self.at.theta), 1)), sides, TOLERANCE)[:, 0]
+
+    def slopes(self, rows: Matrix) -> tuple[Matrix, Array]:
+        stepping, starts = self.stepping, self.stepping.tables
+        reader, count = stepping.reader(rows), starts.shape[0] + len(self.at.theta)
+        if count < rows.shape[0]:
+            by_theta, by_side = np.split(np.eye(len(self.at.theta) + stepping.sides, count), [len(self.at.theta)])
+            by_theta, by_side = np.split(
+                stepping.tangent(self.at, reader, by_theta, by_side, TOLERANCE).T, [len(by_theta)]
+            )
+        else:
+            by_theta, by_side = stepping.adjoint(self.at, reader, np.eye(rows.shape[0]), TOLERANCE)
+        return csr(by_side[: starts.shape[0]].T) @ starts, by_theta.T

@@ -8,6 +8,7 @@ import numpy as np
 from pilr._kernels.tape import broadcast
 from pilr._types import Array
 from pilr.bases import Grid
+from pilr.discrete.forward import Forward
 from pilr.discrete.frozen import Frozen
 from pilr.discrete.gridrows import GridRows
 from pilr.discrete.probes import GENERIC, GENERIC_STEP
@@ -25,6 +26,8 @@ MONOTONE = 2 + 1e-9
 #: About this many values are searched, and the coefficients are read at this many of the worst places.
 SEARCHED = 200_000
 EXAMINED = 64
+#: A velocity is mere rounding under this share of the size that the others give it.
+ROUNDING = 1e-8
 
 
 def _zigzags(values: Array, k: int, run: int, visible: float) -> list[Array]:
@@ -122,8 +125,11 @@ def ringing(system: System, w: Array, is_forward: bool) -> list[str]:
         return []
     fields = system.names
     paired = paired_fields([term.form for term in terms], fields, system.layout.time)
+    least = ROUNDING * Forward(system, system.layout.time, True).sizes(w) if system.layout.saddle else [0] * len(fields)
     for index, field in paired.items():
-        values = grid.unflatten(w.reshape(len(fields), -1)[fields.index(field)])
+        if np.ptp(own := w.reshape(len(fields), -1)[fields.index(field)]) <= least[fields.index(field)]:
+            continue
+        values = grid.unflatten(own)
         for message in _in_space(system, index, field, w, values, not is_forward):
             return [message]
         for message in _in_time(system, field, values) if is_forward else ():

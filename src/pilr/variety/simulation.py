@@ -1,13 +1,13 @@
 """`simulate`: the solution that follows from initial values."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
 
 from pilr import _checks, report
-from pilr._types import TINY, Array
+from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Local
 from pilr.bases.sampling import call
@@ -30,6 +30,9 @@ GUESS = 1.0
 #: The tolerance of a level in the tests for a singular one and for growth. Dense eigenvalues can use all the digits.
 TESTED = 1e-5
 
+#: The key and the value for each field and order in time.
+Initial: TypeAlias = Mapping[tuple[str, int], tuple[str, Any]]
+
 
 def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
     shape = tuple(1 if k == axis else size for k, size in enumerate(grid.shape))
@@ -44,8 +47,8 @@ def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
     return np.broadcast_to(values.reshape(shape if values.size > 1 else ()), shape)
 
 
-def _by_derivative(forward: Forward, initial: Any) -> dict[tuple[str, int], tuple[str, Any]]:
-    """The key and the value for each field and order in time. The field of an algebraic equation needs none."""
+def _by_derivative(forward: Forward, initial: Any) -> Initial:
+    """The field of an algebraic equation needs none."""
     assert forward.time is not None
     fields = forward.fields
     name = forward.grid.axes[forward.time]
@@ -78,7 +81,7 @@ class _Start(NamedTuple):
     guess: list[Array]
 
 
-def _start(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]]) -> _Start:
+def _start(forward: Forward, initial: Initial) -> _Start:
     assert forward.time is not None
     tables = []
     values = [np.empty(0)]
@@ -121,25 +124,32 @@ class _Run(NamedTuple):
     is_stable: bool
 
 
-def _stepped(forward: Forward, start: _Start, is_strict: bool) -> _Run | None:
-    """By the forward model's kernels. None if the rows do not fix one level at a time."""
+def _stepping(forward: Forward, start: _Start, levels_all: bool) -> Stepping | None:
+    """None if the rows do not fix one level at a time."""
     if len(forward.grid.axes) == 1:
         return None
-    gauges = with_spare_pins(forward.system, [one for one in floating(forward) if one.is_auxiliary], len(start.values))
+    gauges = [one for one in floating(forward) if one.is_auxiliary or levels_all]
     try:
-        stepping = Stepping(forward, start.tables, gauges)
+        return Stepping(forward, start.tables, with_spare_pins(forward.system, gauges, len(start.values)))
     except ValueError:
+        return None
+
+
+def stepping_from(forward: Forward, initial: Initial) -> Stepping | None:
+    """That which `march` takes when it levels all gauges."""
+    return _stepping(forward, _start(forward, initial), True)
+
+
+def _stepped(forward: Forward, start: _Start, is_strict: bool, levels_all: bool) -> _Run | None:
+    """By the forward model's kernels, if they serve."""
+    if (stepping := _stepping(forward, start, levels_all)) is None:
         return None
     system, last = forward.system, stepping.levels - 1
     guess = np.concatenate([level[forward.kept_nodes()] for level in start.guess])
     sides = np.append(start.values, np.zeros(stepping.levelling.sides))
     at = stepping.solve(system.theta, sides, guess, np.zeros(system.fields), may_jump=True)
     regular = min(REGULAR_STAGE + forward.grid.axis[forward.grid.axes[stepping.time]].accuracy, last)
-    early = np.abs(at.w[stepping.history(max(min(regular, at.levels), 1))]).reshape(system.fields, -1).max(axis=1)
-    if saddle := system.layout.saddle:  # any of these may vanish while the others do not
-        is_joined = np.isin(forward.fields, [*saddle.velocities, saddle.multiplier])
-        early = np.where(is_joined, (early / forward.units)[is_joined].max() * forward.units, early)
-    at = at._replace(sizes=np.where(early > TINY, early, 1))
+    at = at._replace(sizes=forward.sizes(at.w[stepping.history(max(min(regular, at.levels), 1))]))
     examined = [*range(min(regular, at.levels) + 1)] * is_strict + [at.levels] * (at.levels <= last)
     if any(not stepping.step(at, level, TESTED).sensitivity() < SINGULAR for level in examined):
         return None
@@ -182,10 +192,11 @@ def _marched(forward: Forward, start: _Start, is_strict: bool) -> _Run:
             report.warn(steps.instability, StabilityWarning)
 
 
-def march(forward: Forward, initial: Mapping[tuple[str, int], tuple[str, Any]], is_strict: bool) -> Array:
-    """w, with a warning if it is in doubt. If `is_strict`, a level that is nearly singular is undetermined."""
+def march(forward: Forward, initial: Initial, is_strict: bool, levels_all: bool = False) -> Array:
+    """w, with a warning if it is in doubt. If `is_strict`, a level that is nearly singular is undetermined. If it
+    `levels_all`, any field whose level is free has the mean zero, and else only a multiplier or a stream function."""
     start = _start(forward, initial)
-    w, jump, is_stable = _stepped(forward, start, is_strict) or _marched(forward, start, is_strict)
+    w, jump, is_stable = _stepped(forward, start, is_strict, levels_all) or _marched(forward, start, is_strict)
     if not forward.system.is_linear:
         require_outflow(forward, w)
     if jump:

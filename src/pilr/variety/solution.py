@@ -25,7 +25,7 @@ from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.forward.gauges import floating, with_spare_pins
 from pilr.forward.steady import Steady
 from pilr.linalg.contract import Prior, Unsuitable
-from pilr.linalg.matrices import dense, row_norms
+from pilr.linalg.matrices import dense
 from pilr.linalg.newton import TRIES, Step, damped_newton
 from pilr.linalg.plain import solve as least_squares
 from pilr.linalg.route import Stranded
@@ -58,7 +58,8 @@ RIDGE = 1e-14
 #: A denominator's zero is a pole if the residual has grown so many times at this share of the way there.
 POLE = 10
 BEFORE_ZERO = 1 - 1e-8
-#: A grid is far too coarse if its error, as better stencils estimate it, is this share of a field.
+#: A grid is far too coarse if its error, as better stencils estimate it, is this share of a field. Both are sums of
+#: absolute values, which a singular corner does not rule.
 UNRESOLVED = 0.25
 
 
@@ -317,7 +318,8 @@ def _unresolved(forward: Forward, w: Array, at: _Linearised) -> list[str]:
             if term in at.rows.terms
         ]
     )
-    changes, sizes = (row_norms(x.reshape(better.fields, -1)) for x in (at.solved(defect), w))
+    changes, sizes = (np.abs(x).reshape(better.fields, -1).sum(axis=1) for x in (at.solved(defect), w))
+    sizes = forward.sizes(sizes) if forward.stated.layout.saddle else sizes
     if (share := (changes / np.maximum(sizes, FAINTEST * sizes.max())).max()) <= UNRESOLVED:
         return []
     return [

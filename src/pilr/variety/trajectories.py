@@ -1,7 +1,5 @@
 """A variety's solutions as a function of its unknowns and of the initial values that it leaves free."""
 
-import functools
-
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
@@ -10,14 +8,13 @@ from pilr._cached import cached_property
 from pilr._types import Array
 from pilr.bases import Axis, Grid
 from pilr.bases.points import as_dense, as_matrix
-from pilr.discrete import corners
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
-from pilr.discrete.gridrows import GridRows, highest_orders
+from pilr.discrete.gridrows import highest_orders
 from pilr.discrete.initial import initial_rows
 from pilr.discrete.layout import end_of
 from pilr.discrete.pitfalls import high_index
-from pilr.discrete.structure import gauge_fields, paired_fields, time_orders
+from pilr.discrete.structure import time_orders
 from pilr.discrete.system import System
 from pilr.equation import Condition
 from pilr.variety.stepper import Stepper
@@ -73,27 +70,6 @@ def _split(system: System, time: int) -> tuple[list[Condition], list[Key]]:
         if (is_initial and keys) or (len(system.basis.axes) > 1 and (is_initial or axis not in condition.where)):
             kept.append(condition)
     return kept, free
-
-
-def with_gauges_pinned(system: System, time: int) -> System:
-    """A field whose level is free, as a stream function, is held at one node, and its equation loses a row for that."""
-    grid = system.basis
-    forms = [term.form for term in system.terms]
-    if not isinstance(grid, Grid) or not (floating := gauge_fields(forms, system.names, time)):
-        return system
-    statement = system.statement
-    corner = {name: axis.start for name, axis in grid.axis.items() if name != grid.axes[time]}
-    pins = tuple(Condition(f"{field} = 0", **corner) for field in floating)
-    pinned = Discretiser(statement._replace(conditions=statement.conditions + pins), system.layout.rules).system()
-    spare = {}
-    for k, field in paired_fields(forms[: system.equations], system.names, time).items():
-        rows = pinned.terms[k].placement
-        assert isinstance(rows, GridRows)
-        if field in floating:
-            firsts = (x == x.flat[0] for axis, x in enumerate(rows.positions) if axis != time)
-            spare[k] = np.broadcast_to(functools.reduce(np.logical_and, firsts), rows.shape)
-    terms = corners.trimmed(pinned.terms, spare, statement.equation.params)
-    return pinned.with_terms(terms)
 
 
 def steppable(stated: System) -> System:

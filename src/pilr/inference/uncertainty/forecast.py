@@ -15,6 +15,7 @@ from pilr.discrete.regridding import axis_like
 from pilr.discrete.system import System
 from pilr.equation import Integral, dates
 from pilr.errors import AccuracyWarning
+from pilr.forward.stepping import Singular
 from pilr.inference.uncertainty.posterior import PRECISE, VALUE_SHIFT, Posterior
 from pilr.linalg.contract import Unsuitable
 from pilr.linalg.matrices import csr, dense
@@ -87,7 +88,7 @@ class Forecast:
             return
         try:
             error = self.ahead.scheme_error()
-        except (Unsuitable, MemoryError):
+        except (Unsuitable, Singular, MemoryError):
             return
         if error is None:
             return
