@@ -1,4 +1,4 @@
-"""A flow in the plane and its viscosity, from scattered noisy readings of the vorticity alone.
+"""The hidden pressure and the viscosity of a flow, from noisy velocities in a window of it.
 
 python examples/flow.py flow.png
 """
@@ -11,71 +11,79 @@ from scipy.interpolate import RegularGridInterpolator
 
 from pilr import PILR, Axis, Equation, Grid, Unknown, Variety
 
-VISCOSITY = 0.05
-TIMES = np.linspace(0, 4, 81)
-SIDE = np.linspace(0, 2 * np.pi, 97)
+VISCOSITY = 0.03
+TIMES = np.linspace(0, 1.5, 61)
+SIDE = np.arange(96) * 2 * np.pi / 96
+WINDOW = (1.0, 4.0)
 
 
-def true_vorticity():
-    """As a function of (t, x, y), by a spectral method that shares nothing with the fit."""
-    x, y = np.meshgrid(SIDE[:-1], SIDE[:-1], indexing="ij")
-    kx, ky = np.meshgrid(*[np.fft.fftfreq(len(x), 1 / len(x))] * 2, indexing="ij")
+def true_flow():
+    """The velocities and the pressure as a function of (t, x, y), by a spectral method on a torus."""
+    x, y = np.meshgrid(SIDE, SIDE, indexing="ij")
+    kx, ky = 1j * np.array(np.meshgrid(*[np.fft.fftfreq(len(x), 1 / len(x))] * 2, indexing="ij"))
+    squares = np.maximum(-(kx**2 + ky**2).real, 1)
 
     def rate(_, values):
         w = np.fft.fft2(values.reshape(x.shape))
-        psi = w / np.maximum(kx**2 + ky**2, 1)
-        psi_x, psi_y, w_x, w_y, bend = np.fft.ifft2(
-            [1j * kx * psi, 1j * ky * psi, 1j * kx * w, 1j * ky * w, -(kx**2 + ky**2) * w]
+        u, v, w_x, w_y, bend = np.fft.ifft2(
+            [ky * w / squares, -kx * w / squares, kx * w, ky * w, (kx**2 + ky**2) * w]
         ).real
-        return (psi_x * w_y - psi_y * w_x + VISCOSITY * bend).ravel()
+        return (VISCOSITY * bend - u * w_x - v * w_y).ravel()
 
-    first = 2 * np.sin(x) * np.sin(y) + np.cos(2 * x + 1) + 0.7 * np.sin(x + 2 * y)
-    w = solve_ivp(rate, TIMES[[0, -1]], first.ravel(), t_eval=TIMES, rtol=1e-6).y.T.reshape(-1, *x.shape)
-    return RegularGridInterpolator((TIMES, SIDE, SIDE), np.pad(w, ((0, 0), (0, 1), (0, 1)), "wrap"))
+    first = 2 * np.sin(x) * np.sin(y) + np.cos(2 * x + 1) + 1.2 * np.sin(x + 2 * y)
+    w = solve_ivp(rate, TIMES[[0, -1]], first.ravel(), t_eval=TIMES, rtol=1e-7).y.T.reshape(-1, *x.shape)
+    psi = np.fft.fft2(w) / squares
+    u, v, psi_xx, psi_yy, psi_xy = np.fft.ifft2([k * psi for k in (ky, -kx, kx**2, ky**2, kx * ky)]).real
+    p = np.fft.ifft2(np.fft.fft2(2 * (psi_xy**2 - psi_xx * psi_yy)) / squares).real
+    return RegularGridInterpolator((TIMES, SIDE, SIDE), np.stack([u, v, p], axis=-1))
 
 
-def fit(truth, nodes=32, readings=1000):
+def fit(truth, steps=20, readings=3000):
+    """There are no conditions: the flow enters and leaves the window as it will."""
     rng = np.random.default_rng(0)
-    X = rng.uniform(0, (TIMES[-1], SIDE[-1], SIDE[-1]), (readings, 3))
-    vorticity = truth(X) + rng.normal(0, 0.1, readings)
+    X = rng.uniform((0, WINDOW[0], WINDOW[0]), (TIMES[-1], WINDOW[1], WINDOW[1]), (readings, 3))
+    velocities = truth(X)[:, :2] + rng.normal(0, 0.02, (readings, 2))
 
     navier_stokes = Equation(
-        ["w_t + psi_y*w_x - psi_x*w_y = nu*(w_xx + w_yy)", "psi_xx + psi_yy + w = 0"],
-        params={"nu": Unknown(0.02)},
-        fields=["w", "psi"],
+        [
+            "u_t + u*u_x + v*u_y + p_x = nu*(u_xx + u_yy)",
+            "v_t + u*v_x + v*v_y + p_y = nu*(v_xx + v_yy)",
+            "u_x + v_y = 0",
+        ],
+        params={"nu": Unknown(0.1)},
+        fields=["u", "v", "p"],
     )
-    ring = Axis(0, 2 * np.pi, nodes, periodic=True, accuracy=4)
-    grid = Grid(t=Axis(0, 4, nodes, scheme="midpoint"), x=ring, y=ring)
-    model = PILR(Variety(navier_stokes, grid)).fit(X, np.column_stack([vorticity, np.full(readings, np.nan)]))
-    return model, X, vorticity
+    side = Axis(*WINDOW, steps, accuracy=4)
+    grid = Grid(t=Axis(0, TIMES[-1], steps, scheme="midpoint"), x=side, y=side)
+    return PILR(Variety(navier_stokes, grid), observe={"u": "u", "v": "v"}).fit(X, velocities), X, velocities
 
 
-def draw(path, truth, model, X, vorticity, t=3.0):
+def draw(path, truth, model, X, velocities, t=0.75):
     from matplotlib import pyplot
 
-    x, y = np.meshgrid(SIDE, SIDE)
+    x, y = np.meshgrid(*[np.linspace(*WINDOW, 61)] * 2)
     points = np.column_stack([np.full(x.size, t), x.ravel(), y.ravel()])
-    w, psi = model.predict(points).T.reshape(2, *x.shape)
+    fitted, true = (p.reshape(x.shape) - p.mean() for p in (model.predict(points, quantity="p"), truth(points)[:, 2]))
     figure, panels = pyplot.subplots(1, 3, figsize=(10, 3.5), sharex=True, sharey=True, layout="constrained")
-    colours = {"cmap": "RdBu_r", "vmin": -2, "vmax": 2}
-    near = np.abs(X[:, 0] - t) < 0.25
-    panels[0].scatter(*X[near, 1:].T, c=vorticity[near], edgecolors="0.5", linewidths=0.4, **colours)
-    panels[1].pcolormesh(x, y, w, **colours)
-    panels[1].contour(x, y, psi, 10, colors="0.2", linewidths=0.5, linestyles="solid")
-    figure.colorbar(panels[2].pcolormesh(x, y, truth(points).reshape(x.shape), **colours), label="vorticity")
+    colours = {"cmap": "RdBu_r", "vmin": -np.abs(true).max(), "vmax": np.abs(true).max()}
+    near = np.abs(X[:, 0] - t) < 0.06
+    panels[0].quiver(*X[near, 1:].T, *velocities[near].T)
+    panels[1].pcolormesh(x, y, fitted, **colours)
+    panels[1].streamplot(x, y, *model.predict(points).T.reshape(2, *x.shape), 0.6, 0.5, "0.2", arrowsize=0.6)
+    figure.colorbar(panels[2].pcolormesh(x, y, true, **colours), label="pressure")
     titles = (
         f"the {near.sum()} readings near t = {t:g}",
         f"fit, viscosity {model.params_['nu']:.4f} ± {model.params_std_['nu']:.4f}",
         f"truth, viscosity {VISCOSITY}",
     )
     for panel, title in zip(panels, titles):
-        panel.set(title=title, xlabel="x", aspect="equal")
+        panel.set(title=title, xlabel="x", aspect="equal", xlim=WINDOW, ylim=WINDOW)
     panels[0].set_ylabel("y")
     figure.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":
-    truth = true_vorticity()
+    truth = true_flow()
     model, *readings = fit(truth)
     print(model.report_, f"\nviscosity    {model.params_['nu']:.4f} ± {model.params_std_['nu']:.4f}")
     if len(sys.argv) > 1:

@@ -41,11 +41,14 @@ def test_the_wave_problems_are_set_up(data):
 
 
 @pytest.mark.filterwarnings("ignore:the grid is too coarse", "ignore:.*zigzags")  # it is small, to be quick
-def test_the_flow_gives_its_viscosity(tmp_path):
+def test_the_flow_gives_its_viscosity_and_its_pressure(tmp_path):
     flow = example("flow")
-    truth = flow["true_vorticity"]()
-    model, *readings = flow["fit"](truth, nodes=16, readings=300)
-    assert model.report_.route == "forward" and abs(model.params_["nu"] - 0.05) < 3 * model.params_std_["nu"] < 0.01
+    truth = flow["true_flow"]()
+    model, *readings = flow["fit"](truth, steps=12, readings=1500)
+    assert abs(model.params_["nu"] - flow["VISCOSITY"]) < 3 * model.params_std_["nu"] < 0.01
+    nodes = model.variety.basis.nodes
+    errors = (model.predict(nodes, quantity="p") - truth(nodes)[:, 2]).reshape(13, -1)
+    assert errors.std(axis=1).mean() < 0.15 * truth(nodes)[:, 2].reshape(13, -1).std(axis=1).mean()
     flow["draw"](tmp_path / "flow.png", truth, model, *readings)
     assert (tmp_path / "flow.png").stat().st_size > 10_000
 

@@ -278,6 +278,9 @@ CASES = {
     ),
     "Bratu in the plane": Case("u_xx + u_yy + exp(u)", "sin(x + 2*y)", PLANE, WALL, 2, sizes=SMALL),
     "a system": Case("u_xx - u*v; v_xx + u_x", {"u": SMOOTH, "v": "1 + x^3"}, LINE, ends() + ends("v", "v_x"), 2),
+    "a clamped beam in two fields": Case(
+        "u_xx + v; v_xx", {"u": SMOOTH, "v": "sin(x)"}, LINE, ends() + ends("u_x", "u_x"), 2
+    ),
     "a first-order system": Case("u_x - v; v_x + u", {"u": SMOOTH, "v": "x^3"}, grid(x="midpoint"), ends(), 2),
     "a cycle": Case("u_t + u + u^3", "sin(2*pi*t)", grid(t="midpoint ring"), [], 2),
     "both ends of time": Case("u_tt + u", "exp(t)*cos(2*t)", grid(t="forward"), ends(axis="t"), 2),
@@ -286,6 +289,72 @@ CASES = {
         "u_t - u_xx", WAVE, lambda n: spline("t")(n) * spline()(n), ends() + start("u"), 2, sizes=SMALL
     ),
 }
+
+
+def sides(*texts):
+    """Those at the two ends of x, and then of y, with semicolons between them."""
+    faces = ({axis: end} for axis in "xy" for end in (0, 1))
+    return [(one, face) for text, face in zip(texts, faces) for one in text.split(";") if one]
+
+
+STOKES = "p_x - u_xx - u_yy; p_y - v_xx - v_yy; u_x + v_y"
+MOVING = "u_t + u*u_x + v*u_y + p_x - u_xx - u_yy; v_t + u*v_x + v*v_y + p_y - v_xx - v_yy; u_x + v_y"
+STRESS = "diff(2*(1 + x)*u_x, x) + diff((1 + x)*(u_y + v_x), y) - p_x"
+STRESS += "; diff(2*(1 + x)*v_y, y) + diff((1 + x)*(u_y + v_x), x) - p_y; u_x + v_y"
+EDDY = {"u": "3*sin(2*x + 1)*cos(3*y)", "v": "-2*cos(2*x + 1)*sin(3*y)", "p": "exp(x)*cos(2*y + 1)"}
+PULSING = {name: f"({value})*cos(2*t + 1)" for name, value in EDDY.items()}
+WHIRLS = {"u": "sin(2*pi*x - t)*cos(2*pi*y)", "v": "-cos(2*pi*x - t)*sin(2*pi*y)", "p": "cos(2*pi*x + t) + sin(2*pi*y)"}
+STICKS = [(name, {"on": "boundary"}) for name in "uv"]
+OUTFLOW = sides("u;v", "u_x;v_x;p", "u;v", "u;v")
+#: The order of each is that of the velocities. The pressure has the second number.
+FLOWS = {
+    "Stokes": (Case(STOKES, EDDY, PLANE, STICKS, 2), 2),
+    "at the fourth order": (Case(STOKES, EDDY, grid(x="central 4", y="central 4"), STICKS, 3.8), 3),
+    "uneven": (Case(STOKES, EDDY, grid(x="central uneven", y="central uneven"), STICKS, 2), 2),
+    "an outflow": (Case(STOKES, EDDY, PLANE, OUTFLOW, 2), 2),
+    "driven by pressures": (Case(STOKES, EDDY, PLANE, sides("p;v", "p;v", "u;v", "u;v"), 2), 2),
+    "on a disc": (Case(STOKES, EDDY, disc, STICKS, 2, sizes=(32, 64, 128)), 1.5),
+    "Navier-Stokes": (Case(MOVING.replace("u_t + ", "").replace("v_t + ", ""), EDDY, PLANE, STICKS, 2), 2),
+    "in a box": (
+        Case(
+            "p_x - u_xx - u_yy - u_rr; p_y - v_xx - v_yy - v_rr; p_r - w_xx - w_yy - w_rr; u_x + v_y + w_r",
+            {"u": "sin(x + y)*r", "v": "cos(y + r)", "w": "exp(x*r)", "p": "x*y*exp(r)"},
+            grid(x="central", y="central", r="central"),
+            [(name, {"on": "boundary"}) for name in "uvw"],
+            2,
+            sizes=(6, 12),
+        ),
+        2,
+    ),
+    "Darcy": (Case("u + (1 + x*y)*p_x; v + (1 + x*y)*p_y; u_x + v_y", EDDY, PLANE, sides("p", "u", "v", "v"), 2), 2),
+    "Darcy between walls": (Case("u + p_x; v + p_y; u_x + v_y", EDDY, PLANE, sides("u", "u", "v", "v"), 2), 2),
+    "rubber": (Case(STRESS, EDDY, PLANE, sides("u;v", "u_y + v_x;2*(1 + x)*u_x - p", "u;v", "u;v"), 2), 2),
+    "nearly incompressible": (Case(f"{STRESS} + p/1000", EDDY, PLANE, STICKS, 2), 2),
+    **{
+        f"{scheme} steps": (Case(MOVING, PULSING, grid(t=scheme, x="central", y="central"), ends, 2, "u v", SMALL), 2)
+        for scheme, ends in (("midpoint", STICKS), ("backward 2", OUTFLOW))
+    },
+    "on a torus": (Case(MOVING, WHIRLS, grid(t="midpoint", x="central ring", y="central ring"), [], 2, "u v"), 2),
+}
+
+
+@pytest.mark.parametrize("name", FLOWS)
+def test_velocity_and_pressure_fall_at_their_orders(name):
+    """In the root mean square. A stepped pressure is judged at the last level, without its mean."""
+    case, order = FLOWS[name]
+    errors = []
+    for n in case.sizes:
+        variety = case.variety(n)
+        initial = {key: function_of(exactly(key, case.fields).subs(SYMBOLS["t"], 0)) for key in "uv"}
+        nodes = variety.basis.nodes
+        found = (variety.solve() if case.way == "solve" else variety.simulate(initial)).reshape(len(case.fields), -1)
+        arguments = [SYMBOLS[axis] for axis in variety.basis.axes]
+        misses = found - [sympy.lambdify(arguments, exactly(key, case.fields))(*nodes.T) for key in case.fields]
+        errors.append(
+            [np.sqrt(np.mean(misses[:-1] ** 2)), misses[-1, (nodes[:, 0] == 1) | (case.way == "solve")].std()]
+        )
+    slopes = -np.polyfit(np.log(case.sizes), np.log(errors), 1)[0]
+    assert (slopes > np.array([case.order, order]) - 0.3).all() and max(errors[-1]) < 0.2, (slopes, errors)
 
 
 @pytest.mark.parametrize("name", CASES)
