@@ -10,7 +10,7 @@ from pilr._kernels.windows import Rule
 from pilr._types import Array
 from pilr.bases.grid import stencils
 from pilr.discrete.gridrows import GridRows, table_of
-from pilr.equation.differencing import FACES, NODES, OWN, WHOLE
+from pilr.equation.differencing import FACES, OWN, STEP, WHOLE
 from pilr.equation.form import Form
 from pilr.equation.scope import Atom, Site
 
@@ -79,7 +79,7 @@ class ConstraintRows(GridRows):
     def _outflows(self, nodes: Sequence[Array], k: int) -> list[Array]:
         """The weights of the fluxes through the two faces. A spike of a mask has no cell, and only follows its base."""
         volume, areas = self._cells(nodes)
-        spikes = ((self._beside(nodes, k, side)[k] != nodes[k]) / self._step(nodes, k, side) for side in (-1, 1))
+        spikes = (self._has(nodes, k, side) / self._step(nodes, k, side) for side in (-1, 1))
         return [
             side * np.where(volume > 0, areas[k, side] / (volume + (volume == 0)), spike)
             for side, spike in zip((-1, 1), spikes)
@@ -93,18 +93,51 @@ class ConstraintRows(GridRows):
             for k, (x, axis) in enumerate(zip(nodes, self.axes))
         ]
 
+    def _has(self, nodes: Sequence[Array], k: int, side: int) -> Array:
+        return self._beside(nodes, k, side)[k] != nodes[k]
+
+    def _face(self, nodes: Sequence[Array], k: int, point: int) -> list[Array]:
+        """One of the four faces. Where there is none it is a nearer one, whose weight is then zero."""
+        side = 1 if point >= FACES[2] else -1
+        near = nodes if point in FACES[1:3] else self._beside(nodes, k, side)
+        half = side * self._has(near, k, side) - side * (~self._has(near, k, side) & self._has(near, k, -side))
+        return [(x + half / 2) % self.axes[k].size if j == k else x for j, x in enumerate(near)]
+
     def _at(self, nodes: Sequence[Array], site: Site) -> list[Array]:
-        return self._beside(nodes, site[0][0], NODES.index(site[0][2]) - 1) if site else self._centres(nodes)
+        return self._face(nodes, site[0][0], site[0][2]) if site else self._centres(nodes)
 
     def _positions(self, site: Site) -> list[Array]:
         return self._at(self.positions, site)
+
+    def _face_weights(self, nodes: Sequence[Array], k: int) -> list[Array]:
+        """Those of the four faces' fluxes in the stabilisation. A node's flux is interpolated between its faces."""
+        is_weak = (sum(x != centre for x, centre in zip(nodes, self._centres(nodes))) < 2) & self._is_high_order(k)
+        before, after = (x * np.where(is_weak, HIGH_ORDER, 1) for x in self._outflows(nodes, k))
+        beyond = np.where(self.saddle.momenta[self.saddle.axes.index(k)].is_viscous & ~is_weak, 0, 1 - SHORT)
+        weights = [0 * before, -before, -after, 0 * after]
+        for offset, share in zip((-1, 0, 1), (before / 2, (before + after) / 2, after / 2)):
+            at = self._beside(nodes, k, offset)
+            (left, right), steps = ([read(at, k, side) for side in (-1, 1)] for read in (self._has, self._step))
+            lean = np.where(left & right, steps[0] / (steps[0] + steps[1]), right)
+            weights[offset + 1] = weights[offset + 1] + share * (1 - lean)
+            weights[offset + 2] = weights[offset + 2] + share * lean
+            for side, has, lacks in ((1, right, ~left), (-1, left, ~right)):  # extrapolated to the boundary
+                if offset != side:
+                    near, inner = offset + 1 + (side > 0), self._beside(at, k, side)
+                    reach = 1 / (1 + self._step(inner, k, side) / self._step(at, k, side))
+                    bend = share * beyond * reach * (has & lacks & self._has(inner, k, side))
+                    weights[near], weights[near + side] = weights[near] + bend, weights[near + side] - bend
+        return weights
 
     def flux_weight(self, atom: Atom) -> Array:
         (k, _, point), *site = atom.site
         if point == OWN:
             return 1.0 * (self._cells(self.positions)[0] > 0)
-        nodes = self._at(self.positions, tuple(site)) if site else self.positions
-        return 2 / (self._step(nodes, k, -1) + self._step(nodes, k, 1 if k in self.saddle.axes else -1))
+        if point != STEP:
+            return self._face_weights(self.positions, k)[FACES.index(point)]
+        if site:
+            return 1 / self._step(self._positions(tuple(site)), k, 1)
+        return 2 / sum(self._step(self.positions, k, side) for side in (-1, 1 if k in self.saddle.axes else -1))
 
     def _rule(self, k: int, order: int, outer: int) -> Rule:
         return self.axes[k].point_rule(order, self.axes[k].accuracy if self._is_high_order(k) else 2)._replace(lean=0)
@@ -120,31 +153,17 @@ class ConstraintRows(GridRows):
     def _values(self, at: Sequence[Array]) -> Table:
         return self._read(at, [self._rule(k, 0, 0) for k in range(len(at))])
 
-    def _stabilising(self, nodes: Sequence[Array], k: int, point: int) -> Table:
-        """The gradient at one of the three nodes or two faces, times its weight in the row; or the sum of all five."""
+    def _across(self, nodes: Sequence[Array], k: int, point: int) -> Table:
+        """The derivative across one of the faces, or the weighted sum of all four."""
         if point == WHOLE:
-            parts = [self._stabilising(nodes, k, one) for one in (*NODES, *FACES)]
-            return _joined(parts, [np.ones(len(nodes[0]))] * len(parts))
-        is_corner = sum(x != centre for x, centre in zip(nodes, self._centres(nodes))) > 1
-        is_weak = ~is_corner & self._is_high_order(k)
-        before, after = (x * np.where(is_weak, HIGH_ORDER, 1) for x in self._outflows(nodes, k))
-        if point in NODES:
-            at = self._beside(nodes, k, NODES.index(point) - 1)
-            weight = (before, before + after, after)[NODES.index(point)] / 2
-            is_cheap = self.saddle.momenta[self.saddle.axes.index(k)].is_viscous & ~is_weak
-            short = np.where(is_cheap, 1, SHORT) * np.any(
-                [self._beside(at, k, side)[k] == at[k] for side in (-1, 1)], axis=0
-            )
-            rules = ([Rule(1, 2, width) if j == k else Rule(0, 1, 1) for j in range(len(at))] for width in (2, 3))
-            return _joined([self._read(at, one) for one in rules], [weight * short, weight * (1 - short)])
-        side = 2 * FACES.index(point) - 1
-        weight = (after if side > 0 else before) * side / self._step(nodes, k, side)
-        return _joined([self._values(nodes), self._values(self._beside(nodes, k, side))], [weight, -weight])
+            return _joined([self._across(nodes, k, face) for face in FACES], self._face_weights(nodes, k))
+        rules = [Rule(1, 2, 2) if j == k else Rule(0, 1, 1) for j in range(len(nodes))]
+        return self._read(self._face(nodes, k, point), rules)
 
     def _table(self, jet: Atom, chosen: Sequence[Array] | None) -> Table:
         nodes = list(table_of(self._chosen(self.positions, chosen)).T)
         if jet.name == self.saddle.multiplier and jet.site and any(jet.orders):
-            return self._stabilising(nodes, jet.site[0][0], jet.site[0][2])
+            return self._across(nodes, jet.site[0][0], jet.site[0][2])
         at = self._at(nodes, jet.site)
         if jet.site or not any(jet.orders) or self._is_high_order(k := jet.orders.index(1)):
             return self._read(at, self._rules(jet))

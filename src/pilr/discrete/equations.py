@@ -176,7 +176,7 @@ class Discretiser:
     def differencing(self, text: str, axes: Sequence[Axis]) -> Differencing:
         """That of an equation on a grid whose axes take these schemes."""
         assert isinstance(self.basis, Grid)
-        upwind = self.layout.upwind
+        upwind, saddle = self.layout.upwind, self.layout.saddle
         levels, orders = self._levels(text, axes)
         return Differencing(
             tuple(
@@ -186,9 +186,12 @@ class Discretiser:
             tuple((1 + axis.accuracy) * (k in upwind) for k, axis in enumerate(self.basis.axis.values())),
             self.rules.jumps_are_averaged,
             stepped=orders,
+            saddle=saddle
+            if saddle and any(one.text == text and not one.is_viscous for one in saddle.momenta)
+            else None,
         )
 
-    def _is_layered(self, k: int, atoms: Sequence[Atom], tape: Tape) -> bool:
+    def is_layered(self, k: int, atoms: Sequence[Atom], tape: Tape) -> bool:
         basis = self.basis
         arrays = {
             atom.name: self.params[atom.name] for atom in atoms if isinstance(self.params.get(atom.name), np.ndarray)
@@ -206,9 +209,7 @@ class Discretiser:
         since the solution has a kink there."""
         axes = list(grid.axis.values())
         form = form_of(text, self.scope, self.params, self.differencing(text, axes))
-        layered = [
-            part.axis for part in form.conductivities if axes[part.axis].accuracy > 2 and self._is_layered(*part)
-        ]
+        layered = [part.axis for part in form.conductivities if axes[part.axis].accuracy > 2 and self.is_layered(*part)]
         schemes = {k: axes[k].with_scheme(axes[k].scheme, 2) for k in [*layered, *lowered] if axes[k].accuracy > 2}
         if schemes:
             axes = [schemes.get(k, axis) for k, axis in enumerate(axes)]

@@ -4,7 +4,7 @@ The words are those of a flow, but only the pattern of derivatives counts.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -94,7 +94,10 @@ class Constraining:
         value = discretiser.form_at_points(saddle.multiplier)
         rows = GridRows(grid, value, discretiser.scope.fields, discretiser.layout, {}, None, None, singular, has_cells)
         rows.highest, rows.upwind = highest_orders(form), {}
-        rows.axes = [a.with_scheme("central", a.accuracy) if k in saddle.axes else a for k, a in enumerate(rows.axes)]
+        is_high = any(axis.accuracy > 2 for axis in rows.axes)
+        layered = {part.axis for part in form.conductivities if is_high and discretiser.is_layered(*part)}
+        for k in saddle.axes:
+            rows.axes[k] = rows.axes[k].with_scheme("central", 2 if k in layered else rows.axes[k].accuracy)
         return FormTerm(form, ConstraintRows(rows, form), discretiser.params)
 
     def _nodes(self, term: FormTerm) -> Array:
@@ -114,6 +117,20 @@ class Constraining:
     def _on(self, text: str, nodes: Array, **where: float) -> Condition:
         return Condition(text, np.broadcast_to(nodes, self.grid.shape), **where)
 
+    def _beside_faces(
+        self, terms: list[FormTerm], conditions: list[Condition], fields: list[str]
+    ) -> Iterator[FormTerm]:
+        """A velocity's condition `on` some nodes gives way where one on a face of the grid holds that velocity."""
+        faces = [corners.face_of(self.grid, one) if one.on is None else None for one in conditions]
+        for term, condition, field in zip(terms, conditions, fields):
+            taken = np.zeros(self.shape, bool)
+            for other, face, own in (
+                zip(terms, faces, fields) if condition.on is not None and not condition.where else ()
+            ):
+                if face and face[0] != self.time and own == field and field in self.saddle.velocities:
+                    taken |= self._nodes(other)
+            yield term if (taken >= self._nodes(term)).all() else self._without(term, taken)
+
     def terms(self, plain: Terms) -> Terms:
         """Where a condition on the boundary holds the multiplier, the constraint gives way. If a velocity lacks a row
         there, it takes its own equation if that is of the first order, and else the constraint."""
@@ -122,6 +139,7 @@ class Constraining:
         clock = None if self.time is None else grid.axes[self.time]
         held = {field: np.zeros(self.shape, bool) for field in discretiser.scope.fields}
         fields = corners.held_fields(list(map(corners.candidates, terms)), conditions)
+        terms = list(self._beside_faces(terms, conditions, fields))
         own = [term for term in terms if any(jet.name == saddle.multiplier for jet in term.form.jets)]
         for term, condition, field in zip(terms, conditions, fields):
             if clock not in condition.where and not (own == [term] and is_pin(term, field, self.time)):

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 #: The number of the point that is on the wall of a cell. No one-sided difference reaches it.
 WALL = -100
-#: The points of a stabilised constraint along one axis: three nodes, the faces between them, and all five together.
-#: Its weights are the reciprocal of a step, and 1 where a node has a cell of its own.
-NODES = BEFORE, _, AFTER = 100, 101, 102
-FACES = 103, 104
-WHOLE, STEP, OWN = 105, 106, 107
+#: The points of a stabilised constraint along one axis: the four nearest faces, and their weighted sum. Its other
+#: weights are the reciprocal of a step, and 1 where a node has a cell of its own.
+FACES = 100, 101, 102, 103
+WHOLE, STEP, OWN = 104, 105, 106
 
 
 class Momentum(NamedTuple):
@@ -70,7 +69,7 @@ class Differencing(NamedTuple):
     stepped: tuple[int, ...] = ()  # for each axis, the highest order of a difference between levels; or 0
     volumes: tuple[int, ...] = ()  # the axes along which every derivative is a difference of fluxes through faces
     walls: tuple[Wall, ...] | None = None  # of a cell on the boundary
-    saddle: Saddle | None = None  # whose constraint the text is
+    saddle: Saddle | None = None  # that the text belongs to
 
     def levels_along(self, axis: int) -> int:
         return self.stepped[axis] if self.stepped else 0

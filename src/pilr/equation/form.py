@@ -187,7 +187,7 @@ def _compile(text: str, scope: Scope, differencing: Differencing) -> Form:
             conductivities=tuple(_part(lowering, *found) for found in lowering.conductivities),
             denominators=_tape(sorted(below, key=sympy.default_sort_key), inputs) if below else None,
             stored=tuple(_part(lowering, *found) for found in lowering.stored),
-            saddle=differencing.saddle,
+            saddle=differencing.saddle if differencing.saddle and differencing.saddle.constraint == text else None,
         )
     except RecursionError:
         raise lowering.error("the nesting is too deep", "simplify or split it") from None
