@@ -87,7 +87,14 @@ public:
         for (const auto& source : sources_) {
             T total{};
             for (const auto& [i, weight] : source) total += weight * y[places ? places[i] : i];
-            for (const auto& [i, weight] : source) y[places ? places[i] : i] -= weight * total;
+            for (const auto& [i, weight] : source) {
+                const T part = weight * total;
+                T& rest = y[places ? places[i] : i];
+                rest -= part;
+                for (int c = 0; c < width<T> && !places; ++c)  // the rounding of a pure source is such a source again
+                    ((double*)&rest)[c] *=
+                        std::abs(((double*)&rest)[c]) > rounding * std::abs(((const double*)&part)[c]);
+            }
         }
     }
 
@@ -95,6 +102,7 @@ private:
     // In the order in which they are tried, each with its cost in iterations.
     enum Kind { circulant, incomplete, multigrid, schur, frontal, band, none };
     static constexpr int costs[] = {4, 20, 30, 20, 30, 2, 0};
+    static constexpr double rounding = 1e-13;
     static constexpr int cost_of_laws = 20;  // whose slopes are found by differences
 
     void find_sources(const Jacobian& jacobian);

@@ -138,3 +138,16 @@ def test_a_stream_function_in_a_window_has_the_mean_zero():
     assert model.predict(X[:20], True, quantity="s")[1].max() < 0.02 and any(
         "mean of s" in x for x in model.report_.notes
     )
+
+
+def test_a_known_inflow_leaves_through_an_open_end():
+    axes = {"t": clock(8, stop=0.5), "x": Axis(0, 2, 16), "y": line(10)}
+    known = [*walls("y"), Condition("u = 4*y*(1 - y)*(1 + t)", x=0), Condition("v = 0", x=0)]
+    whole = flow(axes, [*known, Condition("b*u_x = p", x=2), Condition("v_x = 0", x=2)])
+    w = whole.with_params(b=0.1).simulate({"u": lambda y: 4 * y * (1 - y), "v": 0})
+
+    def truth(*x):
+        return (whole.design(np.transpose(x)) @ w).reshape(3, -1).T
+
+    X, y = readings(whole, truth, 1000, 0.002)
+    assert_recovers(PILR(flow(axes, known), observe=VELOCITIES).fit(X, y[:, :2]), truth, 0.1, 0.1)

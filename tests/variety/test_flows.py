@@ -111,16 +111,11 @@ def test_poiseuille_flow_is_exact_under_each_textbook_end(ends, is_stepped):
 )
 def test_what_enters_a_masked_channel_leaves_it(mask):
     axes = {"x": Axis(0, 3, 72), "y": line(24), "mask": mask}
-    grid = Grid(**axes)
-    x, y = np.broadcast_arrays(*grid.mesh().values())
-    is_wall = grid.boundary([(0, 1)]) & ((x < 3) | (y % 1 == 0))
     conditions = [
-        Condition("u = max(0, 8*(y - 0.5)*(1 - y))*heaviside(0.01 - x)", on=is_wall),
-        Condition("v = 0", on=is_wall),
+        Condition("u = max(0, 8*(y - 0.5)*(1 - y))", x=0),
+        *(Condition(x, x=3) for x in ("b*u_x = p", "v_x = 0")),
     ]
-    conditions += [Condition(text, on=~is_wall, x=3) for text in ("b*u_x = p", "v_x = 0")]
-    texts, fields = navier_stokes("xy", False)
-    u = solved(Variety(Equation(texts, {"a": 1.0, "b": 0.02}, fields), grid, conditions=conditions))["u"]
+    u = solved(flow(axes, [*conditions, *(Condition(f"{f} = 0", on="boundary") for f in "uv")], 0.02))["u"]
     fluxes = np.nansum(u[:-1] + u[1:], axis=1) / 2
     assert fluxes[[40, 60, -1]] == pytest.approx(np.nansum(u[0]), rel=0.002)
 
@@ -146,6 +141,33 @@ def test_a_stepped_cavity_meets_its_rows_and_settles_near_the_steady_one(axes, s
     w = variety.simulate(dict.fromkeys("uvw"[: len(axes)], 0))
     assert np.abs(variety.residual(w)[: sum(term.size for term in variety.system.terms[: len(axes) + 1])]).max() < 1e-8
     assert variety.unpack(w)["u"][-1] == pytest.approx(solved(flow(space, lid(axes), nu))["u"], abs=0.002)
+
+
+@pytest.mark.parametrize("k", ["(1 + 99*heaviside(y - 0.53))", "k"])
+@pytest.mark.parametrize("accuracy", [2, 4])
+def test_layers_in_series_pass_one_flux_in_mixed_form(k, accuracy):
+    texts = [f"u + {k}*p_x = 0", f"v = -{k}*(p_y + 9)", "u_x + v_y = 0"]
+    ends = [Condition("p = 10", y=0), Condition("p = 0", y=1), Condition("u = 0", x=0), Condition("u = 0", x=1)]
+    equation = Equation(texts, {"k": lambda y: 1 + 99 * (y > 0.53)}, ["u", "v", "p"])
+    found = solved(Variety(equation, Grid(**dict.fromkeys("xy", line(12, accuracy=accuracy))), conditions=ends))
+    assert found["v"] == pytest.approx(1 / (0.53 + 0.0047), rel=1e-6)
+
+
+def test_convection_in_a_mantle_carries_the_heat_of_blankenbach():
+    """At a Rayleigh number of 10^4 the Nusselt number is 4.884 (Blankenbach and others, 1989)."""
+    texts = ["p_x = u_xx + u_yy", "p_y = v_xx + v_yy + 1e4*T", "u_x + v_y = 0", "T_t + u*T_x + v*T_y = T_xx + T_yy"]
+    sides = [Condition(text, x=x) for x in (0, 1) for text in ("u = 0", "v_x = 0", "T_x = 0")]
+    sides += [Condition(text, y=y) for y in (0, 1) for text in ("v = 0", "u_y = 0", f"T = {1 - y}")]
+    grid = Grid(t=clock(60, "backward", 0.3), x=line(36), y=line(36))
+    variety = Variety(Equation(texts, fields=["u", "v", "p", "T"]), grid, conditions=sides)
+    T = variety.unpack(variety.simulate({"T": lambda x, y: 1 - y + cos(pi * x) * sin(pi * y) / 10}))["T"][-1]
+    assert np.trapezoid(T[:, -2] - T[:, -1]) == pytest.approx(4.884, rel=0.01)
+
+
+def test_initial_conditions_in_solve_give_what_simulate_does():
+    axes = {"t": clock()} | SQUARE
+    stated = flow(axes, [*lid(), Condition("u = 0", t=0), Condition("v = 0", t=0)])
+    assert stated.solve() == pytest.approx(flow(axes, lid()).simulate({"u": 0, "v": 0}), abs=1e-9)
 
 
 def test_a_fluid_at_rest_bears_its_weight():

@@ -96,3 +96,12 @@ def test_a_relaxation_oscillator_is_stepped_through_its_jump():
     with pytest.warns(AccuracyWarning, match="step to t = 8[01]"):
         u = variety.unpack(variety.simulate({"u": 2, "v": 0}))["u"]
     assert u[390] > 1 and -2.1 < u[-1] < -1
+
+
+def test_a_multiplier_that_nothing_fixes_is_refused_without_a_bad_call(capfd):
+    equation = Equation(["u_t + p_x = u_xx", "u_x = 0"], fields=["u", "p"])
+    with pytest.warns(AccuracyWarning, match="nested central"):
+        variety = Variety(equation, Grid(t=Axis(0, 1, 12, scheme="midpoint"), x=Axis(0, 1, 16, periodic=True)))
+    with pytest.raises(ValueError, match="do not determine.*level of 'p'"):
+        variety.simulate({"u": 1})
+    assert not "".join(capfd.readouterr())

@@ -31,7 +31,7 @@ def _joined(tables: Sequence[Table], factors: Sequence[Array]) -> Table:
 
 
 class ConstraintRows(GridRows):
-    """At the places of `rows`, which are nodes. A cell is made of the corners of the grid's boxes that meet at its node,
+    """At the places of `rows`, which are nodes. A cell is made of the corners of the boxes that meet at its node,
     so the rows add up to the flux through the boundary. On a face of the whole grid a row is read half a step inside,
     which keeps it of the second order."""
 
@@ -137,7 +137,9 @@ class ConstraintRows(GridRows):
             return self._face_weights(self.positions, k)[FACES.index(point)]
         if site:
             return 1 / self._step(self._positions(tuple(site)), k, 1)
-        return 2 / sum(self._step(self.positions, k, side) for side in (-1, 1 if k in self.saddle.axes else -1))
+        return 2 / (
+            self._step(self.positions, k, -1) + self._step(self.positions, k, 1 if k in self.saddle.axes else -1)
+        )
 
     def _rule(self, k: int, order: int, outer: int) -> Rule:
         return self.axes[k].point_rule(order, self.axes[k].accuracy if self._is_high_order(k) else 2)._replace(lean=0)

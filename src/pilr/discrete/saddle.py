@@ -15,7 +15,7 @@ from pilr.discrete import corners, probes
 from pilr.discrete.constraint_rows import ConstraintRows
 from pilr.discrete.gridrows import GridRows, highest_orders
 from pilr.discrete.terms import FormTerm, form_of
-from pilr.discrete.volumes.closing import Terms
+from pilr.discrete.volumes.closing import Terms, grid_rows
 from pilr.equation import Condition
 from pilr.equation.differencing import Differencing, Momentum, Saddle
 from pilr.equation.form import Form
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def _resists(form: Form, field: str, axes: Sequence[int], time: int | None) -> bool:
-    """Whether a row has a diagonal in its field that does not come from transport, and is of the first order in time."""
+    """Whether a row has a diagonal in its field beside transport, and is of the first order in time at most."""
     orders = [jet.orders for jet in form.jets if jet.name == field]
     is_carried = any(sum(order) == 1 and order.index(1) in axes for order in orders)
     has_diagonal = any(
@@ -58,8 +58,7 @@ def saddle_of(forms: Sequence[Form], fields: Sequence[str], grid: Grid, time: in
 
 def is_pin(term: FormTerm, field: str, time: int | None) -> bool:
     """Whether a condition gives a field's value at one place, and at all times."""
-    rows = term.placement
-    assert isinstance(rows, GridRows)
+    rows = grid_rows(term)
     is_value = (
         term.is_linear
         and not term.has_unknowns
@@ -101,14 +100,12 @@ class Constraining:
         return FormTerm(form, ConstraintRows(rows, form), discretiser.params)
 
     def _nodes(self, term: FormTerm) -> Array:
-        assert isinstance(term.placement, GridRows)
         nodes = np.zeros(self.shape, bool)
-        nodes[term.placement.nearest_nodes(self.shape)] = True
+        nodes[grid_rows(term).nearest_nodes(self.shape)] = True
         return nodes
 
     def _without(self, term: FormTerm, nodes: Array, also: Array | bool = False) -> FormTerm:
-        rows = term.placement
-        assert isinstance(rows, GridRows)
+        rows = grid_rows(term)
         dropped = nodes[rows.nearest_nodes(self.shape)] | also
         if not dropped.any():
             return term
@@ -135,7 +132,7 @@ class Constraining:
         """Where a condition on the boundary holds the multiplier, the constraint gives way. If a velocity lacks a row
         there, it takes its own equation if that is of the first order, and else the constraint."""
         saddle, grid, discretiser = self.saddle, self.grid, self.discretiser
-        equations, terms, conditions = map(list, plain)
+        equations, terms, conditions = plain.equations.copy(), plain.of_conditions, plain.conditions.copy()
         clock = None if self.time is None else grid.axes[self.time]
         held = {field: np.zeros(self.shape, bool) for field in discretiser.scope.fields}
         fields = corners.held_fields(list(map(corners.candidates, terms)), conditions)
@@ -158,16 +155,16 @@ class Constraining:
             elif nodes.any():
                 conditions.append(self._on(momentum.text, nodes))
                 terms.append(discretiser.condition_term(conditions[-1], equations))
-                terms[-1].placement.field = field
+                grid_rows(terms[-1]).field = field
         constraint = equations[k := texts.index(saddle.constraint)]
         for field, nodes in lacking.items():
             if (nodes := nodes & (sum(lacking.values()) == 1)).any():
                 conditions.append(self._on(saddle.constraint, nodes))
                 terms.append(self._without(constraint, ~nodes))
-                terms[-1].placement.field = field
+                grid_rows(terms[-1]).field = field
         is_stepped = self._is_stepped(equations)
         equations[k] = self._without(
-            constraint, is_given, is_stepped and constraint.placement.positions[self.time] == 0
+            constraint, is_given, is_stepped and grid_rows(constraint).positions[self.time or 0] == 0
         )
         is_started = any(clock in c.where and field == saddle.multiplier for c, field in zip(conditions, fields))
         if is_stepped and not is_started:
@@ -188,8 +185,8 @@ class Constraining:
     def in_place_of(self, extrapolation: FormTerm) -> FormTerm:
         """The constraint at the same nodes of the first level."""
         constraint = self.constraint()
-        assert isinstance(constraint.placement, GridRows) and self.time is not None
-        return self._without(constraint, ~self._nodes(extrapolation), constraint.placement.positions[self.time] > 0)
+        assert self.time is not None
+        return self._without(constraint, ~self._nodes(extrapolation), grid_rows(constraint).positions[self.time] > 0)
 
     def _is_stepped(self, equations: Sequence[FormTerm]) -> bool:
         """Then the first level has given velocities, and no step sets its multiplier."""

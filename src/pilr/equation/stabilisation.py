@@ -1,8 +1,8 @@
 """The term that keeps a checkerboard out of a multiplier that shares its nodes with the fields it constrains.
 
 The constraint is a balance of each node's cell. The flux through a face is the mean of the two nodes' velocities, with
-what the multiplier drives at those nodes exchanged for what it drives across the face (Rhie and Chow, 1983). That adds a
-fourth difference of the multiplier, whose factor is read off the momentum equation, so it has no parameter and no unit.
+what the multiplier drives at those nodes exchanged for what it drives across the face (Rhie and Chow, 1983). That adds
+a fourth difference of the multiplier. Its factor is read off the momentum equation, so it has no parameter and no unit.
 """
 
 from typing import TYPE_CHECKING

@@ -122,8 +122,8 @@ class Steady:
             for k, (term, field) in enumerate(zip(rows.terms, fields))
             if k not in pins
         ]
-        homes = np.concatenate([*homes, *(home for _, home in tables)])
-        self._homes = homes if len(homes) == rows.width and homes.min() >= 0 else None
+        every = np.concatenate([*homes, *(home for _, home in tables)])
+        self._homes = every if len(every) == rows.width and every.min() >= 0 else None
         self.factoriser = Factoriser()
 
     def factor(self, rows: System, w: Array) -> Factor:

@@ -156,7 +156,7 @@ class Stepping:
             list(_floating(forward, gauges, [term for term, _ in terms.values()], len(tables))),
             _saddle(forward, numbering),
             any(
-                any(highest_orders(term.form)) and not forward.orders[field]
+                any(highest_orders(term.form)) and not forward.orders[str(field)]
                 for term, field in zip(forward.equations, fields)
             ),
             self._inputs.size,

@@ -44,7 +44,7 @@ def _places(forward: Forward, nodes: Array) -> Iterator[str]:
 
 def without_rows(forward: Forward) -> list[str]:
     """The initial values and the boundaries for which no row stands."""
-    system, found = forward.system, []
+    system, found = forward.system, list[str]()
     if not (isinstance(system.basis, Grid) and system.is_on_nodes and system.equations == system.fields):
         return found
     for field in forward.fields:

@@ -64,7 +64,7 @@ UNRESOLVED = 0.25
 
 
 class _Linearised:
-    """The rows at w. A square system on a grid takes the forward model's factor, if it has one, and so sets its gauges."""
+    """The rows at w. A square system on a grid takes the forward model's factor, which allows for its gauges."""
 
     def __init__(self, forward: Forward, square: Steady | None, w: Array) -> None:
         self.forward = forward

@@ -37,14 +37,14 @@ class _Closed(NamedTuple):
     group: Group
 
 
-def _rows(term: FormTerm) -> GridRows:
+def grid_rows(term: FormTerm) -> GridRows:
     assert isinstance(term.placement, GridRows)
     return term.placement
 
 
 def _is_in_flux_form(term: FormTerm, cells: Cells) -> bool:
     """Whether its plain differences are those of the fluxes already, as on even axes at the lowest accuracy."""
-    rows = _rows(term)
+    rows = grid_rows(term)
     axes = [rows.upwind.get(k, rows.axes[k]) for k in cells.reach]
     return (
         rows.grid.mask is None
@@ -197,7 +197,7 @@ class Closing:
         if _is_in_flux_form(term, cells):
             return term
         discretiser = self.discretiser
-        rows = _rows(term)
+        rows = grid_rows(term)
         differencing = discretiser.differencing(term.form.text, rows.axes)._replace(volumes=tuple(cells.reach))
         form = form_of(term.form.text, discretiser.scope, discretiser.params, differencing)
         return FormTerm(form, CellRows(rows, form, cells), discretiser.params)
@@ -206,13 +206,13 @@ class Closing:
         """The cells of a mask, and merged ones, balance only at the second order."""
         cells = walls.cells
         is_lowered = (self.grid.mask is not None or max(cells.reach.values()) > 1) and any(
-            _rows(term).axes[k].accuracy > 2 for k in cells.reach
+            grid_rows(term).axes[k].accuracy > 2 for k in cells.reach
         )
         lowered = self.discretiser.grid_term(term.form.text, self.grid, cells.reach) if is_lowered else term
         closed = []
-        for group, pole in self._groups(walls, _rows(lowered)):
+        for group, pole in self._groups(walls, grid_rows(lowered)):
             try:
-                closed.append(_Closed(self._wall_term(_rows(lowered), walls, group, pole), group))
+                closed.append(_Closed(self._wall_term(grid_rows(lowered), walls, group, pole), group))
             except NotClosed:
                 continue
         if not closed or (is_lowered and self.discretiser.like is not None):
@@ -230,7 +230,7 @@ class Closing:
                 continue
             for wall, group in (one for one in own if one.group.replaced[0] == number):
                 yield wall, Condition(condition.text, np.broadcast_to(group.nodes, self.grid.shape))
-            rows = _rows(term)
+            rows = grid_rows(term)
             cells = own[0].term.placement
             assert isinstance(cells, WallRows)
             left = cells.cells.is_cell & ~np.any([one.group.nodes for one in own], axis=0)

@@ -28,7 +28,7 @@ TIED = 1e-7
 
 
 def _strong_diagonal(A: Matrix, homes: Array | None) -> Array:
-    """The order of the rows that puts large entries on the diagonal, or those in their `homes` if that is a matching."""
+    """The order of the rows that puts large entries on the diagonal, or their `homes` if those are a matching."""
     if homes is not None and (np.bincount(homes) == 1).all() and A[np.arange(len(homes)), homes].all():
         return homes.argsort()
     sizes = np.abs(A.data)
@@ -44,8 +44,9 @@ class LU:
     """Of a CSR matrix whose columns have these `places` on a grid. Raises Unsuitable if it may be singular.
 
     Pivots stay within their fronts, so a solution has to be checked against the rows. Each row may name the column
-    that is its home, and the columns have about these `units`. Each of the `gauges` is some rows, and some columns whose common level nothing feels. A solution then has the
-    mean zero in those, and meets those rows up to a uniform source, to about seven digits.
+    that is its home, and the columns have about these `units`. Each of the `gauges` is some rows, and columns whose
+    common level nothing feels. A solution then has the mean zero in those, and meets those rows up to a uniform source,
+    to about seven digits.
     """
 
     def __init__(
