@@ -42,6 +42,12 @@ def test_the_cavity_from_rest_has_no_checkerboard(reynolds, steps, tolerance):
     assert np.abs(np.diff(p[8:-8, 8:-8], 4, axis=0)).max() < 0.005 * np.ptp(p[8:-8, 8:-8]) and abs(p.mean()) < 1e-12
 
 
+def test_a_lid_does_not_leak_however_the_walls_are_listed():
+    wanted = flow(SQUARE, lid()).solve()
+    for conditions in (lid()[::-1], [lid()[0], *(Condition(f"{field} = 0", on="boundary") for field in "uv")]):
+        assert flow(SQUARE, conditions).solve() == pytest.approx(wanted, abs=1e-10)
+
+
 def test_the_cavity_in_stream_function_and_vorticity():
     sides = [{"x": 0}, {"x": 1}, {"y": 0}]
     conditions = [Condition("s = 0", on="boundary"), Condition("s_y = 1", y=1)]

@@ -117,16 +117,24 @@ class Constraining:
     def _beside_faces(
         self, terms: list[FormTerm], conditions: list[Condition], fields: list[str]
     ) -> Iterator[FormTerm]:
-        """A velocity's condition `on` some nodes gives way where one on a face of the grid holds that velocity."""
-        faces = [corners.face_of(self.grid, one) if one.on is None else None for one in conditions]
-        for term, condition, field in zip(terms, conditions, fields):
-            taken = np.zeros(self.shape, bool)
-            for other, face, own in (
-                zip(terms, faces, fields) if condition.on is not None and not condition.where else ()
-            ):
-                if face and face[0] != self.time and own == field and field in self.saddle.velocities:
-                    taken |= self._nodes(other)
-            yield term if (taken >= self._nodes(term)).all() else self._without(term, taken)
+        """A velocity's condition `on` some nodes gives way to one on a face of the grid, unless that slides along its
+        face into a wall."""
+        axes = {one.velocity: one.axis for one in self.saddle.momenta}
+        first = tuple(map(slice, self.shape))
+        dropped = [np.zeros(self.shape, bool) for _ in terms]
+        for (i, listed), (j, other) in itertools.permutations(enumerate(conditions), 2):
+            face = corners.face_of(self.grid, other) if other.on is None else None
+            if face and face[0] != self.time and not listed.where and fields[i] == fields[j] and fields[i] in axes:
+                shared, k = self._nodes(terms[i]) & self._nodes(terms[j]), axes[fields[i]]
+                kept = np.ones(self.shape, bool) if self.grid.mask is None else self.grid.mask[first]
+                is_end = np.isin(np.indices(self.shape, sparse=True)[k], (0, self.shape[k] - 1)) & ~np.bool_(
+                    self.grid.wraps(self.grid.axes[k])
+                )
+                is_blocked = (is_end | ~np.roll(kept, 1, k) | ~np.roll(kept, -1, k)) & (k != face[0])
+                dropped[i] |= shared & ~is_blocked
+                dropped[j] |= shared & is_blocked
+        for term, nodes in zip(terms, dropped):
+            yield term if (nodes >= self._nodes(term)).all() else self._without(term, nodes)
 
     def terms(self, plain: Terms) -> Terms:
         """Where a condition on the boundary holds the multiplier, the constraint gives way. If a velocity lacks a row

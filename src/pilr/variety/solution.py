@@ -58,8 +58,8 @@ RIDGE = 1e-14
 #: A denominator's zero is a pole if the residual has grown so many times at this share of the way there.
 POLE = 10
 BEFORE_ZERO = 1 - 1e-8
-#: A grid is far too coarse if its error, as better stencils estimate it, is this share of a field. Both are sums of
-#: absolute values, which a singular corner does not rule.
+#: A grid is far too coarse if its error, as better stencils estimate it, is this share of a field. That must hold in
+#: the mean square, and in the mean, which a singular corner does not rule.
 UNRESOLVED = 0.25
 
 
@@ -309,18 +309,15 @@ def _unresolved(forward: Forward, w: Array, at: _Linearised) -> list[str]:
         defect = better.residual(w)
     if len(defect) != forward.system.size or not np.isfinite(defect).all():
         return []
-    defect = np.concatenate(
-        [
-            own
-            for term, own in zip(
-                forward.system.terms, np.split(defect, np.cumsum([t.size for t in forward.system.terms]))
-            )
-            if term in at.rows.terms
-        ]
-    )
-    changes, sizes = (np.abs(x).reshape(better.fields, -1).sum(axis=1) for x in (at.solved(defect), w))
-    sizes = forward.sizes(sizes) if forward.stated.layout.saddle else sizes
-    if (share := (changes / np.maximum(sizes, FAINTEST * sizes.max())).max()) <= UNRESOLVED:
+    terms = forward.system.terms
+    parts = np.split(defect, np.cumsum([term.size for term in terms[:-1]]))
+    change = at.solved(np.concatenate([part for term, part in zip(terms, parts) if term in at.rows.terms]))
+    share = math.inf
+    for order in (1, 2):
+        changes, sizes = (np.linalg.norm(x.reshape(better.fields, -1) / np.abs(w).max(), order, 1) for x in (change, w))
+        sizes = forward.sizes(sizes) if forward.stated.layout.saddle else sizes
+        share = min(share, (changes / np.maximum(sizes, FAINTEST * sizes.max())).max())
+    if share <= UNRESOLVED:
         return []
     return [
         f"stencils of a higher order would change the solution by {share:.0%}. Refine the grid; if that does not "
