@@ -126,14 +126,13 @@ private:
         const int* jet = stencil.term_jet.part(first, count);
         const Index* offset = stencil.term_offset.part(first, count);
         const double* weight = stencil.term_weight.part(first, count);
-        number_ = pattern, terms_.clear(), ends_.clear();
-        lowest_ = count ? *std::min_element(offset, offset + count) : 0;
-        highest_ = count ? *std::max_element(offset, offset + count) : 0;
-        for (int k = 0; k < jets; ++k) {
-            for (Index t = 0; t < count; ++t)
-                if (jet[t] == k) terms_.push_back({offset[t], weight[t]});
-            ends_.push_back(int(terms_.size()));
-        }
+        number_ = pattern, terms_.resize(count), ends_.assign(jets + 1, 0);
+        lowest_ = highest_ = count ? *offset : 0;
+        auto jet_of = [&](Index t) { return std::clamp<Index>(jet[t], 0, jets - 1); };
+        for (Index t = 0; t < count; ++t)
+            lowest_ = std::min(lowest_, offset[t]), highest_ = std::max(highest_, offset[t]), ++ends_[jet_of(t) + 1];
+        for (Index k = 1; k < jets; ++k) ends_[k] += ends_[k - 1];
+        for (Index t = 0; t < count; ++t) terms_[ends_[jet_of(t)]++] = {offset[t], weight[t]};
     }
 
     Index number_ = -1, lowest_ = 0, highest_ = 0;

@@ -53,7 +53,7 @@ PATIENCE = 3
 MOST_MODES = 2500
 #: Two optima are as good as each other if twice their log evidences differ by under this.
 SAME = 2.0
-#: So many starts must reach the best; or that many, if it leaves much.
+#: So many starts must reach the best; or that many if it leaves much, and may have slipped a period in time.
 AGREEING = (2, 4)
 #: Optima are apart from this many standard errors on. Then a fit that leaves that share of the readings' size may have
 #: missed a better one.
@@ -336,10 +336,8 @@ class Starter:
                     raise
                 search = None
             self._told(start, search)
-            if (
-                sum(deviance < found[0][0] + SAME for deviance, _ in found)
-                >= AGREEING[found[0][1].problem.noise > ROUGH]
-            ):
+            may_slip = self.ladder.stated.model.time is not None and found[0][1].problem.noise > ROUGH
+            if sum(deviance < found[0][0] + SAME for deviance, _ in found) >= AGREEING[may_slip]:
                 break
         return found
 
