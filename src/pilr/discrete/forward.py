@@ -13,7 +13,7 @@ from pilr._types import TINY, Array
 from pilr.bases import Grid
 from pilr.discrete import corners, probes
 from pilr.discrete.equations import Discretiser
-from pilr.discrete.gridrows import GridRows, highest_orders
+from pilr.discrete.gridrows import GridRows, edge_of, highest_orders
 from pilr.discrete.outflow import Opening
 from pilr.discrete.structure import multipliers, paired_fields, time_orders
 from pilr.discrete.system import System
@@ -270,11 +270,7 @@ class Forward:
 
     def edge(self, k: int, end: int) -> Array:
         """The nodes that lack their neighbour towards this end of axis k."""
-        kept = self.kept_nodes()
-        has_neighbour = np.roll(kept, -1 if end else 1, k)
-        if not self.basis.wraps(self.basis.axes[k]):
-            np.moveaxis(has_neighbour, k, 0)[-end] = False
-        return kept & ~has_neighbour
+        return edge_of(self.grid, self.kept_nodes(), k, end)
 
     def _outflow_terms(self) -> list[FormTerm]:
         """A first-order equation holds, with one-sided stencils, at the boundary nodes that no condition sets."""

@@ -36,6 +36,14 @@ def table_of(positions: Sequence[Array]) -> Array:
     return table.reshape(-1, len(positions))
 
 
+def edge_of(grid: Grid, kept: Array, k: int, end: int) -> Array:
+    """The kept nodes that lack their neighbour towards this end of axis k."""
+    has_neighbour = np.roll(kept, -1 if end else 1, k)
+    if not grid.wraps(grid.axes[k]):
+        np.moveaxis(has_neighbour, k, 0)[-end] = False
+    return kept & ~has_neighbour
+
+
 def spanned_axes(form: Form) -> set[tuple[int, ...]]:
     """For each jet, the axes along which its stencil extends."""
     return {tuple(k for k, order in enumerate(jet.total_orders) if order) for jet in form.jets}

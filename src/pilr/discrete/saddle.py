@@ -13,7 +13,7 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete import corners, probes
 from pilr.discrete.constraint_rows import ConstraintRows
-from pilr.discrete.gridrows import GridRows, highest_orders
+from pilr.discrete.gridrows import GridRows, edge_of, highest_orders
 from pilr.discrete.terms import FormTerm, form_of
 from pilr.discrete.volumes.closing import Terms, grid_rows
 from pilr.equation import Condition
@@ -120,17 +120,13 @@ class Constraining:
         """A velocity's condition `on` some nodes gives way to one on a face of the grid, unless that slides along its
         face into a wall."""
         axes = {one.velocity: one.axis for one in self.saddle.momenta}
-        first = tuple(map(slice, self.shape))
+        kept = np.ones(self.shape, bool) if self.grid.mask is None else self.grid.mask[tuple(map(slice, self.shape))]
         dropped = [np.zeros(self.shape, bool) for _ in terms]
         for (i, listed), (j, other) in itertools.permutations(enumerate(conditions), 2):
             face = corners.face_of(self.grid, other) if other.on is None else None
             if face and face[0] != self.time and not listed.where and fields[i] == fields[j] and fields[i] in axes:
                 shared, k = self._nodes(terms[i]) & self._nodes(terms[j]), axes[fields[i]]
-                kept = np.ones(self.shape, bool) if self.grid.mask is None else self.grid.mask[first]
-                is_end = np.isin(np.indices(self.shape, sparse=True)[k], (0, self.shape[k] - 1)) & ~np.bool_(
-                    self.grid.wraps(self.grid.axes[k])
-                )
-                is_blocked = (is_end | ~np.roll(kept, 1, k) | ~np.roll(kept, -1, k)) & (k != face[0])
+                is_blocked = (edge_of(self.grid, kept, k, 0) | edge_of(self.grid, kept, k, 1)) & (k != face[0])
                 dropped[i] |= shared & ~is_blocked
                 dropped[j] |= shared & is_blocked
         for term, nodes in zip(terms, dropped):
