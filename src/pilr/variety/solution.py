@@ -72,7 +72,10 @@ class _Linearised:
         self.rows, self.lu = forward.system, None
         with contextlib.suppress(Unsuitable):
             if square:
-                self.rows, self.lu = square.rows, square.factor(square.rows, w).lu
+                lu = square.factor(square.rows, w).lu
+                if not square.rows.is_linear:  # a Jacobian may turn singular on the way
+                    lu.require_regular()
+                self.rows, self.lu = square.rows, lu
 
     @cached_property
     def penalty(self) -> SystemPenalty:

@@ -67,6 +67,10 @@ class LU:
         _checks.require_memory(BYTES * self._tree.entries, "The sparse factor", "use a coarser grid")
         self.entries = self._tree.entries
         self._factorise(A.data)
+        self.require_regular()
+
+    def require_regular(self) -> None:
+        """Raises Unsuitable if it may be singular. The first factor of a pattern is tested so, and no later one."""
         probe = np.random.default_rng(0).standard_normal(len(self.order))
         if not np.linalg.norm(self._levelled(self._refined(probe))) < SINGULAR:
             raise Unsuitable("the rows may be dependent")
