@@ -32,3 +32,11 @@ def test_dependent_rows_are_refused():
     A[3] = 2 * A[4]
     with pytest.raises(Unsuitable, match="dependent"):
         LU(sp.csr_array(A), None)
+
+
+def test_a_later_factor_can_be_tested_for_dependent_rows():
+    ring = sp.csr_array(2 * np.eye(40) - np.roll(np.eye(40), 1, 0) - np.roll(np.eye(40), -1, 0))
+    lu = LU(ring + sp.eye_array(40, format="csr"), None)
+    lu.with_values((ring + 1e-6 * sp.eye_array(40)).data).require_regular()
+    with pytest.raises(Unsuitable, match="dependent"):
+        lu.with_values((ring + 1e-14 * sp.eye_array(40)).data).require_regular()

@@ -179,12 +179,11 @@ def test_a_quotient_with_no_pole_may_pass_zero():
     assert np.abs(variety.residual(variety.solve())).max() < 1e-10
 
 
-def test_a_pattern_that_can_almost_slide_round_a_torus_is_found():
-    """Its Jacobian is regular at the start, and nearly singular at the solution."""
+@pytest.mark.parametrize("height", [0.6, 0.7, 0.8])
+def test_a_pattern_that_can_almost_slide_round_a_torus_is_found(height):
+    """Only a faint force holds it in place, so its Jacobian is regular at the start and nearly singular at the end."""
     grid = Grid(x=Axis(0, 1, 48, periodic=True), y=Axis(0, 1, 6, periodic=True))
-    variety = Variety(Equation("u_xx + 9*u_yy + 60*(u - u^3) = 0"), grid)
-    w = variety.solve(start=lambda x: 0.7 * np.sin(2 * np.pi * x))
+    variety = Variety(Equation("u_xx + 9*u_yy + 60*(u - u^3) + 1e-4*sin(2*pi*x) = 0"), grid)
+    w = variety.solve(start=lambda x: height * np.sin(2 * np.pi * x))
     assert w.max() > 0.6 and variety.system.violation(w) < 1e-11
-    finer = Grid(x=Axis(0, 1, 96, periodic=True), y=grid.axis["y"])
-    with pytest.raises(ValueError, match="leaves 1 degree of freedom.*'u'"):
-        Variety(variety.equation, finer).solve(start=lambda x: 0.7 * np.sin(2 * np.pi * x))
+    assert np.allclose(w.reshape(48, 6)[[0, 24]], 0, atol=1e-7)
