@@ -14,7 +14,7 @@ from stepped_problems import CASES, Case, clock, line, ring
 import pilr
 from pilr import PILR, AccuracyWarning, Axis, Condition, Equation, Grid, Matern, PerRun, Unknown, Variety
 from pilr.forward.modes import Synthesis
-from pilr.inference import mode, starts
+from pilr.inference import choice, mode, starts
 from pilr.inference.prior import CONSTANT, UNDERSMOOTHING
 from pilr.inference.problem import model_of
 
@@ -269,7 +269,8 @@ def test_sources_that_a_ring_cannot_balance_are_named():
 
 
 def test_a_fit_that_may_not_keep_enough_modes_says_so(monkeypatch):
-    monkeypatch.setattr(starts, "MOST_MODES", 30)
+    monkeypatch.setattr(choice, "MOST_MODES", 30)
+    monkeypatch.setattr(starts, "COMPARED_MODES", 30)
     x = np.linspace(0, 1, 201)
     y = np.random.default_rng(0).standard_normal(201).cumsum()
     with pytest.warns(AccuracyWarning) as caught:

@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 import pilr
 from pilr import PILR, Axis, BSpline, Chebyshev, Condition, Equation, Grid, Unknown, UnknownField, Variety
 from pilr.errors import AccuracyWarning
-from pilr.inference.fullspace import profile
+from pilr.inference.uncertainty import profile, response
 
 T = np.linspace(0.2, 5, 15)
 Y = 3 * np.exp(-0.7 * T) + np.random.default_rng(0).normal(0, 0.15, len(T))
@@ -161,7 +161,7 @@ def test_the_interval_counts_the_prior():
 
 def test_an_end_that_does_not_converge_is_nan(monkeypatch):
     model = approach()[0]
-    monkeypatch.setattr(profile, "STEPS", 1)
+    monkeypatch.setattr(profile, "refitted", lambda search: response.refitted(search, (1, 0)))
     with pytest.warns(AccuracyWarning, match="did not converge"):
         assert np.isnan(model.interval("k")).all()
 

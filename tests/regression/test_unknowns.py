@@ -75,9 +75,10 @@ def test_an_oscillation_does_not_slip(start):
     def wave(t, k, a, b):
         return a * np.cos(k**0.5 * t) + b * np.sin(k**0.5 * t)
 
-    y = wave(T, 9, 1, 1) + noise(0.1)
+    t = T * (1 - 0.02 * np.random.default_rng(1).random(len(T)))  # even times would have aliases
+    y = wave(t, 9, 1, 1) + noise(0.1)
     variety = ode("u_tt = -k*u", {"k": start}, basis=Grid(t=Axis(0, 10, 4000)))
-    assert_classical(PILR(variety).fit(T, y), wave, y, (9, 1, 1))
+    assert_classical(PILR(variety).fit(t, y), lambda _, *p: wave(t, *p), y, (9, 1, 1))
 
 
 def test_a_boundary_value_problem():

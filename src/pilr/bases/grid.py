@@ -86,6 +86,10 @@ class Grid(Basis):
         if self.mask is not None:
             self.size = int(self.mask.sum())
 
+    def with_axis(self, name: str, axis: Axis) -> "Grid":
+        """With another in the place of this one. Under a mask it must have as many nodes."""
+        return Grid(interpolation=self.interpolation, mask=self.mask, **self.axis | {name: axis})
+
     def mesh(self) -> dict[str, Array]:
         """The nodes along each axis, shaped to broadcast against each other."""
         return dict(zip(self.axes, np.ix_(*(axis.nodes for axis in self.axis.values()))))

@@ -12,6 +12,8 @@ from pilr.forward.model import ForwardModel
 
 #: An uneven axis carries the waves of its shortest step, but of no more than this many times its steps.
 MOST_REFINED = 4
+#: A synthesis with up to this many entries is held as a matrix.
+SMALL = 5000
 
 
 class Waves(NamedTuple):
@@ -104,6 +106,9 @@ class Synthesis:
                 is_differenced = function.is_increment and k == model.time
                 tables.append(np.diff(table, axis=0, prepend=table[:1]) if is_differenced else table)
             self._parts.append((function, one, tables, np.reshape(one.size * function.weights, (-1, 1))))
+        self._matrix: Array | None = None
+        if self.free.count * self.size <= SMALL:
+            self._matrix = self.changes(np.eye(self.size))
 
     def sides(self, z: Array) -> Array:
         sides = self.mean + self.changes(z[:, None])[:, 0]
@@ -113,6 +118,8 @@ class Synthesis:
 
     def changes(self, z: Array) -> Array:
         """Those of the sides, for columns of changes to z."""
+        if self._matrix is not None:
+            return self._matrix @ z
         sides = np.zeros((self.free.count, z.shape[1]))
         for function, one, tables, weights in self._parts:
             if len(used := np.flatnonzero(z[one.entries].any(axis=0))):
@@ -126,6 +133,8 @@ class Synthesis:
 
     def transposed(self, sides: Array) -> Array:
         """Of `changes`."""
+        if self._matrix is not None:
+            return self._matrix.T @ sides
         for weights, _, shifted in self.free.balances[::-1]:
             sides = sides - np.outer(weights, sides[shifted].sum(axis=0))
         z = np.zeros((self.size, sides.shape[1]))

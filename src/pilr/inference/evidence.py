@@ -38,12 +38,13 @@ class Linearisation(NamedTuple):
 
 class Unknowns(NamedTuple):
     """What the Hessian must know of theta: each run's `slots`, the precision and the gradient of all but the readings,
-    and which are held."""
+    which are held, and the `room` that their bounds leave."""
 
     slots: Array
     precision: Array
     gradient: Array
     is_held: Array
+    room: Array
 
 
 def combined(by_column: Array, variances: Array) -> Array:
@@ -67,7 +68,7 @@ class Evidence:
         self.hessian = Hessian(self.grams, slots, precision, unknowns.precision, unknowns.is_held)
         by_theta, by_z = np.split(combined(at.gradients, variances), [slots.shape[1]], axis=1)
         by_theta = unknowns.gradient + np.bincount(slots.ravel(), by_theta.ravel(), len(unknowns.gradient))
-        theta_step, z_step = self.hessian.step(by_theta, by_z + prior.shares * precision * at.z)
+        theta_step, z_step = self.hessian.step(by_theta, by_z + prior.shares * precision * at.z, unknowns.room)
         self.z = at.z + z_step
         steps = np.hstack([theta_step[slots], z_step])
         changes = at.grams.squares(steps) + 2 * np.sum(at.gradients * steps[:, None], axis=(0, 2))
@@ -132,7 +133,7 @@ def tuned(
     """The likeliest prior and noise, resolved, and their deviance with the hyperprior's. The variance of the noise
     is at `least` so large, and is that where it is known. The linear fit is to move the unknown functions by no more
     than the `radius`, past which it would take its own error for roughness."""
-    centre, precision = first.prior.hyperprior()
+    centre, precision = first.prior.hyperprior
 
     def score(one: Evidence) -> float:
         return one.deviance + (one.prior.hyper - centre) @ precision @ (one.prior.hyper - centre)

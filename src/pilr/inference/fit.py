@@ -14,11 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
+from pilr.inference.evidence import Evidence, noise_variances
 from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.inequalities import within_bounds
 from pilr.inference.ladder import Ladder, serving
 from pilr.inference.mode import Mode, Rules, converge, missed_modes
 from pilr.inference.optimise import GRADIENT, Search
+from pilr.inference.prior import is_classical
 from pilr.inference.problem import Discretisation, Trial
 from pilr.linalg.matrices import reciprocal, row_norms
 from pilr.linalg.newton import Outcome, Status
@@ -27,6 +29,8 @@ from pilr.linalg.newton import Outcome, Status
 #: takes. A grid that has not been verified gets the second pair.
 LIMITS = (100, 0.04)
 ROUGH_LIMITS = (15, 1.0)
+#: Those of an ODE, whose steps cost little.
+CLASSICAL_LIMITS = (100, 1e-4)
 #: The coarse grids are corrected up to this many times, until that moves no unknown by this many standard errors, and
 #: the fitted values by no more in the root mean square.
 ROUNDS = 30
@@ -118,7 +122,7 @@ def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Arra
     step /= max(np.abs(step / parameters.reach(trial.theta)).max(initial=0), 1)
     z_step = tuned.z_step(search.gradients(search.prior.precision)[1], step)
     z_step = within_bounds(tuned, bounded, step, z_step, None)[1] if bounded else z_step
-    return parameters.moved(trial.theta, step), trial.z + z_step
+    return search.moved(step, z_step)
 
 
 def response(search: Search, tuned: Hessian, weak: Hessian, changes: list[Array]) -> tuple[Array, float]:
@@ -248,6 +252,18 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
     return fit and fit._replace(outcome=Outcome(Status.OUT_OF_STEPS, ROUNDS))
 
 
+def _counted(fit: Fit, rules: Rules) -> Fit:
+    """With the degrees of freedom and the noise of least squares, which the tuning only approaches."""
+    search, before = fit.search, fit.mode.evidence
+    problem, unknowns = search.problem, before.unknowns._replace(precision=search.parameters.precision)
+    (evidence := Evidence(before.at, unknowns, before.prior, before.variances, before.grams)).resolve()
+    evidence.information = before.information
+    squares = problem.squares(problem.residuals(fit.exact))
+    variances = noise_variances(squares, problem.counts, evidence.freedoms, problem.variances)
+    problem.variances = np.where(rules.is_known, problem.variances, variances)
+    return fit._replace(mode=fit.mode._replace(evidence=evidence))
+
+
 def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float] = LIMITS) -> Fit | None:
     """Steps 2 to 4 from a start. None if the stated grid cannot be solved from where the coarse ones lead."""
     if search.prior.sharers.any() and rules.is_tuned and not search.parameters.is_straight:
@@ -256,6 +272,8 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
         return None
     if search.parameters.is_straight and fit.outcome.converged:  # its corrections all belong to one Newton step
         fit = fit._replace(outcome=fit.outcome._replace(steps=1))
+    if rules.is_tuned and fit.outcome.converged and is_classical(ladder.stated.model):
+        fit = _counted(fit, rules)
     rounded = fit.exact.widened(search.prior.size)
     is_rounded = ladder.stated.is_direct and ladder.stated.model.system.is_linear
     return fit._replace(

@@ -22,7 +22,8 @@ MOST_PARTS = 4
 
 def gram(J: Array) -> Array:
     """J'J, on threads. The parts depend on the size alone."""
-    count = int(np.clip(J.size * J.shape[1] // GRAIN, 1, MOST_PARTS))
+    if (count := min(J.size * J.shape[1] // GRAIN, MOST_PARTS)) < 2:
+        return J.T @ J
     parts = np.array_split(J, count)
     found = np.empty((count, J.shape[1], J.shape[1]))
 
@@ -141,14 +142,16 @@ class Cholesky:
 
 
 class Hessian:
-    """From the Gram matrix, and the precisions of z and of theta. Some unknowns may be held."""
+    """From the Gram matrix, and the precisions of z and of theta. Some unknowns may be held. Each run may have its own
+    row of the first."""
 
     def __init__(self, grams: Gram, slots: Array, precision: Array, theta_precision: Array, is_held: Array) -> None:
         p = slots.shape[1]
         self.slots = slots
         self.is_held = is_held
         self.own, self.common = grams.own, grams.common
-        self.factors = [Cholesky(local[p:, p:], precision[grams.own]) for local in grams.local]
+        precision = np.broadcast_to(precision, (len(slots), precision.shape[-1]))
+        self.factors = [Cholesky(local[p:, p:], own) for local, own in zip(grams.local, precision[:, grams.own])]
         #: How each run's own z follows its unknowns, and then the common z.
         self.couplings = [
             -factor.solve(np.hstack([local[p:, :p], cross[p:]]))
@@ -161,7 +164,7 @@ class Hessian:
             self.schur[np.ix_(own, own)] += local[:p, :p] + raised + local[:p, p:] @ coupling[:, :p]
             mixed[own] += cross[:p] + local[:p, p:] @ coupling[:, p:]
             shared = shared + cross[p:].T @ coupling[:, p:] if cross[p:].size else shared
-        self.common_factor = Cholesky(shared, precision[grams.common])
+        self.common_factor = Cholesky(shared, precision[0, grams.common])
         #: How the common z follows all of theta.
         self.drift = -self.common_factor.solve(mixed.T)
         if mixed.size:

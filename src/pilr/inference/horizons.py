@@ -9,8 +9,8 @@ from pilr._types import Array
 from pilr.inference.hessian import Hessian
 from pilr.inference.objective import FIRST_NOISE
 from pilr.inference.optimise import Search
-from pilr.inference.parameters import LINEAR, Parameters
-from pilr.inference.prior import Prior
+from pilr.inference.parameters import Parameters
+from pilr.inference.prior import LINEAR, Prior
 from pilr.inference.problem import Discretisation, Problem, model_of
 
 #: The shares of the readings that are fitted in turn.
@@ -42,7 +42,8 @@ def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
         centre = origin + stated.precision / (stated.precision + hold) * (stated.centre - origin)
         search.parameters = stated._replace(centre=centre, precision=stated.precision + hold)
         unknowns = search.unknowns(stated.scale == 0)
-        hessian = Hessian(grams, problem.slots, search.prior.precision, unknowns.precision, unknowns.is_held)
+        precision = search.prior.precision + search.prior.is_flat / search.reach**2
+        hessian = Hessian(grams, problem.slots, precision, unknowns.precision, unknowns.is_held)
         before = search.merit(search.trial)
         descent = search.descend(grams, hessian, 1, NEEDLESS * before)
         if descent.has_stalled or descent.first < GAIN * before:
@@ -54,7 +55,7 @@ def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
     return stated
 
 
-def _horizon(grid: Discretisation, share: float) -> int:
+def horizon_of(grid: Discretisation, share: float) -> int:
     """The levels that this share of the readings needs; 0 for all the levels."""
     levels = np.concatenate([sampler.last_levels for sampler in grid.samplers])
     rank = math.ceil(share * len(levels)) - 1
@@ -79,7 +80,7 @@ def grown(
     while ahead:
         own = search.problem if search else problem
         trials = (
-            own.solved(grid, prior.modes, theta, z, _horizon(grid, ahead[0]))
+            own.solved(grid, prior.modes, theta, z, horizon_of(grid, ahead[0]))
             for grid in grids(search.coarse if search else None)
         )
         if (trial := next(filter(None, trials), None)) is None:

@@ -140,9 +140,8 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
         steps = 1 if wanted and search.prior.size < rules.most_modes else STEPS
         descent = search.descend(evidence.grams, evidence.hessian, steps, slack * tolerance)
         is_met = descent.left < slack * (SETTLED if descent.has_stalled else tolerance)
-        is_settled = descent.first < slack * (
-            tolerance if rules.follow and not descent.has_stalled else max(SETTLED, tolerance)
-        )
+        is_strict = (rules.follow or search.is_cheap) and not descent.has_stalled
+        is_settled = descent.first < slack * (tolerance if is_strict else max(SETTLED, tolerance))
         if wanted and turn < limit and widen(search, wanted, rules):
             widened = turn
             continue

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import joblib
 import numpy as np
 
-from pilr import report
+from pilr import _native, report
 from pilr._threads import blas_work
 from pilr._types import Array
 from pilr.forward.modes import Modes
@@ -121,6 +121,24 @@ class Search:
         """That of the Jacobian."""
         return min(self.problem.noise, self.roughest) / math.sqrt(self.coarse.model.levels)
 
+    @property
+    def reach(self) -> Array:
+        """That of z."""
+        return np.ones(self.trial.z.shape) if self.parameters.is_straight else self.prior.reach(self.trial.z)
+
+    def moved(self, by_theta: Array, by_z: Array) -> tuple[Array, Array]:
+        """theta and z at the end of a step."""
+        theta, z = self.trial[:2]
+        return self.parameters.moved(theta, by_theta), z + by_z if self.parameters.is_straight else self.prior.moved(
+            z, by_z
+        )
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether a Jacobian costs no more than an adjoint, so that each step takes a new one."""
+        columns = self.problem.slots.shape[1] + self.prior.size
+        return self.coarse is self.trial.grid and self.coarse.is_direct and columns <= _native.PANEL
+
     def _is_stale(self) -> bool:
         if self.jacobians is None:
             return True
@@ -129,8 +147,10 @@ class Search:
             return True
         if self.parameters.is_straight:
             return False
+        if self.is_cheap:
+            return then.states is not now.states
         moves = np.abs(now.theta - then.theta) / self.parameters.reach(now.theta)
-        return max(moves.max(initial=0), np.linalg.norm(now.z - then.z, axis=1).max()) > STALE
+        return max(moves.max(initial=0), np.linalg.norm((now.z - then.z) / self.reach, axis=1).max()) > STALE
 
     def _differentiate(self) -> Jacobians:
         """Where the coarse grid cannot follow, the trial's own takes its place."""
@@ -159,7 +179,8 @@ class Search:
             grams = Gram.of(
                 itertools.starmap(self._weighted_rows, enumerate(jacobians.matrices)), self.prior.sharers > 0
             )
-            if not grams.diagonal()[..., problem.slots.shape[1] :].max(initial=0) < CHAOTIC**2 * problem.n:
+            effects = grams.diagonal()[..., problem.slots.shape[1] :] * (self.prior.reach(self.trial.z) ** 2)
+            if not effects.max(initial=0) < CHAOTIC**2 * problem.n:
                 raise Chaotic
             self._grams = (jacobians.matrices, problem.runs, grams)
         return self._grams[2]
@@ -219,7 +240,9 @@ class Search:
         parameters, theta = self.parameters, self.trial.theta
         precision = parameters.precision + NEGLIGIBLE * parameters.reach(theta) ** -2
         gradient = parameters.precision * (theta - parameters.centre)
-        return Unknowns(self.problem.slots, precision, gradient, is_held | parameters.is_fixed)
+        return Unknowns(
+            self.problem.slots, precision, gradient, is_held | parameters.is_fixed, parameters.bounds - theta
+        )
 
     def merit(self, trial: Trial | None) -> float:
         """Minus twice the log posterior, up to a constant."""
@@ -281,8 +304,7 @@ class Search:
 
     def _tried(self, step: Array) -> tuple[Trial | None, float]:
         """With its gain."""
-        by_theta, by_z = self._split(step)
-        found = self.solved(self.trial.grid, self.parameters.moved(self.trial.theta, by_theta), self.trial.z + by_z)
+        found = self.solved(self.trial.grid, *self.moved(*self._split(step)))
         return found, self.merit(self.trial) - self.merit(found)
 
     def _along(self, hessian: Hessian, gradient: Array, step: Array) -> tuple[Trial | None, float]:
@@ -314,16 +336,21 @@ class Search:
     def _advance(self, grams: Gram, hessian: Hessian, gradient: Array, step: Array) -> Array | None:
         """Takes the step, or a damped one, and returns the move; None if none gains."""
         trial, unknowns = self.trial, self.unknowns()
-        reach = self.parameters.reach(trial.theta)
+        reach, z_reach = self.parameters.reach(trial.theta), self.reach
         for _ in range(TRIES):
             if self.damping:
-                precisions = self.prior.precision + self.damping, unknowns.precision + self.damping / reach**2
+                precisions = (
+                    self.prior.precision + self.damping / z_reach**2,
+                    unknowns.precision + self.damping / reach**2,
+                )
                 hessian = Hessian(grams, unknowns.slots, *precisions, hessian.is_held)
                 step = self._step(hessian, gradient, [])
             by_theta, by_z = self._split(step)
+            by_z = by_z / z_reach
             factors, size = np.abs(by_theta / reach), np.linalg.norm(by_z, axis=1)
             curvature = -(gradient @ step) / (factors @ factors + np.sum(self.prior.shares * by_z**2))
-            excess = max(factors.max(initial=0) / LONGEST[0], size.max() / self.radius, 1)
+            longest = max(factors.max(initial=0), np.abs(by_z[:, self.prior.is_flat]).max(initial=0))
+            excess = max(longest / LONGEST[0], size.max() / self.radius, 1)
             excess = 1.0 if self.parameters.is_straight else excess
             found, kept = self._along(hessian, gradient, step / excess)
             if found is not None and kept > 0:
@@ -361,8 +388,14 @@ class Search:
                 break
             if (move := self._advance(grams, hessian, gradient, step)) is None:
                 return Descent(gains[0], gains[-1], has_stalled=True)
-            if done == steps or (done >= self._worth and self._needs_jacobian):
+            if done == steps or (done >= self._worth and self._needs_jacobian and not self.is_cheap):
                 break
+            if self.is_cheap and not self.parameters.is_straight:
+                grams, unknowns = (
+                    self._grams_of(self.differentiated()).combined(self.problem.variances),
+                    self.unknowns(),
+                )
+                hessian = Hessian(grams, unknowns.slots, self.prior.precision, unknowns.precision, hessian.is_held)
             before, gradient = gradient, np.append(*self.gradients(self.prior.precision))
-            secants += [(move, gradient - before)] * bool(move @ (gradient - before) > 0)
+            secants += [(move, gradient - before)] * bool(move @ (gradient - before) > 0 and not self.is_cheap)
         return Descent(gains[0], gains[-1])

@@ -10,12 +10,11 @@ from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
 from pilr.inference.functions import signs_of
 from pilr.inference.hessian import Gram
+from pilr.inference.prior import LINEAR
 from pilr.inference.problem import units_of
 from pilr.linalg.matrices import reciprocal
 
-#: An unknown moves by factors down to this share of its start, and by sums below that, so it can change sign.
-LINEAR = 0.1
-#: It has no effect if doubling it moves the readings by under this share of their size, in squares.
+#: An unknown has no effect if doubling it moves the readings by under this share of their size, in squares.
 NO_EFFECT = 1e-22
 #: A combination of unknowns is undetermined if it has under this share of their effects, in squares. An unknown belongs
 #: to it from that share on.
@@ -25,7 +24,7 @@ INVOLVED = 1e-3
 
 class Parameters(NamedTuple):
     """Each has a normal prior around its `centre`, whose `precision` may be 0. One that starts at 0 has no `scale`
-    until its effect shows one."""
+    until its effect shows one. It moves by factors down to a LINEAR share of that, so it can change sign."""
 
     centre: Array
     precision: Array
@@ -63,9 +62,8 @@ class Parameters(NamedTuple):
         curved = theta + unit * (np.sinh(np.arcsinh(theta / unit) + step / self.reach(theta)) - theta / unit)
         curved = theta + step if self.is_straight else curved
         room = self.bounds - theta
-        return np.select(
-            [step == 0, step <= room[0], step >= room[1]], [theta, *self.bounds], curved.clip(*self.bounds)
-        )
+        curved = np.where(step <= room[0], -np.inf, np.where(step >= room[1], np.inf, curved))
+        return np.where(step == 0, theta, curved.clip(*self.bounds))
 
     def holding(self, index: int, value: float) -> "Parameters":
         return self._replace(bounds=np.where(np.arange(len(self.centre)) == index, value, self.bounds))

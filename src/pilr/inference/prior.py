@@ -35,6 +35,10 @@ UNKNOWN_CENTRES = (1.0, 1.5, 0.3)
 ISOTROPY = 0.9
 #: The constant of a function is not tuned, and has this variance.
 CONSTANT = 100.0
+#: The initial values of an ODE have that one, which is as good as flat. They move by factors down to this share of
+#: their size, and by sums below that.
+FLAT = 1e10
+LINEAR = 0.1
 #: A derivative has this many times the size of its field over the length of its axis.
 STEEPNESS = 4.0
 #: The interval of the cosines is longer by this share on each side, or by that many stated lengths, up to twice itself.
@@ -56,6 +60,11 @@ SIGMA_POINTS = 3.0
 BOX = (300_000, 2000)
 
 
+def is_classical(model: ForwardModel) -> bool:
+    """Whether it is that of an ODE whose unknowns are numbers. Its fit is least squares."""
+    return len(model.grid.axes) == 1 and not model.system.unknowns.functions
+
+
 class Spectrum(NamedTuple):
     """That of a function with these `axes`. Hyperparameters that are not tuned were stated."""
 
@@ -69,13 +78,15 @@ class Spectrum(NamedTuple):
     limits: tuple[float, ...]  # of the number of waves along each axis, whatever the grid
     sharers: int = 0  # the runs that share it, if it is an unknown function
     stated: Grid | None = None  # and then the problem's grid
+    is_flat: bool = False
 
     @classmethod
     def of(cls, function: FreeFunction, model: ForwardModel, modes: Modes, hyper: Array, is_tuned: Array) -> "Spectrum":
         axes = tuple(model.grid.axes[k] for k in function.axes)
         limits = (1 if function.is_number else math.inf,) * len(axes)
         is_tuned, is_in_space = is_tuned & (not function.is_number), np.array(function.axes) != model.time
-        return cls(function.name, axes, modes, hyper, is_tuned, is_in_space, not function.is_increment, limits)
+        own = cls(function.name, axes, modes, hyper, is_tuned, is_in_space, not function.is_increment, limits)
+        return own._replace(is_flat=function.is_number and is_classical(model))
 
     @classmethod
     def of_unknown(
@@ -129,6 +140,8 @@ class Spectrum(NamedTuple):
 
     def log_variances(self, hyper: Array) -> tuple[Array, Array]:
         """Those of the modes, and their slopes in the hyperparameters."""
+        if self.is_flat:
+            return np.full(len(self.modes.indices), math.log(FLAT)), np.zeros((len(self.modes.indices), len(hyper)))
         order, half = math.exp(hyper[1]), len(self.axes) / 2
         squares = self.squares(self.modes.indices, hyper)
         total = squares.sum(axis=1)
@@ -231,7 +244,7 @@ def _spectrum(function: FreeFunction, model: ForwardModel, stated: Matern, mean:
         grid.axes[k]: length.get(grid.axes[k]) if isinstance(length, dict) else None if k == model.time else length
         for k in function.axes
     }
-    is_level = not (any(function.orders) or function.is_increment)
+    is_level = not (any(function.orders) or function.is_increment or is_classical(model))
     return Spectrum.of(function, model, *stated_modes(stated, lengths, grid, mean * is_level, size))
 
 
@@ -270,6 +283,8 @@ class Prior:
         )
 
     def with_hyper(self, hyper: Array) -> "Prior":
+        if np.array_equal(hyper, self.hyper):
+            return self
         return Prior([one._replace(hyper=own) for one, own in zip(self.spectra, self.parts(hyper))])
 
     def with_modes(self, added: Mapping[int, Array]) -> "Prior":
@@ -320,6 +335,22 @@ class Prior:
         return sharers
 
     @cached_property
+    def is_flat(self) -> Array:
+        """For each entry of z."""
+        is_flat = np.zeros(self.size, bool)
+        for one in self.spectra:
+            is_flat[one.modes.entries] = one.is_flat
+        return is_flat
+
+    def reach(self, z: Array) -> Array:
+        """The move of each entry that counts as its function's size, or for a flat one as a factor of e."""
+        return np.where(self.is_flat, np.hypot(z, LINEAR), 1)
+
+    def moved(self, z: Array, step: Array) -> Array:
+        """Along a curve that begins as the step does."""
+        return np.where(self.is_flat, LINEAR * np.sinh(np.arcsinh(z / LINEAR) + step / self.reach(z)), z + step)
+
+    @cached_property
     def shares(self) -> Array:
         """The part of each entry's prior that one run bears."""
         return 1 / np.maximum(self.sharers, 1)
@@ -350,6 +381,7 @@ class Prior:
     def by_name(self, z: Array) -> dict[str, Matern]:
         return {one.name: one.as_matern(z) for one in self.spectra if len(one.modes.entries) and max(one.limits) > 1}
 
+    @cached_property
     def hyperprior(self) -> tuple[Array, Array]:
         """Its mean and its precision."""
         precision = scipy.linalg.block_diag(np.empty((0, 0)), *(one.hyper_precision for one in self.spectra))

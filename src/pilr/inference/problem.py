@@ -6,12 +6,12 @@ Each unknown is measured in a unit near its start, so that no square overflows.
 """
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import scipy.sparse as sp
 
 from pilr import _checks, _native
 from pilr._cached import cached_property
@@ -20,6 +20,7 @@ from pilr._types import Array, Matrix
 from pilr.bases.base import stack
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
+from pilr.discrete.terms import Term
 from pilr.discrete.unknowns import Unknowns
 from pilr.forward.functions import FunctionSpace, FunctionValue, spaces_of
 from pilr.forward.model import ForwardModel, forward_model
@@ -27,7 +28,7 @@ from pilr.forward.modes import Modes, Synthesis
 from pilr.forward.stepping import Solution
 from pilr.inference.data.measurements import Measurement
 from pilr.inference.data.units import Units
-from pilr.linalg.matrices import power_of_two
+from pilr.linalg.matrices import csr, power_of_two
 
 #: The error of a solution within a search. No level has a rougher tolerance than that.
 SOLVED = 0.01
@@ -65,7 +66,7 @@ class Run(NamedTuple):
     @property
     def parts(self) -> list[slice]:
         """The rows of each measurement."""
-        ends = np.cumsum([0, *(len(one.values) for one in self.measurements)]).tolist()
+        ends = list(itertools.accumulate((len(one.values) for one in self.measurements), initial=0))
         return list(map(slice, ends, ends[1:]))
 
 
@@ -111,18 +112,21 @@ class Sampler:
             self._synthesis = (modes, Synthesis(self.model, modes))
         return self._synthesis[1]
 
-    def _rows(self, theta: Array, w: Array | None) -> Matrix:
-        return stack([sp.csr_array(term.at(self.unknowns, theta).jacobian(w)) for term in self.terms])
+    def _rows(self, terms: Sequence[Term], w: Array | None) -> Matrix:
+        return stack([csr(term.jacobian(w)) for term in terms])
+
+    def _terms_at(self, theta: Array) -> list[Term]:
+        return [term.at(self.unknowns, theta) for term in self.terms]
 
     @cached_property
     def _fixed_reader(self) -> Any:
-        return self.model.reader(self._rows(self.unknowns.start, None))
+        return self.model.reader(self._rows(self._terms_at(self.unknowns.start), None))
 
     @cached_property
     def last_levels(self) -> Array:
         """That of each reading."""
         w = None if self.is_linear else np.random.default_rng(0).uniform(1, 2, self.model.system.width)
-        return self.model.last_levels(self._rows(self.unknowns.start, w))
+        return self.model.last_levels(self._rows(self._terms_at(self.unknowns.start), w))
 
     def predicted(self, at: Solution) -> Array:
         return np.concatenate([term.at(self.unknowns, at.theta).value(at.w) for term in self.terms])
@@ -131,12 +135,14 @@ class Sampler:
         """Those of the readings in w, as the model reads them, and in the system's theta if that enters them."""
         if self.is_linear:
             return self._fixed_reader, None
-        rows = self._rows(at.theta, at.w)
-        direct = stack(
-            [term.at(self.unknowns, at.theta).sparse_sensitivity(self.unknowns, at.w) for term in self.terms]
-        )
-        for matrix in (rows, direct):
-            matrix.data[~np.isfinite(matrix.data)] = 0
+        rows = self._rows(terms := self._terms_at(at.theta), at.w)
+        direct: Matrix
+        if self.unknowns.functions:
+            direct = stack([term.sparse_sensitivity(self.unknowns, at.w) for term in terms])
+        else:
+            direct = np.vstack([term.sensitivity(self.unknowns, at.w) for term in terms])
+        for entries in (rows.data, direct.data if self.unknowns.functions else direct):
+            entries[~np.isfinite(entries)] = 0
         return self.model.reader(rows), direct
 
 
@@ -284,7 +290,10 @@ class Trial(NamedTuple):
 
     @property
     def predicted(self) -> list[Array]:
-        return [state.predicted + offset for state, offset in zip(self.states, self.grid.offsets)]
+        return list(map(self.predicted_in, range(len(self.states))))
+
+    def predicted_in(self, k: int) -> Array:
+        return self.states[k].predicted + self.grid.offsets[k]
 
     def widened(self, size: int) -> "Trial":
         """With more modes, at zero."""
@@ -373,7 +382,7 @@ class Problem:
 
     def weighted(self, trial: Trial, k: int, changes: Array) -> Array:
         """Columns of changes to the readings of run k, as changes to its residuals."""
-        predicted, seen = trial.predicted[k], trial.states[k].seen
+        predicted, seen = trial.predicted_in(k), trial.states[k].seen
         parts = [
             one.noise.times(scale).rows(changes[rows], predicted[rows]) for one, rows, scale in self._measurements(k)
         ]
@@ -388,7 +397,7 @@ class Problem:
 
     def unweighted(self, trial: Trial, k: int, cotangents: Array) -> Array:
         """The transpose of `weighted`."""
-        predicted, seen = trial.predicted[k], trial.states[k].seen
+        predicted, seen = trial.predicted_in(k), trial.states[k].seen
         cotangents = cotangents * (self.by_row(k, self.scales) * (1 if seen is None else seen))[:, None]
         return np.vstack(
             [one.noise.transposed(cotangents[rows], predicted[rows]) for one, rows, _ in self._measurements(k)]

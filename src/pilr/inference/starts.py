@@ -1,9 +1,9 @@
-"""Which starts a fit tries, and which of their fits it keeps."""
+"""The starts that a fit may try, and the search that each of them begins."""
 
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,21 +13,18 @@ from pilr._types import Array
 from pilr.discrete.structure import is_level
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Matern
-from pilr.forward.stepping import Singular, Solution
+from pilr.forward.stepping import Solution
 from pilr.inference.fit import Fit, finished
 from pilr.inference.functions import Balance, signs_of, unknown_spectra
 from pilr.inference.horizons import HORIZONS, grown
+from pilr.inference.initial_values import early_values
 from pilr.inference.ladder import Ladder
-from pilr.inference.mode import Rules, converge
-from pilr.inference.objective import Estimate, Objective
+from pilr.inference.mode import Rules
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.parameters import Parameters
 from pilr.inference.pooled import Pooled
-from pilr.inference.prior import Prior
-from pilr.inference.problem import Discretisation, Problem, State, units_of
-from pilr.inference.residuals import highest_score
-from pilr.linalg.matrices import row_norms
-from pilr.linalg.newton import Status
+from pilr.inference.prior import Prior, is_classical
+from pilr.inference.problem import Discretisation, Problem, State, Trial, units_of
 
 #: A search begins with this many modes of a function of one, two or more axes.
 FIRST_MODES = (9, 29, 57)
@@ -39,33 +36,29 @@ ROUGH_MODES = 2.0
 SHORTER = (1 / 32, 1 / 16)
 #: Where a start blows up or loses them, grids with up to this many times the nodes are tried.
 FINER = 10
-#: A fit is in doubt if neighbouring residuals correlate by this many standard errors, if it leaves over that share of
-#: the readings' size, or if it has under so many readings for each degree of freedom.
-CORRELATED = 2.5
-ROUGH = 0.3
-AMPLE = 12
-#: Starts are compared after up to so many turns, to this tolerance, and with up to that many modes.
-COMPARED = (12, 0.5)
+#: Starts are compared with up to this many modes.
 COMPARED_MODES = 500
-#: With an unknown function, whose turns are cautious, the first start gets this many times as many.
-PATIENCE = 3
-#: A run has at most this many. Past it, tuning takes minutes.
-MOST_MODES = 2500
-#: Two optima are as good as each other if twice their log evidences differ by under this.
-SAME = 2.0
-#: So many starts must reach the best; or that many if it leaves much, and may have slipped a period in time.
-AGREEING = (2, 4)
-#: Optima are apart from this many standard errors on. Then a fit that leaves that share of the readings' size may have
-#: missed a better one.
-APART = 4.0
+#: A search has lost the readings if it leaves over this share of their size.
 UNEXPLAINED = 0.5
+#: The first horizon of an ODE has this share of the readings, and so many for each unknown and initial value.
+FIRST_HORIZON = 1 / 16
+READINGS_EACH = 2
+#: It gets this many random starts, which differ from the user's by up to those decades in turn. One that takes all the
+#: readings at once is the best of so many draws.
+RANDOM_STARTS = 24
+DECADES = (1.0, 1.0, 0.3, 1.0, 2.0)
+SCREENED = 8
+#: Its coarse grid has misled a search if the stated one leaves this many times the residuals, and that share of the
+#: readings' size.
+MISLED = (2.0, 0.2)
 #: In a linear problem, the scale of an unknown is this many times the size at which it balances its rows.
 STRAIGHT = 1e4
 
 
 class Start(NamedTuple):
     """The unknowns begin at their starts times a `factor`, or by turns at its reciprocal. With a `level`, a field that
-    was not read is centred that many times its size above zero."""
+    was not read is centred that many times its size above zero. With a `seed`, they and the initial values of an ODE
+    begin at random."""
 
     words: str
     horizons: tuple[float, ...] = HORIZONS
@@ -73,6 +66,7 @@ class Start(NamedTuple):
     factor: float = 1.0
     is_alternating: bool = False
     level: float = 0.0
+    seed: int = 0
 
 
 STARTS = (
@@ -84,6 +78,16 @@ STARTS = (
     Start("some starts halved and some doubled", factor=0.5, is_alternating=True),
     Start("the others halved and doubled", factor=2.0, is_alternating=True),
     Start("the given starts, on all the readings at once", horizons=(1,)),
+)
+CLASSICAL_STARTS = (
+    STARTS[0],
+    STARTS[-1],
+    *(
+        Start("random starts, on all the readings at once", (1,), seed=seed)
+        if seed % 2
+        else Start("random starts", seed=seed)
+        for seed in range(1, RANDOM_STARTS + 1)
+    ),
 )
 RAISED = Start("the given starts, with the hidden fields above zero", level=1.0)
 
@@ -116,38 +120,6 @@ class Precedent(NamedTuple):
         )
 
 
-def _are_apart(one: Search, other: Search, errors: Array) -> bool:
-    return bool((np.abs(one.trial.theta - other.trial.theta) > APART * np.where(errors > 0, errors, np.inf)).any())
-
-
-def _doubts(best: Fit, found: list[tuple[float, Search]]) -> tuple[list[Array], float]:
-    """Other unknowns that fit as well, and the share of the variance that is left if that is large and the starts
-    disagree."""
-    problem, errors = best.search.problem, row_norms(best.weak.theta_root)
-    units, slots = units_of(problem.runs[0].system.unknowns), problem.slots[0]
-    apart = [(deviance, one) for deviance, one in found if _are_apart(one, best.search, errors)]
-    rivals = [units * one.trial.theta[slots] for deviance, one in apart if deviance < found[0][0] + SAME]
-    return rivals, problem.noise**2 * (bool(apart) and problem.noise > UNEXPLAINED)
-
-
-def _leaves_structure(fit: Fit) -> bool:
-    run, state = fit.search.problem.runs[0], fit.exact.states[0]
-    objective = Objective(run.system, run.measurements, fit.search.problem.units)
-    return highest_score(objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))) > CORRELATED
-
-
-def _is_in_doubt(fit: Fit) -> bool:
-    problem = fit.search.problem
-    evidence = fit.mode.evidence
-    is_sparse = problem.n < AMPLE * (evidence.freedoms.sum() - evidence.resolution[evidence.grams.common].sum())
-    return not fit.outcome.converged or problem.noise > ROUGH or is_sparse or _leaves_structure(fit)
-
-
-def _is_lost(fit: Fit) -> bool:
-    """Whether it follows the readings no further than a trajectory follows chaos."""
-    return fit.search.problem.noise > UNEXPLAINED and _leaves_structure(fit)
-
-
 class Starter:
     """For the readings of some runs, which have these unknowns each."""
 
@@ -177,7 +149,7 @@ class Starter:
             is_known * self.problem.variances,
             self.ladder.stated.grid,
             follow,
-            min(COMPARED_MODES, MOST_MODES),
+            COMPARED_MODES,
         )
         system = pooled.runs[0].system
         read = [one for one in pooled.whole if one.summary.n]
@@ -200,9 +172,11 @@ class Starter:
             and all(one.noise.is_linear for one in read)
             and not any(one.modes.link.sign for one in self._unknown)
         )
+        self.is_classical = is_classical(self.ladder.stated.model)
         self._theta = self.parameters.centre
         if self.is_linear or self.ladder.stated.model.time is None:
             self._size_unknowns(balance, unknowns.numbers)
+        self._scales = np.ones(len(self._theta))  # of the unknowns that start at 0, as their effects have shown
         self._sample = pooled.runs if self.is_linear else pooled.thinned(SAMPLE)
         self._sampled: dict[Discretisation, Discretisation] = {}
 
@@ -242,31 +216,79 @@ class Starter:
             if one.grid.size >= least.grid.size:
                 yield one
 
-    def begun(self, start: Start, grid: Discretisation) -> Search | None:
-        """It is sought among a sample of the readings."""
-        whole, parameters = copy.copy(self.problem), self.parameters
-        whole.means = whole.means + start.level * whole.sizes * self.is_hidden
-        problem = Problem(self._sample, whole.means, whole.sizes, whole.scales, whole.variances)
-        signs = (-1.0 if start.is_alternating else 1.0) ** np.arange(len(parameters.centre))
-        theta = (self._theta * start.factor**signs).clip(*parameters.bounds)
-
-        def grids(latest: Discretisation | None) -> Iterator[Discretisation]:
-            """What blows up on a coarse grid may only need a finer one."""
-            for one in self._near(grid, latest or grid):
-                one.offsets = [0.0] * len(problem.runs)
-                if problem.n < whole.n and one not in self._sampled:
-                    self._sampled[one] = one.for_runs(self._sample)
-                yield self._sampled.get(one, one)
-
-        prior = self._first_prior(problem, grid, start.modes * (1 + self.is_linear))
-        z = np.zeros((len(problem.runs), prior.size))
+    def _point(self, start: Start, prior: Prior) -> tuple[Array, Array]:
+        """Its theta and z."""
+        signs = (-1.0 if start.is_alternating else 1.0) ** np.arange(len(self._theta))
+        z = np.zeros((len(self.problem.runs), prior.size))
+        if self.is_classical and not self.is_linear:
+            z[:] = [early_values(run, self.ladder.stated.model, prior, self.problem.sizes) for run in self.problem.runs]
         for modes in (one.modes for one in prior.spectra if one.sharers):
             change = math.log(start.factor) if modes.link.sign else (start.factor - 1) * modes.mean
             z[:, modes.entries[0]] = (np.clip(modes.mean + change, *modes.link[:2]) - modes.mean) / modes.size
+        return (self._theta * start.factor**signs).clip(*self.parameters.bounds), z
+
+    def _drawn(self, start: Start, theta: Array, z: Array) -> Iterator[tuple[Array, Array]]:
+        """Random points around that one. The readings tell roughly where their own fields begin."""
+        rng, decades = np.random.default_rng(start.seed), DECADES[(start.seed - 1) % len(DECADES)]
+        is_hidden = self.is_hidden[[one.field for one in self.ladder.stated.model.free.functions]]
+        for _ in range(SCREENED if start.horizons == (1,) else 1):
+            factors, z_factors = (10 ** rng.uniform(-decades, decades, x.shape[-1]) for x in (theta, z))
+            drawn = factors * np.where(theta, theta, rng.choice([-1, 1], len(theta)) * self._scales)
+            inside = drawn.clip(*self.parameters.bounds)
+            drawn = np.where(drawn == inside, drawn, theta + rng.random(len(theta)) * (inside - theta))
+            yield (
+                drawn,
+                np.where(is_hidden, z_factors * np.where(z, z, rng.choice([-1, 1], z.shape[1])), z_factors**0.5 * z),
+            )
+
+    def _horizons(self, start: Start, problem: Problem, prior: Prior) -> tuple[float, ...]:
+        """A linear problem needs none."""
+        if self.is_linear or not self.is_classical or start.horizons == (1,):
+            return () if self.is_linear else start.horizons
+        least = READINGS_EACH * (problem.slots.shape[1] + prior.size) * len(problem.runs) / problem.n
+        first = max(least, FIRST_HORIZON if start.horizons == HORIZONS else 1 / problem.n)
+        return (*(first * 2.0 ** np.arange(math.ceil(-math.log2(first)))), 1.0)
+
+    def begun(self, start: Start, grid: Discretisation) -> Search | None:
+        """It is sought among a sample of the readings. That of an ODE ends on the stated grid."""
+        whole = copy.copy(self.problem)
+        whole.means = whole.means + start.level * whole.sizes * self.is_hidden
+        problem = Problem(self._sample, whole.means, whole.sizes, whole.scales, whole.variances)
         problem.n_jobs = whole.n_jobs
-        found = grown(problem, parameters, prior, grids, theta, z, () if self.is_linear else start.horizons, self.tick)
-        if found is None:
+
+        def sampled(one: Discretisation) -> Discretisation:
+            one.offsets = [0.0] * len(problem.runs)
+            if problem.n < whole.n and one not in self._sampled:
+                self._sampled[one] = one.for_runs(self._sample)
+            return self._sampled.get(one, one)
+
+        def noise(trial: Trial | None) -> float:
+            return math.sqrt(problem.squares(problem.residuals(trial)).sum() / problem.n) if trial else math.inf
+
+        def from_point(point: tuple[Array, Array], grid: Discretisation) -> Search | None:
+            def grids(latest: Discretisation | None) -> Iterator[Discretisation]:
+                """What blows up on a coarse grid may only need a finer one."""
+                return map(sampled, self._near(grid, latest or grid))
+
+            return grown(
+                problem, self.parameters, prior, grids, *point, self._horizons(start, problem, prior), self.tick
+            )
+
+        prior = self._first_prior(problem, grid, start.modes * (1 + self.is_linear))
+        point = self._point(start, prior)
+        if start.seed:
+            point, *others = self._drawn(start, *point)
+            if others:
+                point = min([point, *others], key=lambda one: noise(problem.solved(sampled(grid), prior.modes, *one)))
+        if (found := from_point(point, grid)) is None:
             return None
+        self._scales = np.where(found.parameters.scale, found.parameters.scale, self._scales)
+        if self.is_classical and found.coarse.model is not self.ladder.stated.model:
+            exact = found.solved(sampled(self.ladder.stated), *found.trial[:2])
+            if exact and (self.is_linear or noise(exact) < max(MISLED[0] * noise(found.trial), MISLED[1])):
+                found.trial, found.coarse = exact, exact.grid
+            elif (found := from_point(found.trial[:2], self.ladder.stated)) is None:
+                return None
         whole.variances = np.where(self.rules.is_known, whole.variances, found.problem.variances)
         own = next(one for one in self.ladder if one.model is found.coarse.model)
         states = [
@@ -275,19 +297,20 @@ class Starter:
         ]
         return Search(whole, found.parameters, prior, found.trial._replace(grid=own, states=states), self.tick)
 
-    def _starts(self) -> Iterator[Start]:
+    def starts(self) -> Sequence[Start]:
+        if self.is_classical:
+            return CLASSICAL_STARTS
         count = np.count_nonzero(self._theta) or any(one.modes.mean or one.modes.link.sign for one in self._unknown)
-        yield STARTS[0]
-        yield from [RAISED] * bool(self.is_hidden.any())
-        yield from (one for one in STARTS[1:] if one.factor == 1 or count > one.is_alternating)
+        others = [one for one in STARTS[1:] if one.factor == 1 or count > one.is_alternating]
+        return [STARTS[0], *[RAISED] * bool(self.is_hidden.any()), *others]
 
-    def _told(self, start: Start, search: Search | None) -> None:
+    def tell(self, start: Start, search: Search | None) -> None:
         if self.is_linear and search:
             return
         ending = "blew up" if search is None else f"left noise of {search.problem.noise:.3g} of the readings' size"
         report.current().starts.append(f"{start.words}: {ending}")
 
-    def _following(self, start: Start, grid: Discretisation) -> Search | None:
+    def following(self, start: Start, grid: Discretisation) -> Search | None:
         """The grid may be too coarse to follow the readings at all, or the first horizon too long. So a search that
         loses them is made again with shorter ones, on finer grids in turn. If all do, chaos in any is the cause."""
         shorter = start._replace(horizons=SHORTER + HORIZONS)
@@ -307,83 +330,16 @@ class Starter:
             raise chaos
         return lost[0] if lost else None
 
-    def _first_fit(self, limits: tuple[int, float]) -> tuple[Fit, Start] | None:
-        """From the first start that can be solved, on the coarsest grid that leads to the stated one."""
-        for grid in self.ladder:
-            for start in self._starts():
-                with report.stage("start"):
-                    search = self._following(start, grid)
-                fit = search and finished(search, self.rules, self.ladder, limits)
-                self._told(start, fit.search if fit else None)
-                if fit:
-                    return fit, start
-                if search:
-                    break
-        return None
-
-    def _compared(self, own: Search, first: Start, is_lost: bool) -> list[tuple[float, Search]]:
-        """The deviances of a search and of those from the other starts, with the best first. While they are lost,
-        one that meets chaos shows why: the others have only damped it."""
-        found = [(converge(own, self.rules, *COMPARED).deviance, own)]
-        for start in (one for one in self._starts() if one is not first):
-            try:
-                if search := self.begun(start, own.coarse):
-                    deviance = converge(search, self.rules, *COMPARED).deviance
-                    is_better = deviance < found[0][0] - SAME
-                    found.insert(0 if is_better else len(found), (deviance, search))
-            except (Chaotic, Singular) as error:
-                if isinstance(error, Chaotic) and is_lost and found[0][1].problem.noise > UNEXPLAINED:
-                    raise
-                search = None
-            self._told(start, search)
-            may_slip = self.ladder.stated.model.time is not None and found[0][1].problem.noise > ROUGH
-            if sum(deviance < found[0][0] + SAME for deviance, _ in found) >= AGREEING[may_slip]:
-                break
-        return found
-
     def rough(self) -> tuple[Solution, float] | None:
         """The first run's solution from the given starts alone, and its residuals as a share of the readings' size. It
         only has to find the basin."""
         for grid in self.ladder:
-            search = self._following(STARTS[0]._replace(modes=ROUGH_MODES), grid)
+            search = self.following(STARTS[0]._replace(modes=ROUGH_MODES), grid)
             trial = search and search.solved(self.ladder.stated, *search.trial[:2], 0)
             if search and trial:
-                self._told(Start("the given starts and a few smooth modes"), search)
+                self.tell(Start("the given starts and a few smooth modes"), search)
                 return trial.states[0].solution, math.sqrt(search.problem.variances.max())
         return None
-
-    def _likeliest(self, fit: Fit, first: Start, limits: tuple[int, float]) -> Fit:
-        """Of this fit and those from the other starts, which are compared by evidence until enough agree."""
-        grid = fit.search.coarse
-        offsets = [(one, one.offsets) for one in (grid, fit.search.trial.grid)]
-        with report.stage("start"):
-            own = fit.search.copy()
-            own.trial = own.solved(grid, *own.trial[:2]) or own.trial
-            grid.offsets = [0.0] * len(self.problem.runs)
-            found = self._compared(own, first, _is_lost(fit))
-        is_new = found[0][1] is not own or not fit.outcome.converged
-        other = finished(found[0][1], self.rules, self.ladder, limits) if is_new else None
-        if other and (other.outcome.converged or not fit.outcome.converged):
-            return other._replace(doubts=_doubts(other, found))
-        for one, before in offsets:
-            one.offsets = before
-        return fit._replace(doubts=_doubts(fit, found))
-
-    def best(self, limits: tuple[int, float]) -> Fit | None:
-        """A fit gets many turns and modes only once it is known to be the likeliest."""
-        brief = (min(limits[0], COMPARED[0] * (PATIENCE if self._unknown else 1)), limits[1])
-        if (begun := self._first_fit(brief)) is None:
-            return None
-        fit, first = begun
-        if not self.is_linear and _is_in_doubt(fit):
-            fit = self._likeliest(fit, first, brief)
-            if not fit.outcome.converged and _is_lost(fit):
-                raise Chaotic
-        is_cut = fit.mode.is_cut or fit.search.prior.size >= COMPARED_MODES
-        if is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and brief != limits):
-            whole = finished(fit.search, self.rules._replace(most_modes=MOST_MODES), self.ladder, limits)
-            return whole and whole._replace(doubts=fit.doubts)
-        return fit
 
     def like(self, other: Precedent, factor: float, limits: tuple[int, float]) -> Fit | None:
         """From another fit of the same unknowns, under its noise and its prior with the variance times a factor."""

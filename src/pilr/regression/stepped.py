@@ -1,5 +1,6 @@
 """The estimator's fits in the free values: which fits those are, their validation and their checks."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -10,14 +11,17 @@ import numpy as np
 from pilr import report
 from pilr._threads import blas_work
 from pilr._types import Array
+from pilr.bases import Grid
 from pilr.discrete.fixed_values import fixed_values
 from pilr.equation import Matern
 from pilr.errors import AccuracyWarning
+from pilr.forward.model import is_steady
 from pilr.forward.stepping import Singular
+from pilr.inference.choice import Chooser
 from pilr.inference.data.measurements import Column, Readings, measurements_of
 from pilr.inference.data.units import Units
 from pilr.inference.diagnostics import checks, diagnosis
-from pilr.inference.fit import LIMITS, Fit
+from pilr.inference.fit import CLASSICAL_LIMITS, LIMITS, Fit
 from pilr.inference.fullspace import fitting
 from pilr.inference.fullspace.fitting import Settings
 from pilr.inference.fullspace.relaxation import is_suspect
@@ -25,6 +29,7 @@ from pilr.inference.fullspace.room import require_room
 from pilr.inference.fullspace.selection import relaxed_fit
 from pilr.inference.optimise import Chaotic
 from pilr.inference.pooled import Pooled
+from pilr.inference.prior import is_classical
 from pilr.inference.problem import model_of
 from pilr.inference.starts import Precedent, Starter
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
@@ -35,6 +40,7 @@ from pilr.regression.results import OneRun, Result, SeveralRuns
 from pilr.regression.runs import check_runs, labelled, varieties_of
 from pilr.regression.validation import AROUND, Split, as_completed, held_out_error, results_of, validated_runs
 from pilr.variety import Variety
+from pilr.variety.trajectories import stable_axis
 
 if TYPE_CHECKING:
     from pilr.regression.estimator import PILR
@@ -43,6 +49,8 @@ if TYPE_CHECKING:
 ROUTE = "forward"
 #: In the full space, a step costs a solve for each coefficient of a function, and its tuning their cube.
 MOST_COEFFICIENTS = 5000
+#: The covariance of all the unknowns is dense. Past so many of the runs' own, the full space is quicker for an ODE.
+MOST_OWN = 1000
 #: A fit warns of a function that the data barely determine on this share of its domain.
 MOSTLY = 0.5
 
@@ -68,6 +76,33 @@ def _given_option(model: "PILR") -> str | None:
         "a solver": model.solver not in ("auto", "reduced"),
     }
     return next((f"{name} was given" for name, is_given in given.items() if is_given), None)
+
+
+def _steppable(stated: Variety) -> Variety:
+    """Itself, if it has a forward model. Central differences of an odd order in time have modes of their own, and give
+    way to the midpoint rule; an ODE keeps those of a higher accuracy, since it costs little under the norm."""
+    system, grid = stated.system, stated.basis
+    is_ode = len(grid.axes) == 1 and not system.unknowns.functions
+    try:
+        if is_ode and is_steady(system):
+            raise ValueError("it is no initial value problem")
+        model_of(system)
+        return stated
+    except ValueError as error:
+        reason = str(error)
+    if isinstance(grid, Grid) and (time := system.axis_of_levels) is not None and system.kept is None:
+        name, axis = list(grid.axis.items())[time]
+        if axis.scheme == "central" and not (is_ode and axis.accuracy > 2):
+            with contextlib.suppress(ValueError):
+                twin = stated._on(grid.with_axis(name, clock := stable_axis(system, time, axis)))
+                if clock is not axis and not (is_ode and is_steady(twin.system)):
+                    model_of(twin.system)
+                    report.note(
+                        f"central differences cannot be stepped along {name}, so the fit and variety_ have "
+                        f"scheme={clock.scheme!r} and accuracy={clock.accuracy} there"
+                    )
+                    return twin
+    raise Declined(reason)
 
 
 def result_of(
@@ -102,16 +137,18 @@ class _Fitter(NamedTuple):
         varieties = [variety] if runs is None else varieties_of(variety, labels, run)
         with report.stage("reading"):
             is_shared = shared_entries(variety)[variety.system.unknowns.is_number]
+            if np.count_nonzero(~is_shared) * len(labels) > MOST_OWN and is_classical(model_of(variety.system)):
+                raise Declined(f"its runs have over {MOST_OWN} unknowns of their own")
             pooled = Pooled.of([one.system for one in varieties], self.columns, data, run, is_shared)
             with blas_work(False):
                 starter = Starter(pooled, variety.system.unknowns, self.prior, tick, self.n_jobs)
-        tol = self.settings.tol
-        limits = (self.settings.max_iter or LIMITS[0], LIMITS[1] if tol is None else tol * starter.problem.n)
+        tol, usual = self.settings.tol, CLASSICAL_LIMITS if starter.is_classical else LIMITS
+        limits = (self.settings.max_iter or usual[0], usual[1] if tol is None else tol * starter.problem.n)
 
         def fitted(like: Precedent | None = None, factor: float = 1.0) -> tuple[Result, Fit]:
             try:
                 with report.stage("solving"), blas_work(False), np.errstate(all="ignore"):
-                    fit = starter.best(limits) if like is None else starter.like(like, factor, limits)
+                    fit = Chooser(starter, limits).best() if like is None else starter.like(like, factor, limits)
             except Chaotic:
                 raise Declined("small changes of its initial values grow too much") from None
             except Singular as error:
@@ -119,6 +156,9 @@ class _Fitter(NamedTuple):
             if fit is None:
                 raise Declined("it blows up from every start")
             search = fit.search
+            if starter.is_classical and search.trial.z.size > fit.mode.evidence.resolution.sum() + 0.5:
+                report.note("the data do not determine every initial value, so the norm serves as their prior")
+                raise Declined("the data do not determine every initial value")
             report.current().steps += search.parameters.is_straight
             joint = Laplace(search.problem, search.parameters, search.prior, gaussian_of(fit, starter.ladder), fit)
             solutions = [state.solution.w for state in fit.exact.states]
@@ -158,15 +198,9 @@ def _fitted(
     splits: Sequence[Split],
     tick: Callable[[], object],
 ) -> tuple[Result, Fit, dict[str, Array] | None]:
-    system = model.variety.system
-    if len(system.basis.axes) == 1 and not system.unknowns.functions:
-        raise Declined("it has one axis and no unknown function")
-    try:
-        model_of(system)
-    except ValueError as error:
-        raise Declined(str(error)) from None
+    variety = _steppable(model.variety)
     request = candidates_of(model)
-    fitter, scores = _Fitter(model.variety, columns, model.prior, settings_of(model, request), model.n_jobs), None
+    fitter, scores = _Fitter(variety, columns, model.prior, settings_of(model, request), model.n_jobs), None
     if splits and runs is None:
         return _validated(model, fitter, data, splits, tick)
     if splits:
@@ -216,6 +250,7 @@ def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], obj
     request, posterior = candidates_of(model), exact.first.posterior
     system, settings = model.variety.system, settings_of(model, request)
     is_in_norm = model.prior is None and not system.unknowns.functions
+    is_in_norm &= not (len(system.basis.axes) == 1 and system.unknowns.size)
     if request.nu is not None or not is_in_norm or isinstance(exact, SeveralRuns) or not is_suspect(posterior):
         return None
     try:
@@ -243,7 +278,8 @@ def check(result: Result, outcome: Outcome) -> None:
     joint, fit = posterior.joint, posterior.joint.fit
     coarse = " x ".join(map(str, fit.search.coarse.grid.shape))
     kept = f"it kept {joint.prior.size} modes, and" if joint.prior.size else "no values are free; it"
-    report.note(f"{kept} took the Jacobian on {coarse} nodes")
+    if not is_classical(fit.exact.grid.model):
+        report.note(f"{kept} took the Jacobian on {coarse} nodes")
     for function, modes in zip(fit.exact.grid.model.free.functions, joint.prior.modes):
         if function.is_gauge and not len(modes.entries):
             report.note(f"no condition or reading sets {function.name}, so it is held at 0")

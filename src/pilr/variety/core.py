@@ -92,6 +92,12 @@ class Variety:
         variety._discretise(statement, rules)
         return variety if kept is None else variety.select(kept)
 
+    def _on(self, basis: Basis) -> "Variety":
+        """The same statement on a basis with the same nodes."""
+        return Variety._under(
+            Statement(self.equation, basis, self.trials, self.conditions), self.system.layout.rules, None
+        )
+
     def _discretise(self, statement: Statement, rules: Rules) -> None:
         discretiser = Discretiser(statement._replace(equation=statement.equation.of_one_run()), rules)
         stated = zip(("equation", "basis", "trials", "conditions"), statement)

@@ -44,7 +44,7 @@ def _grid(system: System, time: int) -> Grid:
         return Grid(**{name: Axis(*basis.domain[name], steps, scheme="midpoint")})  # type: ignore[arg-type]
     if (axis := stable_axis(system, time, basis.axis[name])) is basis.axis[name]:
         return basis
-    return Grid(interpolation=basis.interpolation, mask=basis.mask, **basis.axis | {name: axis})
+    return basis.with_axis(name, axis)
 
 
 def initial_keys(system: System) -> list[Key]:

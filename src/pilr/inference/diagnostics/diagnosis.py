@@ -79,9 +79,9 @@ def _understated(posterior: Posterior) -> str | None:
 
 
 def largest_shift(shifts: dict[str, float]) -> str | None:
-    """What moves most, if anything moves too far."""
+    """What moves most, if anything moves too far. An unknown is named before the fit."""
     large = [name for name, shift in shifts.items() if shift > (VALUE_SHIFT if name == "the fit" else UNKNOWN_SHIFT)]
-    return max(large, key=shifts.__getitem__, default=None)
+    return max(large, key=lambda name: (name != "the fit", shifts[name]), default=None)
 
 
 def _coarseness(posterior: Posterior) -> str | None:

@@ -74,11 +74,14 @@ def _gain(fit: Fit) -> float:
 
 def halving(fit: Fit, axes: Collection[str]) -> tuple[Array, float] | None:
     """The shifts under steps half as long along these axes. Where that would take a very large factor, they are
-    extrapolated from steps twice as long."""
+    extrapolated from steps twice as long. With one axis, whose order is known, they are extrapolated to no steps."""
     if (factor := fit.exact.states[0].solution.linearised) and factor.lu.entries > LARGE_FACTOR:
         shifts, gain = _shifts(fit, functools.partial(doubled, along=axes), False), _gain(fit)
         return shifts and (-shifts[0] / gain, shifts[1] / gain)
-    return _shifts(fit, functools.partial(halved, along=axes), len(axes) == len(fit.exact.grid.grid.axes))
+    grid = fit.exact.grid.grid
+    shifts = _shifts(fit, functools.partial(halved, along=axes), len(axes) == len(grid.axes))
+    whole = 1 / (1 - 0.5 ** grid.axis[grid.axes[0]].accuracy) if len(grid.axes) == 1 else 1
+    return shifts and (whole * shifts[0], whole * shifts[1])
 
 
 def is_clearly_fine(fit: Fit) -> bool:
@@ -106,7 +109,8 @@ def chance_of_terms(fit: Fit, k: int) -> float:
     """For run k, with a constant source in each equation and a factor on each derivative."""
     search, problem = fit.search, fit.search.problem
     at = search.differentiated()
-    state = at.trial.states[k]
+    is_here = not search.parameters.is_straight  # or the Jacobian is still that of the start
+    state = (at.trial if is_here else search.solved(at.trial.grid, *search.trial[:2]) or search.trial).states[k]
     model, solution = state.sampler.model, state.solution
     system = model.system.at(solution.theta)
     blocks = [term_changes(term, solution.w).T for term in system.terms[: system.equations]]

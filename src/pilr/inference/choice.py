@@ -1,0 +1,243 @@
+"""Which starts a fit needs, and which of their fits it keeps."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pilr import report
+from pilr._types import Array
+from pilr.forward.stepping import Singular
+from pilr.inference.evidence import LEAST_NOISE
+from pilr.inference.fit import Fit, finished
+from pilr.inference.horizons import horizon_of
+from pilr.inference.mode import converge
+from pilr.inference.objective import OWN_FREEDOM, Estimate, Objective
+from pilr.inference.optimise import Chaotic, Search
+from pilr.inference.problem import units_of
+from pilr.inference.residuals import highest_score
+from pilr.inference.starts import COMPARED_MODES, FIRST_HORIZON, UNEXPLAINED, Start, Starter
+from pilr.linalg.matrices import row_norms
+from pilr.linalg.newton import Status
+
+#: A fit is in doubt if neighbouring residuals correlate by this many standard errors, if it leaves over that share of
+#: the readings' size, or if it has under so many readings for each degree of freedom.
+CORRELATED = 2.5
+ROUGH = 0.3
+AMPLE = 12
+#: That of an ODE is in doubt if it leaves under so many degrees of freedom, and then tries at least that many starts.
+#: Otherwise it is in none if it leaves under this share.
+FEW_READINGS = (20, 10)
+CLOSE = 0.01
+#: Starts are compared after up to so many turns, to this tolerance; those of an ODE to the second.
+COMPARED = (12, 0.5)
+COMPARED_IF_CLASSICAL = (8, 0.01)
+#: With an unknown function, whose turns are cautious, the first start gets this many times as many.
+PATIENCE = 3
+#: A run has at most this many modes. Past it, tuning takes minutes.
+MOST_MODES = 2500
+#: Two optima are as good as each other if twice their log evidences differ by under this. Two of an ODE are the same if
+#: twice their log likelihoods differ by under the second; and under the third the data cannot choose, as between the
+#: aliases of a frequency, so the starts do.
+SAME = 2.0
+TIE = 0.05
+INDISTINCT = 1.0
+#: So many starts must reach the best; or that many if it leaves much, and may have slipped a period in time.
+AGREEING = (2, 4)
+#: Optima are apart from this many standard errors on.
+APART = 4.0
+
+
+class Optimum(NamedTuple):
+    deviance: float
+    search: Search
+    has_converged: bool = True
+
+
+def _leaves_structure(fit: Fit) -> bool:
+    run, state = fit.search.problem.runs[0], fit.exact.states[0]
+    objective = Objective(run.system, run.measurements, fit.search.problem.units)
+    return highest_score(objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))) > CORRELATED
+
+
+def _is_lost(fit: Fit) -> bool:
+    """Whether it follows the readings no further than a trajectory follows chaos."""
+    return fit.search.problem.noise > UNEXPLAINED and _leaves_structure(fit)
+
+
+def _refitted_z(search: Search, theta: Array) -> Array:
+    """The best of one run beside these unknowns, if it enters linearly."""
+    problem, z = search.problem, search.trial.z
+    if (trial := search.solved(search.trial.grid, theta, z)) is None:
+        return z
+    J = problem.whitened(trial, 0, trial.states[0].jacobian(search.prior.modes, search.tolerance)[:, len(theta) :])
+    r = problem.residuals(trial)[0] / np.sqrt(problem.by_row(0, problem.variances))
+    return z - np.linalg.lstsq(J, r)[0] if np.isfinite(J).all() else z
+
+
+class Chooser:
+    """A fit gets many turns and modes only once it is known to be the likeliest."""
+
+    def __init__(self, starter: Starter, limits: tuple[int, float]) -> None:
+        self.starter = starter
+        self.ladder = starter.ladder
+        self.is_classical = starter.is_classical
+        self.limits = limits
+        has_functions = bool(starter.problem.runs[0].system.unknowns.functions)
+        self.brief = (min(limits[0], COMPARED[0] * (PATIENCE if has_functions else 1)), limits[1])
+
+    def _first_fit(self) -> tuple[Fit, Start] | None:
+        """From the first start that can be solved, on the coarsest grid that leads to the stated one."""
+        starter = self.starter
+        for grid in self.ladder:
+            for start in starter.starts():
+                with report.stage("start"):
+                    search = starter.following(start, grid)
+                fit = search and finished(search, starter.rules, self.ladder, self.brief)
+                starter.tell(start, fit.search if fit else None)
+                if fit:
+                    return fit, start
+                if search:
+                    break
+        return None
+
+    def _has_few_readings(self, fit: Fit) -> bool:
+        return self.is_classical and fit.search.problem.n - fit.mode.evidence.freedoms.sum() < FEW_READINGS[0] - 0.5
+
+    def _is_in_doubt(self, fit: Fit) -> bool:
+        problem, evidence = fit.search.problem, fit.mode.evidence
+        if not fit.outcome.converged or problem.noise > ROUGH or self._has_few_readings(fit):
+            return True
+        if self.is_classical:
+            return problem.variances[problem.counts > 0].max() > CLOSE**2 and _leaves_structure(fit)
+        freedom = evidence.freedoms.sum() - evidence.resolution[evidence.grams.common].sum()
+        return problem.n < AMPLE * freedom or _leaves_structure(fit)
+
+    def _likelihood(self, search: Search) -> float:
+        """Minus twice its logarithm, with the priors of the unknowns, at the likeliest noise."""
+        problem, rules = search.problem, self.starter.rules
+        squares, counts = problem.squares(problem.residuals(search.trial)), problem.counts
+        variances = np.where(rules.is_known, rules.least, np.maximum(squares / np.maximum(counts, 1), LEAST_NOISE**2))
+        variances = np.where(counts < OWN_FREEDOM, problem.variances, variances)
+        left = max(1 - (len(search.trial.theta) + search.trial.z.size) / problem.n, 1 / problem.n)
+        own = (left if not rules.is_known.any() else 1) * (counts @ np.log(variances) + squares @ (1 / variances))
+        return float(own + search.merit(search.trial) - squares @ (1 / problem.variances))
+
+    def _optimum(self, search: Search) -> Optimum:
+        mode = converge(search, self.starter.rules, *(COMPARED_IF_CLASSICAL if self.is_classical else COMPARED))
+        if self.is_classical:
+            return Optimum(self._likelihood(search), search, mode.outcome.converged)
+        return Optimum(mode.deviance, search)
+
+    def _best_first(self, found: list[Optimum]) -> list[Optimum]:
+        """Among equals, that of the earliest start; or for an ODE that which converged nearest to the user's."""
+        least, parameters = min(one.deviance for one in found), self.starter.parameters
+
+        def rank(one: Optimum) -> tuple[float, ...]:
+            if not self.is_classical:
+                return (one.deviance >= least + SAME,)
+            unit = one.search.parameters.reach(0 * parameters.centre)
+            distance = np.linalg.norm(np.arcsinh(one.search.trial.theta / unit) - np.arcsinh(parameters.centre / unit))
+            is_worse = one.deviance > least + (INDISTINCT if one.has_converged else TIE)
+            return is_worse, not one.has_converged, round(distance / TIE), -(one.search.trial.theta > 0).sum()
+
+        return sorted(found, key=rank)
+
+    def _compared(self, own: Search, fit: Fit, first: Start) -> list[Optimum]:
+        """The optima of a search and of the other starts, with the best first. While they are lost, one that meets
+        chaos shows why: the others have only damped it."""
+        starter, found, is_lost = self.starter, [self._optimum(own)], _is_lost(fit)
+        grid = self.ladder.above(None) if self.is_classical else own.coarse
+        for tried, start in enumerate((one for one in starter.starts() if one is not first), 2):
+            try:
+                if search := starter.begun(start, grid):
+                    found = self._best_first([*found, self._optimum(search)])
+            except (Chaotic, Singular, np.linalg.LinAlgError) as error:
+                if isinstance(error, Chaotic) and is_lost and found[0].search.problem.noise > UNEXPLAINED:
+                    raise
+                search = None
+            starter.tell(start, search)
+            best, noise = found[0], found[0].search.problem.noise
+            agreeing = sum(abs(one.deviance - best.deviance) < (TIE if self.is_classical else SAME) for one in found)
+            may_slip = self.ladder.stated.model.time is not None and noise > (
+                UNEXPLAINED if self.is_classical else ROUGH
+            )
+            is_early = self._has_few_readings(fit) and tried < FEW_READINGS[1]
+            if agreeing >= AGREEING[may_slip] and best.has_converged and not is_early:
+                break
+        return found
+
+    def _images(self, best: Optimum) -> Iterator[Optimum]:
+        """An exchange of two unknowns, or of a sign, may leave an ODE's readings as they are."""
+        search, problem = best.search, best.search.problem
+        units, slots, trial = units_of(problem.runs[0].system.unknowns), problem.slots, search.trial
+        is_linear = problem.runs[0].system.is_linear and bool(trial.z.size)
+        (early := search.copy()).trial = trial._replace(horizon=horizon_of(trial.grid, FIRST_HORIZON))
+        least = search.merit(trial)
+        for i, j in itertools.combinations_with_replacement(range(len(units)), 2):
+            theta, z = trial.theta.copy(), trial.z
+            theta[slots[:, [i, j]]] = (units * trial.theta[slots])[:, [j, i]] / units[[i, j]] * (-1 if i == j else 1)
+            if (theta != theta.clip(*search.parameters.bounds)).any():
+                continue
+            if is_linear and i != j:
+                z = _refitted_z(search, theta)
+            if early.merit(early.solved(trial.grid, theta, z)) <= least + TIE:
+                (other := search.copy()).trial = search.solved(trial.grid, theta, z) or trial
+                if other.trial is not trial and abs(search.merit(other.trial) - least) < TIE:
+                    yield best._replace(search=other)
+
+    def _doubts(self, best: Fit, found: list[Optimum]) -> tuple[list[Array], float]:
+        """Other unknowns that fit as well, and the share of the variance that is left if that is large and the starts
+        disagree."""
+        problem, errors = best.search.problem, row_norms(best.weak.theta_root)
+        units, slots = units_of(problem.runs[0].system.unknowns), problem.slots[0]
+
+        def is_apart(one: Search) -> bool:
+            theta, z = best.search.trial[:2]
+            if not (
+                np.abs(one.trial.theta - theta) > APART / (1 + self.is_classical) * np.where(errors > 0, errors, np.inf)
+            ).any():
+                return False
+            if not self.is_classical:
+                return True
+            between = one.solved(one.trial.grid, (one.trial.theta + theta) / 2, (one.trial.z + z) / 2)
+            return one.merit(between) > one.merit(one.trial) + APART
+
+        bar = found[0].deviance + (APART if self.is_classical else SAME)
+        rivals = [one.search for one in found if one.has_converged and one.deviance < bar and is_apart(one.search)]
+        is_rugged = problem.noise > UNEXPLAINED and any(is_apart(one.search) for one in found)
+        return [units * one.trial.theta[slots] for one in rivals], problem.noise**2 * is_rugged
+
+    def _likeliest(self, fit: Fit, first: Start) -> Fit:
+        """Of this fit and, if it is in doubt, those from the other starts, which are compared until enough agree."""
+        grid, own = fit.search.coarse, fit.search.copy()
+        offsets = [(one, one.offsets) for one in (grid, fit.search.trial.grid)]
+        with report.stage("start"):
+            if self._is_in_doubt(fit):
+                own.trial = own.trial if own.trial.grid is grid else own.solved(grid, *own.trial[:2]) or own.trial
+                grid.offsets = [0.0] * len(own.problem.runs)
+                found = self._compared(own, fit, first)
+            else:
+                found = [Optimum(0.0, own)]
+            if self.is_classical and len(own.problem.runs) == 1:
+                found = self._best_first([*found, *self._images(found[0])])
+        is_new = found[0].search is not own or not fit.outcome.converged
+        other = finished(found[0].search, self.starter.rules, self.ladder, self.brief) if is_new else None
+        if other and (other.outcome.converged or not fit.outcome.converged or self.is_classical):
+            return other._replace(doubts=self._doubts(other, found))
+        for one, before in offsets:
+            one.offsets = before
+        return fit._replace(doubts=self._doubts(fit, found))
+
+    def best(self) -> Fit | None:
+        if (begun := self._first_fit()) is None:
+            return None
+        fit = begun[0] if self.starter.is_linear else self._likeliest(*begun)
+        if not (self.starter.is_linear or fit.outcome.converged) and _is_lost(fit):
+            raise Chaotic
+        is_cut = fit.mode.is_cut or fit.search.prior.size >= COMPARED_MODES
+        if is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits):
+            whole = finished(fit.search, self.starter.rules._replace(most_modes=MOST_MODES), self.ladder, self.limits)
+            return whole and whole._replace(doubts=fit.doubts)
+        return fit
