@@ -6,6 +6,7 @@ namespace pilr {
 namespace {
 
 using forward::Plan;
+using Levels = std::pair<Index, Index>;
 
 // From a `Term` of forward/terms.py, which must outlive it.
 forward::Term term_of(const py::tuple& t) {
@@ -64,12 +65,12 @@ struct Model {
 
     Index values() const { return plan->geometry.fields * plan->geometry.nodes(); }
 
-    forward::Request request(const Array<double>& theta, const Array<double>& sizes, double tolerance, Index levels,
+    forward::Request request(const Array<double>& theta, const Array<double>& sizes, double tolerance, Levels levels,
                              Index sides) const {
         require(!plan->stages.empty(), "the rows do not step");
         require(theta.size() == plan->unknowns && sizes.size() == plan->geometry.fields && sides <= plan->sides,
                 "wrong sizes");
-        return {theta.data(), sizes.data(), tolerance, levels, sides};
+        return {theta.data(), sizes.data(), tolerance, levels.first, levels.second, sides};
     }
 };
 
@@ -86,17 +87,19 @@ struct Step {
 
 template <auto sweep>
 bool derivatives(const Readings& readings, const Array<double>& theta, const Array<double>& sizes, double tolerance,
-                 Index levels, const Array<double>& w, Array<double> by_theta, Array<double> by_side,
-                 Array<double> by_reading, int threads) {
+                 Levels levels, const Array<double>& w, Array<double> by_theta, Array<double> by_side,
+                 Array<double> by_reading, Array<double> history, int threads) {
     const Model& model = *readings.model;
     require(by_theta.ndim() == 2 && by_side.ndim() == 2 && by_reading.ndim() == 2, "columns must be matrices");
     const Index count = by_theta.shape(1);
     require(w.size() == model.values() && by_theta.shape(0) == model.plan->unknowns && by_side.shape(1) == count &&
                 by_reading.shape(0) == readings.sorted.rows && by_reading.shape(1) == count &&
+                (!history.size() || history.size() == model.plan->geometry.fields * model.plan->depth * count) &&
                 (count < forward::least_panel || count % forward::width<forward::Panel> == 0),
             "wrong sizes");
     const forward::Request request = model.request(theta, sizes, tolerance, levels, by_side.shape(0));
-    const forward::Columns columns{count, by_theta.mutable_data(), by_side.mutable_data(), by_reading.mutable_data()};
+    const forward::Columns columns{count, by_theta.mutable_data(), by_side.mutable_data(), by_reading.mutable_data(),
+                                   history.size() ? history.mutable_data() : nullptr};
     return released(threads,
                     [&](Team& team) { return sweep(*model.plan, request, w.data(), readings.sorted, columns, team); });
 }
@@ -135,7 +138,7 @@ void bind_forward(py::module_& m) {
         .def("step",
              [](std::shared_ptr<Model> model, const Array<double>& theta, const Array<double>& sizes, double tolerance,
                 Index level, const Array<double>& w) {
-                 const forward::Request request = model->request(theta, sizes, tolerance, level, 0);
+                 const forward::Request request = model->request(theta, sizes, tolerance, {0, level}, 0);
                  require(w.size() == model->values(), "wrong sizes");
                  return Step{model, w, released(1, [&](Team&) {
                                  return forward::Step::at(*model->plan, request, w.data(), level);
@@ -149,7 +152,7 @@ void bind_forward(py::module_& m) {
         .def(
             "solve",
             [](const Model& model, const Array<double>& theta, const Array<double>& sizes, double tolerance,
-               Index levels, const Array<double>& sides, const Array<double>& guess,
+               Levels levels, const Array<double>& sides, const Array<double>& guess,
                const std::optional<Array<double>>& near, bool may_jump, Array<double> w, int threads) {
                 const forward::Request request = model.request(theta, sizes, tolerance, levels, sides.size());
                 require(guess.size() == sizes.size() * model.plan->geometry.first_node[1] &&
@@ -179,7 +182,7 @@ void bind_forward(py::module_& m) {
     for (const auto& [name, sweep] :
          {std::pair("tangent", &derivatives<forward::tangent>), std::pair("adjoint", &derivatives<forward::adjoint>)})
         readings.def(name, sweep, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg().noconvert(),
-                     py::arg().noconvert(), py::arg().noconvert(), py::arg());
+                     py::arg().noconvert(), py::arg().noconvert(), py::arg().noconvert(), py::arg());
 }
 
 }  // namespace pilr

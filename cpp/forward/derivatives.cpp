@@ -56,13 +56,10 @@ public:
 
     PILR_INLINE bool run(Team& team) {
         const auto& stages = plan_.stages;
-        const Index count = std::partition_point(stages.begin(), stages.end(),
-                                                 [&](const Stage& s) { return s.first_level < request_.levels; }) -
-                            stages.begin();
-        for (Index k = 0; k < Index(theta_.size()) && !transposed; ++k)
-            for (Index u = 0; u < plan_.unknowns; ++u) theta_[k][u] = load<T>(at(columns_.theta, u, k));
+        const Index first = stages_before(plan_, request_.first), count = stages_before(plan_, request_.levels) - first;
+        each_state([](T& own, double* given) __attribute__((always_inline)) { own = load<T>(given); });
         for (Index done = 0, values = 0; done < count; ++done) {
-            const Index s = transposed ? count - 1 - done : done;
+            const Index s = first + (transposed ? count - 1 - done : done);
             const Layout& layout = *stages[s].layout;
             if ((values += layout.size) > values_between_polls) team.poll(), values = 0;
             jacobian_.linearise(stages[s]);
@@ -79,14 +76,23 @@ public:
             }
             preconditioner_.count(jacobian_, total, int(histories_.size()));
         }
-        for (Index k = 0; k < Index(theta_.size()) && transposed; ++k)
-            for (Index u = 0; u < plan_.unknowns; ++u) store(theta_[k][u], at(columns_.theta, u, k));
+        each_state([](T& own, double* given) __attribute__((always_inline)) { store(own, given); }, transposed);
         return true;
     }
 
 private:
     PILR_INLINE double* at(double* matrix, Index row, Index k) const {
         return matrix + row * columns_.count + first_ + k * width<T>;
+    }
+
+    // Calls use(own, given) for each value of the histories, and of theta.
+    template <class Use>
+    PILR_INLINE void each_state(Use use, bool with_theta = true) {
+        for (Index k = 0; k < Index(theta_.size()); ++k) {
+            for (Index u = 0; u < plan_.unknowns && with_theta; ++u) use(theta_[k][u], at(columns_.theta, u, k));
+            for (Index i = 0; i < Index(histories_[k].size()) && columns_.history; ++i)
+                use(histories_[k][i], at(columns_.history, i, k));
+        }
     }
 
     // Calls use(unknown, step, first row, last row, slopes by row). Each further row reads the unknown a step on.

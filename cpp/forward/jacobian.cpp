@@ -7,6 +7,8 @@ namespace {
 
 // A call of a law costs about as much as this many rows of it.
 constexpr Index law_rows = 4096;
+// Settled rows go through a tape this many at a time, if a stage has under that many.
+constexpr Index tape_rows = 128, few_rows = 16;
 
 PILR_CLONES void keep_finite(double* x, Index n) {
     for (Index i = 0; i < n; ++i) x[i] = x[i] - x[i] == 0 ? x[i] : 0;
@@ -37,16 +39,18 @@ TermEvaluator::TermEvaluator(const Term& term, Output output, Span<double> theta
       settled_(settled) {}
 
 void TermEvaluator::run(Span<double> w, Index first, Index rows, double* out, Index stride) {
-    if (!identity_) return evaluator_.run(w, first, rows, out, stride);
+    if (!identity_ && (rows >= few_rows || !settled_)) return evaluator_.run(w, first, rows, out, stride);
     if (first < first_ || first + rows > std::min(first_ + rows_, settled_)) {
-        first_ = settled_ ? first / law_rows * law_rows : first;
-        rows_ = std::max(first + rows, std::min(first_ + 2 * law_rows, settled_)) - first_;
-        inputs_.resize(identity_->outputs.size() * rows_), outputs_.resize(term_.outputs(output_) * rows_);
-        evaluator_.run(w, first_, rows_, inputs_.data(), rows_);
-        term_.law(output_, theta_, inputs_.data(), rows_, outputs_.data());
+        const Index batch = identity_ ? law_rows : tape_rows;
+        first_ = settled_ ? first / batch * batch : first;
+        rows_ = std::max(first + rows, std::min(first_ + (identity_ ? 2 : 1) * batch, settled_)) - first_;
+        inputs_.resize(identity_ ? identity_->outputs.size() * rows_ : 0),
+            outputs_.resize(term_.outputs(output_) * rows_);
+        evaluator_.run(w, first_, rows_, (identity_ ? inputs_ : outputs_).data(), rows_);
+        if (identity_) term_.law(output_, theta_, inputs_.data(), rows_, outputs_.data());
     }
     for (Index k = 0; k < term_.outputs(output_); ++k)
-        std::copy_n(&outputs_[k * rows_ + first - first_], rows, out + k * stride);
+        for (Index i = 0; i < rows; ++i) out[k * stride + i] = outputs_[k * rows_ + first - first_ + i];
 }
 
 std::vector<TermEvaluator> evaluators(const Plan& plan, Output output, const double* theta, Index settled) {

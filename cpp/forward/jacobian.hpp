@@ -8,7 +8,7 @@ namespace pilr::forward {
 // One output of a term, at given values of the unknowns. It serves one thread.
 class TermEvaluator {
 public:
-    // The first rows are `settled` if the values that they read no longer change. A law is given many of those at once.
+    // The first rows are `settled` if the values that they read no longer change. Many of those are evaluated at once.
     TermEvaluator(const Term& term, Output output, Span<double> theta, Index settled);
 
     // As Evaluator::run.

@@ -40,7 +40,8 @@ public:
         Reached reached;
         Index polled = 0;
         int alike = 0;  // how many of the last levels have as many nodes as this stage
-        for (const Stage& next : plan.stages) {
+        for (Index s = stages_before(plan, request.first); s < Index(plan.stages.size()); ++s) {
+            const Stage& next = plan.stages[s];
             if ((reached.levels = next.first_level) >= request.levels) return reached;
             if (next.first_node > polled + values_between_polls) team_.poll(), polled = next.first_node;
             const bool is_alike =

@@ -10,7 +10,7 @@ struct Request {
     const double* theta;
     const double* sizes;  // of each field, beside which errors are measured; in `solve` they may be zero
     double tolerance;     // for one stage
-    Index levels;         // how many are wanted
+    Index first, levels;  // the stages that begin from the one level on, and before the other, are wanted
     Index sides;          // how many of the last sides are given; the others are zero
 };
 
@@ -25,20 +25,21 @@ struct Start {
     bool may_jump;        // whether to go on where the branch of the roots ends
 };
 
-// A stage at which it stops is left with the values of the level before.
+// It goes on from the values that w has before the first stage. One at which it stops is left with the values of the
+// level before.
 Reached solve(const Plan& plan, const Request& request, const double* sides, Start start, double* w, Team& team);
 
-// Row-major matrices with as many columns each: one row for each unknown, given side and reading.
+// Row-major matrices with as many columns each: one row for each unknown, given side, reading and value of the history.
 struct Columns {
     Index count;
-    double *theta, *sides, *readings;
+    double *theta, *sides, *readings, *history;
 };
 
 // From this many on, columns go in panels, and their number must be a multiple of a panel's.
 inline constexpr Index least_panel = 5;
 
-// At the solution w, the tangent adds to the readings, and the adjoint sets theta and the sides. Each is false if a
-// stage is singular.
+// At the solution w, the tangent adds to the readings, and the adjoint adds to theta and sets the sides. Each carries
+// the history through its stages, if there is one, and is false if a stage is singular.
 bool tangent(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
              Team& team);
 bool adjoint(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
@@ -55,6 +56,13 @@ public:
     // The norm of the change that a rough side makes, if each of its entries has the size of its row; or infinity.
     virtual double sensitivity() = 0;
 };
+
+// The number of stages that begin before this level.
+inline Index stages_before(const Plan& plan, Index level) {
+    return std::partition_point(plan.stages.begin(), plan.stages.end(),
+                                [&](const Stage& s) { return s.first_level < level; }) -
+           plan.stages.begin();
+}
 
 // Calls use(row, side) for the rows of a stage that have one of the last `given` sides.
 template <class Use>

@@ -8,6 +8,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.bases import Axis, Basis, Grid
+from pilr.bases.points import as_matrix
 from pilr.discrete.fixed_values import fixed_values
 from pilr.discrete.gridrows import highest_orders
 from pilr.discrete.regridding import axis_like, on_grid
@@ -37,6 +38,21 @@ def sampled(values: Array, grid: Grid, axes: Mapping[str, Axis]) -> Array:
         if values.shape[k] > 1:
             values = values.take(np.rint(axis.position(axes[name].nodes)).astype(int) % axis.size, k)
     return values
+
+
+def interpolated(w: Array, grid: Grid, other: Grid) -> Array:
+    """Fields on one grid, at the nodes of another."""
+    if other.shape == grid.shape and all(
+        np.array_equal(a.ends, b.ends) for a, b in zip(grid.axis.values(), other.axis.values())
+    ):
+        return w
+    fields = w.reshape(-1, grid.size).T
+    if grid.mask is not None:
+        return (as_matrix(grid.table(dict(zip(other.axes, other.nodes.T)), {})) @ fields).T.ravel()
+    for name, axis in grid.axis.items():
+        line = Grid(interpolation="cubic", mask=None, **{name: axis})
+        fields = (as_matrix(line.table({name: other.axis[name].nodes}, {})) @ fields.reshape(axis.size, -1)).T
+    return fields.ravel()
 
 
 def coarse_mask(grid: Grid, axes: Mapping[str, Axis]) -> Array | None:

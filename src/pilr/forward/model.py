@@ -16,6 +16,9 @@ from pilr.forward.stepping import Solution, Stepping, require_stepped
 class SteppedModel(Stepping):
     """For a system that can be stepped, or else it raises ValueError. `free` tells what its sides are."""
 
+    #: Entries of z that stand for further sides, with their offsets and scales.
+    pinned: tuple[Array, Array, Array] | None = None
+
     def __init__(self, system: System) -> None:
         forward = Forward(system, require_stepped(system, system.axis_of_levels), leaves_open=True)
         self.free = FreeValues(forward)

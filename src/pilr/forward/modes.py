@@ -8,7 +8,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.bases import Axis
-from pilr.forward.model import ForwardModel
+from pilr.forward.model import ForwardModel, SteppedModel
 
 #: An uneven axis carries the waves of its shortest step, but of no more than this many times its steps.
 MOST_REFINED = 4
@@ -106,15 +106,17 @@ class Synthesis:
                 is_differenced = function.is_increment and k == model.time
                 tables.append(np.diff(table, axis=0, prepend=table[:1]) if is_differenced else table)
             self._parts.append((function, one, tables, np.reshape(one.size * function.weights, (-1, 1))))
+        self._pinned = model.pinned if isinstance(model, SteppedModel) else None
         self._matrix: Array | None = None
         if self.free.count * self.size <= SMALL:
             self._matrix = self.changes(np.eye(self.size))
 
     def sides(self, z: Array) -> Array:
-        sides = self.mean + self.changes(z[:, None])[:, 0]
+        sides, values = np.split(self.changes(z[:, None])[:, 0], [self.free.count])
+        sides += self.mean
         for weights, constant, shifted in self.free.balances:
             sides[shifted] -= weights @ sides + constant
-        return sides
+        return np.append(sides, self._pinned[1] + values) if self._pinned else sides
 
     def changes(self, z: Array) -> Array:
         """Those of the sides, for columns of changes to z."""
@@ -129,12 +131,13 @@ class Synthesis:
                 sides[function.sides, columns] += weights * along_each(tables, amplitudes)[function.indices]
         for weights, _, shifted in self.free.balances:
             sides[shifted] -= weights @ sides
-        return sides
+        return np.vstack([sides, self._pinned[2][:, None] * z[self._pinned[0]]]) if self._pinned else sides
 
     def transposed(self, sides: Array) -> Array:
         """Of `changes`."""
         if self._matrix is not None:
             return self._matrix.T @ sides
+        sides, pins = np.split(sides, [self.free.count])
         for weights, _, shifted in self.free.balances[::-1]:
             sides = sides - np.outer(weights, sides[shifted].sum(axis=0))
         z = np.zeros((self.size, sides.shape[1]))
@@ -142,4 +145,6 @@ class Synthesis:
             values = np.zeros((*map(len, tables), sides.shape[1]))
             np.add.at(values, function.indices, weights * sides[function.sides])
             z[one.entries] = along_each([table.T for table in tables], values)[tuple(one.indices.T)]
+        if self._pinned:
+            z[self._pinned[0]] += self._pinned[2][:, None] * pins
         return z

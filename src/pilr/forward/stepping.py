@@ -1,6 +1,6 @@
 """A PDE's levels, solved one after another by the kernels of cpp/forward, with the tangent and the adjoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,14 @@ ROUNDING = 1e-15
 
 class Singular(ValueError):
     """A level of the linearised equation has no solution that the iterations reach."""
+
+
+class Spans(NamedTuple):
+    """A sweep through some `spans` of levels alone, in their order. Before each and after the last, it calls
+    restart(the spans so far, history), which may change those columns in place."""
+
+    spans: Sequence[tuple[int, int]]
+    restart: Callable[[int, Array], None]
 
 
 class Solution(NamedTuple):
@@ -193,11 +201,28 @@ class Stepping:
         levels = levels or self.levels
         like = self.numbering.to_kernels(near.w) if near and near.levels >= levels else None
         inputs, (sides, means) = self._inputs.of(theta), self.levelling.split(sides)
-        found = self._plan.solve(inputs, sizes, tolerance, levels, sides, guess, like, may_jump, w, self._threads)
+        found = self._plan.solve(inputs, sizes, tolerance, (0, levels), sides, guess, like, may_jump, w, self._threads)
+        return Solution(self._finished(w, means, True), theta, sizes, *found)
+
+    def _finished(self, w: Array, means: Array, is_centred: bool) -> Array:
         w = self.numbering.from_kernels(w)
         if self._completion is not None:
             w -= self._completion @ w
-        return Solution(self.levelling.levelled(w, means, is_centred=True), theta, sizes, *found)
+        return self.levelling.levelled(w, means, is_centred=is_centred)
+
+    def resolved(self, at: Solution, sides: Array, spans: Sequence[tuple[int, int]], tolerance: float) -> Solution:
+        """With each of these ascending spans of levels solved from the values that `at` has before it. It has no
+        levels if one blows up."""
+        w, (sides, means) = self.numbering.to_kernels(at.w).copy(), self.levelling.split(sides)
+        first = w.reshape(self.system.fields, -1)[:, : self.numbering.first_node[1]].flatten()
+        inputs = self._inputs.of(at.theta)
+        for span in spans[::-1]:
+            if (
+                self._plan.solve(inputs, at.sizes, tolerance, span, sides, first, None, False, w, self._threads)[0]
+                < span[1]
+            ):
+                return at._replace(w=at.w.copy(), levels=0)
+        return Solution(self._finished(w, means, False), at.theta, at.sizes, spans[-1][1])
 
     def step(self, at: Solution, level: int, tolerance: float) -> _native.Step:
         """That to a level, linearised. It acts on the `history`."""
@@ -232,29 +257,50 @@ class Stepping:
         rows = [-change if order is None else -change[order] for change, order in zip(changes, self._orders)]
         return np.pad(np.vstack(rows), ((0, self._plan.sides + self.levelling.sides - sum(map(len, rows))), (0, 0)))
 
-    def _swept(self, sweep: object, at: Solution, tolerance: float, *columns: Array) -> list[Array]:
+    def _swept(self, sweep: Any, at: Solution, tolerance: float, parts: Spans | None, *columns: Array) -> list[Array]:
         count = max(one.shape[1] for one in columns)
-        room = count if count < _native.LEAST_PANEL else -(-count // _native.PANEL) * _native.PANEL
+        is_alone = count < (_native.LEAST_PANEL if len(self.grid.axes) > 1 else 2)
+        room = count if is_alone else -(-count // _native.PANEL) * _native.PANEL
         _checks.require_memory(8.0 * room * sum(map(len, columns)), "The Jacobian", "use fewer readings")
         padded = [_padded(one, room) for one in columns]
-        w = self.numbering.to_kernels(at.w)
-        inputs = self._inputs.of(at.theta)
-        if count and not sweep(inputs, at.sizes, tolerance, at.levels, w, *padded, self._threads):  # type: ignore[operator]
-            raise Singular("a level of the linearised equation is singular, or too hard to solve")
+        history = np.zeros((self.system.fields * self._plan.depth * bool(parts), room))
+        w, inputs, threads = self.numbering.to_kernels(at.w), self._inputs.of(at.theta), self._threads
+        spans, restart = parts or ([(0, at.levels)], lambda *_: None)
+        for done, span in enumerate(spans):
+            restart(done, history[:, :count])
+            if count and not sweep(inputs, at.sizes, tolerance, span, w, *padded, history, threads):
+                raise Singular("a level of the linearised equation is singular, or too hard to solve")
+        restart(len(spans), history[:, :count])
         return [one[:, :count] for one in padded]
 
-    def tangent(self, at: Solution, reader: Reader, by_theta: Array, by_side: Array, tolerance: float) -> Array:
+    def tangent(
+        self,
+        at: Solution,
+        reader: Reader,
+        by_theta: Array,
+        by_side: Array,
+        tolerance: float,
+        parts: Spans | None = None,
+    ) -> Array:
         """How the rows change, for each column of changes to theta and to the sides."""
         by_side, by_mean = self.levelling.split(by_side)
         columns = self._inputs.of(by_theta), by_side, np.empty((reader.rows.rows, 0))
-        return self.levelling.tangent(reader, self._swept(reader.rows.tangent, at, tolerance, *columns)[2], by_mean)
+        changes = self._swept(reader.rows.tangent, at, tolerance, parts, *columns)[2]
+        return self.levelling.tangent(reader, changes, by_mean)
 
-    def adjoint(self, at: Solution, reader: Reader, cotangents: Array, tolerance: float) -> list[Array]:
+    def adjoint(
+        self, at: Solution, reader: Reader, cotangents: Array, tolerance: float, parts: Spans | None = None
+    ) -> list[Array]:
         """The transpose of `tangent`: the slopes of cotangents.T @ rows @ w in theta, and in the sides."""
         cotangents, by_mean = self.levelling.adjoint(reader, cotangents)
         outputs = np.empty((self._inputs.size, 0)), np.empty((self.sides - len(by_mean), 0))
-        by_input, by_side, _ = self._swept(reader.rows.adjoint, at, tolerance, *outputs, cotangents)
+        by_input, by_side, _ = self._swept(reader.rows.adjoint, at, tolerance, parts, *outputs, cotangents)
         return [self._inputs.transposed(by_input), np.vstack([by_side, by_mean]) if len(by_mean) else by_side]
+
+    @property
+    def depth(self) -> int:
+        """The nodes of each field in a history."""
+        return self._plan.depth
 
     @property
     def column_size(self) -> int:

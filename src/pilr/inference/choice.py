@@ -11,13 +11,15 @@ from pilr._types import Array
 from pilr.forward.stepping import Singular
 from pilr.inference.evidence import LEAST_NOISE
 from pilr.inference.fit import Fit, finished
-from pilr.inference.horizons import horizon_of
+from pilr.inference.horizons import UNEXPLAINED, horizon_of
+from pilr.inference.iterative import IterativeSearch
+from pilr.inference.ladder import Ladder
 from pilr.inference.mode import converge
 from pilr.inference.objective import OWN_FREEDOM, Estimate, Objective
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.problem import units_of
 from pilr.inference.residuals import highest_score
-from pilr.inference.starts import COMPARED_MODES, FIRST_HORIZON, UNEXPLAINED, Start, Starter
+from pilr.inference.starts import FIRST_HORIZON, Start, Starter
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Status
 
@@ -94,6 +96,10 @@ class Chooser:
             for start in starter.starts():
                 with report.stage("start"):
                     search = starter.following(start, grid)
+                if search and (windows := search.problem.runs[0].windows):
+                    starter.tell(start._replace(words=f"{start.words}, in {len(windows.joints) + 1} windows"), search)
+                    self.ladder = Ladder(search.problem.runs, search.trial.grid)
+                    return (fit := finished(search, starter.rules, self.ladder, self.limits)) and (fit, start)
                 fit = search and finished(search, starter.rules, self.ladder, self.brief)
                 starter.tell(start, fit.search if fit else None)
                 if fit:
@@ -233,11 +239,17 @@ class Chooser:
     def best(self) -> Fit | None:
         if (begun := self._first_fit()) is None:
             return None
-        fit = begun[0] if self.starter.is_linear else self._likeliest(*begun)
-        if not (self.starter.is_linear or fit.outcome.converged) and _is_lost(fit):
+        search = begun[0].search
+        is_settled = self.starter.is_linear or search.is_iterative or search.problem.runs[0].windows
+        fit = begun[0] if is_settled else self._likeliest(*begun)
+        if not (is_settled or fit.outcome.converged) and _is_lost(fit):
             raise Chaotic
-        is_cut = fit.mode.is_cut or fit.search.prior.size >= COMPARED_MODES
-        if is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits):
-            whole = finished(fit.search, self.starter.rules._replace(most_modes=MOST_MODES), self.ladder, self.limits)
-            return whole and whole._replace(doubts=fit.doubts)
-        return fit
+        search = fit.search
+        is_cut = (fit.mode.is_cut or search.prior.size >= self.starter.rules.most_modes) and not search.is_iterative
+        if not (is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits)):
+            return fit
+        if is_cut and IterativeSearch.serves(search, search.problem.n):
+            search.trial = fit.exact
+            search = IterativeSearch.after(search)
+        whole = finished(search, self.starter.rules._replace(most_modes=MOST_MODES), self.ladder, self.limits)
+        return whole and whole._replace(doubts=fit.doubts)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.hessian import Gram, Hessian
+from pilr.inference.diagonal import DiagonalGram
+from pilr.inference.hessian import Gram
 from pilr.inference.objective import FIRST_NOISE, NONE_LEFT, OWN_FREEDOM
 from pilr.inference.prior import Prior
 
@@ -65,11 +66,14 @@ class Evidence:
         self.variances = variances
         self.grams = at.grams.combined(variances) if grams is None else grams
         slots, precision = unknowns.slots, prior.precision
-        self.hessian = Hessian(self.grams, slots, precision, unknowns.precision, unknowns.is_held)
+        self.hessian = self.grams.hessian(slots, precision, unknowns.precision, unknowns.is_held)
         by_theta, by_z = np.split(combined(at.gradients, variances), [slots.shape[1]], axis=1)
         by_theta = unknowns.gradient + np.bincount(slots.ravel(), by_theta.ravel(), len(unknowns.gradient))
-        theta_step, z_step = self.hessian.step(by_theta, by_z + prior.shares * precision * at.z, unknowns.room)
-        self.z = at.z + z_step
+        by_z = by_z + prior.shares * precision * at.z
+        theta_step, z_step = self.hessian.step(by_theta, by_z, unknowns.room)
+        #: Its step, with the square of that in standard errors.
+        self.theta_step, self.z = theta_step, at.z + z_step
+        self.gain = -float(by_theta @ theta_step + np.vdot(by_z, z_step))
         steps = np.hstack([theta_step[slots], z_step])
         changes = at.grams.squares(steps) + 2 * np.sum(at.gradients * steps[:, None], axis=(0, 2))
         self.squares = np.maximum(at.squares + changes, TRUSTED * at.squares)
@@ -84,6 +88,18 @@ class Evidence:
     def resolve(self) -> None:
         """Sets each mode's `resolution` and each column's `freedoms`, summed over the runs; and the `gradient` and the
         expected `information` of the deviance in the hyperparameters."""
+        prior, grams = self.prior, self.at.grams
+        if isinstance(grams, DiagonalGram):
+            by_column = grams.entries / self.variances[:, None, None]
+            shares = by_column / (by_column.sum(axis=0) + prior.precision)
+            self.resolution, self.freedoms = shares.sum(axis=(0, 1)), shares.sum(axis=(1, 2))
+            self.information = prior.slopes.T * np.sum(shares.sum(axis=0) ** 2, axis=0) @ prior.slopes
+        else:
+            self._resolve_densely()
+        self.freedoms = self.freedoms.clip(0, self.at.counts)
+        self.gradient = prior.slopes.T @ (self.resolution - prior.shares * prior.precision * np.sum(self.z**2, axis=0))
+
+    def _resolve_densely(self) -> None:
         prior, grams = self.prior, self.at.grams
         own, common = grams.own, grams.common
         self.resolution, self.freedoms = np.zeros(prior.size), np.zeros(len(self.variances))
@@ -110,8 +126,6 @@ class Evidence:
                 add(grams.cross[:, k], cross, own, common)
         if shared.size:
             add(grams.shared, shared, common, common)
-        self.freedoms = self.freedoms.clip(0, self.at.counts)
-        self.gradient = prior.slopes.T @ (self.resolution - prior.shares * prior.precision * np.sum(self.z**2, axis=0))
 
 
 def noise_variances(squares: Array, counts: Array, freedoms: Array, present: Array) -> Array:

@@ -17,11 +17,12 @@ from pilr._types import Array
 from pilr.inference.evidence import Evidence, noise_variances
 from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.inequalities import within_bounds
+from pilr.inference.iterative import IterativeSearch
 from pilr.inference.ladder import Ladder, serving
-from pilr.inference.mode import Mode, Rules, converge, missed_modes
+from pilr.inference.mode import SETTLED, Mode, Rules, converge, missed_modes
 from pilr.inference.optimise import GRADIENT, Search
 from pilr.inference.prior import is_classical
-from pilr.inference.problem import Discretisation, Trial
+from pilr.inference.problem import Discretisation, Trial, settled
 from pilr.linalg.matrices import reciprocal, row_norms
 from pilr.linalg.newton import Outcome, Status
 
@@ -69,8 +70,8 @@ class Fit(NamedTuple):
 def _hessians(search: Search, mode: Mode, grams: Gram) -> tuple[Hessian, Hessian]:
     """Under the tuned prior and the weak one."""
     slots, precision, is_held = search.problem.slots, search.parameters.precision, mode.evidence.unknowns.is_held
-    tuned = Hessian(grams, slots, search.prior.precision, precision, is_held) if slots.size else mode.evidence.hessian
-    return tuned, Hessian(grams, slots, search.prior.weakened.precision, precision, is_held) if slots.size else tuned
+    tuned = grams.hessian(slots, search.prior.precision, precision, is_held) if slots.size else mode.evidence.hessian
+    return tuned, grams.hessian(slots, search.prior.weakened.precision, precision, is_held) if slots.size else tuned
 
 
 def _by_readings(search: Search, k: int, changes: Array, tolerance: float = GRADIENT) -> Array:
@@ -98,6 +99,8 @@ def _correct(search: Search, mode: Mode, weak: Hessian, grams: Gram, updates: li
 
 def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
     """Those at the mode, with the errors that the unknowns have on the trial's grid."""
+    if isinstance(search, IterativeSearch):
+        return search.hessians(mode.evidence.unknowns.is_held)
     tuned, weak = _hessians(search, mode, mode.evidence.grams)
     if search.is_at_jacobians or weak.is_held.all():
         return tuned, weak
@@ -120,7 +123,7 @@ def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Arra
     if bounded and len(step):
         step = within_bounds(weak, bounded, *weak.step(*gradients), room)[0]
     step /= max(np.abs(step / parameters.reach(trial.theta)).max(initial=0), 1)
-    z_step = tuned.z_step(search.gradients(search.prior.precision)[1], step)
+    z_step = tuned.z_step(search.gradients(search.prior.precision)[1] * (not search.is_iterative), step)
     z_step = within_bounds(tuned, bounded, step, z_step, None)[1] if bounded else z_step
     return search.moved(step, z_step)
 
@@ -132,7 +135,7 @@ def response(search: Search, tuned: Hessian, weak: Hessian, changes: list[Array]
     by_data = search.trial.grid.each_run(lambda k: _by_readings(search, k, changes[k][:, None])[:, 0])
     by_theta, by_z = np.split(np.array(by_data), [problem.slots.shape[1]], axis=1)
     gradients = problem.gathered(by_theta), by_z
-    square = -np.append(*gradients) @ np.append(*tuned.step(*gradients))
+    square = min(-np.append(*gradients) @ np.append(*tuned.step(*gradients)), _size(search, changes) ** 2)
     return weak.theta_step(*gradients) * reciprocal(row_norms(weak.theta_root)), math.sqrt(max(square, 0))
 
 
@@ -266,6 +269,10 @@ def _counted(fit: Fit, rules: Rules) -> Fit:
 
 def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float] = LIMITS) -> Fit | None:
     """Steps 2 to 4 from a start. None if the stated grid cannot be solved from where the coarse ones lead."""
+    if search.problem.runs[0].is_apart:  # its windows have been fitted, and only need their errors
+        rules, limits = rules._replace(is_tuned=False, follow=None), (1, math.inf)
+    elif search.problem.runs[0].windows:  # its merit is too rough to judge a smaller step
+        limits = (limits[0], max(limits[1], SETTLED))
     if search.prior.sharers.any() and rules.is_tuned and not search.parameters.is_straight:
         _approach(search, rules, ladder)
     if (fit := _rounds(search, rules, ladder, limits)) is None:
@@ -276,6 +283,7 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
         fit = _counted(fit, rules)
     rounded = fit.exact.widened(search.prior.size)
     is_rounded = ladder.stated.is_direct and ladder.stated.model.system.is_linear
-    return fit._replace(
-        exact=rounded if is_rounded else search.solved(ladder.stated, *rounded[:2], 0, rounded) or rounded
-    )
+    exact = rounded if is_rounded else search.solved(ladder.stated, *rounded[:2], 0, rounded) or rounded
+    if search.problem.runs[0].windows:
+        search.problem.runs = list(map(settled, search.problem.runs, exact.states))
+    return fit._replace(exact=exact)

@@ -87,6 +87,9 @@ class Gram(NamedTuple):
         products = (self.local @ local.T[..., None])[..., 0] + 2 * self.cross @ common[:, 0]
         return np.sum(products * local.T, axis=(1, 2)) + self.shared @ common[:, 0] @ common[:, 0]
 
+    def hessian(self, slots: Array, precision: Array, theta_precision: Array, is_held: Array) -> "Hessian":
+        return Hessian(self, slots, precision, theta_precision, is_held)
+
     def add(self, k: int, left: Array, right: Array) -> None:
         """Adds left @ right.T to the matrix of run k."""
         (a, b), (c, d) = self.split(left), self.split(right)
@@ -147,6 +150,7 @@ class Hessian:
 
     def __init__(self, grams: Gram, slots: Array, precision: Array, theta_precision: Array, is_held: Array) -> None:
         p = slots.shape[1]
+        self.grams = grams
         self.slots = slots
         self.is_held = is_held
         self.own, self.common = grams.own, grams.common

@@ -8,7 +8,7 @@ import numpy as np
 from pilr._types import Array
 from pilr.inference.hessian import Hessian
 from pilr.inference.objective import FIRST_NOISE
-from pilr.inference.optimise import Search
+from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.parameters import Parameters
 from pilr.inference.prior import LINEAR, Prior
 from pilr.inference.problem import Discretisation, Problem, model_of
@@ -24,23 +24,32 @@ NEEDLESS = 1e-4
 LEAST_NOISE = 0.02
 #: Where the solution blows up, the horizon grows by half as much, up to so many times in all.
 SETBACKS = 8
+#: A search has lost the readings if it leaves over this share of their size. Chaos is the cause if small changes have
+#: grown by that factor.
+UNEXPLAINED = 0.5
+SENSITIVE = 100.0
 
 
-def _fit_horizon(search: Search, stated: Parameters) -> Parameters:
-    """A move by a factor of e costs as much as one reading, which holds what the early readings do not show. Returns
-    the parameters, with the scales that their effects have shown."""
+def with_scales(search: Search, stated: Parameters) -> Parameters:
+    """Each unknown that starts at 0 takes the scale that its effect shows."""
+    if stated.centre.all():
+        return stated
+    problem = search.problem
+    effects = problem.gathered(search.grams().diagonal().sum(axis=0)[:, : problem.slots.shape[1]])
+    is_shown = (stated.centre == 0) & (effects > 0) & search.trial.z.any()  # constant fields show only rounding
+    shown = np.sqrt(problem.n / np.where(is_shown, effects, 1)) / LINEAR
+    return stated._replace(scale=np.where(is_shown, shown, stated.scale))
+
+
+def fit_horizon(search: Search, stated: Parameters) -> Parameters:
+    """The unknowns are held loosely, since the early readings may not show them. Returns the parameters, with the
+    scales that their effects have shown."""
     problem, origin = search.problem, search.trial.theta
     search.is_rough = True
     for _ in range(STEPS):
-        at = search.linearised()
-        grams = at.grams.combined(problem.variances)
-        effects = problem.gathered(at.grams.diagonal().sum(axis=0)[:, : problem.slots.shape[1]])
-        is_shown = (stated.centre == 0) & (effects > 0) & search.trial.z.any()  # constant fields show only rounding
-        shown = np.sqrt(problem.n / np.where(is_shown, effects, 1)) / LINEAR
-        stated = stated._replace(scale=np.where(is_shown, shown, stated.scale))
-        hold = stated.reach(origin) ** -2
-        centre = origin + stated.precision / (stated.precision + hold) * (stated.centre - origin)
-        search.parameters = stated._replace(centre=centre, precision=stated.precision + hold)
+        grams = search.grams().combined(problem.variances)
+        stated = with_scales(search, stated)
+        search.parameters = stated.held_near(origin)
         unknowns = search.unknowns(stated.scale == 0)
         precision = search.prior.precision + search.prior.is_flat / search.reach**2
         hessian = Hessian(grams, problem.slots, precision, unknowns.precision, unknowns.is_held)
@@ -95,6 +104,8 @@ def grown(
         elif (trial.grid, trial.horizon) == (search.trial.grid, search.trial.horizon):
             continue
         search.trial, search.coarse = trial, trial.grid
-        parameters = search.parameters = _fit_horizon(search, parameters) if shares else parameters
+        parameters = search.parameters = fit_horizon(search, parameters) if shares else parameters
+        if shares and search.problem.noise > UNEXPLAINED and search.growth > SENSITIVE:
+            raise Chaotic
         theta, z = search.trial.theta, search.trial.z
     return search

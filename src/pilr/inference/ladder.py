@@ -23,7 +23,8 @@ TOP = 99
 
 
 class Ladder:
-    """From the coarsest grid up to the `stated` one. Each is made when it is first needed."""
+    """From the coarsest grid up to the `stated` one. Each is made when it is first needed. Joined runs have no
+    coarse ones, since the same pins would shift their phase there."""
 
     def __init__(self, runs: Sequence[Run], stated: Discretisation) -> None:
         self.stated = stated
@@ -31,7 +32,7 @@ class Ladder:
         self._coming = self._made(runs)
 
     def _made(self, runs: Sequence[Run]) -> Iterator[Discretisation]:
-        for axes in coarse_axes(runs[0].system):
+        for axes in () if runs[0].windows else coarse_axes(runs[0].system):
             with contextlib.suppress(ValueError):  # the problem does not fit on these nodes
                 yield Discretisation(runs, functools.partial(coarsened, axes=axes))
         yield self.stated
@@ -50,7 +51,7 @@ class Ladder:
 
     def rung(self, grid: Discretisation) -> int:
         """How many grids are below it; or for the stated one, more than any ladder has."""
-        return TOP if grid is self.stated else self._grids.index(grid)
+        return TOP if grid.model is self.stated.model else self._grids.index(grid)
 
     def at_rung(self, rung: int) -> Discretisation:
         return self.stated if rung == TOP else next(grid for grid in self if self.rung(grid) >= rung)

@@ -22,7 +22,7 @@ SCORING_STEPS = 12
 #: The prior is tuned again after a step whose square is over this many standard errors'. A search that stalls under it
 #: has reached the accuracy of its gradients.
 SETTLED = 1.0
-#: Those limits are for this many degrees of freedom of unknown functions, and grow with more.
+#: Those limits are for this many degrees of freedom of unknown functions or of an iterative search, and grow with more.
 SLACK_FREEDOM = 10
 #: Weights that follow the fit converge slowly, so the tolerance is then this share of itself.
 REWEIGHTED = 0.1
@@ -126,9 +126,10 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
         evidence = Evidence(at, search.unknowns(degeneracy.is_held), search.prior, problem.variances, grams)
         least = np.maximum(rules.least, is_cautious * TRUSTED * at.squares / np.maximum(at.counts, 1))
         radius = RADIUS * max(np.linalg.norm(at.z[0, at.grams.common]) / 2, 1) if is_cautious else math.inf
+        is_tuned = rules.is_tuned and not (search.is_iterative and turn == 1)  # that one tunes only at a mode
         with report.stage("tuning"):
             evidence, deviance = tuned(
-                evidence, rules.is_known, least, SCORING_STEPS * rules.is_tuned, turn > widened + TUNINGS, radius
+                evidence, rules.is_known, least, SCORING_STEPS * is_tuned, turn > widened + TUNINGS, radius
             )
             search.tick()
         search.prior, problem.variances = evidence.prior, evidence.variances
@@ -137,15 +138,23 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
             widened = turn
             continue
         slack = max(evidence.resolution[evidence.grams.common].sum() / SLACK_FREEDOM, 1) if is_cautious else 1
-        steps = 1 if wanted and search.prior.size < rules.most_modes else STEPS
+        slack = max(evidence.freedoms.sum() / SLACK_FREEDOM, 1) if search.is_iterative else slack
+        steps = 1 if search.is_iterative or (wanted and search.prior.size < rules.most_modes) else STEPS
         descent = search.descend(evidence.grams, evidence.hessian, steps, slack * tolerance)
-        is_met = descent.left < slack * (SETTLED if descent.has_stalled else tolerance)
+        is_met = descent.left < slack * (
+            max(SETTLED, tolerance) if descent.has_stalled or search.is_iterative else tolerance
+        )
         is_strict = (rules.follow or search.is_cheap) and not descent.has_stalled
         is_settled = descent.first < slack * (tolerance if is_strict else max(SETTLED, tolerance))
         if wanted and turn < limit and widen(search, wanted, rules):
             widened = turn
             continue
-        is_done = is_met and is_settled and search.jacobians is not None and (turn > 1 or not rules.follow)
+        is_done = (
+            is_met
+            and is_settled
+            and search.jacobians is not None
+            and (turn > 1 or not (rules.follow or search.is_iterative))
+        )
         if is_done or (descent.has_stalled and not is_met):
             return Mode(
                 Outcome(Status.CONVERGED if is_done else Status.STALLED, turn),

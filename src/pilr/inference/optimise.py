@@ -88,6 +88,8 @@ def _jacobians(trial: Trial, modes: Sequence[Modes], tolerance: float, n_jobs: i
 class Search:
     """It moves a `trial`, with Jacobians from the `coarse` grid. A copy goes its own way."""
 
+    is_iterative = False
+
     def __init__(
         self, problem: Problem, parameters: Parameters, prior: Prior, trial: Trial, tick: Callable[[], object]
     ) -> None:
@@ -103,6 +105,10 @@ class Search:
         #: Whether the gradient may come from the Jacobian.
         self.is_rough = False
         self.jacobians: Jacobians | None = None
+        #: By those, the most that a free value moves a run's readings if it changes by its size, as a share of theirs.
+        self.growth = 0.0
+        #: The degrees of freedom of each column that windows have spent beside x.
+        self.spent: Array | float = 0.0
         self._grams: tuple[object, object, Gram] | None = None
         self._slopes: tuple[tuple[object, ...], Array] | None = None
 
@@ -172,6 +178,11 @@ class Search:
         J, seen = self.problem.weighted(self.trial, k, J), self.trial.states[k].seen
         return [J[rows] if seen is None else J[rows][seen[rows]] for rows in self.problem.runs[k].parts]
 
+    def _growth(self, grams: Gram) -> float:
+        problem, z = self.problem, self.trial.z
+        effects = grams.diagonal().sum(axis=0)[:, problem.slots.shape[1] :]
+        return math.sqrt(np.max(effects * np.where(self.prior.is_flat, z**2, 1), initial=0) * len(z) / problem.n)
+
     def _grams_of(self, jacobians: Jacobians) -> Gram:
         problem = self.problem
         is_fixed = all(one.noise.is_linear for one in problem.runs[0].measurements)
@@ -179,11 +190,15 @@ class Search:
             grams = Gram.of(
                 itertools.starmap(self._weighted_rows, enumerate(jacobians.matrices)), self.prior.sharers > 0
             )
-            effects = grams.diagonal()[..., problem.slots.shape[1] :] * (self.prior.reach(self.trial.z) ** 2)
-            if not effects.max(initial=0) < CHAOTIC**2 * problem.n:
+            self.growth = self._growth(grams)
+            if not self.growth < CHAOTIC:
                 raise Chaotic
             self._grams = (jacobians.matrices, problem.runs, grams)
         return self._grams[2]
+
+    def grams(self) -> Gram:
+        """For each column of y."""
+        return self._grams_of(self.differentiated())
 
     def pulled_back(self, k: int, cotangents: Array, tolerance: float = GRADIENT) -> Array:
         """J' times columns like run k's residuals, on the trial's grid."""
@@ -243,6 +258,11 @@ class Search:
         return Unknowns(
             self.problem.slots, precision, gradient, is_held | parameters.is_fixed, parameters.bounds - theta
         )
+
+    def hessian(self, is_held: Array | bool = False) -> Hessian:
+        """Under its present prior and noise."""
+        grams, unknowns = self.grams().combined(self.problem.variances), self.unknowns(is_held)
+        return grams.hessian(unknowns.slots, self.prior.precision, unknowns.precision, unknowns.is_held)
 
     def merit(self, trial: Trial | None) -> float:
         """Minus twice the log posterior, up to a constant."""
@@ -343,7 +363,7 @@ class Search:
                     self.prior.precision + self.damping / z_reach**2,
                     unknowns.precision + self.damping / reach**2,
                 )
-                hessian = Hessian(grams, unknowns.slots, *precisions, hessian.is_held)
+                hessian = grams.hessian(unknowns.slots, *precisions, hessian.is_held)
                 step = self._step(hessian, gradient, [])
             by_theta, by_z = self._split(step)
             by_z = by_z / z_reach
@@ -384,18 +404,16 @@ class Search:
         for done in range(1, steps + 1):
             step = self._step(hessian, gradient, secants)
             gains.append(float(-gradient @ step))
-            if gains[-1] < tolerance or (done > 1 and gains[-1] > gains[-2] and self._needs_jacobian):
+            is_small = gains[-1] < (min(tolerance, 1) if self.is_iterative else tolerance)  # that step has cost much
+            if is_small or (done > 1 and gains[-1] > gains[-2] and self._needs_jacobian):
                 break
             if (move := self._advance(grams, hessian, gradient, step)) is None:
                 return Descent(gains[0], gains[-1], has_stalled=True)
             if done == steps or (done >= self._worth and self._needs_jacobian and not self.is_cheap):
                 break
             if self.is_cheap and not self.parameters.is_straight:
-                grams, unknowns = (
-                    self._grams_of(self.differentiated()).combined(self.problem.variances),
-                    self.unknowns(),
-                )
-                hessian = Hessian(grams, unknowns.slots, self.prior.precision, unknowns.precision, hessian.is_held)
+                hessian = self.hessian(hessian.is_held)
+                grams = hessian.grams
             before, gradient = gradient, np.append(*self.gradients(self.prior.precision))
             secants += [(move, gradient - before)] * bool(move @ (gradient - before) > 0 and not self.is_cheap)
         return Descent(gains[0], gains[-1])

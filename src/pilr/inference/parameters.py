@@ -65,6 +65,14 @@ class Parameters(NamedTuple):
         curved = np.where(step <= room[0], -np.inf, np.where(step >= room[1], np.inf, curved))
         return np.where(step == 0, theta, curved.clip(*self.bounds))
 
+    def of_run(self, slots: Array) -> "Parameters":
+        return Parameters(self.centre[slots], self.precision[slots], self.bounds[:, slots], self.scale[slots])
+
+    def held_near(self, origin: Array) -> "Parameters":
+        """With a further prior, under which a move by a factor of e from there costs as much as one reading."""
+        precision = self.precision + self.reach(origin) ** -2
+        return self._replace(centre=origin + self.precision / precision * (self.centre - origin), precision=precision)
+
     def holding(self, index: int, value: float) -> "Parameters":
         return self._replace(bounds=np.where(np.arange(len(self.centre)) == index, value, self.bounds))
 

@@ -95,6 +95,17 @@ class Pooled(NamedTuple):
 
         return [run._replace(measurements=[some(run.system, one) for one in run.measurements]) for run in self.runs]
 
+    def within(self, is_kept: Sequence[Array]) -> list[Run]:
+        """With those of each run's readings."""
+        return [
+            run._replace(
+                measurements=[
+                    _part(run.system, one, np.flatnonzero(own[rows])) for one, rows in zip(run.measurements, run.parts)
+                ]
+            )
+            for run, own in zip(self.runs, is_kept)
+        ]
+
     def problem(self, coarse: System) -> Problem:
         """The sizes of the fields are found on a `coarse` grid."""
         whole = self.whole

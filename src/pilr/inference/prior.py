@@ -299,6 +299,22 @@ class Prior:
             size += len(indices)
         return Prior(spectra)
 
+    def leading(self, resolution: Array, spare: float) -> Array:
+        """Which modes are left, if each function drops its last ones while those have under the `spare` resolution."""
+        is_kept = np.ones(self.size, bool)
+        for entries in (one.entries[:0:-1] for one in self.modes):
+            is_kept[entries] = resolution[entries].cumsum() > spare
+        return is_kept
+
+    def keeping(self, is_kept: Array) -> "Prior":
+        """With those entries of z."""
+        places, spectra = is_kept.cumsum() - 1, []
+        for one in self.spectra:
+            own = is_kept[one.modes.entries]
+            modes = one.modes._replace(indices=one.modes.indices[own], entries=places[one.modes.entries[own]])
+            spectra.append(one._replace(modes=modes))
+        return Prior(spectra)
+
     def reaching(self, added: Mapping[int, Array], most: int) -> "Prior":
         """With those modes, up to the most in all, and with spectra that are still flat at the last of them."""
         room = max((most - self.size) // len(added), 1)
@@ -341,6 +357,11 @@ class Prior:
         for one in self.spectra:
             is_flat[one.modes.entries] = one.is_flat
         return is_flat
+
+    @property
+    def spread(self) -> Array:
+        """The standard deviation of each entry, or the function's size if that is less."""
+        return (self.precision**-0.5).clip(max=1)
 
     def reach(self, z: Array) -> Array:
         """The move of each entry that counts as its function's size, or for a flat one as a factor of e."""

@@ -23,12 +23,14 @@ from pilr.discrete.system import System
 from pilr.discrete.terms import Term
 from pilr.discrete.unknowns import Unknowns
 from pilr.forward.functions import FunctionSpace, FunctionValue, spaces_of
+from pilr.forward.joined import in_windows
 from pilr.forward.model import ForwardModel, forward_model
 from pilr.forward.modes import Modes, Synthesis
 from pilr.forward.stepping import Solution
+from pilr.forward.windows import Windowed, Windows
 from pilr.inference.data.measurements import Measurement
 from pilr.inference.data.units import Units
-from pilr.linalg.matrices import csr, power_of_two
+from pilr.linalg.matrices import csr, power_of_two, reciprocal
 
 #: The error of a solution within a search. No level has a rougher tolerance than that.
 SOLVED = 0.01
@@ -62,6 +64,12 @@ class Run(NamedTuple):
     system: System
     measurements: Sequence[Measurement]
     slots: Array  # where its unknowns are in theta
+    windows: Windows | None = None  # if it is chaotic
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it is in windows that could not be joined."""
+        return self.windows is not None and self.windows.pins is None
 
     @property
     def parts(self) -> list[slice]:
@@ -74,7 +82,7 @@ class Sampler:
     """The readings of one run on one grid, as a function of its x. The `spaces` are those of the unknown functions."""
 
     def __init__(self, run: Run, model: ForwardModel, spaces: Sequence[FunctionSpace]) -> None:
-        self.model = model
+        self.model = in_windows(model, run.windows)
         self.spaces = spaces
         system, stated = model.system, model_of(run.system).grid
         self.unknowns = system.unknowns
@@ -122,11 +130,21 @@ class Sampler:
     def _fixed_reader(self) -> Any:
         return self.model.reader(self._rows(self._terms_at(self.unknowns.start), None))
 
+    def _pattern(self) -> Matrix:
+        w = None if self.is_linear else np.random.default_rng(0).uniform(1, 2, self.model.system.width)
+        return self._rows(self._terms_at(self.unknowns.start), w)
+
     @cached_property
     def last_levels(self) -> Array:
         """That of each reading."""
-        w = None if self.is_linear else np.random.default_rng(0).uniform(1, 2, self.model.system.width)
-        return self.model.last_levels(self._rows(self._terms_at(self.unknowns.start), w))
+        return self.model.last_levels(self._pattern())
+
+    @cached_property
+    def middle_levels(self) -> Array:
+        """The mean of those that each reads."""
+        weights, model = abs(self._pattern()), self.model
+        levels = np.tile(model.grid.index_along(model.time or 0), model.system.fields)
+        return np.rint(weights @ levels * reciprocal(weights.sum(axis=1)))
 
     def predicted(self, at: Solution) -> Array:
         return np.concatenate([term.at(self.unknowns, at.theta).value(at.w) for term in self.terms])
@@ -232,6 +250,13 @@ class State:
                 return block
             J[place] = block
         return J
+
+
+def settled(run: Run, state: State) -> Run:
+    """With its windows, if it has any, at this solution."""
+    if run.windows is None or not isinstance(model := state.sampler.model, Windowed):
+        return run
+    return run._replace(windows=run.windows._replace(grid=model.grid, w=model.origin(state.solution)))
 
 
 class Discretisation:

@@ -1,7 +1,7 @@
 """The starts that a fit may try, and the search that each of them begins."""
 
+import contextlib
 import copy
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -13,11 +13,13 @@ from pilr._types import Array
 from pilr.discrete.structure import is_level
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Matern
-from pilr.forward.stepping import Solution
+from pilr.forward.stepping import Singular, Solution
+from pilr.forward.windows import Windows
 from pilr.inference.fit import Fit, finished
 from pilr.inference.functions import Balance, signs_of, unknown_spectra
-from pilr.inference.horizons import HORIZONS, grown
+from pilr.inference.horizons import HORIZONS, UNEXPLAINED, grown
 from pilr.inference.initial_values import early_values
+from pilr.inference.iterative import MANY_READINGS
 from pilr.inference.ladder import Ladder
 from pilr.inference.mode import Rules
 from pilr.inference.optimise import Chaotic, Search
@@ -25,6 +27,7 @@ from pilr.inference.parameters import Parameters
 from pilr.inference.pooled import Pooled
 from pilr.inference.prior import Prior, is_classical
 from pilr.inference.problem import Discretisation, Problem, State, Trial, units_of
+from pilr.inference.resolving import Resolver
 
 #: A search begins with this many modes of a function of one, two or more axes.
 FIRST_MODES = (9, 29, 57)
@@ -32,14 +35,18 @@ FIRST_MODES = (9, 29, 57)
 SAMPLE = 1000
 #: A search that goes no further takes this many times as many.
 ROUGH_MODES = 2.0
-#: One that loses them is made again, and fits these shares first.
-SHORTER = (1 / 32, 1 / 16)
-#: Where a start blows up or loses them, grids with up to this many times the nodes are tried.
+#: Where a start blows up, grids with up to this many times the nodes are tried.
 FINER = 10
 #: Starts are compared with up to this many modes.
 COMPARED_MODES = 500
-#: A search has lost the readings if it leaves over this share of their size.
-UNEXPLAINED = 0.5
+#: A search that loses the readings is replaced if a full fit of the earliest leaves under this share as much. So is one
+#: in which small changes grow by that factor, since its Hessian would lose its digits.
+IMPROVED = 0.8
+ILL_CONDITIONED = 1e3
+#: The earliest readings hold a fine pattern if they have over this many degrees of freedom.
+FINE = 100
+#: A dense Jacobian has no more entries than this (160 MB), where an iterative search can take over.
+ENTRIES = 2e7
 #: The first horizon of an ODE has this share of the readings, and so many for each unknown and initial value.
 FIRST_HORIZON = 1 / 16
 READINGS_EACH = 2
@@ -104,6 +111,8 @@ class Precedent(NamedTuple):
     sizes: Array
     noise: Array
     coarse_nodes: int
+    windows: list[Windows | None]
+    kind: type[Search]
 
     @classmethod
     def of(cls, search: Search) -> "Precedent":
@@ -117,6 +126,8 @@ class Precedent(NamedTuple):
             problem.sizes,
             noise,
             search.coarse.grid.size,
+            [run.windows for run in problem.runs],
+            type(search),
         )
 
 
@@ -139,6 +150,7 @@ class Starter:
         )
         balance = Balance(self.problem, self.ladder.above(None))
         self._unknown = unknown_spectra(self.problem, balance, stated)
+        self.pooled = pooled
         self.stated = stated
         self.tick = tick
         is_known = np.array([one.known > 0 for one in pooled.whole])
@@ -149,7 +161,7 @@ class Starter:
             is_known * self.problem.variances,
             self.ladder.stated.grid,
             follow,
-            COMPARED_MODES,
+            COMPARED_MODES if unknowns.functions else int(np.clip(ENTRIES / self.problem.n, FINE, COMPARED_MODES)),
         )
         system = pooled.runs[0].system
         read = [one for one in pooled.whole if one.summary.n]
@@ -246,7 +258,7 @@ class Starter:
         if self.is_linear or not self.is_classical or start.horizons == (1,):
             return () if self.is_linear else start.horizons
         least = READINGS_EACH * (problem.slots.shape[1] + prior.size) * len(problem.runs) / problem.n
-        first = max(least, FIRST_HORIZON if start.horizons == HORIZONS else 1 / problem.n)
+        first = max(least, FIRST_HORIZON)
         return (*(first * 2.0 ** np.arange(math.ceil(-math.log2(first)))), 1.0)
 
     def begun(self, start: Start, grid: Discretisation) -> Search | None:
@@ -295,7 +307,9 @@ class Starter:
             State(sampler, state.solution, state.values, None)
             for sampler, state in zip(own.samplers, found.trial.states)
         ]
-        return Search(whole, found.parameters, prior, found.trial._replace(grid=own, states=states), self.tick)
+        search = Search(whole, found.parameters, prior, found.trial._replace(grid=own, states=states), self.tick)
+        search.growth = found.growth
+        return search
 
     def starts(self) -> Sequence[Start]:
         if self.is_classical:
@@ -311,30 +325,39 @@ class Starter:
         report.current().starts.append(f"{start.words}: {ending}")
 
     def following(self, start: Start, grid: Discretisation) -> Search | None:
-        """The grid may be too coarse to follow the readings at all, or the first horizon too long. So a search that
-        loses them is made again with shorter ones, on finer grids in turn. If all do, chaos in any is the cause."""
-        shorter = start._replace(horizons=SHORTER + HORIZONS)
-        lost, chaos = [], None
-        for attempt in itertools.chain([(start, grid)], ((shorter, finer) for finer in self._near(grid, grid))):
-            try:
-                search = self.begun(*attempt)
-            except Chaotic as error:
-                chaos = error
-                continue
-            if search is None:
-                break
-            if self.is_linear or search.problem.noise <= UNEXPLAINED:
+        """That search, unless it is chaotic, or the earliest readings can be fitted far better. That is tried if it
+        loses the readings, or if they are so many that they may hold a fine pattern."""
+        try:
+            search = self.begun(start, grid)
+            if search is None or self.is_linear or self.ladder.stated.model.time is None:
                 return search
-            lost.append(search)
-        if chaos:
-            raise chaos
-        return lost[0] if lost else None
+        except Chaotic:
+            search = None
+        is_chaotic = search is None or search.growth > ILL_CONDITIONED
+        bar = search.problem.noise if search else math.inf
+        if not (is_chaotic or bar > UNEXPLAINED or (self.problem.n > MANY_READINGS and not self.is_classical)):
+            return search
+        resolver = Resolver(self.pooled, self.problem, self.ladder, self.rules, self.tick)
+        prior, is_needed = self._first_prior(self.problem, resolver.grid, 1), is_chaotic or bar > UNEXPLAINED
+        with contextlib.suppress(Chaotic, Singular):
+            first = (is_needed or resolver.is_dense) and resolver.first(
+                self.parameters, prior, self._point(start, prior)
+            )
+            if first and (is_needed or first[1].evidence.freedoms.sum() > FINE * len(self.problem.runs)):
+                found = first[0].problem.noise < IMPROVED * (1 if is_chaotic else min(bar, 1)) and resolver.rest(*first)
+                if found and found.problem.noise < bar * (1 / IMPROVED if is_chaotic else 1):
+                    return found
+        if search is None:
+            raise Chaotic
+        return search
 
     def rough(self) -> tuple[Solution, float] | None:
         """The first run's solution from the given starts alone, and its residuals as a share of the readings' size. It
         only has to find the basin."""
         for grid in self.ladder:
             search = self.following(STARTS[0]._replace(modes=ROUGH_MODES), grid)
+            if search and search.problem.runs[0].windows:
+                return search.trial.states[0].solution, math.sqrt(search.problem.variances.max())
             trial = search and search.solved(self.ladder.stated, *search.trial[:2], 0)
             if search and trial:
                 self.tell(Start("the given starts and a few smooth modes"), search)
@@ -347,10 +370,12 @@ class Starter:
         problem.means, problem.sizes = other.means, other.sizes
         problem.variances = (other.noise * problem.scales) ** 2 / problem.n
         prior = other.prior.scaled(factor)
-        grid = next(one for one in self.ladder if one.grid.size >= other.coarse_nodes)
+        problem.runs = [run._replace(windows=own) for run, own in zip(problem.runs, other.windows)]
+        ladder = Ladder(problem.runs, self.ladder.stated.for_runs(problem.runs)) if other.windows[0] else self.ladder
+        grid = next(one for one in ladder if one.grid.size >= other.coarse_nodes)
         grid.offsets = [0.0] * len(problem.runs)
         trial = problem.solved(grid, prior.modes, other.theta, other.z)
         if trial is None:
             return None
-        search = Search(problem, other.parameters, prior, trial, self.tick)
-        return finished(search, self.rules._replace(is_tuned=False), self.ladder, limits)
+        search = other.kind(problem, other.parameters, prior, trial, self.tick)
+        return finished(search, self.rules._replace(is_tuned=False), ladder, limits)

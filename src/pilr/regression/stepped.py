@@ -32,6 +32,7 @@ from pilr.inference.pooled import Pooled
 from pilr.inference.prior import is_classical
 from pilr.inference.problem import model_of
 from pilr.inference.starts import Precedent, Starter
+from pilr.inference.uncertainty import response
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
 from pilr.linalg.newton import Outcome
 from pilr.regression.labels import shared_entries
@@ -51,6 +52,8 @@ ROUTE = "forward"
 MOST_COEFFICIENTS = 5000
 #: The covariance of all the unknowns is dense. Past so many of the runs' own, the full space is quicker for an ODE.
 MOST_OWN = 1000
+#: Windows stay apart because of the grid if its error within them is over this share of the noise.
+GRID_SHARE = 0.02
 #: A fit warns of a function that the data barely determine on this share of its domain.
 MOSTLY = 0.5
 
@@ -251,6 +254,7 @@ def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], obj
     system, settings = model.variety.system, settings_of(model, request)
     is_in_norm = model.prior is None and not system.unknowns.functions
     is_in_norm &= not (len(system.basis.axes) == 1 and system.unknowns.size)
+    is_in_norm &= not posterior.joint.problem.runs[0].windows
     if request.nu is not None or not is_in_norm or isinstance(exact, SeveralRuns) or not is_suspect(posterior):
         return None
     try:
@@ -269,6 +273,21 @@ def _at_the_brink(joint: Laplace) -> list[str]:
         axis=0
     )
     return [name for name, is_hit in zip(unknowns.specs, is_held & unknowns.bounds.all(axis=0)) if is_hit]
+
+
+def _tell_of_windows(fit: Fit, count: int) -> None:
+    if not fit.search.problem.runs[0].is_apart:
+        report.note(f"small changes grow, so it was fitted in {count} windows, which were then joined")
+        return
+    cause = "the data contradict the equation, or are too sparse to follow it"
+    if response.grid_error(fit) > GRID_SHARE:
+        cause = "the grid is too coarse for these data"
+    report.warn(
+        f"{cause}: small changes grow, and no one solution follows the readings to the end. So the fit is made of "
+        f"{count} windows, and jumps between them; its error bars leave out that error. "
+        + ("Refine the grid, or raise its accuracy" if "grid" in cause else "Check the equation, or add readings"),
+        AccuracyWarning,
+    )
 
 
 def check(result: Result, outcome: Outcome) -> None:
@@ -307,7 +326,11 @@ def check(result: Result, outcome: Outcome) -> None:
                         "its band, and add readings or experiments that depend on it",
                         AccuracyWarning,
                     )
-            if isinstance(result, SeveralRuns):
+            if windows := joint.problem.runs[0].windows:
+                _tell_of_windows(fit, len(windows.joints) + 1)
+            if joint.problem.runs[0].is_apart:
+                checks.check_unknowns(posterior, checks.Doubts())
+            elif isinstance(result, SeveralRuns):
                 check_runs(result, outcome.converged)
             else:
                 checks.check_scheme(posterior)

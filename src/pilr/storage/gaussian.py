@@ -12,6 +12,7 @@ from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
 from pilr.forward.functions import spaces_of
 from pilr.forward.modes import Link, Modes, Waves
+from pilr.forward.windows import Pins, Windows
 from pilr.inference.parameters import Parameters
 from pilr.inference.prior import Prior, Spectrum
 from pilr.inference.problem import Problem, Run, model_of
@@ -37,6 +38,20 @@ def _spectrum(one: Spectrum) -> Fields:
     }
 
 
+def _windows(run: Run) -> Fields | None:
+    if (one := run.windows) is None:
+        return None
+    return {
+        "joints": one.joints,
+        "entries": one.entries,
+        "offsets": one.offsets,
+        "scales": one.scales,
+        "pins": one.pins and one.pins._asdict(),
+        "follows": one.follows,
+        "starts": None if one.pins else one.w,
+    }
+
+
 def describe(joint: Laplace) -> Fields:
     problem, gaussian = joint.problem, joint.gaussian
     shifts = joint.shifts.get(tuple(problem.runs[0].system.basis.axes))
@@ -58,6 +73,7 @@ def describe(joint: Laplace) -> Fields:
         "hyperparameters_root": gaussian.hyper_root,
         "freedoms": gaussian.freedoms,
         "rung": gaussian.rung,
+        "windows": list(map(_windows, problem.runs)),
         "grid_shifts": shifts and {"unknowns": shifts[0], "fit": shifts[1]},
     }
 
@@ -94,8 +110,29 @@ def _read_prior(stored: list[Fields], system: System, runs: int) -> Prior:
     return Prior(spectra)
 
 
-def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
-    """Each run has these unknowns. The fields come from a file, so each is checked."""
+def _in_windows(fields: Fields | None, run: Run, w: Array, prior: Prior) -> Run:
+    if fields is None:
+        return run
+    grid, system = model_of(run.system).grid, run.system
+    joints, entries = (shaped(fields[name], _WHAT, None) for name in ("joints", "entries"))
+    offsets, scales = (shaped(fields[name], _WHAT, len(entries)) for name in ("offsets", "scales"))
+    windows = Windows(joints, grid, w, prior.modes, entries.astype(int), offsets, scales)
+    if (pins := fields["pins"]) is None:
+        follows = shaped(fields["follows"], _WHAT, len(joints) + 1, len(entries), system.unknowns.size + len(entries))
+        windows = windows._replace(follows=follows, w=shaped(fields["starts"], _WHAT, len(w)))
+    else:
+        places, own = (
+            shaped(pins["places"], _WHAT, len(entries), len(grid.axes)),
+            shaped(pins["fields"], _WHAT, len(entries)),
+        )
+        windows = windows._replace(pins=Pins(places, own.astype(int).clip(0, system.fields - 1)))
+    if not (len(joints) and (np.diff(joints) > 0).all() and np.isin(entries, np.arange(prior.size)).all()):
+        raise ValueError(f"{_WHAT} do not match its variety")
+    return run._replace(windows=windows)
+
+
+def rebuild(fields: Fields, runs: Sequence[Run], solutions: Sequence[Array], unknowns: Unknowns) -> Laplace:
+    """Each run has a solution, and these unknowns. The fields come from a file, so each is checked."""
     model = model_of(runs[0].system)
     columns, count = len(runs[0].measurements), len(runs)
 
@@ -107,8 +144,10 @@ def rebuild(fields: Fields, runs: Sequence[Run], unknowns: Unknowns) -> Laplace:
         read("reading_scales", columns),
         read("noise_variances", columns),
     )
-    problem = Problem(runs, read("field_means", model.system.fields), *positive)
     prior = _read_prior(fields["spectra"], runs[0].system, count)
+    stored = fields.get("windows", [None] * count)
+    runs = [_in_windows(*own, prior) for own in zip(stored, runs, solutions, strict=True)]
+    problem = Problem(runs, read("field_means", model.system.fields), *positive)
     entries = np.sort(np.concatenate([np.empty(0), *(one.entries for one in prior.modes)]))
     if (
         min(one.min() for one in positive) <= 0

@@ -350,8 +350,8 @@ def _read_in_free_values(fields: Fields, model: PILR) -> OneRun | SeveralRuns:
             varieties, fits, slots_of(shared_entries(stated)[stated.system.unknowns.is_number], len(fits))
         )
     ]
-    joint = gaussian.rebuild(fields["posterior"], runs, stated.system.unknowns)
     solutions = [shaped(fit["coefficients"], "its coefficients", stated.n_coefficients) for fit in fits]
+    joint = gaussian.rebuild(fields["posterior"], runs, solutions, stated.system.unknowns)
     return result_of(stated, columns, joint, labels, varieties, solutions)
 
 

@@ -3,7 +3,7 @@ given theta under the tuned one."""
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.linalg
@@ -20,6 +20,7 @@ from pilr.forward.stepping import Solution
 from pilr.inference.data.units import Units
 from pilr.inference.fit import Fit
 from pilr.inference.hessian import Cholesky, Hessian
+from pilr.inference.iterative import IterativeSearch
 from pilr.inference.ladder import Ladder
 from pilr.inference.objective import SPARE_DIGITS, Estimate, Objective, highest_order
 from pilr.inference.optimise import Search
@@ -44,7 +45,7 @@ ORDERS = (2, 4)
 class Gaussian(NamedTuple):
     """For all the runs. Given theta, the z that they share moves by the `drift`, and has the `common_root` of a
     covariance. Given both, a run's own z moves by its `coupling`, and has its `root`. The Jacobians came from the grid
-    on that `rung` of the ladder."""
+    on that `rung` of the ladder. An iterative search leaves the roots without columns, to be drawn when needed."""
 
     theta: Array
     z: Array
@@ -91,15 +92,22 @@ def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
     tuned, by_hyper, p = fit.tuned, Cholesky(evidence.information / 2).root(), fit.tuned.slots.shape[1]
     pulls = (prior.shares * prior.precision * fit.exact.z)[..., None] * (prior.slopes @ by_hyper)
     common_root = _common_root(fit, by_hyper, pulls) if len(tuned.common) else np.empty((0, 0))
-    roots = [np.hstack([factor.root(), factor.solve(own)]) for factor, own in zip(tuned.factors, pulls[:, tuned.own])]
+    roots = [
+        own[:, :0] if fit.search.is_iterative else np.hstack([factor.root(), factor.solve(own)])
+        for factor, own in zip(tuned.factors, pulls[:, tuned.own])
+    ]
     drift, couplings, (null, null_z, *_) = tuned.drift, np.array(tuned.couplings), _degeneracy(fit)
     if null.size:  # along those directions the prior holds nothing back
         held, common = null * fit.weak.is_held[:, None], null_z[0, tuned.common]
         drift = drift + (common - drift @ null) @ np.linalg.pinv(held)
         for coupling, z, slots in zip(couplings, null_z[:, tuned.own], tuned.slots):
             coupling[:, :p] += (z - coupling @ np.vstack([null[slots], common])) @ np.linalg.pinv(held[slots])
+    freedoms = evidence.freedoms + fit.search.spent
+    for run, root in zip(fit.search.problem.runs, roots):
+        if run.windows and run.is_apart:  # the same sides move all its windows, whose errors are their own
+            root[run.windows.entries] *= math.sqrt(len(run.windows.joints) + 1)
     parts = fit.weak.theta_root, null, drift, common_root, couplings, np.array(roots), by_hyper
-    return Gaussian(*fit.exact[:2], *parts, evidence.freedoms, ladder.rung(fit.search.coarse))
+    return Gaussian(*fit.exact[:2], *parts, freedoms, ladder.rung(fit.search.coarse))
 
 
 class Laplace:
@@ -114,6 +122,14 @@ class Laplace:
         self.gaussian = gaussian
         self.fit = fit
         self.shifts: dict[tuple[str, ...], tuple[Array, float] | None] = {}
+
+    @property
+    def is_iterative(self) -> bool:
+        return self.gaussian.roots.shape[1] > 0 and not self.gaussian.roots.size
+
+    def root(self, k: int) -> Array:
+        """That of run k's own z."""
+        return cast(IterativeSearch, self.search()).draws(k) if self.is_iterative else self.gaussian.roots[k]
 
     @property
     def priors(self) -> dict[str, Matern]:
@@ -167,7 +183,8 @@ class Laplace:
         trial = problem.solved(grid or ladder.stated, self.prior.modes, gaussian.theta, gaussian.z)
         if trial is None:
             raise ValueError("the fit blows up when it is solved again")
-        search = Search(problem, self.parameters, prior or self.prior, trial, lambda: None)
+        kind = IterativeSearch if self.is_iterative else Search
+        search = kind(problem, self.parameters, prior or self.prior, trial, lambda: None)
         search.coarse = ladder.at_rung(gaussian.rung)
         return search
 
@@ -214,7 +231,7 @@ class FreePosterior(Posterior):
     def __init__(self, joint: Laplace, run: int, w: Array) -> None:
         self.joint = joint
         self.run = run
-        system, measurements, self.slots = joint.problem.runs[run]
+        system, measurements, self.slots = joint.problem.runs[run][:3]
         self.objective = Objective(system, measurements, joint.problem.units)
         self.units = units_of(system.unknowns)
         self._sampler = Sampler(joint.problem.runs[run], model_of(system), spaces_of(joint.problem.runs[0].system))
@@ -309,7 +326,7 @@ class FreePosterior(Posterior):
     def _columns(self) -> tuple[list[Modes], Array]:
         """Moves of x: one for each unknown, with z following it, and then those of a root of z's covariance."""
         prior, gaussian, p = self.joint.prior, self.joint.gaussian, len(self.slots)
-        (drift, common), own, coupling = self._common, gaussian.roots[self.run], gaussian.couplings[self.run]
+        (drift, common), own, coupling = self._common, self.joint.root(self.run), gaussian.couplings[self.run]
         moves = np.zeros((prior.size, p + common.shape[1] + own.shape[1]))
         shared = moves[prior.sharers > 0, : p + common.shape[1]] = np.hstack([drift, common])
         moves[prior.sharers == 0] = np.hstack([coupling @ np.vstack([np.eye(p, shared.shape[1]), shared]), own])
@@ -368,7 +385,7 @@ class FreePosterior(Posterior):
 
     def chance_of_terms(self) -> float:
         assert self.joint.fit is not None
-        return response.chance_of_terms(self.joint.fit, self.run)
+        return 1.0 if self.joint.is_iterative else response.chance_of_terms(self.joint.fit, self.run)
 
     def _named(self, shifts: tuple[Array, float] | None) -> dict[str, float]:
         if shifts is None:

@@ -12,6 +12,7 @@ from pilr._types import Array
 from pilr.discrete.accuracy import term_changes
 from pilr.discrete.system import System
 from pilr.forward.grids import doubled, halved
+from pilr.forward.steady import Factor
 from pilr.inference.fit import Fit, debiased, hessians, response
 from pilr.inference.hessian import Cholesky
 from pilr.inference.mode import Mode, Rules, converge
@@ -75,11 +76,15 @@ def _gain(fit: Fit) -> float:
 def halving(fit: Fit, axes: Collection[str]) -> tuple[Array, float] | None:
     """The shifts under steps half as long along these axes. Where that would take a very large factor, they are
     extrapolated from steps twice as long. With one axis, whose order is known, they are extrapolated to no steps."""
-    if (factor := fit.exact.states[0].solution.linearised) and factor.lu.entries > LARGE_FACTOR:
+    if isinstance(factor := fit.exact.states[0].solution.linearised, Factor) and factor.lu.entries > LARGE_FACTOR:
         shifts, gain = _shifts(fit, functools.partial(doubled, along=axes), False), _gain(fit)
         return shifts and (-shifts[0] / gain, shifts[1] / gain)
     grid = fit.exact.grid.grid
-    shifts = _shifts(fit, functools.partial(halved, along=axes), len(axes) == len(grid.axes))
+    shifts = _shifts(
+        fit,
+        functools.partial(halved, along=axes),
+        len(axes) == len(grid.axes) and not (fit.search.problem.runs[0].windows or fit.search.is_iterative),
+    )
     whole = 1 / (1 - 0.5 ** grid.axis[grid.axes[0]].accuracy) if len(grid.axes) == 1 else 1
     return shifts and (whole * shifts[0], whole * shifts[1])
 
@@ -93,6 +98,19 @@ def is_clearly_fine(fit: Fit) -> bool:
         and np.abs(shifts[0]).max(initial=0) < gain * UNKNOWN_SHIFT * 3 / 4
         and shifts[1] < gain * VALUE_SHIFT * 3 / 4
     )
+
+
+def grid_error(fit: Fit) -> float:
+    """How far steps half as long move the predictions, at the median and in units of their noise."""
+    search, problem = fit.search, fit.search.problem
+    finer = Discretisation(problem.runs, functools.partial(halved, along=fit.exact.grid.grid.axes))
+    if (other := search.solved(finer, *fit.exact[:2])) is None:
+        return math.inf
+    changes = (
+        problem.whitened(other, k, (a - b)[:, None])
+        for k, (a, b) in enumerate(zip(other.predicted, fit.exact.predicted))
+    )
+    return float(np.median(np.abs(np.vstack(list(changes)))))
 
 
 def hat_root(fit: Fit, k: int) -> Array:
