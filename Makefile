@@ -11,7 +11,7 @@ LOWEST := $(VENV)-lowest
 BOUNDS := $(abspath $(LOWEST))/bounds.txt
 TRIAL := PATH="$$trial/bin" PYTHONPATH= "$$trial/bin/python"
 
-.PHONY: demo test test-slow test-lowest wheel lint calibration coverage maps bench bench-threads sanitize fuzz
+.PHONY: demo test test-slow test-lowest wheel lint calibration coverage maps variations bench bench-threads sanitize fuzz
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
@@ -63,6 +63,10 @@ coverage: $(VENV)/built
 # ARGS may be the first seed and the number of maps of each kind.
 maps: $(VENV)/built
 	OMP_NUM_THREADS=1 $(BIN)/python tests/map_problems.py $(ARGS)
+
+# ARGS may be the first seed and the number of problems. It takes times, so run nothing beside it.
+variations: $(VENV)/built
+	OMP_NUM_THREADS=1 $(BIN)/python tests/variation_problems.py $(ARGS)
 
 # ARGS may be a regular expression that picks cases.
 bench: $(VENV)/built $(VENV)/with-bench

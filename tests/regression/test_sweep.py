@@ -170,7 +170,7 @@ def test_a_contradicted_equation_that_is_too_large_to_relax_says_so(monkeypatch)
     variety, X, y = reacting(12, 6, "u_t = c*(u_xx + u_yy) - u^2")
     monkeypatch.setattr(relaxation, "MOST_VALUES", (100, 100))
     with pytest.warns(pilr.AccuracyWarning, match="contradict the equation.*finite nu"):
-        model = PILR(variety).fit(X, y)
+        model = PILR(variety, smoothness=[2, 3, 4]).fit(X, y)
     assert model.nu_ == np.inf and any("finite nu was not tried" in note for note in model.report_.notes)
 
 

@@ -4,7 +4,8 @@ Each is a function of some of the coordinates, and so means the same on every gr
 off w, and with those the system is square.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class FreeFunction(NamedTuple):
     """A derivative of a field, as a function of some axes. Its samples, times their weights, add to some sides.
 
     If it is an `increment`, a side is the function's change over the step that ends at the sample. If it is a
-    `number`, it is the constant alone.
+    `number`, it is the constant alone. The samples lie at the nodes, unless it has its own `coordinates`.
     """
 
     name: str
@@ -41,6 +42,8 @@ class FreeFunction(NamedTuple):
     is_increment: bool = False
     is_gauge: bool = False
     is_number: bool = False
+    coordinates: tuple[Array, ...] = ()
+    equation: int | None = None  # whose defect it is
 
 
 class Balance(NamedTuple):
@@ -84,6 +87,34 @@ class FreeValues:
             )
             self._add(f"the mean of {field}", field, {}, axes, self._sides(len(levels)), (levels,), is_gauge=True)
         self.balances = [balance for one in self.gauges if (balance := self._balance(one))]
+
+    def with_defects(self, orders: Sequence[Array | None], rows: int) -> "FreeValues":
+        """With a function of every axis as a source in each equation that is stepped. Its sides follow those of so many
+        `rows`, which are those of each term in one of these `orders`."""
+        forward, other, first = self.forward, copy.copy(self), 0
+        other.count += rows
+        other.functions = [one._replace(sides=one.sides + rows) for one in self.functions]
+        other.balances = [
+            Balance(np.pad(weights, (rows, 0)), constant, shifted + rows)
+            for weights, constant, shifted in self.balances
+        ]
+        paired, axes = paired_fields(forward.forms, forward.fields, self.time), tuple(range(len(self.grid.axes)))
+        for k, (term, order) in enumerate(zip(forward.equations, orders)):
+            sides = np.arange(first, first := first + term.size)
+            if not forward.orders[field := paired[k]]:
+                continue
+            assert isinstance(term.placement, GridRows)
+            coordinates, indices = [], []
+            for axis, x in zip(self.grid.axis.values(), term.placement.positions):
+                places, index = np.unique(x, return_inverse=True)
+                coordinates.append(np.interp(places, np.arange(axis.steps + 1), axis.ends))
+                index = np.broadcast_to(index.reshape(np.shape(x)), term.rows.shape).ravel()
+                indices.append(index if order is None else index[order])
+            own = FreeFunction(
+                f"the defect of {field}", forward.fields.index(field), (0,) * len(axes), axes, sides, tuple(indices)
+            )
+            other.functions.append(own._replace(coordinates=tuple(coordinates), equation=k))
+        return other
 
     def _add_stepped(self, time: int) -> None:
         forward = self.forward

@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from pilr._cached import cached_property
 from pilr._types import Array
 from pilr.discrete.forward import Forward
 from pilr.discrete.layout import end_of
@@ -16,6 +17,7 @@ from pilr.forward.stepping import Solution, Stepping, require_stepped
 class SteppedModel(Stepping):
     """For a system that can be stepped, or else it raises ValueError. `free` tells what its sides are."""
 
+    is_relaxed = False
     #: Entries of z that stand for further sides, with their offsets and scales.
     pinned: tuple[Array, Array, Array] | None = None
 
@@ -27,11 +29,25 @@ class SteppedModel(Stepping):
         self.is_direct = len(self.grid.axes) <= 2
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SteppedModel, (self.system,)
+        return _stepped_model, (self.system, self.is_relaxed)
+
+    @cached_property
+    def relaxed(self) -> "SteppedModel":
+        """With the defects of its equations among the free functions."""
+        other = SteppedModel.__new__(SteppedModel)
+        rows = self._plan.sides + self.levelling.sides - self.sides
+        other.__dict__.update(
+            self.__dict__, free=self.free.with_defects(self._orders, rows), sides=self.sides + rows, is_relaxed=True
+        )
+        return other
 
     def guess(self, means: Array, other: "ForwardModel | None" = None, like: Solution | None = None) -> Array:
         """For the first level. Its own rows set that, so a solution on another grid is of no use."""
         return np.repeat(means, self.numbering.first_node[1])
+
+
+def _stepped_model(system: System, is_relaxed: bool) -> SteppedModel:
+    return SteppedModel(system).relaxed if is_relaxed else SteppedModel(system)
 
 
 ForwardModel: TypeAlias = SteppedModel | SteadyModel

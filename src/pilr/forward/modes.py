@@ -102,7 +102,8 @@ class Synthesis:
                 continue
             tables = []
             for k, waves, count in zip(function.axes, one.waves, one.indices.max(axis=0) + 1):
-                table = waves.table(model.grid.axis[model.grid.axes[k]].nodes, count)
+                places = function.coordinates[k] if function.coordinates else model.grid.axis[model.grid.axes[k]].nodes
+                table = waves.table(places, count)
                 is_differenced = function.is_increment and k == model.time
                 tables.append(np.diff(table, axis=0, prepend=table[:1]) if is_differenced else table)
             self._parts.append((function, one, tables, np.reshape(one.size * function.weights, (-1, 1))))

@@ -242,8 +242,6 @@ class Chooser:
         search = begun[0].search
         is_settled = self.starter.is_linear or search.is_iterative or search.problem.runs[0].windows
         fit = begun[0] if is_settled else self._likeliest(*begun)
-        if not (is_settled or fit.outcome.converged) and _is_lost(fit):
-            raise Chaotic
         search = fit.search
         is_cut = (fit.mode.is_cut or search.prior.size >= self.starter.rules.most_modes) and not search.is_iterative
         if not (is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits)):

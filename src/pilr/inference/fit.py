@@ -202,6 +202,7 @@ def _approach(search: Search, rules: Rules, ladder: Ladder) -> None:
 
 def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float]) -> Fit | None:
     problem, stated = search.problem, ladder.stated
+    is_relaxed = problem.runs[0].is_relaxed
     verified = None  # the modes and the noise for which the grids were
     fit = None
     for done in range(ROUNDS):
@@ -231,7 +232,9 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
             and verified[0] == search.prior.size
             and max(problem.noise / verified[1], verified[1] / problem.noise) < SAME_NOISE
         )
-        if not (is_verified or search.coarse is stated):
+        if is_relaxed:  # its defects would take up what the coarse slopes miss
+            verified = search.prior.size, problem.noise
+        elif not (is_verified or search.coarse is stated):
             coarse, own = serving(search, weak, exact, ladder)
             verified = search.prior.size, problem.noise
             if not _move_up(search, ladder, coarse, own.grid):
@@ -244,9 +247,8 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         if not is_same:
             continue
         examined = exact if stated.model.system.width <= CHEAP and search.trial.grid is not stated else search.trial
-        if not (
-            missed := rules.is_tuned and search.prior.size < rules.most_modes and missed_modes(search, mode, examined)
-        ):
+        may_grow = rules.is_tuned and search.prior.size < rules.most_modes and not is_relaxed
+        if not (missed := may_grow and missed_modes(search, mode, examined)):
             return fit
         search.prior = search.prior.reaching(missed, rules.most_modes)
         search.trial = search.trial.widened(search.prior.size)
@@ -261,7 +263,7 @@ def _counted(fit: Fit, rules: Rules) -> Fit:
     problem, unknowns = search.problem, before.unknowns._replace(precision=search.parameters.precision)
     (evidence := Evidence(before.at, unknowns, before.prior, before.variances, before.grams)).resolve()
     evidence.information = before.information
-    squares = problem.squares(problem.residuals(fit.exact))
+    squares = problem.misfits(problem.residuals(fit.exact))
     variances = noise_variances(squares, problem.counts, evidence.freedoms, problem.variances)
     problem.variances = np.where(rules.is_known, problem.variances, variances)
     return fit._replace(mode=fit.mode._replace(evidence=evidence))

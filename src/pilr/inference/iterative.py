@@ -133,7 +133,7 @@ class IterativeSearch(Search):
         shares = effects * reciprocal(1 / problem.variances @ effects)[:, None]
         gradients = np.pad(-shares * (self.prior.precision * z)[:, None], ((0, 0), (0, 0), (p, 0)))
         return Linearisation(
-            z, grams, gradients, problem.squares(problem.residuals(self.trial)), problem.counts, self._product
+            z, grams, gradients, problem.misfits(problem.residuals(self.trial)), problem.counts, self._product
         )
 
     def degeneracy(self, grams: Gram) -> Degeneracy:

@@ -161,7 +161,7 @@ def _apart(search: Search, is_known: Array) -> Search:
         np.sum(1 - np.diag(factor.inverse()) * _ridge(search.trial)) for factor in hessian.factors[len(problem.runs) :]
     )
     search.spent = spent * problem.counts / problem.n
-    squares = problem.squares(problem.residuals(search.trial))
+    squares = problem.misfits(problem.residuals(search.trial))
     problem.variances = np.where(
         is_known, problem.variances, noise_variances(squares, problem.counts, search.spent, problem.variances)
     )

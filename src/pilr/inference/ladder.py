@@ -37,6 +37,12 @@ class Ladder:
                 yield Discretisation(runs, functools.partial(coarsened, axes=axes))
         yield self.stated
 
+    def for_runs(self, runs: Sequence[Run]) -> "Ladder":
+        """The same grids, for runs with other readings or with defects."""
+        other = Ladder(runs, self.stated.for_runs(runs))
+        other._coming = (other.stated if grid is self.stated else grid.for_runs(runs) for grid in self)
+        return other
+
     def above(self, grid: Discretisation | None) -> Discretisation:
         """The next after one that is not the stated grid, or the first."""
         index = 0 if grid is None else self._grids.index(grid) + 1
@@ -51,7 +57,7 @@ class Ladder:
 
     def rung(self, grid: Discretisation) -> int:
         """How many grids are below it; or for the stated one, more than any ladder has."""
-        return TOP if grid.model is self.stated.model else self._grids.index(grid)
+        return TOP if grid.model is self.stated.model else [one.model for one in self._grids].index(grid.model)
 
     def at_rung(self, rung: int) -> Discretisation:
         return self.stated if rung == TOP else next(grid for grid in self if self.rung(grid) >= rung)

@@ -31,7 +31,8 @@ REWEIGHTED = 0.1
 LEAST_FREEDOM = 0.1
 FREEDOM_SHARE = 0.005
 GROWTH = (1.25, 3)
-#: An unknown function that enters nonlinearly may leave out this many times as much, since its errors are rougher.
+#: An unknown function that enters nonlinearly, or a relaxed fit, may leave out this many times as much. Their errors
+#: are rougher.
 LENIENT = 10.0
 #: It has enough with so many modes, and that many for each reading. The rest act on the readings as noise does.
 AMPLE = (800, 4)
@@ -90,7 +91,7 @@ def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
         omitted = np.cumsum((ratios / (1 + ratios))[::-1])[::-1]
         allowed = max(LEAST_FREEDOM, FREEDOM_SHARE * resolution[one.modes.entries].sum())
         is_lenient = one.sharers and not search.parameters.is_straight
-        allowed *= LENIENT if is_lenient else 1
+        allowed *= LENIENT if is_lenient or search.problem.runs[0].is_relaxed else 1
         room = max(AMPLE[0], AMPLE[1] * search.problem.n) - count if is_lenient else len(further)
         if len(omitted) and omitted[0] > allowed and (not is_lenient or room > count / AMPLE[1]):
             least, most = (math.ceil((factor - 1) * count) for factor in GROWTH)

@@ -153,7 +153,12 @@ class Objective:
     def errors(self, estimate: Estimate) -> Array:
         """Each measurement's part of the mean squared error, weighted."""
         parts = (m.residuals(self.system.unknowns, estimate.w, estimate.theta) for m in self.measurements)
-        return np.array([np.sum((self.units.weight(k) * part) ** 2) for k, part in enumerate(parts)])
+        return np.array(
+            [
+                np.sum((weight * np.append(part, math.sqrt(m.rest))) ** 2)
+                for weight, part, m in zip(self.weights, parts, self.measurements)
+            ]
+        )
 
     @property
     def weights(self) -> Array:

@@ -181,7 +181,11 @@ class Search:
     def _growth(self, grams: Gram) -> float:
         problem, z = self.problem, self.trial.z
         effects = grams.diagonal().sum(axis=0)[:, problem.slots.shape[1] :]
-        return math.sqrt(np.max(effects * np.where(self.prior.is_flat, z**2, 1), initial=0) * len(z) / problem.n)
+        return math.sqrt(
+            np.max(effects * np.where(self.prior.is_flat & (not self.parameters.is_straight), z**2, 1), initial=0)
+            * len(z)
+            / problem.n
+        )
 
     def _grams_of(self, jacobians: Jacobians) -> Gram:
         problem = self.problem
@@ -237,7 +241,7 @@ class Search:
             )
             return jacobians.matrices[k].T @ problem.unweighted(trial, k, changes)
 
-        return Linearisation(trial.z, grams, gradients, problem.squares(residuals), problem.counts, product)
+        return Linearisation(trial.z, grams, gradients, problem.misfits(residuals), problem.counts, product)
 
     def degeneracy(self, grams: Gram) -> Degeneracy:
         """If the Jacobian is too rough to tell, the next one is less so."""

@@ -42,10 +42,15 @@ def _part(system: System, whole: Measurement, rows: Array) -> Measurement:
         )
     points, readings = whole.witness
     points = {axis: x[rows] for axis, x in points.items()}
-    summary = Summary(len(rows), *whole.summary[1:3], whole.summary.share * len(rows) / whole.summary.n)
+    summary = Summary(len(rows), *whole.summary[1:3], whole.summary.share * len(rows) / len(readings.values))
     term = term_of(system, whole.quantity or system.names[whole.field or 0], points)
     part = whole._replace(
-        term=term, values=readings.values[rows], noise=readings.noise.part(rows, 1.0), summary=summary, witness=None
+        term=term,
+        values=readings.values[rows],
+        noise=readings.noise.part(rows, 1.0),
+        summary=summary,
+        witness=None,
+        rest=0.0,
     )
     return part._replace(witness=(points, part))
 
@@ -80,6 +85,17 @@ class Pooled(NamedTuple):
         rows = [np.arange(len(one.witness[1].values) if one.witness else 0) for one in measurements]
         whole = [_part(system, *pair) for pair in zip(measurements, rows)]
         return cls(whole, [Run(system, whole, np.arange(system.unknowns.size))], [rows])
+
+    def standing_for(self, counts: Array, squares: Array) -> "Pooled":
+        """Its readings are bins of so many, for each run and column, and leave out that share of the mean square."""
+
+        def marked(measurements: Sequence[Measurement], counts: Array, squares: Array) -> list[Measurement]:
+            return list(map(Measurement.standing_for, measurements, counts.tolist(), squares.tolist()))
+
+        runs = [
+            run._replace(measurements=marked(run.measurements, *own)) for run, *own in zip(self.runs, counts, squares)
+        ]
+        return self._replace(whole=marked(self.whole, counts.sum(axis=0), squares.sum(axis=0)), runs=runs)
 
     @property
     def is_adaptive(self) -> bool:

@@ -25,6 +25,8 @@ from pilr.forward.modes import Modes, Waves
 #: Tuning starts from the variance 1, this order and this length, which is rough enough to show what the readings hold.
 ORDER = 3.0
 LENGTH = 0.15
+#: The defect of an equation starts from this variance.
+DEFECT = 0.01
 #: A normal hyperprior keeps it in range. It is centred on this variance, order and length, with these standard
 #: deviations for their logarithms.
 CENTRES = (1.0, 4.0, 0.4)
@@ -281,6 +283,18 @@ class Prior:
             ]
             + list(unknown)
         )
+
+    def with_defects(self, model: ForwardModel, sizes: Sequence[float]) -> "Prior":
+        """With no modes yet for those of a relaxed model, whose equations have terms of these sizes."""
+        added = []
+        for one in model.free.functions[len(self.spectra) :]:
+            modes, hyper, is_tuned = stated_modes(
+                Matern(), dict.fromkeys(model.grid.axes), model.grid, 0, sizes[one.equation or 0]
+            )
+            added.append(
+                Spectrum.of(one, model, modes, hyper + math.log(DEFECT) * (np.arange(len(hyper)) == 0), is_tuned)
+            )
+        return Prior(self.spectra + added)
 
     def with_hyper(self, hyper: Array) -> "Prior":
         if np.array_equal(hyper, self.hyper):

@@ -24,7 +24,7 @@ from pilr.discrete.terms import Term
 from pilr.discrete.unknowns import Unknowns
 from pilr.forward.functions import FunctionSpace, FunctionValue, spaces_of
 from pilr.forward.joined import in_windows
-from pilr.forward.model import ForwardModel, forward_model
+from pilr.forward.model import ForwardModel, SteppedModel, forward_model
 from pilr.forward.modes import Modes, Synthesis
 from pilr.forward.stepping import Solution
 from pilr.forward.windows import Windowed, Windows
@@ -65,6 +65,13 @@ class Run(NamedTuple):
     measurements: Sequence[Measurement]
     slots: Array  # where its unknowns are in theta
     windows: Windows | None = None  # if it is chaotic
+    is_relaxed: bool = False  # whether its equations have defects
+
+    def modelled_by(self, model: ForwardModel) -> ForwardModel:
+        """That model of its system, on any grid, with its defects or in its windows."""
+        if self.is_relaxed and isinstance(model, SteppedModel) and not model.is_relaxed:
+            return model.relaxed
+        return in_windows(model, self.windows)
 
     @property
     def is_apart(self) -> bool:
@@ -82,7 +89,7 @@ class Sampler:
     """The readings of one run on one grid, as a function of its x. The `spaces` are those of the unknown functions."""
 
     def __init__(self, run: Run, model: ForwardModel, spaces: Sequence[FunctionSpace]) -> None:
-        self.model = in_windows(model, run.windows)
+        self.model = run.modelled_by(model)
         self.spaces = spaces
         system, stated = model.system, model_of(run.system).grid
         self.unknowns = system.unknowns
@@ -340,7 +347,8 @@ class Problem:
         self.variances = variances
         self.slots = np.array([run.slots for run in runs], int).reshape(len(runs), -1)
         self.unknowns = int(self.slots.max(initial=-1)) + 1
-        self.counts = np.sum([[len(one.values) for one in run.measurements] for run in runs], axis=0)
+        self.counts = np.sum([[one.summary.n for one in run.measurements] for run in runs], axis=0)
+        self._rests = scales**2 * np.sum([[one.rest for one in run.measurements] for run in runs], axis=0)
         self.n = int(self.counts.sum())
 
     @property
@@ -440,3 +448,7 @@ class Problem:
     def squares(self, residuals: Sequence[Array]) -> Array:
         """Their sum for each column."""
         return np.sum([[r[rows] @ r[rows] for rows in run.parts] for run, r in zip(self.runs, residuals)], axis=0)
+
+    def misfits(self, residuals: Sequence[Array]) -> Array:
+        """That, with the squares within bins."""
+        return self.squares(residuals) + self._rests

@@ -36,9 +36,8 @@ DENSE = 1000
 #: A horizon takes up to so many turns, to this tolerance.
 LIMITS = (10, 4.0)
 #: Windows take over once a change of the free values moves the readings this many times as much, or would move those
-#: of the next horizon that many times; or if that leaves so many times the noise, and over this share of their size.
+#: of the next horizon that many times.
 GROWING, GROWN = 5.0, 20.0
-SLIPPED = (2.0, 0.2)
 #: They leave out the last modes of a function, as far as those have under this many degrees of freedom together.
 UNRESOLVED = 0.05
 #: They begin on a coarser grid if that changes the readings so far by under this share of their noise.
@@ -182,7 +181,7 @@ class Resolver:
         while share < 1 and search.growth < GROWING:
             share *= 2
             found = self._next(share, search, mode)
-            if found is None or found[0].problem.noise > max(SLIPPED[0] * search.problem.noise, SLIPPED[1]):
+            if found is None:
                 break
             search, mode = found
             if self._is_cut(search, mode):

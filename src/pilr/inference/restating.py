@@ -31,7 +31,7 @@ def _interpolated_places(grid: Grid, measurement: Measurement) -> Points:
 
 def places_on(grid: Grid, measurement: Measurement) -> Points:
     """Those of all the readings. A saved or a long measurement of a field keeps only its rows, which tell them."""
-    if measurement.witness and len(measurement.witness[1].values) == len(measurement.values):
+    if measurement.witness and len(measurement.witness[1].values) >= len(measurement.values):
         return measurement.witness[0]
     return _interpolated_places(grid, measurement)
 
@@ -59,6 +59,8 @@ def moved(measurement: Measurement, before: System, after: System) -> Measuremen
     if not measurement.summary.n:
         return measurement._replace(term=FieldRows(csr(np.empty((0, after.basis.size))), field, after.fields))
     points = places_on(before.basis, measurement)
+    if measurement.witness and points is measurement.witness[0]:  # its own rows may have been merged
+        measurement = measurement._replace(values=measurement.witness[1].values, noise=measurement.witness[1].noise)
     term = FieldRows(as_matrix(after.basis.table(points, {})), field, after.fields)
     other = measurement._replace(term=term, witness=None)
     return other._replace(witness=(points, other))

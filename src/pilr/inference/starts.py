@@ -345,7 +345,8 @@ class Starter:
             )
             if first and (is_needed or first[1].evidence.freedoms.sum() > FINE * len(self.problem.runs)):
                 found = first[0].problem.noise < IMPROVED * (1 if is_chaotic else min(bar, 1)) and resolver.rest(*first)
-                if found and found.problem.noise < bar * (1 / IMPROVED if is_chaotic else 1):
+                is_apart = found and found.problem.runs[0].is_apart
+                if found and found.problem.noise < bar * (IMPROVED if is_apart else 1 / IMPROVED if is_chaotic else 1):
                     return found
         if search is None:
             raise Chaotic
@@ -364,12 +365,14 @@ class Starter:
                 return trial.states[0].solution, math.sqrt(search.problem.variances.max())
         return None
 
-    def like(self, other: Precedent, factor: float, limits: tuple[int, float]) -> Fit | None:
-        """From another fit of the same unknowns, under its noise and its prior with the variance times a factor."""
+    def like(self, other: Precedent, factor: float | None, limits: tuple[int, float]) -> Fit | None:
+        """From another fit of the same unknowns, under its noise and its prior with the variance times a factor.
+        Without one, both are tuned again."""
         problem = copy.copy(self.problem)
         problem.means, problem.sizes = other.means, other.sizes
         problem.variances = (other.noise * problem.scales) ** 2 / problem.n
-        prior = other.prior.scaled(factor)
+        problem.variances = np.where(self.rules.is_known, self.rules.least, problem.variances)
+        prior = other.prior.scaled(factor or 1)
         problem.runs = [run._replace(windows=own) for run, own in zip(problem.runs, other.windows)]
         ladder = Ladder(problem.runs, self.ladder.stated.for_runs(problem.runs)) if other.windows[0] else self.ladder
         grid = next(one for one in ladder if one.grid.size >= other.coarse_nodes)
@@ -378,4 +381,9 @@ class Starter:
         if trial is None:
             return None
         search = other.kind(problem, other.parameters, prior, trial, self.tick)
-        return finished(search, self.rules._replace(is_tuned=False), ladder, limits)
+        return finished(
+            search,
+            self.rules._replace(is_tuned=factor is None, most_modes=max(COMPARED_MODES, 2 * prior.size)),
+            ladder,
+            limits,
+        )

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import joblib
 import numpy as np
@@ -16,30 +16,24 @@ from pilr.discrete.fixed_values import fixed_values
 from pilr.equation import Matern
 from pilr.errors import AccuracyWarning
 from pilr.forward.model import is_steady
-from pilr.forward.stepping import Singular
-from pilr.inference.choice import Chooser
+from pilr.inference import defects
 from pilr.inference.data.measurements import Column, Readings, measurements_of
-from pilr.inference.data.units import Units
 from pilr.inference.diagnostics import checks, diagnosis
-from pilr.inference.fit import CLASSICAL_LIMITS, LIMITS, Fit
+from pilr.inference.fit import Fit
 from pilr.inference.fullspace import fitting
-from pilr.inference.fullspace.fitting import Settings
-from pilr.inference.fullspace.relaxation import is_suspect
 from pilr.inference.fullspace.room import require_room
 from pilr.inference.fullspace.selection import relaxed_fit
-from pilr.inference.optimise import Chaotic
-from pilr.inference.pooled import Pooled
 from pilr.inference.prior import is_classical
 from pilr.inference.problem import model_of
-from pilr.inference.starts import Precedent, Starter
+from pilr.inference.starts import Precedent
 from pilr.inference.uncertainty import response
-from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
+from pilr.inference.uncertainty.laplace import FreePosterior, Laplace
 from pilr.linalg.newton import Outcome
-from pilr.regression.labels import shared_entries
+from pilr.regression.fitter import Declined, Fitter, Prepared
 from pilr.regression.options import candidates_of, settings_of
-from pilr.regression.results import OneRun, Result, SeveralRuns
-from pilr.regression.runs import check_runs, labelled, varieties_of
-from pilr.regression.validation import AROUND, Split, as_completed, held_out_error, results_of, validated_runs
+from pilr.regression.results import Result, SeveralRuns
+from pilr.regression.runs import check_runs
+from pilr.regression.validation import AROUND, Split, as_completed, results_of, validated_runs
 from pilr.variety import Variety
 from pilr.variety.trajectories import stable_axis
 
@@ -50,16 +44,10 @@ if TYPE_CHECKING:
 ROUTE = "forward"
 #: In the full space, a step costs a solve for each coefficient of a function, and its tuning their cube.
 MOST_COEFFICIENTS = 5000
-#: The covariance of all the unknowns is dense. Past so many of the runs' own, the full space is quicker for an ODE.
-MOST_OWN = 1000
 #: Windows stay apart because of the grid if its error within them is over this share of the noise.
 GRID_SHARE = 0.02
 #: A fit warns of a function that the data barely determine on this share of its domain.
 MOSTLY = 0.5
-
-
-class Declined(Exception):
-    """The fit is left to the full space, for this reason."""
 
 
 def _require_prior(prior: Any) -> None:
@@ -108,89 +96,20 @@ def _steppable(stated: Variety) -> Variety:
     raise Declined(reason)
 
 
-def result_of(
-    stated: Variety,
-    columns: Sequence[Column],
-    joint: Laplace,
-    labels: Sequence[Any] | None,
-    varieties: Sequence[Variety],
-    solutions: Sequence[Array],
-) -> Result:
-    """Each run has a variety and a solution. A plain fit has no labels."""
-    fits = [OneRun(own, columns, FreePosterior(joint, k, w)) for k, (own, w) in enumerate(zip(varieties, solutions))]
-    if labels is None:
-        return fits[0]
-    noise = np.nanmax([np.where(one.counts, one.noise, 0) for one in fits], axis=0) + 0 * joint.noise
-    return SeveralRuns(stated, dict(zip(labels, fits)), noise, float(joint.gaussian.freedoms.sum()))
-
-
-class _Fitter(NamedTuple):
-    """Fits of one estimator's problem to some of its readings."""
-
-    variety: Variety
-    columns: Sequence[Column]
-    prior: Matern | Mapping[str, Matern] | None
-    settings: Settings
-    n_jobs: int | None
-
-    def prepared(self, data: Readings, runs: Any, tick: Callable[[], object]) -> Callable[..., tuple[Result, Fit]]:
-        """A function that fits these readings. It may be given a precedent, and a factor on that prior's variance."""
-        variety = self.variety
-        labels, run = ([None], np.zeros(len(data.columns[0]), int)) if runs is None else labelled(data, runs)
-        varieties = [variety] if runs is None else varieties_of(variety, labels, run)
-        with report.stage("reading"):
-            is_shared = shared_entries(variety)[variety.system.unknowns.is_number]
-            if np.count_nonzero(~is_shared) * len(labels) > MOST_OWN and is_classical(model_of(variety.system)):
-                raise Declined(f"its runs have over {MOST_OWN} unknowns of their own")
-            pooled = Pooled.of([one.system for one in varieties], self.columns, data, run, is_shared)
-            with blas_work(False):
-                starter = Starter(pooled, variety.system.unknowns, self.prior, tick, self.n_jobs)
-        tol, usual = self.settings.tol, CLASSICAL_LIMITS if starter.is_classical else LIMITS
-        limits = (self.settings.max_iter or usual[0], usual[1] if tol is None else tol * starter.problem.n)
-
-        def fitted(like: Precedent | None = None, factor: float = 1.0) -> tuple[Result, Fit]:
-            try:
-                with report.stage("solving"), blas_work(False), np.errstate(all="ignore"):
-                    fit = Chooser(starter, limits).best() if like is None else starter.like(like, factor, limits)
-            except Chaotic:
-                raise Declined("small changes of its initial values grow too much") from None
-            except Singular as error:
-                raise Declined(str(error)) from None
-            if fit is None:
-                raise Declined("it blows up from every start")
-            search = fit.search
-            if starter.is_classical and search.trial.z.size > fit.mode.evidence.resolution.sum() + 0.5:
-                report.note("the data do not determine every initial value, so the norm serves as their prior")
-                raise Declined("the data do not determine every initial value")
-            report.current().steps += search.parameters.is_straight
-            joint = Laplace(search.problem, search.parameters, search.prior, gaussian_of(fit, starter.ladder), fit)
-            solutions = [state.solution.w for state in fit.exact.states]
-            return result_of(variety, self.columns, joint, None if runs is None else labels, varieties, solutions), fit
-
-        return fitted
-
-    def fold_errors(
-        self, data: Readings, split: Split, like: Precedent, factors: Sequence[float], units: Units
-    ) -> list[float]:
-        with report.recording():
-            fitted, test = self.prepared(data.take(split[0]), None, lambda: None), data.take(split[1])
-            return [held_out_error(fitted(like, 1 / factor)[0].first, test, units) for factor in factors]
-
-
 @report.stage("validation")
 def _validated(
-    model: "PILR", fitter: _Fitter, data: Readings, splits: Sequence[Split], tick: Callable[[], object]
+    model: "PILR", fitter: Fitter, data: Readings, splits: Sequence[Split], tick: Callable[[], object]
 ) -> tuple[Result, Fit, dict[str, Array]]:
     """Among multiples of the tuned prior's variance."""
-    fitted = fitter.prepared(data, None, tick)
+    fitted = Prepared(fitter, data, None, tick)
     tuned, fit = fitted()
     like, posterior = Precedent.of(fit.search), tuned.first.posterior
     factors = AROUND if like.prior.size else [1.0]
     tasks = [joblib.delayed(fitter.fold_errors)(data, split, like, factors, posterior.error_units) for split in splits]
     errors = np.nan_to_num([(found, tick())[0] for found in as_completed(tasks, model.n_jobs)], nan=np.inf).mean(axis=0)
     listed = [(tuned.first.xi * factor, math.inf, posterior.order) for factor in factors]
-    fitted = fitted if model.refit else fitter.prepared(data.take(splits[0][0]), None, tick)
-    return *fitted(like, 1 / factors[int(errors.argmin())]), results_of(listed, errors)
+    fitted = fitted if model.refit else Prepared(fitter, data.take(splits[0][0]), None, tick)
+    return *fitted(like, 1 / factors[int(errors.argmin())], candidates_of(model).nu is None), results_of(listed, errors)
 
 
 def _fitted(
@@ -203,17 +122,17 @@ def _fitted(
 ) -> tuple[Result, Fit, dict[str, Array] | None]:
     variety = _steppable(model.variety)
     request = candidates_of(model)
-    fitter, scores = _Fitter(variety, columns, model.prior, settings_of(model, request), model.n_jobs), None
+    fitter, scores = Fitter(variety, columns, model.prior, settings_of(model, request), model.n_jobs), None
     if splits and runs is None:
         return _validated(model, fitter, data, splits, tick)
     if splits:
 
         def several(data: Readings, runs: Any, _: object) -> SeveralRuns:
-            return cast(SeveralRuns, fitter.prepared(data, runs, tick)()[0])
+            return cast(SeveralRuns, Prepared(fitter, data, runs, tick)()[0])
 
         _, scores = validated_runs(several, data, runs, request, splits)
         data, runs = (data, runs) if model.refit else (data.take(splits[0][0]), runs[splits[0][0]])
-    return *fitter.prepared(data, runs, tick)(), scores
+    return *Prepared(fitter, data, runs, tick)(may_relax=request.nu is None and runs is None), scores
 
 
 def fitted(
@@ -249,13 +168,12 @@ def fitted(
 
 
 def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], object]) -> fitting.Fit | None:
-    """The fit at a finite nu, if "auto" finds the equation contradicted. That is sought in the full space."""
+    """That of a steady problem at a finite nu, if "auto" finds its equation contradicted. It is sought in the full
+    space."""
     request, posterior = candidates_of(model), exact.first.posterior
     system, settings = model.variety.system, settings_of(model, request)
-    is_in_norm = model.prior is None and not system.unknowns.functions
-    is_in_norm &= not (len(system.basis.axes) == 1 and system.unknowns.size)
-    is_in_norm &= not posterior.joint.problem.runs[0].windows
-    if request.nu is not None or not is_in_norm or isinstance(exact, SeveralRuns) or not is_suspect(posterior):
+    is_in_norm = is_steady(exact.variety.system) and model.prior is None and not system.unknowns.functions
+    if request.nu is not None or not is_in_norm or isinstance(exact, SeveralRuns) or not defects.is_suspect(posterior):
         return None
     try:
         require_room(system, request)
@@ -304,7 +222,7 @@ def check(result: Result, outcome: Outcome) -> None:
             report.note(f"no condition or reading sets {function.name}, so it is held at 0")
     try:
         with blas_work(False), np.errstate(all="ignore"):
-            if fit.mode.is_cut:
+            if fit.mode.is_cut and not joint.problem.runs[0].is_relaxed:
                 report.warn(
                     f"the data resolve more than the {joint.prior.size} modes that a fit can "
                     "keep, so its error bars are too narrow. solver='frontal' keeps them all, if it has the room",
@@ -335,7 +253,9 @@ def check(result: Result, outcome: Outcome) -> None:
             else:
                 checks.check_scheme(posterior)
                 checks.check_unknowns(posterior, checks.Doubts(*fit.doubts))
-                if outcome.converged:
+                if joint.problem.runs[0].is_relaxed:
+                    diagnosis.report_relaxation(posterior)
+                elif outcome.converged:
                     diagnosis.check_error_bars(posterior)
     finally:
         joint.fit = None

@@ -8,7 +8,6 @@ import numpy as np
 from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Basis
-from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
 from pilr.forward.functions import spaces_of
 from pilr.forward.modes import Link, Modes, Waves
@@ -73,6 +72,7 @@ def describe(joint: Laplace) -> Fields:
         "hyperparameters_root": gaussian.hyper_root,
         "freedoms": gaussian.freedoms,
         "rung": gaussian.rung,
+        "relaxed": problem.runs[0].is_relaxed,
         "windows": list(map(_windows, problem.runs)),
         "grid_shifts": shifts and {"unknowns": shifts[0], "fit": shifts[1]},
     }
@@ -98,8 +98,9 @@ def _read_modes(fields: Fields, name: str, basis: Basis, axes: Sequence[str]) ->
     return Modes(waves, mean, size, indices, entries, link), hyper, is_tuned.astype(bool)
 
 
-def _read_prior(stored: list[Fields], system: System, runs: int) -> Prior:
-    model, spectra = model_of(system), []
+def _read_prior(stored: list[Fields], run: Run, runs: int) -> Prior:
+    system, spectra = run.system, []
+    model = run.modelled_by(model_of(system))
     grid, count = model.grid, len(model.free.functions)
     for fields, one in zip(stored[:count], model.free.functions, strict=True):
         spectra.append(Spectrum.of(one, model, *_read_modes(fields, one.name, grid, [grid.axes[k] for k in one.axes])))
@@ -144,7 +145,8 @@ def rebuild(fields: Fields, runs: Sequence[Run], solutions: Sequence[Array], unk
         read("reading_scales", columns),
         read("noise_variances", columns),
     )
-    prior = _read_prior(fields["spectra"], runs[0].system, count)
+    runs = [run._replace(is_relaxed=bool(fields.get("relaxed"))) for run in runs]
+    prior = _read_prior(fields["spectra"], runs[0], count)
     stored = fields.get("windows", [None] * count)
     runs = [_in_windows(*own, prior) for own in zip(stored, runs, solutions, strict=True)]
     problem = Problem(runs, read("field_means", model.system.fields), *positive)

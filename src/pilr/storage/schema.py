@@ -31,10 +31,10 @@ from pilr.inference.uncertainty.laplace import FreePosterior
 from pilr.inference.uncertainty.posterior import Posterior
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR
+from pilr.regression.fitter import result_of
 from pilr.regression.labels import shared_entries
 from pilr.regression.observing import columns_of
 from pilr.regression.results import OneRun, SeveralRuns
-from pilr.regression.stepped import result_of
 from pilr.report import Report, Stage
 from pilr.storage import codec, gaussian
 from pilr.storage.codec import shaped
@@ -106,6 +106,7 @@ def _measurement(measurement: Measurement, by_points: bool = False) -> Fields:
         "spread": summary.spread,
         "share": summary.share,
         "known_std": measurement.known,
+        "squares_in_bins": measurement.rest,
     }
 
 
@@ -329,7 +330,10 @@ def rebuild(fields: Fields) -> PILR:
 
 def _read_measurements(stored: list[Fields], variety: Variety, columns: list[Column]) -> list[Measurement]:
     measurements = [
-        _read_measurement(one, variety, column)._replace(known=_checks.number(one.get("known_std", 0), "its noise", 0))
+        _read_measurement(one, variety, column)._replace(
+            known=_checks.number(one.get("known_std", 0), "its noise", 0),
+            rest=_checks.number(one.get("squares_in_bins", 0), "its noise", 0),
+        )
         for one, column in zip(stored, columns, strict=True)
     ]
     if not any(m.summary.n and m.summary.share for m in measurements):

@@ -11,12 +11,13 @@ import scipy.sparse as sp
 from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Basis
-from pilr.bases.points import Points, as_matrix, count_of
+from pilr.bases.points import Local, Points, as_matrix, count_of
 from pilr.discrete.observed import Quantity, field_of, term_of
 from pilr.discrete.quantities import FieldRows, PointValues
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm, Term
 from pilr.discrete.unknowns import Unknowns
+from pilr.inference.data.cells import by_cells
 from pilr.inference.data.noise import ADAPTIVE, Adaptive, Gaussian, Noise
 from pilr.linalg.streaming import compress_rows
 
@@ -109,6 +110,7 @@ class Measurement(NamedTuple):
     witness: "tuple[Points, Measurement] | None" = None
     quantity: Quantity | None = None  # if it is no field
     known: float = 0.0  # the standard deviation of a residual, if the noise is known
+    rest: float = 0.0  # the squares of the residuals within its rows, if those are bins
 
     @classmethod
     def of(cls, term: Term, readings: Readings, total: float, field: int | None = None) -> "Measurement":
@@ -121,6 +123,9 @@ class Measurement(NamedTuple):
         assert self.witness is not None
         other = self._replace(witness=None, **changes)
         return other._replace(witness=(self.witness[0], other))
+
+    def standing_for(self, count: int, rest: float) -> "Measurement":
+        return self._whole(summary=self.summary._replace(n=count), rest=rest) if count else self
 
     def with_noise(self, noise: Noise) -> "Measurement":
         return self._whole(noise=noise)
@@ -151,8 +156,16 @@ def _field_values(basis: Basis, readings: Readings, total: float, field: int, fi
     if basis.is_local or len(y) <= 2 * basis.size + STREAMED:
         needed = 0 if basis.is_local else 2 * 8.0 * len(y) * basis.size
         _checks.require_memory(needed, "The design matrix", "use a Grid or a BSpline")
-        term = FieldRows(as_matrix(basis.table(readings.points, {})), field, fields)
-        return Measurement(term, y.copy(), Gaussian(readings.factors(total)), summary, field, witness)
+        table, factors = basis.table(readings.points, {}), readings.factors(total)
+        if not (isinstance(table, Local) and (merged := by_cells(table, y, factors))):
+            return Measurement(
+                FieldRows(as_matrix(table), field, fields), y.copy(), Gaussian(factors), summary, field, witness
+            )
+        points = {axis: x.copy() for axis, x in readings.points.items()}  # its rows no longer tell them
+        whole = Measurement(PointValues(basis, points, field, fields), y.copy(), Gaussian(factors), summary, field)
+        return Measurement(
+            FieldRows(merged[0], field, fields), merged[1], Gaussian(None), summary, field, (points, whole)
+        )
 
     def piece(a: int, b: int) -> Array:
         part = readings.take(slice(a, b))

@@ -1,24 +1,13 @@
 """When "auto" gives up an exact equation for a finite nu."""
 
-import math
 from collections.abc import Callable
 
 from pilr import report
 from pilr.inference.data.units import term_weights
+from pilr.inference.defects import GAIN, NOISE_DROP, PROMISING_DROP
 from pilr.inference.fullspace.tuning import MANY, Candidates, Scored, Tuner, best_of
 from pilr.inference.objective import Linearization
-from pilr.inference.uncertainty.posterior import Posterior
 
-#: It is considered if neighbouring residuals correlate by this much, and by this many standard errors.
-CORRELATION = 0.2
-STANDARD_ERRORS = 1.5
-#: nu is relaxed only if the estimated noise falls to this share, and twice the log-likelihood gains this much.
-NOISE_DROP = 0.8
-GAIN = 6.0
-#: The search for it goes on to the higher orders if the noise falls to this share at the lowest.
-PROMISING_DROP = 0.9
-#: Residuals under this share of the data's size are rounding, and contradict nothing.
-ROUNDING = 1e-8
 #: The powers of ten that are tried for nu / xi, beyond twice the order: from an equation that the norm outweighs to one
 #: that is nearly exact. The best is then tried this far to each side.
 POWERS = range(-3, 8, 2)
@@ -35,14 +24,6 @@ def _is_affordable(problem: Linearization) -> bool:
     axes = len(problem.system.basis.axes)
     most = MOST_VALUES[axes > 2] / (MORE_FACTORS if len(problem.data.y) > MANY else 1)
     return axes == 1 or problem.system.width <= most
-
-
-def is_suspect(fit: Posterior) -> bool:
-    """Whether the residuals of an exact fit call for the search."""
-    objective = fit.objective
-    if not objective.system.size or math.sqrt(fit.misfit) < ROUNDING * objective.size:
-        return False
-    return any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in fit.correlations)
 
 
 def _scanned(

@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 from pilr import report
 from pilr.discrete.modes import mode_counts
+from pilr.inference.defects import is_suspect
 from pilr.inference.fullspace import classical, leaning
 from pilr.inference.fullspace.fitting import Fit, Fitter
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.fullspace.relaxation import Relaxation, is_suspect
+from pilr.inference.fullspace.relaxation import Relaxation
 from pilr.inference.fullspace.truncation import Ladder
 from pilr.inference.fullspace.tuning import Candidates, Scored, Tuner
 from pilr.inference.fullspace.turns import Turn

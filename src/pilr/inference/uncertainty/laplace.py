@@ -30,7 +30,7 @@ from pilr.inference.problem import Discretisation, Problem, Sampler, Slopes, mod
 from pilr.inference.uncertainty import response
 from pilr.inference.uncertainty.functions import FunctionPosterior
 from pilr.inference.uncertainty.posterior import FINEST, Posterior, has_converged
-from pilr.linalg.matrices import csr, is_extreme, reciprocal, roughness, row_norms, scaled
+from pilr.linalg.matrices import csr, is_extreme, norm, reciprocal, roughness, row_norms, scaled
 
 #: The tolerance of a level in a sweep for error bars.
 TOLERANCE = 1e-4
@@ -225,7 +225,6 @@ def _root(covariance: Array, sizes: Array) -> Array:
 class FreePosterior(Posterior):
     """That of one `run`, whose solution is w. Its rows are weighted to the variance 1."""
 
-    nu = math.inf
     variance = 1.0
 
     def __init__(self, joint: Laplace, run: int, w: Array) -> None:
@@ -238,6 +237,17 @@ class FreePosterior(Posterior):
         self._values = self._sampler.values(joint.prior.modes, joint.gaussian.z[run])
         theta = self._sampler.whole_theta(joint.gaussian.theta[self.slots], self._values)
         self.estimate = Estimate(w, theta, np.empty((0, len(theta))))
+
+    @cached_property
+    def nu(self) -> float:  # type: ignore[override]
+        """The weight at which the rows' squares are as strong as the prior of their defects."""
+        prior, problem, system = self.joint.prior, self.joint.problem, self.objective.system
+        pairs = zip(self._sampler.model.free.functions, prior.modes)
+        if not (entries := [modes.entries for one, modes in pairs if one.equation is not None]):
+            return math.inf
+        strength = (prior.precision * self.joint.gaussian.z[self.run] ** 2)[np.concatenate(entries)].sum()
+        noise = norm(np.nan_to_num(self.noise) * np.sqrt(problem.counts)) / problem.n
+        return float(strength * (noise / norm(system.at(self.estimate.theta).residual(self.estimate.w))) ** 2)
 
     @property
     def spanned(self) -> Array:
@@ -261,7 +271,7 @@ class FreePosterior(Posterior):
 
     @property
     def freedoms(self) -> Array:
-        counts = np.array([len(one.values) for one in self.objective.measurements])
+        counts = np.array([one.summary.n for one in self.objective.measurements])
         return self.joint.gaussian.freedoms * counts / np.maximum(self.joint.problem.counts, 1)
 
     @property

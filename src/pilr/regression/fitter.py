@@ -1,0 +1,157 @@
+"""One fit in the free values, from checked readings to a result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pilr import report
+from pilr._threads import blas_work
+from pilr._types import Array
+from pilr.bases.points import Points
+from pilr.discrete.observed import term_of
+from pilr.equation import Matern
+from pilr.forward.stepping import Singular
+from pilr.inference import defects
+from pilr.inference.choice import Chooser
+from pilr.inference.data.bins import Binned, Bins
+from pilr.inference.data.measurements import Column, Readings, rows_by_run
+from pilr.inference.data.units import Units
+from pilr.inference.fit import CLASSICAL_LIMITS, LIMITS, Fit
+from pilr.inference.fullspace.fitting import Settings
+from pilr.inference.optimise import Chaotic
+from pilr.inference.pooled import Pooled
+from pilr.inference.prior import is_classical
+from pilr.inference.problem import model_of
+from pilr.inference.starts import Precedent, Starter
+from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
+from pilr.regression.labels import shared_entries
+from pilr.regression.results import OneRun, Result, SeveralRuns
+from pilr.regression.runs import labelled, varieties_of
+from pilr.regression.validation import Split, held_out_error
+from pilr.variety import Variety
+
+#: The covariance of all the unknowns is dense. Past so many of the runs' own, the full space is quicker for an ODE.
+MOST_OWN = 1000
+#: A pilot predicts this many readings at a time.
+BATCH = 2**15
+
+
+class Declined(Exception):
+    """The fit is left to the full space, for this reason."""
+
+
+def result_of(
+    stated: Variety,
+    columns: Sequence[Column],
+    joint: Laplace,
+    labels: Sequence[Any] | None,
+    varieties: Sequence[Variety],
+    solutions: Sequence[Array],
+) -> Result:
+    """Each run has a variety and a solution. A plain fit has no labels."""
+    fits = [OneRun(own, columns, FreePosterior(joint, k, w)) for k, (own, w) in enumerate(zip(varieties, solutions))]
+    if labels is None:
+        return fits[0]
+    noise = np.nanmax([np.where(one.counts, one.noise, 0) for one in fits], axis=0) + 0 * joint.noise
+    return SeveralRuns(stated, dict(zip(labels, fits)), noise, float(joint.gaussian.freedoms.sum()))
+
+
+class Fitter(NamedTuple):
+    """Fits of one estimator's problem to some of its readings."""
+
+    variety: Variety
+    columns: Sequence[Column]
+    prior: Matern | Mapping[str, Matern] | None
+    settings: Settings
+    n_jobs: int | None
+
+    def fold_errors(
+        self, data: Readings, split: Split, like: Precedent, factors: Sequence[float], units: Units
+    ) -> list[float]:
+        with report.recording():
+            fitted, test = Prepared(self, data.take(split[0]), None, lambda: None), data.take(split[1])
+            return [held_out_error(fitted(like, 1 / factor)[0].first, test, units) for factor in factors]
+
+
+class Prepared:
+    """Fits of these readings. Where they are binned, the first is that of a pilot."""
+
+    def __init__(self, fitter: Fitter, data: Readings, runs: Any, tick: Callable[[], object]) -> None:
+        self.fitter, self.tick = fitter, tick
+        variety = fitter.variety
+        self.labels, run = (None, np.zeros(len(data.columns[0]), int)) if runs is None else labelled(data, runs)
+        self.varieties = [variety] if self.labels is None else varieties_of(variety, self.labels, run)
+        self.is_shared = shared_entries(variety)[variety.system.unknowns.is_number]
+        model = model_of(variety.system)
+        if np.count_nonzero(~self.is_shared) * len(self.varieties) > MOST_OWN and is_classical(model):
+            raise Declined(f"its runs have over {MOST_OWN} unknowns of their own")
+        with report.stage("reading"):
+            self.bins = Bins.of(model.grid, fitter.columns, data, run)
+            self.starter = self._starter(self.bins.means() if self.bins else Binned(data, run))
+        tol, usual = fitter.settings.tol, CLASSICAL_LIMITS if self.starter.is_classical else LIMITS
+        self.limits = (fitter.settings.max_iter or usual[0], usual[1] if tol is None else tol * self.starter.problem.n)
+
+    def _starter(self, binned: Binned) -> Starter:
+        variety, columns, prior, _, n_jobs = self.fitter
+        pooled = Pooled.of([one.system for one in self.varieties], columns, binned.readings, binned.run, self.is_shared)
+        if binned.counts is not None and binned.squares is not None:
+            pooled = pooled.standing_for(binned.counts, binned.squares / binned.readings.weight)
+        with blas_work(False):
+            return Starter(pooled, variety.system.unknowns, prior, self.tick, n_jobs)
+
+    def _predicted(self, pilot: Fit, column: int, points: Points, run: Array) -> Array:
+        found = np.empty(len(run))
+        for state, own in zip(pilot.exact.states, rows_by_run(run) if len(run) else ()):
+            system, (w, theta) = state.sampler.model.system, state.solution[:2]
+            for rows in np.split(own, range(BATCH, len(own), BATCH)) if len(own) else ():
+                term = term_of(
+                    system, self.fitter.columns[column].quantity, {name: x[rows] for name, x in points.items()}
+                )
+                found[rows] = term.at(system.unknowns, theta).value(w)
+        return found
+
+    def _fit(self, like: Precedent | None, factor: float) -> Fit | None:
+        fit = (
+            Chooser(self.starter, self.limits).best() if like is None else self.starter.like(like, factor, self.limits)
+        )
+        if fit is None or self.bins is None:
+            return fit
+        with report.stage("reading"):
+            binned = self.bins.corrected(lambda *where: self._predicted(fit, *where))
+            report.note(f"its {binned.counts.sum()} readings were averaged in {len(binned.run)} bins")  # type: ignore[union-attr]
+            before, self.starter, self.bins = self.starter, self._starter(binned), None
+        pilot = Precedent.of(fit.search)
+        pilot = pilot._replace(noise=pilot.noise * (self.starter.problem.n / before.problem.n) ** 0.5)
+        other = self.starter.like(like or pilot, factor if like else None, self.limits)
+        return other and other._replace(doubts=fit.doubts)
+
+    def _result(self, fit: Fit) -> tuple[Result, Fit]:
+        search = fit.search
+        joint = Laplace(search.problem, search.parameters, search.prior, gaussian_of(fit, self.starter.ladder), fit)
+        solutions = [state.solution.w for state in fit.exact.states]
+        return result_of(self.fitter.variety, self.fitter.columns, joint, self.labels, self.varieties, solutions), fit
+
+    def __call__(
+        self, like: Precedent | None = None, factor: float = 1.0, may_relax: bool = False
+    ) -> tuple[Result, Fit]:
+        """It may be given a precedent, and a factor on that prior's variance."""
+        try:
+            with report.stage("solving"), blas_work(False), np.errstate(all="ignore"):
+                fit = self._fit(like, factor)
+        except Chaotic:
+            raise Declined("small changes of its initial values grow too much") from None
+        except Singular as error:
+            raise Declined(str(error)) from None
+        if fit is None:
+            raise Declined("it blows up from every start")
+        if self.starter.is_classical and fit.search.trial.z.size > fit.mode.evidence.resolution.sum() + 0.5:
+            report.note("the data do not determine every initial value, so the norm serves as their prior")
+            raise Declined("the data do not determine every initial value")
+        report.current().steps += fit.search.parameters.is_straight
+        exact = self._result(fit)
+        if not (may_relax and defects.may_serve(fit) and defects.is_suspect(exact[0].first.posterior)):
+            return exact
+        with report.stage("solving"), blas_work(False), np.errstate(all="ignore"):
+            other = defects.relaxed(fit, self.starter, self.limits[0])
+        return self._result(other) if other else exact
