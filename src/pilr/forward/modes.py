@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
-from pilr._types import Array
+from pilr._cached import cached_property
+from pilr._types import Array, Matrix
 from pilr.bases import Axis
+from pilr.forward.free_values import FreeFunction
 from pilr.forward.model import ForwardModel, SteppedModel
 
 #: An uneven axis carries the waves of its shortest step, but of no more than this many times its steps.
@@ -87,6 +90,37 @@ def along_each(tables: Sequence[Array], values: Array) -> Array:
     return values.reshape(*(len(table) for table in tables), -1)
 
 
+class _Part:
+    """From the amplitudes of one function to its samples, times their weights. The `tables` are those of its axes."""
+
+    def __init__(self, function: FreeFunction, modes: Modes, tables: Sequence[Array]) -> None:
+        self.function, self.modes, self.tables = function, modes, tables
+        self.weights = np.reshape(modes.size * function.weights, (-1, 1))
+        self.box = tuple(map(len, tables))
+
+    def _at_samples(self, chosen: Array | slice) -> Array:
+        """These modes."""
+        factors = zip(self.tables, self.function.indices, self.modes.indices[chosen].T)
+        return math.prod((table[:, waves][index] for table, index, waves in factors), start=self.weights)
+
+    def samples(self, z: Array) -> Array:
+        if z.shape[1] > 1 and np.count_nonzero(z) == z.shape[1] and (z.max(axis=0) == 1).all():  # as in a Jacobian
+            return self._at_samples(z.argmax(axis=0))
+        amplitudes = np.zeros((*(table.shape[1] for table in self.tables), z.shape[1]))
+        amplitudes[tuple(self.modes.indices.T)] = z
+        return self.weights * along_each(self.tables, amplitudes)[self.function.indices]
+
+    @cached_property
+    def _scattering(self) -> Matrix:
+        places = np.ravel_multi_index(self.function.indices, self.box)
+        weights = np.broadcast_to(self.weights[:, 0], len(places))
+        return sp.csr_array((weights, (places, np.arange(len(places)))), (math.prod(self.box), len(places)))
+
+    def transposed(self, samples: Array) -> Array:
+        values = (self._scattering @ samples).reshape(*self.box, -1)
+        return along_each([table.T for table in self.tables], values)[tuple(self.modes.indices.T)]
+
+
 class Synthesis:
     """From the amplitudes z of the modes of each free function, to the sides of a model. Any further modes are those
     of unknown functions."""
@@ -106,7 +140,7 @@ class Synthesis:
                 table = waves.table(places, count)
                 is_differenced = function.is_increment and k == model.time
                 tables.append(np.diff(table, axis=0, prepend=table[:1]) if is_differenced else table)
-            self._parts.append((function, one, tables, np.reshape(one.size * function.weights, (-1, 1))))
+            self._parts.append(_Part(function, one, tables))
         self._pinned = model.pinned if isinstance(model, SteppedModel) else None
         self._matrix: Array | None = None
         if self.free.count * self.size <= SMALL:
@@ -124,12 +158,10 @@ class Synthesis:
         if self._matrix is not None:
             return self._matrix @ z
         sides = np.zeros((self.free.count, z.shape[1]))
-        for function, one, tables, weights in self._parts:
-            if len(used := np.flatnonzero(z[one.entries].any(axis=0))):
+        for part in self._parts:
+            if len(used := np.flatnonzero((own := z[part.modes.entries]).any(axis=0))):
                 columns = slice(used[0], used[-1] + 1)
-                amplitudes = np.zeros((*(table.shape[1] for table in tables), used[-1] + 1 - used[0]))
-                amplitudes[tuple(one.indices.T)] = z[one.entries, columns]
-                sides[function.sides, columns] += weights * along_each(tables, amplitudes)[function.indices]
+                sides[part.function.sides, columns] += part.samples(own[:, columns])
         for weights, _, shifted in self.free.balances:
             sides[shifted] -= weights @ sides
         return np.vstack([sides, self._pinned[2][:, None] * z[self._pinned[0]]]) if self._pinned else sides
@@ -142,10 +174,8 @@ class Synthesis:
         for weights, _, shifted in self.free.balances[::-1]:
             sides = sides - np.outer(weights, sides[shifted].sum(axis=0))
         z = np.zeros((self.size, sides.shape[1]))
-        for function, one, tables, weights in self._parts:
-            values = np.zeros((*map(len, tables), sides.shape[1]))
-            np.add.at(values, function.indices, weights * sides[function.sides])
-            z[one.entries] = along_each([table.T for table in tables], values)[tuple(one.indices.T)]
+        for part in self._parts:
+            z[part.modes.entries] = part.transposed(sides[part.function.sides])
         if self._pinned:
             z[self._pinned[0]] += self._pinned[2][:, None] * pins
         return z

@@ -1,6 +1,7 @@
 """Which starts a fit needs, and which of their fits it keeps."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from pilr import report
 from pilr._types import Array
 from pilr.forward.stepping import Singular
+from pilr.inference import defects
 from pilr.inference.evidence import LEAST_NOISE
 from pilr.inference.fit import Fit, finished
 from pilr.inference.horizons import UNEXPLAINED, horizon_of
@@ -47,6 +49,8 @@ TIE = 0.05
 INDISTINCT = 1.0
 #: So many starts must reach the best; or that many if it leaves much, and may have slipped a period in time.
 AGREEING = (2, 4)
+#: Two starts, or two optima, are alike if their noises agree to this share, and for the former their unknowns.
+ALIKE = 0.03
 #: Optima are apart from this many standard errors on.
 APART = 4.0
 
@@ -57,15 +61,31 @@ class Optimum(NamedTuple):
     has_converged: bool = True
 
 
-def _leaves_structure(fit: Fit) -> bool:
+def _first_run(fit: Fit) -> tuple[Objective, Estimate]:
     run, state = fit.search.problem.runs[0], fit.exact.states[0]
     objective = Objective(run.system, run.measurements, fit.search.problem.units)
-    return highest_score(objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))) > CORRELATED
+    return objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))
+
+
+def _leaves_structure(fit: Fit) -> bool:
+    return highest_score(*_first_run(fit)) > CORRELATED
+
+
+def relaxed(fit: Fit, starter: Starter) -> Fit | None:
+    """The fit with defects in the equation, if this one calls for them and they help."""
+    return defects.relaxed(fit, starter) if defects.may_serve(fit) and defects.is_suspect(*_first_run(fit)) else None
 
 
 def _is_lost(fit: Fit) -> bool:
     """Whether it follows the readings no further than a trajectory follows chaos."""
     return fit.search.problem.noise > UNEXPLAINED and _leaves_structure(fit)
+
+
+def _is_like(search: Search, other: Search) -> bool:
+    """Whether two starts have ended at the same place, and so lead to the same optimum."""
+    moves = np.abs(search.trial.theta - other.trial.theta) / search.parameters.reach(other.trial.theta)
+    is_near = search.prior.size == other.prior.size and len(moves) > 0 and moves.max() < ALIKE
+    return is_near and math.isclose(search.problem.noise, other.problem.noise, rel_tol=ALIKE)
 
 
 def _refitted_z(search: Search, theta: Array) -> Array:
@@ -100,6 +120,8 @@ class Chooser:
                     starter.tell(start._replace(words=f"{start.words}, in {len(windows.joints) + 1} windows"), search)
                     self.ladder = Ladder(search.problem.runs, search.trial.grid)
                     return (fit := finished(search, starter.rules, self.ladder, self.limits)) and (fit, start)
+                if search:
+                    self.first_search = search.copy()
                 fit = search and finished(search, starter.rules, self.ladder, self.brief)
                 starter.tell(start, fit.search if fit else None)
                 if fit:
@@ -150,27 +172,43 @@ class Chooser:
 
         return sorted(found, key=rank)
 
+    def _agree(self, one: Optimum, other: Optimum, errors: Array) -> bool:
+        """With other modes, the same optimum may have quite another evidence."""
+        if abs(one.deviance - other.deviance) < (TIE if self.is_classical else SAME):
+            return True
+        a, b = one.search, other.search
+        is_near = (np.abs(a.trial.theta - b.trial.theta) <= errors).all() and errors.any()
+        return not self.is_classical and bool(is_near) and math.isclose(a.problem.noise, b.problem.noise, rel_tol=ALIKE)
+
     def _compared(self, own: Search, fit: Fit, first: Start) -> list[Optimum]:
         """The optima of a search and of the other starts, with the best first. While they are lost, one that meets
         chaos shows why: the others have only damped it."""
-        starter, found, is_lost = self.starter, [self._optimum(own)], _is_lost(fit)
+        starter, is_lost, errors = self.starter, _is_lost(fit), row_norms(fit.weak.theta_root)
+        found = [
+            self._optimum(own)
+            if own.trial.grid is not fit.search.trial.grid or self.is_classical
+            else Optimum(fit.mode.deviance, own)
+        ]
         grid = self.ladder.above(None) if self.is_classical else own.coarse
+        known = [(self.first_search, found[0])]
         for tried, start in enumerate((one for one in starter.starts() if one is not first), 2):
             try:
                 if search := starter.begun(start, grid):
-                    found = self._best_first([*found, self._optimum(search)])
+                    if (optimum := next((one for before, one in known if _is_like(search, before)), None)) is None:
+                        known.append((search.copy(), optimum := self._optimum(search)))
+                    found, search = self._best_first([*found, optimum]), optimum.search
             except (Chaotic, Singular, np.linalg.LinAlgError) as error:
                 if isinstance(error, Chaotic) and is_lost and found[0].search.problem.noise > UNEXPLAINED:
                     raise
                 search = None
             starter.tell(start, search)
             best, noise = found[0], found[0].search.problem.noise
-            agreeing = sum(abs(one.deviance - best.deviance) < (TIE if self.is_classical else SAME) for one in found)
             may_slip = self.ladder.stated.model.time is not None and noise > (
                 UNEXPLAINED if self.is_classical else ROUGH
             )
             is_early = self._has_few_readings(fit) and tried < FEW_READINGS[1]
-            if agreeing >= AGREEING[may_slip] and best.has_converged and not is_early:
+            is_agreed = sum(self._agree(one, best, errors) for one in found) >= AGREEING[may_slip]
+            if is_agreed and best.has_converged and not is_early:
                 break
         return found
 
@@ -228,7 +266,7 @@ class Chooser:
                 found = [Optimum(0.0, own)]
             if self.is_classical and len(own.problem.runs) == 1:
                 found = self._best_first([*found, *self._images(found[0])])
-        is_new = found[0].search is not own or not fit.outcome.converged
+        is_new = found[0].search is not own or (self.is_classical and not fit.outcome.converged)
         other = finished(found[0].search, self.starter.rules, self.ladder, self.brief) if is_new else None
         if other and (other.outcome.converged or not fit.outcome.converged or self.is_classical):
             return other._replace(doubts=self._doubts(other, found))
@@ -236,12 +274,14 @@ class Chooser:
             one.offsets = before
         return fit._replace(doubts=self._doubts(fit, found))
 
-    def best(self) -> Fit | None:
+    def best(self, may_relax: bool) -> Fit | None:
         if (begun := self._first_fit()) is None:
             return None
         search = begun[0].search
         is_settled = self.starter.is_linear or search.is_iterative or search.problem.runs[0].windows
         fit = begun[0] if is_settled else self._likeliest(*begun)
+        if may_relax and (other := relaxed(fit, self.starter)):
+            return other
         search = fit.search
         is_cut = (fit.mode.is_cut or search.prior.size >= self.starter.rules.most_modes) and not search.is_iterative
         if not (is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits)):

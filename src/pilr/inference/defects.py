@@ -4,16 +4,21 @@ import contextlib
 import copy
 import math
 
+import numpy as np
+
 from pilr._types import Array
 from pilr.discrete.accuracy import term_changes
 from pilr.forward.stepping import Singular
-from pilr.inference.evidence import noise_variances
+from pilr.inference.evidence import Evidence, noise_variances
 from pilr.inference.fit import Fit, finished
+from pilr.inference.horizons import fit_horizon
 from pilr.inference.ladder import Ladder
 from pilr.inference.mode import Mode, converge
+from pilr.inference.objective import Estimate, Objective
 from pilr.inference.optimise import Chaotic, Search
-from pilr.inference.starts import FIRST_MODES, Starter
-from pilr.inference.uncertainty.posterior import Posterior
+from pilr.inference.problem import units_of
+from pilr.inference.residuals import correlations
+from pilr.inference.starts import FIRST_MODES, STARTS, Starter
 from pilr.linalg.matrices import row_norms
 
 #: It is considered if neighbouring residuals correlate by this much, and by this many standard errors.
@@ -28,17 +33,18 @@ GAIN = 6.0
 #: The search goes on if the noise falls to this share within those limits.
 PROMISING_DROP = 0.9
 FIRST_LIMITS = (4, 4.0)
-#: It ends at a step of this square, in standard errors, and with up to that many modes.
-TOLERANCE = 1.0
-MOST_MODES = 600
+#: It ends within these limits, and with up to that many modes.
+LIMITS = (12, 4.0)
+MOST_MODES = 500
+#: A defect has vanished if the logarithm of its variance is lower by this much.
+VANISHED = 60.0
 
 
-def is_suspect(fit: Posterior) -> bool:
+def is_suspect(objective: Objective, estimate: Estimate) -> bool:
     """Whether the residuals of an exact fit call for the search."""
-    objective = fit.objective
-    if not objective.system.size or math.sqrt(fit.misfit) < ROUNDING * objective.size:
+    if not objective.system.size or math.sqrt(objective.errors(estimate).sum()) < ROUNDING * objective.size:
         return False
-    return any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in fit.correlations)
+    return any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in correlations(objective, estimate))
 
 
 def may_serve(exact: Fit) -> bool:
@@ -50,44 +56,64 @@ def may_serve(exact: Fit) -> bool:
 
 
 def _begun(exact: Fit, starter: Starter) -> tuple[Search, Ladder] | None:
-    """At the exact fit, on the coarsest grid that carries its modes."""
+    """From the given starts and a few modes, since the exact fit has bent its own to make up for the equation. A defect
+    can make up for an unknown in turn, so those are held loosely there."""
     before, problem = exact.search, copy.copy(exact.search.problem)
     problem.runs = [run._replace(is_relaxed=True) for run in problem.runs]
     ladder, solution = starter.ladder.for_runs(problem.runs), exact.exact.states[0].solution
     model = ladder.stated.samplers[0].model
-    terms = model.system.at(solution.theta).terms[: model.system.equations]
-    sizes = [row_norms(term_changes(term, solution.w)[1:]).max() / math.sqrt(term.size) or 1.0 for term in terms]
-    grid, prior = ladder.at_rung(starter.ladder.rung(before.coarse)), before.prior.with_defects(model, sizes)
-    count, grids = FIRST_MODES[min(len(model.grid.axes), len(FIRST_MODES)) - 1], [model.grid, grid.grid]
-    prior = prior.with_modes(
-        {k: prior.spectra[k].next_modes(count, grids) for k in range(len(before.prior.spectra), len(prior.spectra))}
-    )
-    trial = problem.solved(grid, prior.modes, *before.trial.widened(prior.size)[:2])
-    return trial and (Search(problem, before.parameters, prior, trial, before.tick), ladder)
+    count, own = FIRST_MODES[min(len(model.grid.axes), len(FIRST_MODES)) - 1], len(before.prior.spectra)
+    for grid in ladder:
+        prior = starter.first_prior(problem, grid, 1)
+        theta, z = starter.point(STARTS[0], prior)
+        terms = model.system.at(units_of(model.system.unknowns) * theta).terms[: model.system.equations]
+        sizes = [row_norms(term_changes(term, solution.w)[1:]).max() / math.sqrt(term.size) or 1.0 for term in terms]
+        prior = prior.with_defects(model, sizes)
+        prior = prior.with_modes(
+            {k: one.next_modes(count, [model.grid, grid.grid]) for k, one in enumerate(prior.spectra) if k >= own}
+        )
+        if trial := problem.solved(grid, prior.modes, theta, np.pad(z, ((0, 0), (0, prior.size - z.shape[1])))):
+            search = Search(problem, before.parameters, prior, trial, before.tick)
+            if not before.parameters.is_straight:
+                search.parameters = fit_horizon(search, before.parameters).held_near(theta)
+            search.problem.variances = np.where(starter.rules.is_known, starter.rules.least, search.problem.variances)
+            return search, ladder
+    return None
 
 
 def _variances(search: Search, mode: Mode) -> Array:
     """Those that the residuals show, whether or not the noise is known."""
     problem = search.problem
-    return noise_variances(
-        problem.misfits(problem.residuals(search.trial)), problem.counts, mode.evidence.freedoms, problem.variances
+    squares = problem.misfits(problem.residuals(search.trial))
+    return noise_variances(squares, problem.counts, mode.evidence.freedoms, problem.variances)
+
+
+def _without_defects(evidence: Evidence, own: int) -> Array:
+    """The variances that the linear fit leaves with its `own` first spectra alone."""
+    spectra = evidence.prior.spectra
+    hyper = [one.hyper - VANISHED * (k >= own) * (np.arange(len(one.hyper)) == 0) for k, one in enumerate(spectra)]
+    other = Evidence(
+        evidence.at, evidence.unknowns, evidence.prior.with_hyper(np.concatenate(hyper)), evidence.variances
     )
+    other.resolve()
+    return noise_variances(other.squares, other.at.counts, other.freedoms, other.variances)
 
 
-def relaxed(exact: Fit, starter: Starter, turns: int) -> Fit | None:
-    """The fit with defects, if it does clearly better than the `exact` one."""
-    problem = exact.search.problem
-    before = _variances(exact.search, exact.mode)
-    rules = starter.rules._replace(most_modes=exact.search.prior.size + MOST_MODES)
+def relaxed(exact: Fit, starter: Starter) -> Fit | None:
+    """The fit with defects, if it does clearly better than the `exact` one, and not merely by having more modes."""
+    problem, before = exact.search.problem, _variances(exact.search, exact.mode)
+    rules = starter.rules._replace(most_modes=MOST_MODES)
 
     def drop(search: Search, mode: Mode) -> float:
-        return math.sqrt((_variances(search, mode) / before)[problem.counts > 0].min())
+        least = np.minimum(before, _without_defects(mode.evidence, len(exact.search.prior.spectra)))
+        return math.sqrt((_variances(search, mode) / least)[problem.counts > 0].min())
 
     with contextlib.suppress(Chaotic, Singular):
-        if begun := _begun(exact, starter):
-            search, ladder = begun
-            mode = converge(search, rules, *FIRST_LIMITS)
-            fit = finished(search, rules, ladder, (turns, TOLERANCE)) if drop(search, mode) < PROMISING_DROP else None
-            if fit and drop(fit.search, fit.mode) < NOISE_DROP and fit.mode.deviance < exact.mode.deviance - GAIN:
-                return fit
+        if (begun := _begun(exact, starter)) is None:
+            return None
+        search, ladder = begun
+        mode = converge(search, rules, *FIRST_LIMITS)
+        fit = finished(search, rules, ladder, LIMITS) if mode.is_cut or drop(search, mode) < PROMISING_DROP else None
+        if fit and drop(fit.search, fit.mode) < NOISE_DROP and fit.mode.deviance < exact.mode.deviance - GAIN:
+            return fit
     return None

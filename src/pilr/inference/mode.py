@@ -31,6 +31,8 @@ REWEIGHTED = 0.1
 LEAST_FREEDOM = 0.1
 FREEDOM_SHARE = 0.005
 GROWTH = (1.25, 3)
+#: Past this many modes, free values may leave out more, by the square of their number.
+COSTLY = 200
 #: An unknown function that enters nonlinearly, or a relaxed fit, may leave out this many times as much. Their errors
 #: are rougher.
 LENIENT = 10.0
@@ -90,6 +92,7 @@ def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
             ratios *= (effect / before) ** np.log2(1 + np.arange(len(further)) / count)
         omitted = np.cumsum((ratios / (1 + ratios))[::-1])[::-1]
         allowed = max(LEAST_FREEDOM, FREEDOM_SHARE * resolution[one.modes.entries].sum())
+        allowed *= 1 if one.sharers else max(prior.size / COSTLY, 1) ** 2
         is_lenient = one.sharers and not search.parameters.is_straight
         allowed *= LENIENT if is_lenient or search.problem.runs[0].is_relaxed else 1
         room = max(AMPLE[0], AMPLE[1] * search.problem.n) - count if is_lenient else len(further)

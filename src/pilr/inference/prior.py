@@ -81,6 +81,7 @@ class Spectrum(NamedTuple):
     sharers: int = 0  # the runs that share it, if it is an unknown function
     stated: Grid | None = None  # and then the problem's grid
     is_flat: bool = False
+    is_defect: bool = False  # whose constant is a mode like the others
 
     @classmethod
     def of(cls, function: FreeFunction, model: ForwardModel, modes: Modes, hyper: Array, is_tuned: Array) -> "Spectrum":
@@ -88,7 +89,7 @@ class Spectrum(NamedTuple):
         limits = (1 if function.is_number else math.inf,) * len(axes)
         is_tuned, is_in_space = is_tuned & (not function.is_number), np.array(function.axes) != model.time
         own = cls(function.name, axes, modes, hyper, is_tuned, is_in_space, not function.is_increment, limits)
-        return own._replace(is_flat=function.is_number and is_classical(model))
+        return own._replace(is_flat=function.is_number and is_classical(model), is_defect=function.equation is not None)
 
     @classmethod
     def of_unknown(
@@ -155,8 +156,9 @@ class Spectrum(NamedTuple):
         slopes = np.column_stack(
             [np.ones(len(total)), by_order, 1 - 2 * (order + half) * squares / (1 + total[:, None])]
         )
-        is_fixed = (total == 0) | (logs < LEAST_LOG_VARIANCE)
-        logs = np.where(total == 0, math.log(CONSTANT), logs.clip(LEAST_LOG_VARIANCE))
+        is_constant = (total == 0) & (not self.is_defect)
+        is_fixed = is_constant | (logs < LEAST_LOG_VARIANCE)
+        logs = np.where(is_constant, math.log(CONSTANT), logs.clip(LEAST_LOG_VARIANCE))
         return logs, slopes * ~is_fixed[:, None] * self.is_tuned
 
     def untuned(self, values: tuple[float, float, float]) -> Array:

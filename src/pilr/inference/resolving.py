@@ -26,11 +26,13 @@ from pilr.inference.problem import Discretisation, Problem
 #: It works on the finest grid with up to this many values.
 VALUES = 600_000
 #: The first horizon has this share of each run's readings, but no fewer than so many, and that many for each mode.
-#: That of an ODE has as many for each unknown and initial value. While it is lost it is doubled, in so many tries.
+#: That of an ODE has as many for each unknown and initial value. While it is lost it is doubled, in so many tries
+#: and until it has that share.
 FIRST_SHARE = 1 / 64
 FIRST_READINGS = 128
 READINGS_EACH = 3
 TRIES = 3
+LAST_FIRST = 1 / 4
 #: From so many on, it may hold a fine pattern.
 DENSE = 1000
 #: A horizon takes up to so many turns, to this tolerance.
@@ -38,7 +40,10 @@ LIMITS = (10, 4.0)
 #: Windows take over once a change of the free values moves the readings this many times as much, or would move those
 #: of the next horizon that many times.
 GROWING, GROWN = 5.0, 20.0
-#: They leave out the last modes of a function, as far as those have under this many degrees of freedom together.
+#: The equation is at fault, and the search ends, if a horizon leaves this many times the noise of the first, and over
+#: that share of the readings' size.
+SLIPPED = (2.0, 0.15)
+#: Windows leave out the last modes of a function, as far as those have under this many degrees of freedom together.
 UNRESOLVED = 0.05
 #: They begin on a coarser grid if that changes the readings so far by under this share of their noise.
 ALIKE = 0.1
@@ -158,7 +163,7 @@ class Resolver:
                 else:
                     search.parameters = fit_horizon(search, parameters)
                 found = search, self._converged(search, search.parameters.held_near(search.trial.theta))
-            if not search or search.problem.noise < UNEXPLAINED or share >= 1:
+            if not search or search.problem.noise < UNEXPLAINED or share >= LAST_FIRST:
                 break
         return found
 
@@ -177,12 +182,14 @@ class Resolver:
 
     def rest(self, search: Search, mode: Mode) -> Search | None:
         """From there to all the readings. Raises Chaotic if windows are called for, and cannot serve."""
-        model, share = self.grid.model, self.share
+        model, share, first = self.grid.model, self.share, search.problem.noise
         while share < 1 and search.growth < GROWING:
             share *= 2
             found = self._next(share, search, mode)
             if found is None:
                 break
+            if found[0].problem.noise > max(SLIPPED[0] * first, SLIPPED[1]):
+                return None
             search, mode = found
             if self._is_cut(search, mode):
                 search = self._iterative(search, share)

@@ -37,8 +37,9 @@ SAMPLE = 1000
 ROUGH_MODES = 2.0
 #: Where a start blows up, grids with up to this many times the nodes are tried.
 FINER = 10
-#: Starts are compared with up to this many modes.
+#: Starts are compared with up to this many modes, and beyond the first few with one for that many readings.
 COMPARED_MODES = 500
+READINGS_TO_A_MODE = 4
 #: A search that loses the readings is replaced if a full fit of the earliest leaves under this share as much. So is one
 #: in which small changes grow by that factor, since its Hessian would lose its digits.
 IMPROVED = 0.8
@@ -112,6 +113,7 @@ class Precedent(NamedTuple):
     noise: Array
     coarse_nodes: int
     windows: list[Windows | None]
+    is_relaxed: bool
     kind: type[Search]
 
     @classmethod
@@ -127,6 +129,7 @@ class Precedent(NamedTuple):
             noise,
             search.coarse.grid.size,
             [run.windows for run in problem.runs],
+            problem.runs[0].is_relaxed,
             type(search),
         )
 
@@ -155,13 +158,20 @@ class Starter:
         self.tick = tick
         is_known = np.array([one.known > 0 for one in pooled.whole])
         follow = pooled.follow if pooled.is_adaptive else None
+        n = self.problem.n
         self.rules = Rules(
             True,
             is_known,
             is_known * self.problem.variances,
             self.ladder.stated.grid,
             follow,
-            COMPARED_MODES if unknowns.functions else int(np.clip(ENTRIES / self.problem.n, FINE, COMPARED_MODES)),
+            COMPARED_MODES
+            if unknowns.functions
+            else int(
+                np.clip(
+                    min(ENTRIES / n, n / READINGS_TO_A_MODE), 2 * FINE if n < MANY_READINGS else FINE, COMPARED_MODES
+                )
+            ),
         )
         system = pooled.runs[0].system
         read = [one for one in pooled.whole if one.summary.n]
@@ -205,7 +215,7 @@ class Starter:
         self.parameters = parameters._replace(scale=scale, is_straight=self.is_linear)
         self._theta = parameters.centre + moves
 
-    def _first_prior(self, problem: Problem, grid: Discretisation, share: float) -> Prior:
+    def first_prior(self, problem: Problem, grid: Discretisation, share: float) -> Prior:
         model = self.ladder.stated.model
         prior = Prior.of(model, self.stated, problem.means, problem.sizes, self._unknown)
         is_felt = [not one.is_gauge or model.system.names[one.field] in self.felt for one in model.free.functions]
@@ -228,7 +238,7 @@ class Starter:
             if one.grid.size >= least.grid.size:
                 yield one
 
-    def _point(self, start: Start, prior: Prior) -> tuple[Array, Array]:
+    def point(self, start: Start, prior: Prior) -> tuple[Array, Array]:
         """Its theta and z."""
         signs = (-1.0 if start.is_alternating else 1.0) ** np.arange(len(self._theta))
         z = np.zeros((len(self.problem.runs), prior.size))
@@ -286,8 +296,8 @@ class Starter:
                 problem, self.parameters, prior, grids, *point, self._horizons(start, problem, prior), self.tick
             )
 
-        prior = self._first_prior(problem, grid, start.modes * (1 + self.is_linear))
-        point = self._point(start, prior)
+        prior = self.first_prior(problem, grid, start.modes * (1 + self.is_linear))
+        point = self.point(start, prior)
         if start.seed:
             point, *others = self._drawn(start, *point)
             if others:
@@ -338,10 +348,10 @@ class Starter:
         if not (is_chaotic or bar > UNEXPLAINED or (self.problem.n > MANY_READINGS and not self.is_classical)):
             return search
         resolver = Resolver(self.pooled, self.problem, self.ladder, self.rules, self.tick)
-        prior, is_needed = self._first_prior(self.problem, resolver.grid, 1), is_chaotic or bar > UNEXPLAINED
+        prior, is_needed = self.first_prior(self.problem, resolver.grid, 1), is_chaotic or bar > UNEXPLAINED
         with contextlib.suppress(Chaotic, Singular):
             first = (is_needed or resolver.is_dense) and resolver.first(
-                self.parameters, prior, self._point(start, prior)
+                self.parameters, prior, self.point(start, prior)
             )
             if first and (is_needed or first[1].evidence.freedoms.sum() > FINE * len(self.problem.runs)):
                 found = first[0].problem.noise < IMPROVED * (1 if is_chaotic else min(bar, 1)) and resolver.rest(*first)
@@ -373,8 +383,11 @@ class Starter:
         problem.variances = (other.noise * problem.scales) ** 2 / problem.n
         problem.variances = np.where(self.rules.is_known, self.rules.least, problem.variances)
         prior = other.prior.scaled(factor or 1)
-        problem.runs = [run._replace(windows=own) for run, own in zip(problem.runs, other.windows)]
+        problem.runs = [
+            run._replace(windows=own, is_relaxed=other.is_relaxed) for run, own in zip(problem.runs, other.windows)
+        ]
         ladder = Ladder(problem.runs, self.ladder.stated.for_runs(problem.runs)) if other.windows[0] else self.ladder
+        ladder = ladder.for_runs(problem.runs) if other.is_relaxed else ladder
         grid = next(one for one in ladder if one.grid.size >= other.coarse_nodes)
         grid.offsets = [0.0] * len(problem.runs)
         trial = problem.solved(grid, prior.modes, other.theta, other.z)

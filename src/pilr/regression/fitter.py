@@ -12,8 +12,7 @@ from pilr.bases.points import Points
 from pilr.discrete.observed import term_of
 from pilr.equation import Matern
 from pilr.forward.stepping import Singular
-from pilr.inference import defects
-from pilr.inference.choice import Chooser
+from pilr.inference.choice import Chooser, relaxed
 from pilr.inference.data.bins import Binned, Bins
 from pilr.inference.data.measurements import Column, Readings, rows_by_run
 from pilr.inference.data.units import Units
@@ -111,19 +110,27 @@ class Prepared:
                 found[rows] = term.at(system.unknowns, theta).value(w)
         return found
 
-    def _fit(self, like: Precedent | None, factor: float) -> Fit | None:
+    def _refitted(self, like: Precedent, factor: float | None, may_relax: bool) -> Fit | None:
+        fit = self.starter.like(like, factor, self.limits)
+        return (fit and may_relax and relaxed(fit, self.starter)) or fit
+
+    def _fit(self, like: Precedent | None, factor: float, may_relax: bool) -> Fit | None:
+        if self.bins is None:
+            return (
+                self._refitted(like, factor, may_relax) if like else Chooser(self.starter, self.limits).best(may_relax)
+            )
         fit = (
-            Chooser(self.starter, self.limits).best() if like is None else self.starter.like(like, factor, self.limits)
+            self.starter.like(like, factor, self.limits) if like else Chooser(self.starter, self.limits).best(may_relax)
         )
-        if fit is None or self.bins is None:
-            return fit
+        if fit is None:
+            return None
         with report.stage("reading"):
             binned = self.bins.corrected(lambda *where: self._predicted(fit, *where))
-            report.note(f"its {binned.counts.sum()} readings were averaged in {len(binned.run)} bins")  # type: ignore[union-attr]
+            report.note(f"its {np.sum(binned.counts)} readings were averaged in {len(binned.run)} bins")
             before, self.starter, self.bins = self.starter, self._starter(binned), None
         pilot = Precedent.of(fit.search)
         pilot = pilot._replace(noise=pilot.noise * (self.starter.problem.n / before.problem.n) ** 0.5)
-        other = self.starter.like(like or pilot, factor if like else None, self.limits)
+        other = self._refitted(like, factor, may_relax) if like else self._refitted(pilot, None, False)
         return other and other._replace(doubts=fit.doubts)
 
     def _result(self, fit: Fit) -> tuple[Result, Fit]:
@@ -138,20 +145,16 @@ class Prepared:
         """It may be given a precedent, and a factor on that prior's variance."""
         try:
             with report.stage("solving"), blas_work(False), np.errstate(all="ignore"):
-                fit = self._fit(like, factor)
+                fit = self._fit(like, factor, may_relax)
         except Chaotic:
             raise Declined("small changes of its initial values grow too much") from None
         except Singular as error:
             raise Declined(str(error)) from None
         if fit is None:
             raise Declined("it blows up from every start")
-        if self.starter.is_classical and fit.search.trial.z.size > fit.mode.evidence.resolution.sum() + 0.5:
+        is_flat = fit.search.prior.is_flat
+        if is_flat.sum() * len(self.varieties) > fit.mode.evidence.resolution[is_flat].sum() + 0.5:
             report.note("the data do not determine every initial value, so the norm serves as their prior")
             raise Declined("the data do not determine every initial value")
         report.current().steps += fit.search.parameters.is_straight
-        exact = self._result(fit)
-        if not (may_relax and defects.may_serve(fit) and defects.is_suspect(exact[0].first.posterior)):
-            return exact
-        with report.stage("solving"), blas_work(False), np.errstate(all="ignore"):
-            other = defects.relaxed(fit, self.starter, self.limits[0])
-        return self._result(other) if other else exact
+        return self._result(fit)

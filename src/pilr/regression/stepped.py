@@ -173,7 +173,12 @@ def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], obj
     request, posterior = candidates_of(model), exact.first.posterior
     system, settings = model.variety.system, settings_of(model, request)
     is_in_norm = is_steady(exact.variety.system) and model.prior is None and not system.unknowns.functions
-    if request.nu is not None or not is_in_norm or isinstance(exact, SeveralRuns) or not defects.is_suspect(posterior):
+    if (
+        request.nu is not None
+        or not is_in_norm
+        or isinstance(exact, SeveralRuns)
+        or not defects.is_suspect(posterior.objective, posterior.estimate)
+    ):
         return None
     try:
         require_room(system, request)

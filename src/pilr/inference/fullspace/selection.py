@@ -209,7 +209,7 @@ class _Selector:
         if (
             candidates.nu is None
             and fit.posterior.hyper.xi
-            and is_suspect(fit.posterior)
+            and is_suspect(fit.posterior.objective, fit.posterior.estimate)
             and (relaxed := self._relaxed(fit, candidates))
         ):
             fit = self.fitter.followed(relaxed)
