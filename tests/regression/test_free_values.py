@@ -332,9 +332,11 @@ def test_a_long_record_is_followed_where_the_coarsest_grid_loses_it(start):
     assert all(abs(model.params_[name] - 1) < 4 * model.params_std_[name] < 0.01 for name in "abc")
 
 
-@pytest.mark.filterwarnings("ignore:the scheme is unstable")
-@pytest.mark.parametrize("start", [0.5, 1.0, 2.0])
+@ON_THEIR_GRID
+@pytest.mark.parametrize("start", [0.5, 2.0])
 def test_chaos_is_not_taken_for_noise_around_a_damped_solution(start):
     variety, X, y = flame_front(50, 200, start)
-    with pytest.raises(ValueError, match="small changes of its initial values grow too much"):
-        PILR(variety, prior=Matern()).fit(X, y)
+    model = PILR(variety).fit(X, y)
+    assert model.converged_ and "which were then joined" in str(model.report_.notes)
+    assert all(abs(model.params_[name] - 1) < 4 * model.params_std_[name] < 0.01 for name in "abc")
+    assert np.abs(model.variety_.residual(model.coef_)).max() < 1e-8 and model.noise_ == pytest.approx(0.05, rel=0.03)

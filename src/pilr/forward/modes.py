@@ -160,8 +160,11 @@ class Synthesis:
         sides = np.zeros((self.free.count, z.shape[1]))
         for part in self._parts:
             if len(used := np.flatnonzero((own := z[part.modes.entries]).any(axis=0))):
-                columns = slice(used[0], used[-1] + 1)
-                sides[part.function.sides, columns] += part.samples(own[:, columns])
+                is_run = used[-1] - used[0] < len(used)
+                place = (
+                    (part.function.sides, slice(used[0], used[-1] + 1)) if is_run else np.ix_(part.function.sides, used)
+                )
+                sides[place] += part.samples(own[:, used])
         for weights, _, shifted in self.free.balances:
             sides[shifted] -= weights @ sides
         return np.vstack([sides, self._pinned[2][:, None] * z[self._pinned[0]]]) if self._pinned else sides

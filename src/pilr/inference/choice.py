@@ -1,5 +1,6 @@
 """Which starts a fit needs, and which of their fits it keeps."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -26,10 +27,11 @@ from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Status
 
 #: A fit is in doubt if neighbouring residuals correlate by this many standard errors, if it leaves over that share of
-#: the readings' size, or if it has under so many readings for each degree of freedom.
+#: the readings' size, or if it has under so many readings for each degree of freedom, and leaves under that many.
 CORRELATED = 2.5
 ROUGH = 0.3
 AMPLE = 12
+TELLING = 400
 #: That of an ODE is in doubt if it leaves under so many degrees of freedom, and then tries at least that many starts.
 #: Otherwise it is in none if it leaves under this share.
 FEW_READINGS = (20, 10)
@@ -37,6 +39,10 @@ CLOSE = 0.01
 #: Starts are compared after up to so many turns, to this tolerance; those of an ODE to the second.
 COMPARED = (12, 0.5)
 COMPARED_IF_CLASSICAL = (8, 0.01)
+#: A fit that may be relaxed is examined after this many turns. If it can be, it is compared with up to that many other
+#: starts, after as many turns each.
+EXAMINED = 5
+RIVALS = 3
 #: With an unknown function, whose turns are cautious, the first start gets this many times as many.
 PATIENCE = 3
 #: A run has at most this many modes. Past it, tuning takes minutes.
@@ -51,8 +57,14 @@ INDISTINCT = 1.0
 AGREEING = (2, 4)
 #: Two starts, or two optima, are alike if their noises agree to this share, and for the former their unknowns.
 ALIKE = 0.03
+#: An ODE is lost after so many starts.
+LOST_STARTS = 8
 #: Optima are apart from this many standard errors on.
 APART = 4.0
+
+
+class Lost(Exception):
+    """No start of an ODE follows its readings, though they are enough for a smooth curve to show the way."""
 
 
 class Optimum(NamedTuple):
@@ -73,12 +85,20 @@ def _leaves_structure(fit: Fit) -> bool:
 
 def relaxed(fit: Fit, starter: Starter) -> Fit | None:
     """The fit with defects in the equation, if this one calls for them and they help."""
-    return defects.relaxed(fit, starter) if defects.may_serve(fit) and defects.is_suspect(*_first_run(fit)) else None
+    is_plain = not (fit.search.is_iterative or fit.search.problem.runs[0].windows)
+    is_due = is_plain and defects.may_serve(fit.exact.grid.model) and defects.is_suspect(*_first_run(fit))
+    return defects.relaxed(fit, starter) if is_due else None
 
 
 def _is_lost(fit: Fit) -> bool:
     """Whether it follows the readings no further than a trajectory follows chaos."""
     return fit.search.problem.noise > UNEXPLAINED and _leaves_structure(fit)
+
+
+def _residual(search: Search) -> float:
+    """Its root mean square, as a share of the readings' size."""
+    problem = search.problem
+    return math.sqrt(problem.misfits(problem.residuals(search.trial)).sum() / problem.n)
 
 
 def _is_like(search: Search, other: Search) -> bool:
@@ -109,7 +129,7 @@ class Chooser:
         has_functions = bool(starter.problem.runs[0].system.unknowns.functions)
         self.brief = (min(limits[0], COMPARED[0] * (PATIENCE if has_functions else 1)), limits[1])
 
-    def _first_fit(self) -> tuple[Fit, Start] | None:
+    def _first_fit(self, limits: tuple[int, float]) -> tuple[Fit, Start] | None:
         """From the first start that can be solved, on the coarsest grid that leads to the stated one."""
         starter = self.starter
         for grid in self.ladder:
@@ -122,7 +142,7 @@ class Chooser:
                     return (fit := finished(search, starter.rules, self.ladder, self.limits)) and (fit, start)
                 if search:
                     self.first_search = search.copy()
-                fit = search and finished(search, starter.rules, self.ladder, self.brief)
+                fit = search and finished(search, starter.rules, self.ladder, limits)
                 starter.tell(start, fit.search if fit else None)
                 if fit:
                     return fit, start
@@ -140,7 +160,7 @@ class Chooser:
         if self.is_classical:
             return problem.variances[problem.counts > 0].max() > CLOSE**2 and _leaves_structure(fit)
         freedom = evidence.freedoms.sum() - evidence.resolution[evidence.grams.common].sum()
-        return problem.n < AMPLE * freedom or _leaves_structure(fit)
+        return problem.n < min(AMPLE * freedom, freedom + TELLING) or _leaves_structure(fit)
 
     def _likelihood(self, search: Search) -> float:
         """Minus twice its logarithm, with the priors of the unknowns, at the likeliest noise."""
@@ -207,6 +227,14 @@ class Chooser:
                 UNEXPLAINED if self.is_classical else ROUGH
             )
             is_early = self._has_few_readings(fit) and tried < FEW_READINGS[1]
+            if (
+                self.is_classical
+                and is_lost
+                and noise > UNEXPLAINED
+                and tried == LOST_STARTS
+                and not self._has_few_readings(fit)
+            ):
+                raise Lost
             is_agreed = sum(self._agree(one, best, errors) for one in found) >= AGREEING[may_slip]
             if is_agreed and best.has_converged and not is_early:
                 break
@@ -274,14 +302,36 @@ class Chooser:
             one.offsets = before
         return fit._replace(doubts=self._doubts(fit, found))
 
+    def _rival(self, fit: Fit, first: Start, loose: Fit) -> Search | None:
+        """An exact search that comes near the `loose` fit, from that one's unknowns or from a few other starts."""
+        starter, known, bar = self.starter, [self.first_search], _residual(loose.search) / defects.NOISE_DROP
+        others = (starter.begun(start, fit.search.coarse) for start in starter.starts() if start is not first)
+        with report.stage("start"), contextlib.suppress(Chaotic, Singular, np.linalg.LinAlgError):
+            for search in itertools.chain([defects.tightened(loose, starter)], itertools.islice(others, RIVALS)):
+                if search and not any(_is_like(search, one) for one in known):
+                    known.append(search.copy())
+                    if len(known) == 2 or search.problem.noise < defects.NOISE_DROP * known[0].problem.noise:
+                        converge(search, starter.rules, EXAMINED, COMPARED[1])
+                    if _residual(search) < bar:
+                        return search
+        return None
+
     def best(self, may_relax: bool) -> Fit | None:
-        if (begun := self._first_fit()) is None:
+        """Under a wrong equation an exact fit is slow and of no use, so that is found out first."""
+        starter = self.starter
+        may_relax = may_relax and defects.may_serve(self.ladder.stated.model)
+        limits = (min(self.brief[0], EXAMINED), self.brief[1]) if may_relax else self.brief
+        if (begun := self._first_fit(limits)) is None:
             return None
-        search = begun[0].search
-        is_settled = self.starter.is_linear or search.is_iterative or search.problem.runs[0].windows
-        fit = begun[0] if is_settled else self._likeliest(*begun)
-        if may_relax and (other := relaxed(fit, self.starter)):
-            return other
+        fit, first = begun
+        if may_relax and (loose := relaxed(fit, starter)):
+            if starter.is_linear or (rival := self._rival(fit, first, loose)) is None:
+                return loose
+            fit = finished(rival, starter.rules, self.ladder, self.brief) or fit
+        elif limits != self.brief and fit.outcome.status is Status.OUT_OF_STEPS:
+            fit = finished(fit.search, starter.rules, self.ladder, self.brief) or fit
+        if not (starter.is_linear or fit.search.is_iterative or fit.search.problem.runs[0].windows):
+            fit = self._likeliest(fit, first)
         search = fit.search
         is_cut = (fit.mode.is_cut or search.prior.size >= self.starter.rules.most_modes) and not search.is_iterative
         if not (is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits)):

@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
-from pilr._types import Array
+from pilr._types import TINY, Array
 from pilr.discrete.accuracy import term_changes
+from pilr.forward.model import ForwardModel
 from pilr.forward.stepping import Singular
 from pilr.inference.evidence import Evidence, noise_variances
 from pilr.inference.fit import Fit, finished
@@ -16,6 +17,7 @@ from pilr.inference.ladder import Ladder
 from pilr.inference.mode import Mode, converge
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.optimise import Chaotic, Search
+from pilr.inference.prior import Prior
 from pilr.inference.problem import units_of
 from pilr.inference.residuals import correlations
 from pilr.inference.starts import FIRST_MODES, STARTS, Starter
@@ -47,12 +49,10 @@ def is_suspect(objective: Objective, estimate: Estimate) -> bool:
     return any(one.size > CORRELATION and one.score > STANDARD_ERRORS for one in correlations(objective, estimate))
 
 
-def may_serve(exact: Fit) -> bool:
+def may_serve(model: ForwardModel) -> bool:
     """A calibration of an ODE stays least squares, and an unknown function would trade with a defect."""
-    search, model = exact.search, exact.exact.grid.model
     unknowns = model.system.unknowns
-    is_plain = not (unknowns.functions or search.is_iterative or search.problem.runs[0].windows)
-    return is_plain and model.time is not None and not (len(model.grid.axes) == 1 and unknowns.size)
+    return model.time is not None and not unknowns.functions and not (len(model.grid.axes) == 1 and unknowns.size)
 
 
 def _begun(exact: Fit, starter: Starter) -> tuple[Search, Ladder] | None:
@@ -117,3 +117,21 @@ def relaxed(exact: Fit, starter: Starter) -> Fit | None:
         if fit and drop(fit.search, fit.mode) < NOISE_DROP and fit.mode.deviance < exact.mode.deviance - GAIN:
             return fit
     return None
+
+
+def tightened(loose: Fit, starter: Starter) -> Search | None:
+    """An exact search from the unknowns and the free values of a fit with defects."""
+    search, problem = loose.search, copy.copy(loose.search.problem)
+    spectra = [one for one in search.prior.spectra if not one.is_defect]
+    is_kept = np.isin(np.arange(search.prior.size), np.concatenate([[], *(one.modes.entries for one in spectra)]))
+    problem.runs, prior = starter.problem.runs, Prior(search.prior.keeping(is_kept).spectra[: len(spectra)])
+    grid = next(one for one in starter.ladder if one.model is search.coarse.model)
+    grid.offsets = [0.0]
+    if (trial := problem.solved(grid, prior.modes, search.trial.theta, search.trial.z[:, is_kept])) is None:
+        return None
+    problem.variances = np.where(
+        starter.rules.is_known,
+        problem.variances,
+        problem.misfits(problem.residuals(trial)).clip(TINY) / problem.counts.clip(1),
+    )
+    return Search(problem, starter.parameters._replace(scale=search.parameters.scale), prior, trial, search.tick)

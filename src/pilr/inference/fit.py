@@ -135,7 +135,7 @@ def response(search: Search, tuned: Hessian, weak: Hessian, changes: list[Array]
     by_data = search.trial.grid.each_run(lambda k: _by_readings(search, k, changes[k][:, None])[:, 0])
     by_theta, by_z = np.split(np.array(by_data), [problem.slots.shape[1]], axis=1)
     gradients = problem.gathered(by_theta), by_z
-    square = min(-np.append(*gradients) @ np.append(*tuned.step(*gradients)), _size(search, changes) ** 2)
+    square = min(-np.append(*gradients) @ np.append(*tuned.step(*gradients)), size_of(search, changes) ** 2)
     return weak.theta_step(*gradients) * reciprocal(row_norms(weak.theta_root)), math.sqrt(max(square, 0))
 
 
@@ -166,7 +166,7 @@ def _carrying(search: Search, ladder: Ladder, grid: Discretisation) -> bool:
     return _move_up(search, ladder, grid, grid if ladder.is_below(search.trial.grid, grid) else search.trial.grid)
 
 
-def _size(search: Search, changes: list[Array]) -> float:
+def size_of(search: Search, changes: list[Array]) -> float:
     """The norm of changes to the readings, in units of their noise."""
     whitened = (search.problem.whitened(search.trial, k, one[:, None]) for k, one in enumerate(changes))
     return math.sqrt(sum(np.sum(one**2) for one in whitened))
@@ -174,7 +174,7 @@ def _size(search: Search, changes: list[Array]) -> float:
 
 def _agrees(search: Search, fit: Fit, changes: list[Array]) -> bool:
     """Whether a correction of the coarse readings by these changes leaves the fit where it is."""
-    if _size(search, changes) < AGREED:
+    if size_of(search, changes) < AGREED:
         return True
     shifts, moved = response(search, fit.tuned, fit.weak, changes)
     return max(np.abs(shifts).max(initial=0), moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))) < AGREED
@@ -207,7 +207,7 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
     fit = None
     for done in range(ROUNDS):
         is_rough = verified is None and search.trial.grid is not stated
-        mode = converge(search, rules, *(ROUGH_LIMITS if is_rough else limits))
+        mode = converge(search, rules, *((min(ROUGH_LIMITS[0], limits[0]), ROUGH_LIMITS[1]) if is_rough else limits))
         if mode.is_cut and search.coarse is not stated and search.prior.size < rules.most_modes and not is_rough:
             if not _carrying(search, ladder, ladder.above(search.coarse)):
                 return fit
@@ -224,7 +224,7 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         fit = Fit(search, mode, tuned, weak, exact, mode.outcome)
         if not (is_rough or mode.outcome.converged):
             return fit
-        if is_rough and not done and _size(search, offset(search, search.trial, exact)) > GROSS * problem.n**0.5:
+        if is_rough and not done and size_of(search, offset(search, search.trial, exact)) > GROSS * problem.n**0.5:
             continue
         before, own = (search.coarse, search.trial.grid), None
         is_verified = (

@@ -137,10 +137,10 @@ class Cholesky:
         if not len(self.scale):
             return np.empty((0, 0))
         half = lapack.dpotri(self.lower, lower=True)[0]
-        whole = half + half.T
+        half *= self.scale
+        half *= self.scale[:, None]
+        whole = half.T + half
         np.fill_diagonal(whole, half.diagonal())
-        whole *= self.scale
-        whole *= self.scale[:, None]
         return whole
 
 

@@ -12,12 +12,14 @@ from collections.abc import Callable
 import numpy as np
 
 from pilr._types import TINY, Array
+from pilr.forward.modes import Modes, Synthesis
+from pilr.forward.stepping import Singular
 from pilr.inference.diagonal import DiagonalGram, DiagonalHessian
 from pilr.inference.evidence import Linearisation
 from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.optimise import Jacobians, Search
 from pilr.inference.parameters import NO_EFFECT, Degeneracy
-from pilr.inference.prior import Spectrum
+from pilr.inference.prior import Prior, Spectrum
 from pilr.linalg.matrices import reciprocal
 
 #: A fit that needs more modes than its starts had goes on so, if it has this many readings.
@@ -59,6 +61,18 @@ def conjugate_gradients(
     return x
 
 
+def _amplitudes(sides: Array, synthesis: Synthesis) -> Array:
+    """Those that give these sides."""
+
+    def product(z: Array) -> Array:
+        return synthesis.transposed(synthesis.changes(z))
+
+    probes = np.random.default_rng(0).choice([-1.0, 1.0], (len(sides), PROBES))
+    units = reciprocal(np.mean(synthesis.transposed(probes) ** 2, axis=1))[:, None]
+    b = synthesis.transposed((sides - synthesis.sides(np.zeros(synthesis.size)))[:, None])
+    return conjugate_gradients(product, lambda r: units * r, b, lambda last, whole: last <= ERROR_GAIN**4 * whole)[:, 0]
+
+
 def _leaves(first: Array, last: Array, whole: Array) -> Array:
     """Whether the last gains are small beside what all of them leave of the `first` squares."""
     return last <= ERROR_GAIN * np.abs(first - whole)
@@ -80,19 +94,31 @@ class IterativeSearch(Search):
 
     @staticmethod
     def serves(search: Search, readings: int) -> bool:
-        """For a problem with so many, if this search needs more modes."""
+        """For a problem with so many, if this search needs more modes. Under a mask no diagonal would do."""
         model = search.trial.grid.model
-        return readings > MANY_READINGS and not (model.system.unknowns.functions or search.problem.runs[0].windows)
+        is_plain = not (model.system.unknowns.functions or search.problem.runs[0].windows) and model.grid.mask is None
+        return readings > MANY_READINGS and is_plain
 
     @classmethod
     def after(cls, search: Search) -> "IterativeSearch":
-        """On the grid of its trial."""
-        grids, prior = [search.trial.grid.grid], search.prior
-        added = {
-            k: one.next_modes(grids[0].size, grids) for k, one in enumerate(prior.spectra) if len(one.modes.entries)
-        }
-        prior = prior.with_modes(added)
-        return cls(search.problem, search.parameters, prior, search.trial.widened(prior.size), search.tick)
+        """On the grid of its trial. Between ends its cosines have no margins, so that they are orthogonal."""
+        trial, spectra = search.trial, []
+        for one in search.prior.spectra:
+            waves = tuple(own._replace(margin=own.margin and 0.0) for own in one.modes.waves)
+            spectra.append(
+                one._replace(modes=Modes(waves, *one.modes[1:3], one.modes.indices[:0], one.modes.entries[:0]))
+            )
+        grids, is_used = [trial.grid.grid], [len(one.entries) > 0 for one in search.prior.modes]
+        prior = Prior(spectra).with_modes(
+            {k: one.next_modes(grids[0].size * is_used[k], grids) for k, one in enumerate(spectra)}
+        )
+        z = [
+            _amplitudes(one.synthesis(search.prior.modes).sides(own), one.synthesis(prior.modes))
+            for one, own in zip(trial.grid.samplers, trial.z)
+        ]
+        if (other := search.problem.solved(trial.grid, prior.modes, trial.theta, np.array(z), trial.horizon)) is None:
+            raise Singular("it blows up with all its modes")
+        return cls(search.problem, search.parameters, prior, other, search.tick)
 
     def _differentiate(self) -> Jacobians:
         trial, p = self.trial, self.problem.slots.shape[1]

@@ -17,8 +17,9 @@ from pilr.linalg.newton import Outcome, Status
 
 #: With one Hessian, a search takes up to this many steps.
 STEPS = 12
-#: One tuning takes up to this many.
+#: One tuning takes up to this many. That of an iterative search takes that many, and only near a mode.
 SCORING_STEPS = 12
+ITERATIVE_STEPS = 3
 #: The prior is tuned again after a step whose square is over this many standard errors'. A search that stalls under it
 #: has reached the accuracy of its gradients.
 SETTLED = 1.0
@@ -44,8 +45,9 @@ DECAY_MODES = 50
 UNRESOLVED = 1e-12
 #: The prior stands after this many tunings with the same modes, since it may creep along a ridge of the evidence.
 TUNINGS = 10
-#: With an unknown function that enters nonlinearly, the noise's variance is taken as at least this share of that of the
-#: present residuals (Hanke, 1997). It also takes no step while it lacks modes, since its last ones would go wild.
+#: With an unknown function or a defect that enters nonlinearly, the noise's variance is taken as at least this share of
+#: that of the present residuals (Hanke, 1997). The former also takes no step while it lacks modes, since its last ones
+#: would go wild.
 TRUSTED = 0.04
 #: Its linearisation is trusted for this share of its size, or of half its distance from its start.
 RADIUS = 0.5
@@ -78,8 +80,8 @@ class Mode(NamedTuple):
 
 def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
     """How many more modes, for each function that needs some. The readings are taken to feel those that were left out
-    as they do the last ones, which is cautious where rough modes decay. For an unknown function, which has far more,
-    that decay is extrapolated."""
+    as they do the last ones, which is cautious where rough modes decay. For an unknown function, or where
+    modes are many, that decay is extrapolated."""
     wanted, prior, runs = {}, search.prior, len(search.trial.z)
     resolution = (evidence.resolution / runs / prior.shares).clip(0, 1 - UNRESOLVED)
     for k, one in enumerate(prior.spectra):
@@ -88,7 +90,11 @@ def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
         effects = prior.precision * resolution / (1 - resolution)
         further = one.next_modes(int(GROWTH[1] * count), [stated])
         ratios = (effect := np.median(effects[one.roughest()])) * one.variances(further, one.hyper)
-        if one.sharers and count > DECAY_MODES and 0 < effect < (before := np.median(effects[one.roughest(2)])):
+        if (
+            (one.sharers or prior.size > COSTLY)
+            and count > DECAY_MODES
+            and 0 < effect < (before := np.median(effects[one.roughest(2)]))
+        ):
             ratios *= (effect / before) ** np.log2(1 + np.arange(len(further)) / count)
         omitted = np.cumsum((ratios / (1 + ratios))[::-1])[::-1]
         allowed = max(LEAST_FREEDOM, FREEDOM_SHARE * resolution[one.modes.entries].sum())
@@ -120,7 +126,7 @@ def widen(search: Search, wanted: dict[int, int], rules: Rules) -> bool:
 
 def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode:
     """In up to so many turns, until the square of the next step is under the tolerance, in standard errors."""
-    problem, widened = search.problem, 0
+    problem, widened, gain = search.problem, 0, math.inf
     tolerance *= REWEIGHTED if rules.follow else 1
     is_cautious = rules.is_tuned and search.prior.sharers.any() and not search.parameters.is_straight
     for turn in range(1, limit + 1):
@@ -128,13 +134,12 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
         grams = at.grams.combined(problem.variances)
         degeneracy = search.degeneracy(grams)
         evidence = Evidence(at, search.unknowns(degeneracy.is_held), search.prior, problem.variances, grams)
-        least = np.maximum(rules.least, is_cautious * TRUSTED * at.squares / np.maximum(at.counts, 1))
+        is_floored = is_cautious or (problem.runs[0].is_relaxed and not search.parameters.is_straight)
+        least = np.maximum(rules.least, is_floored * TRUSTED * at.squares / np.maximum(at.counts, 1))
         radius = RADIUS * max(np.linalg.norm(at.z[0, at.grams.common]) / 2, 1) if is_cautious else math.inf
-        is_tuned = rules.is_tuned and not (search.is_iterative and turn == 1)  # that one tunes only at a mode
+        scorings = (ITERATIVE_STEPS * (gain < problem.n) if search.is_iterative else SCORING_STEPS) * rules.is_tuned
         with report.stage("tuning"):
-            evidence, deviance = tuned(
-                evidence, rules.is_known, least, SCORING_STEPS * is_tuned, turn > widened + TUNINGS, radius
-            )
+            evidence, deviance = tuned(evidence, rules.is_known, least, scorings, turn > widened + TUNINGS, radius)
             search.tick()
         search.prior, problem.variances = evidence.prior, evidence.variances
         wanted = _wanted(search, evidence, rules.stated) if rules.is_tuned else {}
@@ -145,6 +150,7 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
         slack = max(evidence.freedoms.sum() / SLACK_FREEDOM, 1) if search.is_iterative else slack
         steps = 1 if search.is_iterative or (wanted and search.prior.size < rules.most_modes) else STEPS
         descent = search.descend(evidence.grams, evidence.hessian, steps, slack * tolerance)
+        gain = descent.first
         is_met = descent.left < slack * (
             max(SETTLED, tolerance) if descent.has_stalled or search.is_iterative else tolerance
         )

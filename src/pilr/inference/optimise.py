@@ -334,11 +334,11 @@ class Search:
     def _along(self, hessian: Hessian, gradient: Array, step: Array) -> tuple[Trial | None, float]:
         """The end of a step, and the share of its predicted gain that it keeps.
 
-        An unknown function lies in a narrow, curved valley. So its step is corrected to the second order (Transtrum
-        and Sethna, 2012), and shortened, before it is damped.
+        An unknown function or a defect lies in a narrow, curved valley. So its step is corrected to the second order
+        (Transtrum and Sethna, 2012), and shortened, before it is damped.
         """
         (found, gain), predicted = self._tried(step), -(gradient @ step)
-        if self.jacobians is None or not self.prior.sharers.any():
+        if self.jacobians is None or not (self.prior.sharers.any() or self.problem.runs[0].is_relaxed):
             return found, gain / predicted
         for length in LENGTHS:
             found, gain = (found, gain) if length == 1 else self._tried(length * step)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
+from pilr.bases import Basis
+from pilr.bases.points import Points
 from pilr.inference.data.measurements import WITNESSES
 from pilr.inference.objective import Estimate, Objective
 
@@ -35,6 +37,16 @@ def _neighbours(places: Array) -> Array:
     return np.array(np.divmod(np.unique((np.minimum(own, near) * count + np.maximum(own, near))[near != own]), count))
 
 
+def correlation(basis: Basis, points: Points, residuals: Array) -> Correlation | None:
+    """None if the residuals vanish."""
+    residuals = residuals / (np.abs(residuals).max() or 1)
+    places = np.column_stack([(points[axis] - low) / (high - low) for axis, (low, high) in basis.domain.items()])
+    products = residuals[_neighbours(places)].prod(axis=0)
+    if spread := float(np.linalg.norm(products)):
+        return Correlation(float(products.mean() / np.mean(residuals**2)), float(products.sum()) / spread)
+    return None
+
+
 def correlations(objective: Objective, estimate: Estimate) -> list[Correlation]:
     """One for each measurement that has enough readings."""
     system = objective.system
@@ -44,13 +56,8 @@ def correlations(objective: Objective, estimate: Estimate) -> list[Correlation]:
             continue
         some = slice(None, None, -(-len(witness.values) // WITNESSES))
         residuals = witness.residuals(system.unknowns, estimate.w, estimate.theta)[some]
-        residuals /= np.abs(residuals).max() or 1
-        domain = system.basis.domain
-        places = np.column_stack([(points[axis][some] - low) / (high - low) for axis, (low, high) in domain.items()])
-        products = residuals[_neighbours(places)].prod(axis=0)
-        if spread := float(np.linalg.norm(products)):
-            found.append(Correlation(float(products.mean() / np.mean(residuals**2)), float(products.sum()) / spread))
-    return found
+        found.append(correlation(system.basis, {axis: x[some] for axis, x in points.items()}, residuals))
+    return list(filter(None, found))
 
 
 def highest_score(objective: Objective, estimate: Estimate) -> float:

@@ -4,6 +4,7 @@ It fits the earliest readings in full, with the prior tuned and as many modes as
 readings in turn. Where small changes begin to grow, it goes on in windows.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.forward.windows import lead_of
-from pilr.inference.horizons import UNEXPLAINED, fit_horizon, with_scales
+from pilr.inference.horizons import SENSITIVE, UNEXPLAINED, fit_horizon, with_scales
 from pilr.inference.iterative import IterativeSearch
 from pilr.inference.joining import in_windows
 from pilr.inference.ladder import Ladder
@@ -22,6 +23,7 @@ from pilr.inference.parameters import Parameters
 from pilr.inference.pooled import Pooled
 from pilr.inference.prior import Prior, is_classical
 from pilr.inference.problem import Discretisation, Problem
+from pilr.inference.residuals import correlation
 
 #: It works on the finest grid with up to this many values.
 VALUES = 600_000
@@ -33,15 +35,19 @@ FIRST_READINGS = 128
 READINGS_EACH = 3
 TRIES = 3
 LAST_FIRST = 1 / 4
-#: From so many on, it may hold a fine pattern.
-DENSE = 1000
+#: It holds a fine pattern if it has from so many readings on, of which up to that many are examined, and a few modes
+#: leave neighbouring residuals that correlate by this much.
+DENSE = (1000, 4096)
+PATTERNED = 0.5
+#: A search with this share of the modes that it may have has no room for more.
+FULL = 0.9
 #: A horizon takes up to so many turns, to this tolerance.
 LIMITS = (10, 4.0)
 #: Windows take over once a change of the free values moves the readings this many times as much, or would move those
 #: of the next horizon that many times.
 GROWING, GROWN = 5.0, 20.0
-#: The equation is at fault, and the search ends, if a horizon leaves this many times the noise of the first, and over
-#: that share of the readings' size.
+#: The equation is at fault if a horizon leaves this many times the noise of the first, and over that share of the
+#: readings' size. The search then ends, unless the equation is chaotic.
 SLIPPED = (2.0, 0.15)
 #: Windows leave out the last modes of a function, as far as those have under this many degrees of freedom together.
 UNRESOLVED = 0.05
@@ -59,6 +65,20 @@ def grid_for(ladder: Ladder) -> Discretisation:
     return found
 
 
+def leaves_a_pattern(search: Search) -> bool:
+    """Whether it does so among the earliest readings of its first run."""
+    run, model = search.problem.runs[0], search.trial.grid.model
+    for one, rows in zip(run.measurements, run.parts):
+        if one.witness and len(one.values) > DENSE[0]:
+            times = one.witness[0][model.grid.axes[model.time or 0]]
+            if len(early := np.flatnonzero(times <= np.quantile(times, FIRST_SHARE))[: DENSE[1]]) > DENSE[0]:
+                residuals = (search.trial.predicted_in(0)[rows] - one.values)[early]
+                found = correlation(model.grid, {axis: x[early] for axis, x in one.witness[0].items()}, residuals)
+                if found and found.size > PATTERNED:
+                    return True
+    return False
+
+
 class Resolver:
     """For the `whole` problem of these `pooled` readings."""
 
@@ -72,12 +92,6 @@ class Resolver:
         self.grid.offsets = [0.0] * len(whole.runs)
         self.rules = rules._replace(follow=None)
         self.tick = tick
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether the first horizon of a run has many readings."""
-        levels = self.grid.samplers[0].last_levels
-        return np.count_nonzero(levels <= np.quantile(levels, FIRST_SHARE)) > DENSE
 
     def _earliest(self, share: float) -> tuple[Problem, Discretisation, int]:
         """The problem of this share of each run's readings, on the grid, and its horizon."""
@@ -125,7 +139,7 @@ class Resolver:
 
     def _is_cut(self, search: Search, mode: Mode) -> bool:
         """Whether it should go on with all the modes."""
-        is_full = mode.is_cut and search.prior.size >= self.rules.most_modes and not search.is_iterative
+        is_full = mode.is_cut and search.prior.size >= FULL * self.rules.most_modes and not search.is_iterative
         return is_full and IterativeSearch.serves(search, self.whole.n)
 
     def _iterative(self, search: Search, share: float) -> Search:
@@ -148,6 +162,7 @@ class Resolver:
         """The fit of the first horizon. The unknowns wait until the free values have been fitted, since they would
         sooner damp what the modes still miss."""
         whole, (theta, z), found = self.whole, point, None
+        self.origin = theta
         each, is_ode = whole.n / len(whole.runs), is_classical(self.grid.model)
         least = READINGS_EACH * (whole.slots.shape[1] + prior.size) if is_ode else FIRST_READINGS
         for share in max(least / each, 0 if is_ode else FIRST_SHARE) * 2.0 ** np.arange(TRIES):
@@ -162,7 +177,7 @@ class Resolver:
                     search.parameters = with_scales(search, parameters)
                 else:
                     search.parameters = fit_horizon(search, parameters)
-                found = search, self._converged(search, search.parameters.held_near(search.trial.theta))
+                found = search, self._converged(search, search.parameters.held_near(self.origin))
             if not search or search.problem.noise < UNEXPLAINED or share >= LAST_FIRST:
                 break
         return found
@@ -176,9 +191,17 @@ class Resolver:
         try:
             if search.grams() and search.growth > GROWN:
                 return None
-            return search, self._converged(search, search.parameters.held_near(search.trial.theta))
+            return search, self._converged(search, search.parameters.held_near(self.origin))
         except Chaotic:
             return None
+
+    def _is_chaotic(self, early: Search) -> bool:
+        """Whether small changes of its solution grow much on the way to the last reading."""
+        if (search := self._search(1, early.parameters, early.prior, early.trial[:2], type(early))) is None:
+            return False
+        with contextlib.suppress(Chaotic):
+            search.grams()
+        return search.growth > SENSITIVE
 
     def rest(self, search: Search, mode: Mode) -> Search | None:
         """From there to all the readings. Raises Chaotic if windows are called for, and cannot serve."""
@@ -189,11 +212,13 @@ class Resolver:
             if found is None:
                 break
             if found[0].problem.noise > max(SLIPPED[0] * first, SLIPPED[1]):
+                if self._is_chaotic(search):
+                    break
                 return None
             search, mode = found
             if self._is_cut(search, mode):
                 search = self._iterative(search, share)
-                mode = self._converged(search, search.parameters.held_near(search.trial.theta))
+                mode = self._converged(search, search.parameters.held_near(self.origin))
         if search.trial.grid is self.grid:
             return search
         is_initial = all(model.time not in one.axes or one.is_gauge or one.is_number for one in model.free.functions)

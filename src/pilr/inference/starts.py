@@ -27,7 +27,7 @@ from pilr.inference.parameters import Parameters
 from pilr.inference.pooled import Pooled
 from pilr.inference.prior import Prior, is_classical
 from pilr.inference.problem import Discretisation, Problem, State, Trial, units_of
-from pilr.inference.resolving import Resolver
+from pilr.inference.resolving import Resolver, leaves_a_pattern
 
 #: A search begins with this many modes of a function of one, two or more axes.
 FIRST_MODES = (9, 29, 57)
@@ -39,7 +39,7 @@ ROUGH_MODES = 2.0
 FINER = 10
 #: Starts are compared with up to this many modes, and beyond the first few with one for that many readings.
 COMPARED_MODES = 500
-READINGS_TO_A_MODE = 4
+READINGS_TO_A_MODE = 2
 #: A search that loses the readings is replaced if a full fit of the earliest leaves under this share as much. So is one
 #: in which small changes grow by that factor, since its Hessian would lose its digits.
 IMPROVED = 0.8
@@ -166,7 +166,7 @@ class Starter:
             self.ladder.stated.grid,
             follow,
             COMPARED_MODES
-            if unknowns.functions
+            if unknowns.functions or self.ladder.stated.grid.mask is not None
             else int(
                 np.clip(
                     min(ENTRIES / n, n / READINGS_TO_A_MODE), 2 * FINE if n < MANY_READINGS else FINE, COMPARED_MODES
@@ -336,7 +336,7 @@ class Starter:
 
     def following(self, start: Start, grid: Discretisation) -> Search | None:
         """That search, unless it is chaotic, or the earliest readings can be fitted far better. That is tried if it
-        loses the readings, or if they are so many that they may hold a fine pattern."""
+        loses the readings, or leaves a fine pattern among many."""
         try:
             search = self.begun(start, grid)
             if search is None or self.is_linear or self.ladder.stated.model.time is None:
@@ -345,22 +345,33 @@ class Starter:
             search = None
         is_chaotic = search is None or search.growth > ILL_CONDITIONED
         bar = search.problem.noise if search else math.inf
-        if not (is_chaotic or bar > UNEXPLAINED or (self.problem.n > MANY_READINGS and not self.is_classical)):
+        is_lost = is_chaotic or bar > UNEXPLAINED
+        if (
+            search
+            and not is_lost
+            and (self.is_classical or self.problem.n < MANY_READINGS or not leaves_a_pattern(search))
+        ):
             return search
-        resolver = Resolver(self.pooled, self.problem, self.ladder, self.rules, self.tick)
-        prior, is_needed = self.first_prior(self.problem, resolver.grid, 1), is_chaotic or bar > UNEXPLAINED
         with contextlib.suppress(Chaotic, Singular):
-            first = (is_needed or resolver.is_dense) and resolver.first(
-                self.parameters, prior, self.point(start, prior)
-            )
-            if first and (is_needed or first[1].evidence.freedoms.sum() > FINE * len(self.problem.runs)):
-                found = first[0].problem.noise < IMPROVED * (1 if is_chaotic else min(bar, 1)) and resolver.rest(*first)
-                is_apart = found and found.problem.runs[0].is_apart
-                if found and found.problem.noise < bar * (IMPROVED if is_apart else 1 / IMPROVED if is_chaotic else 1):
-                    return found
+            if found := self._resolved(start, bar, is_lost, is_chaotic):
+                return found
         if search is None:
             raise Chaotic
         return search
+
+    def _resolved(self, start: Start, bar: float, is_lost: bool, is_chaotic: bool) -> Search | None:
+        """If it does better than a search that left the `bar` as its noise; or as well, where that one is chaotic."""
+        resolver = Resolver(self.pooled, self.problem, self.ladder, self.rules, self.tick)
+        point = self.point(start, prior := self.first_prior(self.problem, resolver.grid, 1))
+        first = resolver.first(self.parameters, prior, point)
+        if first is None or first[0].problem.noise > IMPROVED * (1 if is_chaotic else min(bar, 1)):
+            return None
+        if not (is_lost or first[1].evidence.freedoms.sum() > FINE * len(self.problem.runs)):
+            return None
+        if (found := resolver.rest(*first)) is None:
+            return None
+        is_equal = is_chaotic and not found.problem.runs[0].is_apart
+        return found if found.problem.noise < min(bar, 1) * (1 / IMPROVED if is_equal else IMPROVED) else None
 
     def rough(self) -> tuple[Solution, float] | None:
         """The first run's solution from the given starts alone, and its residuals as a share of the readings' size. It

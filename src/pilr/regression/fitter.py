@@ -12,7 +12,7 @@ from pilr.bases.points import Points
 from pilr.discrete.observed import term_of
 from pilr.equation import Matern
 from pilr.forward.stepping import Singular
-from pilr.inference.choice import Chooser, relaxed
+from pilr.inference.choice import Chooser, Lost, relaxed
 from pilr.inference.data.bins import Binned, Bins
 from pilr.inference.data.measurements import Column, Readings, rows_by_run
 from pilr.inference.data.units import Units
@@ -148,6 +148,8 @@ class Prepared:
                 fit = self._fit(like, factor, may_relax)
         except Chaotic:
             raise Declined("small changes of its initial values grow too much") from None
+        except Lost:
+            raise Declined("no start of it follows the readings") from None
         except Singular as error:
             raise Declined(str(error)) from None
         if fit is None:

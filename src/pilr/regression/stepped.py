@@ -152,7 +152,7 @@ def fitted(
             return result, fit.outcome, scores
         except Declined as declined:
             reason = str(declined)
-        if system.is_on_nodes and (len(system.basis.axes) > 1 or system.unknowns.functions):
+        if system.is_on_nodes:
             report.current().passed_over[ROUTE] = reason
     if model.prior is not None:
         raise ValueError(f"prior is for a self-tuned fit in the free values, and here {reason}; leave it out")

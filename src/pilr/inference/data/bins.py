@@ -13,6 +13,7 @@ import numpy as np
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Points
+from pilr.inference.data.cells import numbered
 from pilr.inference.data.measurements import Column, Readings
 
 #: Cells are split until there are this many. Readings are binned if they are that many times as many as their bins, and
@@ -57,7 +58,7 @@ class Bins:
         self.columns, self.centroids = list[_Column](), list[Points]()
         for rows in map(np.flatnonzero, map(data.is_read, range(len(data.columns)))):
             weights = np.ones(len(rows)) if data.weights is None else data.weights[rows]
-            bins = _numbered(keys[rows])
+            bins = numbered(keys[rows])
             runs = np.zeros(bins.max(initial=-1) + 1, int)
             runs[bins] = run[rows]
             self.columns.append(own := _Column(rows, weights, bins, runs, np.bincount(bins, weights)))
@@ -101,10 +102,3 @@ class Bins:
             counts.append(np.bincount(own, minlength=runs))
             squares.append(np.bincount(own, one.weights * (residuals - means[one.bins]) ** 2, runs))
         return self._binned(values)._replace(counts=np.transpose(counts), squares=np.transpose(squares))
-
-
-def _numbered(keys: Array) -> Array:
-    """From 0 on, in their order."""
-    if keys.max(initial=0) > FEWER * len(keys):
-        return np.unique(keys, return_inverse=True)[1]
-    return (np.cumsum(np.bincount(keys) > 0) - 1)[keys]

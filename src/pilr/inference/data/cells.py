@@ -14,6 +14,15 @@ LEAST_READINGS = 10_000
 FEWER = 2
 #: A direction that has under this share of a cell's largest weight, in squares, is rounding.
 ROUNDING = 1e-14
+#: Keys are sorted, and not counted, if they go up to this many times their number.
+SPARSE = 4
+
+
+def numbered(keys: Array) -> Array:
+    """From 0 on, in their order."""
+    if keys.max(initial=0) > SPARSE * len(keys):
+        return np.unique(keys, return_inverse=True)[1]
+    return (np.cumsum(np.bincount(keys) > 0) - 1)[keys]
 
 
 def by_cells(table: Local, y: Array, factors: Array) -> tuple[Matrix, Array] | None:
@@ -22,12 +31,14 @@ def by_cells(table: Local, y: Array, factors: Array) -> tuple[Matrix, Array] | N
     count, width = table.columns.shape
     if count < LEAST_READINGS:
         return None
-    is_read = np.bincount(table.columns[:, 0], minlength=table.size) > 0
-    if FEWER * width * (cells := np.count_nonzero(is_read)) > count:
+    if FEWER * width * np.count_nonzero(np.bincount(table.columns[:, 0])) > count:
         return None
-    cell, columns = (is_read.cumsum() - 1)[table.columns[:, 0]], np.empty((cells, width), table.columns.dtype)
+    cell = numbered(
+        table.columns @ np.random.default_rng(0).integers(1, 2**31, width) if width > 1 else table.columns[:, 0]
+    )
+    columns = np.empty((cells := cell.max() + 1, width), table.columns.dtype)
     columns[cell] = table.columns
-    if width > 1 and (columns[cell] != table.columns).any():  # as beside a mask
+    if FEWER * width * cells > count or (width > 1 and (columns[cell] != table.columns).any()):
         return None
     unit = factors.max()
     rows, values, grams = table.values.T * (factors / unit), y * (factors / unit), np.empty((cells, width, width))

@@ -13,10 +13,11 @@ from pilr.discrete.accuracy import term_changes
 from pilr.discrete.system import System
 from pilr.forward.grids import doubled, halved
 from pilr.forward.steady import Factor
-from pilr.inference.fit import Fit, debiased, hessians, response
+from pilr.inference.fit import Fit, debiased, hessians, response, size_of
 from pilr.inference.hessian import Cholesky
 from pilr.inference.mode import Mode, Rules, converge
 from pilr.inference.optimise import GRADIENT, Chaotic, Search
+from pilr.inference.prior import is_classical
 from pilr.inference.problem import Discretisation
 from pilr.inference.uncertainty.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, chance_of_gain
 from pilr.linalg.matrices import reciprocal, row_norms
@@ -59,6 +60,8 @@ def _shifts(fit: Fit, restated: Callable[[System], System], is_final: bool) -> t
             changes = [there - here for there, here in zip(other.predicted, fit.exact.predicted)]
             shifts, moved = response(search, fit.tuned, fit.weak, changes)
             errors = row_norms(fit.weak.theta_root)
+            if is_classical(other.grid.model) or search.problem.runs[0].windows:  # x is no part of what it fits
+                moved = math.sqrt(max(size_of(search, changes) ** 2 - moved**2, 0))
             if is_final and search.coarse is fit.exact.grid and (np.abs(shifts) > UNKNOWN_SHIFT).any():
                 (there := search.copy()).trial = other
                 with report.recording():  # its steps are not the fit's
