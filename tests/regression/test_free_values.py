@@ -333,6 +333,7 @@ def test_a_long_record_is_followed_where_the_coarsest_grid_loses_it(start):
 
 
 @ON_THEIR_GRID
+@pytest.mark.filterwarnings("ignore:the scheme is unstable")
 @pytest.mark.parametrize("start", [0.5, 2.0])
 def test_chaos_is_not_taken_for_noise_around_a_damped_solution(start):
     variety, X, y = flame_front(50, 200, start)

@@ -104,7 +104,7 @@ class Joined(Windowed):
             read, arrived, _ = self.swept(march, pins, (by_theta, by_side), held, tolerance, gaps)
             held[:-1], wanted = arrived, wanted - sums @ read
         held[-1] = wanted
-        held = march.lu.solve(np.vstack(held)).reshape(held.shape)
+        held = march.lu.solve(held.reshape(-1, held.shape[2])).reshape(held.shape)
         return self.swept(march, reader, (by_theta, by_side), held, tolerance, gaps)[0]
 
     def adjoint(  # type: ignore[override]
@@ -112,7 +112,7 @@ class Joined(Windowed):
     ) -> list[Array]:
         march, (_, pins, sums, _) = self.march_of(at), self._pins
         by_theta, by_side, held = self.swept_back(march, reader, cotangents, tolerance)
-        slopes = march.lu.solve(np.vstack(held), "T").reshape(held.shape)
+        slopes = march.lu.solve(held.reshape(-1, held.shape[2]), "T").reshape(held.shape)
         more = self.swept_back(march, pins, -(sums.T @ slopes[-1]), tolerance, slopes[:-1])
         return [by_theta + more[0], np.vstack([by_side + more[1], slopes[-1]])]
 

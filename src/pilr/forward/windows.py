@@ -18,7 +18,7 @@ from pilr._types import Array, Matrix
 from pilr.bases import Grid
 from pilr.forward.gauges import Reader
 from pilr.forward.grids import interpolated
-from pilr.forward.model import SteppedModel
+from pilr.forward.model import ForwardModel, SteppedModel
 from pilr.forward.modes import Modes, Synthesis
 from pilr.forward.stepping import Singular, Solution, Spans
 from pilr.linalg.matrices import identity
@@ -69,8 +69,9 @@ class March:
         return March, (self.at, self.sides, self.gap)
 
 
-def lead_of(model: SteppedModel) -> int:
+def lead_of(model: ForwardModel) -> int:
     """The first level that may be a joint."""
+    assert isinstance(model, SteppedModel)
     return 2 * int(model.numbering.first_node.searchsorted(model.depth))
 
 
@@ -168,7 +169,7 @@ class Windowed(SteppedModel):
 
     def _held(self, by_theta: Array, by_side: Array) -> tuple[tuple[Array, Array], Array]:
         by_side, own = np.split(by_side, [-self.count])
-        return (by_theta, by_side), self.windows.follows @ np.vstack([by_theta, own])  # type: ignore[operator]
+        return (by_theta, by_side), self.windows.follows @ np.vstack([by_theta, own])
 
     def predicted(self, near: Solution, by_theta: Array, by_side: Array) -> Array:
         """The w to shoot from, after one column of changes."""

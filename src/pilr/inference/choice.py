@@ -20,7 +20,7 @@ from pilr.inference.ladder import Ladder
 from pilr.inference.mode import converge
 from pilr.inference.objective import OWN_FREEDOM, Estimate, Objective
 from pilr.inference.optimise import Chaotic, Search
-from pilr.inference.problem import units_of
+from pilr.inference.problem import Trial, units_of
 from pilr.inference.residuals import highest_score
 from pilr.inference.starts import FIRST_HORIZON, Start, Starter
 from pilr.linalg.matrices import row_norms
@@ -57,6 +57,8 @@ INDISTINCT = 1.0
 AGREEING = (2, 4)
 #: Two starts, or two optima, are alike if their noises agree to this share, and for the former their unknowns.
 ALIKE = 0.03
+#: A start of an ODE is taken no further if it leaves structure and this share of the size of over so many readings.
+HOPELESS = (0.8, 200)
 #: An ODE is lost after so many starts.
 LOST_STARTS = 8
 #: Optima are apart from this many standard errors on.
@@ -64,7 +66,7 @@ APART = 4.0
 
 
 class Lost(Exception):
-    """No start of an ODE follows its readings, though they are enough for a smooth curve to show the way."""
+    """No start follows the readings, though they are enough for a smooth curve to show the way."""
 
 
 class Optimum(NamedTuple):
@@ -73,20 +75,22 @@ class Optimum(NamedTuple):
     has_converged: bool = True
 
 
-def _first_run(fit: Fit) -> tuple[Objective, Estimate]:
-    run, state = fit.search.problem.runs[0], fit.exact.states[0]
-    objective = Objective(run.system, run.measurements, fit.search.problem.units)
+def _first_run(search: Search, exact: Trial) -> tuple[Objective, Estimate]:
+    run, state = search.problem.runs[0], exact.states[0]
+    objective = Objective(run.system, run.measurements, search.problem.units)
     return objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))
 
 
 def _leaves_structure(fit: Fit) -> bool:
-    return highest_score(*_first_run(fit)) > CORRELATED
+    return highest_score(*_first_run(fit.search, fit.exact)) > CORRELATED
 
 
 def relaxed(fit: Fit, starter: Starter) -> Fit | None:
     """The fit with defects in the equation, if this one calls for them and they help."""
     is_plain = not (fit.search.is_iterative or fit.search.problem.runs[0].windows)
-    is_due = is_plain and defects.may_serve(fit.exact.grid.model) and defects.is_suspect(*_first_run(fit))
+    is_due = (
+        is_plain and defects.may_serve(fit.exact.grid.model) and defects.is_suspect(*_first_run(fit.search, fit.exact))
+    )
     return defects.relaxed(fit, starter) if is_due else None
 
 
@@ -129,6 +133,24 @@ class Chooser:
         has_functions = bool(starter.problem.runs[0].system.unknowns.functions)
         self.brief = (min(limits[0], COMPARED[0] * (PATIENCE if has_functions else 1)), limits[1])
 
+    def _in_windows(self, search: Search, start: Start) -> Fit | None:
+        assert search.problem.runs[0].windows is not None
+        count = len(search.problem.runs[0].windows.joints) + 1
+        self.starter.tell(start._replace(words=f"{start.words}, in {count} windows"), search)
+        self.ladder = Ladder(search.problem.runs, search.trial.grid)
+        return finished(search, self.starter.rules, self.ladder, self.limits)
+
+    def _last_hope(self, first: Start) -> Fit:
+        """Chaotic readings may be followed in windows under an equation that is not. Hidden fields could mislead those
+        that stay apart. Raises Lost if that fails too."""
+        with contextlib.suppress(Chaotic, Singular):
+            search = self.starter.resolved(first, UNEXPLAINED, True, False, True)
+            run = search and search.problem.runs[0]
+            is_sound = run and run.windows and not (run.is_apart and self.starter.is_hidden.any())
+            if search and is_sound and (fit := self._in_windows(search, first)):
+                return fit
+        raise Lost
+
     def _first_fit(self, limits: tuple[int, float]) -> tuple[Fit, Start] | None:
         """From the first start that can be solved, on the coarsest grid that leads to the stated one."""
         starter = self.starter
@@ -136,13 +158,12 @@ class Chooser:
             for start in starter.starts():
                 with report.stage("start"):
                     search = starter.following(start, grid)
-                if search and (windows := search.problem.runs[0].windows):
-                    starter.tell(start._replace(words=f"{start.words}, in {len(windows.joints) + 1} windows"), search)
-                    self.ladder = Ladder(search.problem.runs, search.trial.grid)
-                    return (fit := finished(search, starter.rules, self.ladder, self.limits)) and (fit, start)
+                if search and search.problem.runs[0].windows:
+                    return (fit := self._in_windows(search, start)) and (fit, start)
                 if search:
                     self.first_search = search.copy()
-                fit = search and finished(search, starter.rules, self.ladder, limits)
+                    limits = (1, limits[1]) if self._is_hopeless(search) else limits
+                fit = None if search is None else finished(search, starter.rules, self.ladder, limits)
                 starter.tell(start, fit.search if fit else None)
                 if fit:
                     return fit, start
@@ -172,7 +193,19 @@ class Chooser:
         own = (left if not rules.is_known.any() else 1) * (counts @ np.log(variances) + squares @ (1 / variances))
         return float(own + search.merit(search.trial) - squares @ (1 / problem.variances))
 
+    def _is_hopeless(self, search: Search) -> bool:
+        """Whether a start of an ODE has found next to nothing in ample readings. It would take many steps in vain."""
+        problem = search.problem
+        return (
+            self.is_classical
+            and problem.n > HOPELESS[1]
+            and problem.noise > HOPELESS[0]
+            and highest_score(*_first_run(search, search.trial)) > CORRELATED
+        )
+
     def _optimum(self, search: Search) -> Optimum:
+        if self._is_hopeless(search):
+            return Optimum(self._likelihood(search), search, False)
         mode = converge(search, self.starter.rules, *(COMPARED_IF_CLASSICAL if self.is_classical else COMPARED))
         if self.is_classical:
             return Optimum(self._likelihood(search), search, mode.outcome.converged)
@@ -204,11 +237,8 @@ class Chooser:
         """The optima of a search and of the other starts, with the best first. While they are lost, one that meets
         chaos shows why: the others have only damped it."""
         starter, is_lost, errors = self.starter, _is_lost(fit), row_norms(fit.weak.theta_root)
-        found = [
-            self._optimum(own)
-            if own.trial.grid is not fit.search.trial.grid or self.is_classical
-            else Optimum(fit.mode.deviance, own)
-        ]
+        is_scored = own.trial.grid is fit.search.trial.grid and not self.is_classical
+        found = [Optimum(fit.mode.deviance, own) if is_scored else self._optimum(own)]
         grid = self.ladder.above(None) if self.is_classical else own.coarse
         known = [(self.first_search, found[0])]
         for tried, start in enumerate((one for one in starter.starts() if one is not first), 2):
@@ -219,7 +249,7 @@ class Chooser:
                     found, search = self._best_first([*found, optimum]), optimum.search
             except (Chaotic, Singular, np.linalg.LinAlgError) as error:
                 if isinstance(error, Chaotic) and is_lost and found[0].search.problem.noise > UNEXPLAINED:
-                    raise
+                    raise Lost from None
                 search = None
             starter.tell(start, search)
             best, noise = found[0], found[0].search.problem.noise
@@ -227,13 +257,8 @@ class Chooser:
                 UNEXPLAINED if self.is_classical else ROUGH
             )
             is_early = self._has_few_readings(fit) and tried < FEW_READINGS[1]
-            if (
-                self.is_classical
-                and is_lost
-                and noise > UNEXPLAINED
-                and tried == LOST_STARTS
-                and not self._has_few_readings(fit)
-            ):
+            is_ample = self.is_classical and not self._has_few_readings(fit)
+            if is_ample and is_lost and noise > UNEXPLAINED and tried == LOST_STARTS:
                 raise Lost
             is_agreed = sum(self._agree(one, best, errors) for one in found) >= AGREEING[may_slip]
             if is_agreed and best.has_converged and not is_early:
@@ -328,10 +353,13 @@ class Chooser:
             if starter.is_linear or (rival := self._rival(fit, first, loose)) is None:
                 return loose
             fit = finished(rival, starter.rules, self.ladder, self.brief) or fit
-        elif limits != self.brief and fit.outcome.status is Status.OUT_OF_STEPS:
+        elif limits != self.brief and not self.is_classical and fit.outcome.status is Status.OUT_OF_STEPS:
             fit = finished(fit.search, starter.rules, self.ladder, self.brief) or fit
         if not (starter.is_linear or fit.search.is_iterative or fit.search.problem.runs[0].windows):
-            fit = self._likeliest(fit, first)
+            try:
+                fit = self._likeliest(fit, first)
+            except Lost:
+                return self._last_hope(first)
         search = fit.search
         is_cut = (fit.mode.is_cut or search.prior.size >= self.starter.rules.most_modes) and not search.is_iterative
         if not (is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits)):

@@ -57,6 +57,10 @@ def combined(by_column: Array, variances: Array) -> Array:
 class Evidence:
     """The linear fit under this prior and noise. Its `deviance` is minus twice the log evidence, up to a constant."""
 
+    resolution: Array
+    freedoms: Array
+    information: Array
+
     def __init__(
         self, at: Linearisation, unknowns: Unknowns, prior: Prior, variances: Array, grams: Gram | None = None
     ) -> None:

@@ -4,7 +4,8 @@
 2. That prior and the noise are tuned by the evidence of the linearisation.
 3. The joint mode of theta and z is found, on coarse grids as far as those serve.
 4. Smoothing that is best for a function biases the parameters beside it (Rice 1986). So theta takes one Newton step
-   under a weaker prior, which also gives its errors. Then z follows it under the tuned prior.
+   under a weaker prior, which also gives its errors. Then z follows it under the tuned prior. Beside a defect,
+   which can make up for theta, that step would be too long to be linear, and is left out.
 """
 
 import copy
@@ -214,7 +215,7 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
             continue
         tuned, weak = _hessians(search, mode, mode.evidence.grams) if is_rough else hessians(search, mode)
         near = fit and fit.exact
-        point = search.trial[:2] if is_rough else debiased(search, tuned, weak)
+        point = search.trial[:2] if is_rough or is_relaxed else debiased(search, tuned, weak)
         exact = search.solved(stated, *point, near=near) or search.solved(stated, *search.trial[:2], near=near)
         if exact is None:
             finer = search.trial.grid is not stated and ladder.above(search.trial.grid)

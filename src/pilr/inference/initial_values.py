@@ -41,5 +41,5 @@ def early_values(run: Run, model: ForwardModel, prior: Prior, sizes: Array) -> A
             guesses[one.field, 0], guesses[one.field, 1] = _early(t, one.values, sizes[one.field])
     z = np.zeros(prior.size)
     for function, modes in zip(model.free.functions, prior.modes):
-        z[modes.entries] = guesses.get((function.field, *function.orders), 0.0) / modes.size
+        z[modes.entries] = guesses.get((function.field, function.orders[0]), 0.0) / modes.size
     return z

@@ -29,8 +29,9 @@ from pilr.inference.tracking import Track, tracked
 RESOLVED = 0.5
 #: For joining, a typical window is cut into this many.
 PIECES = 2
-#: Joining takes up to so many steps, each at the first of those lengths that narrows the gaps. It gives up at the
-#: second step of the shortest.
+#: Joining takes up to so many steps, each at the first of those lengths that narrows the gaps. It gives up after this
+#: many of the shortest where steps cost little, and otherwise after one, or none if it looks no good.
+SHORTEST = 3
 STEPS = 16
 LENGTHS = (1.0, 0.5, 0.2)
 #: It has succeeded once closing the gaps moves the solution by under this share of the fields' sizes, and the square of
@@ -67,14 +68,13 @@ def _join(search: Search, rules: Rules) -> bool:
     for _ in range(STEPS):
         trial, search.jacobians = search.trial, None
         evidence = Evidence(search.linearised(), search.unknowns(), search.prior, search.problem.variances)
-        if (evidence.squares > search.problem.counts * np.maximum(WORSE[0] ** 2 * first, WORSE[1] ** 2)).any():
-            return False
+        is_worse = (evidence.squares > search.problem.counts * np.maximum(WORSE[0] ** 2 * first, WORSE[1] ** 2)).any()
         if is_closed := max(closure(state.solution) for state in trial.states) < JOINED:
             evidence = tuned(evidence, rules.is_known, rules.least, SCORING_STEPS, False, math.inf)[0]
             search.prior, search.problem.variances = evidence.prior, evidence.variances
         by_theta, by_z = evidence.theta_step, evidence.z - trial.z
         if is_closed and evidence.gain < SETTLED:
-            return True
+            return not is_worse
         for length in LENGTHS:
             point = trial.theta + length * by_theta, trial.z + length * by_z
             other = search.solved(trial.grid, *point, near=_damped(trial, length))
@@ -83,9 +83,9 @@ def _join(search: Search, rules: Rules) -> bool:
                 report.current().steps += 1
                 break
         shortest += length == LENGTHS[-1]
-        if search.trial is trial or shortest == 2:
+        if search.trial is trial or shortest > (SHORTEST if search.is_cheap else not is_worse):
             return False
-    return is_closed
+    return is_closed and not is_worse
 
 
 def _ridge(trial: Trial) -> float:

@@ -155,7 +155,7 @@ class Objective:
         parts = (m.residuals(self.system.unknowns, estimate.w, estimate.theta) for m in self.measurements)
         return np.array(
             [
-                np.sum((weight * np.append(part, math.sqrt(m.rest))) ** 2)
+                np.sum((weight * np.append(part, m.rest)) ** 2)
                 for weight, part, m in zip(self.weights, parts, self.measurements)
             ]
         )

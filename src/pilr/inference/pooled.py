@@ -23,6 +23,7 @@ from pilr.inference.data.noise import Adaptive, Gaussian
 from pilr.inference.data.units import field_sizes, relative_units
 from pilr.inference.objective import Objective
 from pilr.inference.problem import Problem, Run, Trial
+from pilr.linalg.matrices import row_norms
 
 
 def slots_of(is_shared: Array, runs: int) -> Array:
@@ -86,16 +87,16 @@ class Pooled(NamedTuple):
         whole = [_part(system, *pair) for pair in zip(measurements, rows)]
         return cls(whole, [Run(system, whole, np.arange(system.unknowns.size))], [rows])
 
-    def standing_for(self, counts: Array, squares: Array) -> "Pooled":
-        """Its readings are bins of so many, for each run and column, and leave out that share of the mean square."""
+    def standing_for(self, counts: Array, rests: Array) -> "Pooled":
+        """Its readings are bins of so many, for each run and column, and leave out residuals of those norms."""
 
-        def marked(measurements: Sequence[Measurement], counts: Array, squares: Array) -> list[Measurement]:
-            return list(map(Measurement.standing_for, measurements, counts.tolist(), squares.tolist()))
+        def marked(measurements: Sequence[Measurement], counts: Array, rests: Array) -> list[Measurement]:
+            return list(map(Measurement.standing_for, measurements, counts.tolist(), rests.tolist()))
 
         runs = [
-            run._replace(measurements=marked(run.measurements, *own)) for run, *own in zip(self.runs, counts, squares)
+            run._replace(measurements=marked(run.measurements, *own)) for run, *own in zip(self.runs, counts, rests)
         ]
-        return self._replace(whole=marked(self.whole, counts.sum(axis=0), squares.sum(axis=0)), runs=runs)
+        return self._replace(whole=marked(self.whole, counts.sum(axis=0), row_norms(rests.T)), runs=runs)
 
     @property
     def is_adaptive(self) -> bool:

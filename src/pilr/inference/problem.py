@@ -348,7 +348,7 @@ class Problem:
         self.slots = np.array([run.slots for run in runs], int).reshape(len(runs), -1)
         self.unknowns = int(self.slots.max(initial=-1)) + 1
         self.counts = np.sum([[one.summary.n for one in run.measurements] for run in runs], axis=0)
-        self._rests = scales**2 * np.sum([[one.rest for one in run.measurements] for run in runs], axis=0)
+        self._rests = np.sum((scales * [[one.rest for one in run.measurements] for run in runs]) ** 2, axis=0)
         self.n = int(self.counts.sum())
 
     @property

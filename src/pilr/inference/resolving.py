@@ -47,7 +47,7 @@ LIMITS = (10, 4.0)
 #: of the next horizon that many times.
 GROWING, GROWN = 5.0, 20.0
 #: The equation is at fault if a horizon leaves this many times the noise of the first, and over that share of the
-#: readings' size. The search then ends, unless the equation is chaotic.
+#: readings' size. The search then ends, unless the equation is chaotic or every start has failed.
 SLIPPED = (2.0, 0.15)
 #: Windows leave out the last modes of a function, as far as those have under this many degrees of freedom together.
 UNRESOLVED = 0.05
@@ -203,7 +203,7 @@ class Resolver:
             search.grams()
         return search.growth > SENSITIVE
 
-    def rest(self, search: Search, mode: Mode) -> Search | None:
+    def rest(self, search: Search, mode: Mode, is_last_hope: bool) -> Search | None:
         """From there to all the readings. Raises Chaotic if windows are called for, and cannot serve."""
         model, share, first = self.grid.model, self.share, search.problem.noise
         while share < 1 and search.growth < GROWING:
@@ -212,7 +212,7 @@ class Resolver:
             if found is None:
                 break
             if found[0].problem.noise > max(SLIPPED[0] * first, SLIPPED[1]):
-                if self._is_chaotic(search):
+                if is_last_hope or self._is_chaotic(search):
                     break
                 return None
             search, mode = found

@@ -353,13 +353,15 @@ class Starter:
         ):
             return search
         with contextlib.suppress(Chaotic, Singular):
-            if found := self._resolved(start, bar, is_lost, is_chaotic):
+            if found := self.resolved(start, bar, is_lost, is_chaotic):
                 return found
         if search is None:
             raise Chaotic
         return search
 
-    def _resolved(self, start: Start, bar: float, is_lost: bool, is_chaotic: bool) -> Search | None:
+    def resolved(
+        self, start: Start, bar: float, is_lost: bool, is_chaotic: bool, is_last_hope: bool = False
+    ) -> Search | None:
         """If it does better than a search that left the `bar` as its noise; or as well, where that one is chaotic."""
         resolver = Resolver(self.pooled, self.problem, self.ladder, self.rules, self.tick)
         point = self.point(start, prior := self.first_prior(self.problem, resolver.grid, 1))
@@ -368,7 +370,7 @@ class Starter:
             return None
         if not (is_lost or first[1].evidence.freedoms.sum() > FINE * len(self.problem.runs)):
             return None
-        if (found := resolver.rest(*first)) is None:
+        if (found := resolver.rest(*first, is_last_hope)) is None:
             return None
         is_equal = is_chaotic and not found.problem.runs[0].is_apart
         return found if found.problem.noise < min(bar, 1) * (1 / IMPROVED if is_equal else IMPROVED) else None

@@ -151,7 +151,8 @@ class _Filter:
         is_wide = np.maximum(expected.cumsum(), shown.cumsum() - chance) > bar
         if is_wide.any():
             wide = max(int(self.sampler.last_levels[rows[is_wide.argmax()]]) + 1, self.level + lead_of(self.model))
-            at, end = (at._replace(levels=wide), None) if wide < last else (at, end)
+            if wide < last:
+                return at._replace(levels=wide), changes, None
         return at, changes, end
 
     def _fitted(self, at: Solution, changes: Array, end: Array | None) -> _Window:

@@ -79,6 +79,7 @@ class Prepared:
     def __init__(self, fitter: Fitter, data: Readings, runs: Any, tick: Callable[[], object]) -> None:
         self.fitter, self.tick = fitter, tick
         variety = fitter.variety
+        self.labels: list[Any] | None
         self.labels, run = (None, np.zeros(len(data.columns[0]), int)) if runs is None else labelled(data, runs)
         self.varieties = [variety] if self.labels is None else varieties_of(variety, self.labels, run)
         self.is_shared = shared_entries(variety)[variety.system.unknowns.is_number]
@@ -94,8 +95,8 @@ class Prepared:
     def _starter(self, binned: Binned) -> Starter:
         variety, columns, prior, _, n_jobs = self.fitter
         pooled = Pooled.of([one.system for one in self.varieties], columns, binned.readings, binned.run, self.is_shared)
-        if binned.counts is not None and binned.squares is not None:
-            pooled = pooled.standing_for(binned.counts, binned.squares / binned.readings.weight)
+        if binned.counts is not None and binned.rests is not None:
+            pooled = pooled.standing_for(binned.counts, binned.rests)
         with blas_work(False):
             return Starter(pooled, variety.system.unknowns, prior, self.tick, n_jobs)
 
@@ -125,8 +126,9 @@ class Prepared:
         if fit is None:
             return None
         with report.stage("reading"):
+            count = sum(len(one.rows) for one in self.bins.columns)
             binned = self.bins.corrected(lambda *where: self._predicted(fit, *where))
-            report.note(f"its {np.sum(binned.counts)} readings were averaged in {len(binned.run)} bins")
+            report.note(f"its {count} readings were averaged in {len(binned.run)} bins")
             before, self.starter, self.bins = self.starter, self._starter(binned), None
         pilot = Precedent.of(fit.search)
         pilot = pilot._replace(noise=pilot.noise * (self.starter.problem.n / before.problem.n) ** 0.5)
@@ -149,7 +151,7 @@ class Prepared:
         except Chaotic:
             raise Declined("small changes of its initial values grow too much") from None
         except Lost:
-            raise Declined("no start of it follows the readings") from None
+            raise Declined("no start follows the readings") from None
         except Singular as error:
             raise Declined(str(error)) from None
         if fit is None:

@@ -106,7 +106,7 @@ def _measurement(measurement: Measurement, by_points: bool = False) -> Fields:
         "spread": summary.spread,
         "share": summary.share,
         "known_std": measurement.known,
-        "squares_in_bins": measurement.rest,
+        "within_bins": measurement.rest,
     }
 
 
@@ -332,7 +332,7 @@ def _read_measurements(stored: list[Fields], variety: Variety, columns: list[Col
     measurements = [
         _read_measurement(one, variety, column)._replace(
             known=_checks.number(one.get("known_std", 0), "its noise", 0),
-            rest=_checks.number(one.get("squares_in_bins", 0), "its noise", 0),
+            rest=_checks.number(one.get("within_bins", 0), "its noise", 0),
         )
         for one, column in zip(stored, columns, strict=True)
     ]

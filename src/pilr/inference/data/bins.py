@@ -38,12 +38,12 @@ class _Column(NamedTuple):
 
 class Binned(NamedTuple):
     """The `readings` of the bins, and the number of each one's `run`. For each run and column, they stand for so many
-    readings, and leave out this weighted sum of `squares`."""
+    readings, and leave out residuals whose norms are the `rests`, under weights that add up to 1."""
 
     readings: Readings
     run: Array
     counts: Array | None = None
-    squares: Array | None = None
+    rests: Array | None = None
 
 
 class Bins:
@@ -91,7 +91,8 @@ class Bins:
 
     def corrected(self, pilot: Callable[[int, Points, Array], Array]) -> Binned:
         """pilot(column, points, the run of each) predicts."""
-        values, counts, squares, runs = [], [], [], self.run.max() + 1
+        values, counts, rests, runs = [], [], [], self.run.max() + 1
+        total = sum(one.totals.sum() for one in self.columns)
         for c, (one, centroids) in enumerate(zip(self.columns, self.centroids)):
             own = self.run[one.rows]
             residuals = self.data.columns[c][one.rows] - pilot(
@@ -100,5 +101,7 @@ class Bins:
             means = one.mean(residuals)
             values.append(pilot(c, centroids, one.runs) + means)
             counts.append(np.bincount(own, minlength=runs))
-            squares.append(np.bincount(own, one.weights * (residuals - means[one.bins]) ** 2, runs))
-        return self._binned(values)._replace(counts=np.transpose(counts), squares=np.transpose(squares))
+            unit = np.abs(residuals).max(initial=0) or 1.0
+            squares = np.bincount(own, one.weights / total * ((residuals - means[one.bins]) / unit) ** 2, runs)
+            rests.append(unit * np.sqrt(squares))
+        return self._binned(values)._replace(counts=np.transpose(counts), rests=np.transpose(rests))

@@ -16,6 +16,8 @@ FEWER = 2
 ROUNDING = 1e-14
 #: Keys are sorted, and not counted, if they go up to this many times their number.
 SPARSE = 4
+#: A cell is known by a sum of its nodes, with random factors up to this.
+HASHED = 2**31
 
 
 def numbered(keys: Array) -> Array:
@@ -34,7 +36,7 @@ def by_cells(table: Local, y: Array, factors: Array) -> tuple[Matrix, Array] | N
     if FEWER * width * np.count_nonzero(np.bincount(table.columns[:, 0])) > count:
         return None
     cell = numbered(
-        table.columns @ np.random.default_rng(0).integers(1, 2**31, width) if width > 1 else table.columns[:, 0]
+        table.columns @ np.random.default_rng(0).integers(1, HASHED, width) if width > 1 else table.columns[:, 0]
     )
     columns = np.empty((cells := cell.max() + 1, width), table.columns.dtype)
     columns[cell] = table.columns

@@ -110,7 +110,7 @@ class Measurement(NamedTuple):
     witness: "tuple[Points, Measurement] | None" = None
     quantity: Quantity | None = None  # if it is no field
     known: float = 0.0  # the standard deviation of a residual, if the noise is known
-    rest: float = 0.0  # the squares of the residuals within its rows, if those are bins
+    rest: float = 0.0  # the norm of the residuals within its rows, if those are bins
 
     @classmethod
     def of(cls, term: Term, readings: Readings, total: float, field: int | None = None) -> "Measurement":

@@ -239,7 +239,7 @@ class FreePosterior(Posterior):
         self.estimate = Estimate(w, theta, np.empty((0, len(theta))))
 
     @cached_property
-    def nu(self) -> float:  # type: ignore[override]
+    def nu(self) -> float:
         """The weight at which the rows' squares are as strong as the prior of their defects."""
         prior, problem, system = self.joint.prior, self.joint.problem, self.objective.system
         pairs = zip(self._sampler.model.free.functions, prior.modes)

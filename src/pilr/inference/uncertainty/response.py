@@ -107,7 +107,7 @@ def grid_error(fit: Fit) -> float:
     """How far steps half as long move the predictions, at the median and in units of their noise."""
     search, problem = fit.search, fit.search.problem
     finer = Discretisation(problem.runs, functools.partial(halved, along=fit.exact.grid.grid.axes))
-    if (other := search.solved(finer, *fit.exact[:2])) is None:
+    if (other := search.solved(finer, *fit.exact[:2], near=fit.exact)) is None:
         return math.inf
     changes = (
         problem.whitened(other, k, (a - b)[:, None])
