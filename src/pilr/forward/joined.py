@@ -21,7 +21,7 @@ from pilr.linalg.matrices import csr, identity
 
 #: A tolerance under the first asks for rounding. Newton's method then takes up to so many steps, while they are under
 #: the second share of the fields, and until one is under the third.
-FINE, STEPS, SAFE, CLOSED = 1e-13, 6, 0.02, 1e-8
+FINE, STEPS, SAFE, CLOSED = 1e-13, 6, 0.02, 1e-6
 #: Pins are chosen among about this many values for each of them and each window.
 CANDIDATES = 4
 

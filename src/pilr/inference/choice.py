@@ -17,7 +17,7 @@ from pilr.inference.fit import Fit, finished
 from pilr.inference.horizons import UNEXPLAINED, horizon_of
 from pilr.inference.iterative import IterativeSearch
 from pilr.inference.ladder import Ladder
-from pilr.inference.mode import converge
+from pilr.inference.mode import converge, is_saturated
 from pilr.inference.objective import OWN_FREEDOM, Estimate, Objective
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.problem import Trial, units_of
@@ -47,6 +47,8 @@ RIVALS = 3
 PATIENCE = 3
 #: A run has at most this many modes. Past it, tuning takes minutes.
 MOST_MODES = 2500
+#: Where an iterative search can take over, the Jacobians have at most this many entries (480 MB).
+MOST_ENTRIES = 6e7
 #: Two optima are as good as each other if twice their log evidences differ by under this. Two of an ODE are the same if
 #: twice their log likelihoods differ by under the second; and under the third the data cannot choose, as between the
 #: aliases of a frequency, so the starts do.
@@ -360,12 +362,21 @@ class Chooser:
                 fit = self._likeliest(fit, first)
             except Lost:
                 return self._last_hope(first)
-        search = fit.search
-        is_cut = (fit.mode.is_cut or search.prior.size >= self.starter.rules.most_modes) and not search.is_iterative
+        return self._completed(fit)
+
+    def _completed(self, fit: Fit) -> Fit | None:
+        """With all the turns and the modes that it needs."""
+        search, rules = fit.search, self.starter.rules
+        is_cut = (fit.mode.is_cut or search.prior.size >= rules.most_modes) and not search.is_iterative
         if not (is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits)):
             return fit
-        if is_cut and IterativeSearch.serves(search, search.problem.n):
-            search.trial = fit.exact
-            search = IterativeSearch.after(search)
-        whole = finished(search, self.starter.rules._replace(most_modes=MOST_MODES), self.ladder, self.limits)
+        may_iterate = is_cut and IterativeSearch.serves(search, search.problem.n)
+        most = min(MOST_MODES, int(MOST_ENTRIES / search.problem.n)) if may_iterate else MOST_MODES
+        whole: Fit | None = fit
+        if not (may_iterate and is_saturated(search, fit.mode)):
+            whole = finished(search, rules._replace(most_modes=most), self.ladder, self.limits)
+            may_iterate &= bool(whole and whole.mode.is_cut and (most < MOST_MODES or is_saturated(search, whole.mode)))
+        if whole and may_iterate:
+            search.trial = whole.exact
+            whole = finished(IterativeSearch.after(search), rules, self.ladder, self.limits)
         return whole and whole._replace(doubts=fit.doubts)

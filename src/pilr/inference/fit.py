@@ -19,11 +19,12 @@ from pilr.inference.evidence import Evidence, noise_variances
 from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.inequalities import within_bounds
 from pilr.inference.iterative import IterativeSearch
+from pilr.inference.joining import last_step
 from pilr.inference.ladder import Ladder, serving
-from pilr.inference.mode import SETTLED, Mode, Rules, converge, missed_modes
+from pilr.inference.mode import Mode, Rules, converge, missed_modes
 from pilr.inference.optimise import GRADIENT, Search
 from pilr.inference.prior import is_classical
-from pilr.inference.problem import Discretisation, Trial, settled
+from pilr.inference.problem import SOLVED, Discretisation, Trial, settled
 from pilr.linalg.matrices import reciprocal, row_norms
 from pilr.linalg.newton import Outcome, Status
 
@@ -51,6 +52,8 @@ SAME_ERROR = 0.03
 #: The tolerance of a level in those products; and the share under which their directions count as dependent.
 PRODUCT = 1e-5
 DEPENDENT = 1e-10
+#: Step 4 has gone astray, and is left out, if it raises the merit by this share.
+ASTRAY = 1.0
 #: Modes that were left out are sought on the stated grid if it has up to this many values.
 CHEAP = 300_000
 
@@ -216,7 +219,12 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         tuned, weak = _hessians(search, mode, mode.evidence.grams) if is_rough else hessians(search, mode)
         near = fit and fit.exact
         point = search.trial[:2] if is_rough or is_relaxed else debiased(search, tuned, weak)
-        exact = search.solved(stated, *point, near=near) or search.solved(stated, *search.trial[:2], near=near)
+        error = 0 if problem.runs[0].windows else SOLVED  # their last solution costs no more so
+        exact = search.solved(stated, *point, error, near)
+        if exact is None or (
+            not is_rough and search.merit(exact) > (1 + ASTRAY) * search.merit(search.trial) + problem.n**0.5
+        ):
+            exact = search.solved(stated, *search.trial[:2], error, near)
         if exact is None:
             finer = search.trial.grid is not stated and ladder.above(search.trial.grid)
             if not (finer and _move_up(search, ladder, search.coarse, finer)):
@@ -275,7 +283,7 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
     if search.problem.runs[0].is_apart:  # its windows have been fitted, and only need their errors
         rules, limits = rules._replace(is_tuned=False, follow=None), (1, math.inf)
     elif search.problem.runs[0].windows:  # its merit is too rough to judge a smaller step
-        limits = (limits[0], max(limits[1], SETTLED))
+        limits = (limits[0], max(limits[1], last_step(search.problem)))
     if search.prior.sharers.any() and rules.is_tuned and not search.parameters.is_straight:
         _approach(search, rules, ladder)
     if (fit := _rounds(search, rules, ladder, limits)) is None:
@@ -285,7 +293,7 @@ def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, fl
     if rules.is_tuned and fit.outcome.converged and is_classical(ladder.stated.model):
         fit = _counted(fit, rules)
     rounded = fit.exact.widened(search.prior.size)
-    is_rounded = ladder.stated.is_direct and ladder.stated.model.system.is_linear
+    is_rounded = search.problem.runs[0].windows or (ladder.stated.is_direct and ladder.stated.model.system.is_linear)
     exact = rounded if is_rounded else search.solved(ladder.stated, *rounded[:2], 0, rounded) or rounded
     if search.problem.runs[0].windows:
         search.problem.runs = list(map(settled, search.problem.runs, exact.states))

@@ -34,10 +34,9 @@ PIECES = 2
 SHORTEST = 3
 STEPS = 16
 LENGTHS = (1.0, 0.5, 0.2)
-#: It has succeeded once closing the gaps moves the solution by under this share of the fields' sizes, and the square of
-#: the next step is under that many standard errors'.
+#: It has succeeded once closing the gaps, and the next step, move the solution by under this share of the fields'
+#: sizes. The fit then takes that step, whose error is of the second order.
 JOINED = 0.005
-SETTLED = 1.0
 #: Gaps under this share of those sizes need not narrow.
 NARROW = 1e-3
 #: It is not worth it if it would leave this many times the residuals of the windows, and over that share of the
@@ -47,6 +46,11 @@ WORSE = (1.5, 0.05)
 #: standard deviation of its prior, so that the prior is as good as flat.
 APART_STEPS = 3
 LEVERAGE = 100.0
+
+
+def last_step(problem: Problem) -> float:
+    """The square, in standard errors, of a step that is small enough to end with."""
+    return max(problem.n * (JOINED / max(problem.noise, math.sqrt(JOINED) / 2)) ** 2, 1)
 
 
 def _damped(trial: Trial, length: float) -> Trial:
@@ -73,7 +77,7 @@ def _join(search: Search, rules: Rules) -> bool:
             evidence = tuned(evidence, rules.is_known, rules.least, SCORING_STEPS, False, math.inf)[0]
             search.prior, search.problem.variances = evidence.prior, evidence.variances
         by_theta, by_z = evidence.theta_step, evidence.z - trial.z
-        if is_closed and evidence.gain < SETTLED:
+        if is_closed and evidence.gain < last_step(search.problem):
             return not is_worse
         for length in LENGTHS:
             point = trial.theta + length * by_theta, trial.z + length * by_z

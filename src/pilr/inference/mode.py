@@ -23,6 +23,9 @@ ITERATIVE_STEPS = 3
 #: The prior is tuned again after a step whose square is over this many standard errors'. A search that stalls under it
 #: has reached the accuracy of its gradients.
 SETTLED = 1.0
+#: A search stops once this many turns have not lowered its deviance by that much.
+IDLE_TURNS = 15
+PROGRESS = 0.01
 #: Those limits are for this many degrees of freedom of unknown functions or of an iterative search, and grow with more.
 SLACK_FREEDOM = 10
 #: Weights that follow the fit converge slowly, so the tolerance is then this share of itself.
@@ -41,6 +44,8 @@ LENIENT = 10.0
 AMPLE = (800, 4)
 #: The decay of the effects is measured among more modes than this.
 DECAY_MODES = 50
+#: Modes are saturated if the readings resolve this share of them.
+SATURATED = 0.85
 #: No mode keeps less than this share of its prior variance, for that count.
 UNRESOLVED = 1e-12
 #: The prior stands after this many tunings with the same modes, since it may creep along a ridge of the evidence.
@@ -109,6 +114,13 @@ def _wanted(search: Search, evidence: Evidence, stated: Grid) -> dict[int, int]:
     return wanted
 
 
+def is_saturated(search: Search, mode: Mode) -> bool:
+    """Whether the readings resolve nearly all the modes of some function that has many, and so need far more."""
+    resolution = mode.evidence.resolution / len(search.trial.z)
+    kept = (resolution[one.entries] for one in search.prior.modes if len(one.entries) > DECAY_MODES)
+    return any(one.mean() > SATURATED for one in kept)
+
+
 def widen(search: Search, wanted: dict[int, int], rules: Rules) -> bool:
     """Adds those that the coarse grid carries. False if that is under a fifth of what one wants and could have."""
     share = min((rules.most_modes - search.prior.size) / sum(wanted.values()), 1)
@@ -127,6 +139,7 @@ def widen(search: Search, wanted: dict[int, int], rules: Rules) -> bool:
 def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode:
     """In up to so many turns, until the square of the next step is under the tolerance, in standard errors."""
     problem, widened, gain = search.problem, 0, math.inf
+    least_deviance, improved = math.inf, 0
     tolerance *= REWEIGHTED if rules.follow else 1
     is_cautious = rules.is_tuned and search.prior.sharers.any() and not search.parameters.is_straight
     for turn in range(1, limit + 1):
@@ -173,6 +186,10 @@ def converge(search: Search, rules: Rules, limit: int, tolerance: float) -> Mode
                 degeneracy,
                 bool(wanted),
             )
+        if deviance < least_deviance - PROGRESS:
+            least_deviance, improved = deviance, turn
+        elif turn > max(improved, widened) + IDLE_TURNS and not rules.follow:
+            return Mode(Outcome(Status.IDLE, turn), evidence, deviance, degeneracy, bool(wanted))
         if wanted and search.coarse.grid is not rules.stated and search.prior.size < rules.most_modes:
             break
         if rules.follow:

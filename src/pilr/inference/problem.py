@@ -105,7 +105,9 @@ class Sampler:
         self._synthesis: tuple[Sequence[Modes], Synthesis] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_fixed_reader"} | {"_synthesis": None}
+        return {name: value for name, value in self.__dict__.items() if name not in ("_fixed_reader", "_affine")} | {
+            "_synthesis": None
+        }
 
     def functions(self, modes: Sequence[Modes]) -> Iterator[tuple[Modes, slice]]:
         """The modes of each unknown function, and its part of the system's theta."""
@@ -155,6 +157,17 @@ class Sampler:
 
     def predicted(self, at: Solution) -> Array:
         return np.concatenate([term.at(self.unknowns, at.theta).value(at.w) for term in self.terms])
+
+    @cached_property
+    def _affine(self) -> tuple[Matrix, Array]:
+        terms = self._terms_at(self.unknowns.start)
+        return self._rows(terms, None), np.concatenate(
+            [term.value(np.zeros(self.model.system.width)) for term in terms]
+        )
+
+    def predicted_at(self, at: Solution, rows: Array) -> Array:
+        """Those readings alone."""
+        return self._affine[0][rows] @ at.w + self._affine[1][rows] if self.is_linear else self.predicted(at)[rows]
 
     def slopes(self, at: Solution) -> tuple[Any, Matrix | None]:
         """Those of the readings in w, as the model reads them, and in the system's theta if that enters them."""

@@ -16,7 +16,7 @@ from pilr.inference.horizons import SENSITIVE, UNEXPLAINED, fit_horizon, with_sc
 from pilr.inference.iterative import IterativeSearch
 from pilr.inference.joining import in_windows
 from pilr.inference.ladder import Ladder
-from pilr.inference.mode import Mode, Rules, converge
+from pilr.inference.mode import Mode, Rules, converge, is_saturated
 from pilr.inference.objective import FIRST_NOISE
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.parameters import Parameters
@@ -140,7 +140,7 @@ class Resolver:
     def _is_cut(self, search: Search, mode: Mode) -> bool:
         """Whether it should go on with all the modes."""
         is_full = mode.is_cut and search.prior.size >= FULL * self.rules.most_modes and not search.is_iterative
-        return is_full and IterativeSearch.serves(search, self.whole.n)
+        return is_full and is_saturated(search, mode) and IterativeSearch.serves(search, self.whole.n)
 
     def _iterative(self, search: Search, share: float) -> Search:
         """On the stated grid, if it can be solved there."""

@@ -46,7 +46,7 @@ IMPROVED = 0.8
 ILL_CONDITIONED = 1e3
 #: The earliest readings hold a fine pattern if they have over this many degrees of freedom.
 FINE = 100
-#: A dense Jacobian has no more entries than this (160 MB), where an iterative search can take over.
+#: The Jacobians of a start have no more entries than this (160 MB), where an iterative search can take over.
 ENTRIES = 2e7
 #: The first horizon of an ODE has this share of the readings, and so many for each unknown and initial value.
 FIRST_HORIZON = 1 / 16

@@ -72,6 +72,8 @@ class _Filter:
         self.level = max(self.at.levels, lead_of(self.model))
         self.sides, self.units = sampler.synthesis(modes).sides(trial.z[k]), state_units(self.model, self.sizes)
         measurements = [one for one in problem.runs[k].measurements if len(one.values)]
+        self.order = sampler.last_levels.argsort(kind="stable")
+        self.levels = sampler.last_levels[self.order]
         self.values = np.concatenate([one.values for one in measurements])
         self.weights = problem.by_row(k, problem.scales) * np.concatenate([one.noise.factors for one in measurements])  # type: ignore[attr-defined]
         self.noise = problem.by_row(k, np.sqrt(search.problem.variances).clip(LEAST_NOISE))
@@ -117,10 +119,13 @@ class _Filter:
     def _solved(self, draw: Array, last: int) -> tuple[Array, Solution]:
         """The unknowns and the window, this many standard deviations along the root."""
         by_theta, by_state = np.split(self.root @ draw, [len(self.theta)])
-        theta, w = self.parameters.moved(self.theta, by_theta), self.at.w.copy()
-        w[self.model.history(self.level)] += by_state
+        theta, w = self.parameters.moved(self.theta, by_theta), self.at.w
+        before = w[history := self.model.history(self.level)]
+        w[history] += by_state
         near = Solution(w, self.sampler.units * theta, self.sizes, self.level)
-        return theta, self.model.resolved(near, self.sides, [(self.level, last)], SOLVED)
+        found = self.model.resolved(near, self.sides, [(self.level, last)], SOLVED)
+        w[history] = before
+        return theta, found
 
     def _linearised(self, at: Solution) -> tuple[Array, Array]:
         by_theta, by_state = np.split(self.root, [len(self.theta)])
@@ -129,12 +134,10 @@ class _Filter:
         )
 
     def _rows(self, last: int) -> Array:
-        levels = self.sampler.last_levels
-        rows = np.flatnonzero((levels >= self.level) & (levels < last))
-        return rows[levels[rows].argsort(kind="stable")]
+        return self.order[slice(*self.levels.searchsorted([self.level, last]))]
 
     def _residuals(self, at: Solution, rows: Array) -> Array:
-        return (self.sampler.predicted(at) - self.values)[rows] * self.weights[rows] / self.noise[rows]
+        return (self.sampler.predicted_at(at, rows) - self.values[rows]) * self.weights[rows] / self.noise[rows]
 
     def _forecast(self, most: int) -> tuple[Solution, Array, Array | None] | None:
         """Over the next window, with the tangents of the readings; and those of its last history, if they are known."""
@@ -160,7 +163,7 @@ class _Filter:
         draw, theta, rows = np.zeros(self.root.shape[1]), self.theta, self._rows(at.levels)
         residuals = self._residuals(at, rows)
         for done in range(STEPS + 1):
-            J = changes[rows] * (self.weights / self.noise)[rows, None]
+            J = changes[rows] * (self.weights[rows] / self.noise[rows])[:, None]
             factor, gradient = Cholesky(J.T @ J, 1.0), residuals @ J + draw
             merit, step = residuals @ residuals + draw @ draw, -factor.solve(gradient)
             if done == STEPS or -gradient @ step < GAIN * len(draw):

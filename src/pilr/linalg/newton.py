@@ -19,6 +19,7 @@ class Status(enum.Enum):
 
     CONVERGED = "converged in {steps}"
     STALLED = "did not converge: it stalled after {steps}, where no part of the next step helps"
+    IDLE = "did not converge: it stopped after {steps}, since the last of them made the fit no likelier"
     OUT_OF_STEPS = "did not converge in {steps}"
     UNSTEADY = "did not converge: the weights of its readings still changed after {steps}"
     NOT_FINITE = "reached a point where the equation or its slope is not finite, after {steps}"
