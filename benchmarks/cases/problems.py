@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.integrate import solve_ivp
+from scipy.ndimage import gaussian_filter
 from sklearn.exceptions import ConvergenceWarning
 
 from pilr import PILR, Axis, Equation, Grid, Unknown, Variety
@@ -151,13 +152,13 @@ def chaos():
     )
 
 
-def fronts(nodes=32, steps=32):
+def fronts(nodes=32, steps=32, readings=5000):
     """Fisher-KPP in the plane; d = 33,792."""
     t, x = np.linspace(0, 3, TIMES), np.linspace(0, 2 * np.pi, SIDE, endpoint=False)
     u = spectral.fisher_kpp(0.05, 0.02 + 0.5 * np.exp(2 * (np.cos(x[:, None] - 2) + np.cos(x - 3) - 2)), t, 4)
     text, starts, truth = "u_t = D*(u_xx + u_yy) + r*u*(1 - u)", {"D": 0.02, "r": 0.5}, {"D": 0.05, "r": 1}
     grid = _square(3, steps, nodes)
-    return _identify(text, starts, truth, grid, _mesh(t, x, x), u.ravel(), readings=5000, bound=0.02)
+    return _identify(text, starts, truth, grid, _mesh(t, x, x), u.ravel(), readings=readings, bound=0.02)
 
 
 def fronts_at_a_million():
@@ -174,6 +175,40 @@ def open_fronts():
     """The fit is not told that the square wraps, and learns all four edges; d = 15,625."""
     side = Axis(0, 2 * np.pi, 24, accuracy=4)
     return fronts()._replace(grid=Grid(t=Axis(0, 3, 24, scheme="midpoint"), x=side, y=side), bound=0.05)
+
+
+def fronts_on_central_time():
+    """The scheme that an `Axis` has by default; d = 33,792."""
+    problem = fronts()
+    return problem._replace(grid=problem.grid.with_axis("t", Axis(0, 3, 32)))
+
+
+def contradicted_fronts():
+    """Under a wrong reaction. The fit must still follow the field, of deviation 0.25."""
+    problem = fronts()
+    params = {name: Unknown(start) for name, start in problem.starts.items()}
+    return problem._replace(equation=Equation("u_t = D*(u_xx + u_yy) + r*u*(1 - u)^2", params), truth={}, bound=0.01)
+
+
+def fronts_read_a_million_times():
+    """Each of the 135,168 places is read about seven times."""
+    problem = fronts(readings=TIMES * SIDE**2)
+    rng = np.random.default_rng(1)
+    seen = rng.integers(len(problem.X), size=10**6)
+    clean = problem.clean[seen]
+    return problem._replace(X=problem.X[seen], y=clean + 0.1 * clean.std() * rng.normal(size=len(seen)), clean=clean)
+
+
+def frames():
+    """Both species of a Gray-Scott pattern in 21 frames, at 5% noise: 172,032 readings; d = 335,872."""
+    truth, starts = {"Du": 2e-3, "Dv": 1e-3, "F": 0.03, "k": 0.06}, {"Du": 1e-3, "Dv": 2e-3, "F": 0.05, "k": 0.04}
+    rough = gaussian_filter(np.random.default_rng(0).normal(size=(128, 128)), 5, mode="wrap")
+    seeds = gaussian_filter(1.0 * (rough > 0.8 * rough.std()), 2, mode="wrap")
+    t, x = np.linspace(0, 400, 81), np.linspace(0, 2 * np.pi, SIDE, endpoint=False)
+    both = spectral.gray_scott(*truth.values(), np.array([1 - seeds / 2, seeds / 4]), t, 5)[-21:, :, ::2, ::2]
+    text = ["u_t = Du*(u_xx + u_yy) - u*v^2 + F*(1 - u)", "v_t = Dv*(v_xx + v_yy) + u*v^2 - (F + k)*v"]
+    X, both, grid = _mesh(t[:21], x, x), np.moveaxis(both, 1, -1).reshape(-1, 2), _square(100, 40, SIDE)
+    return _identify(text, starts, truth, grid, X, both, readings=len(X), bound=0.03, noise=0.05, fields=["u", "v"])
 
 
 def two_species():

@@ -52,6 +52,18 @@ def fisher_kpp(diffusivity, initial, t, substeps):
     return irfft2(etdrk4(rates, lambda modes: -rfft2(irfft2(modes) ** 2), rfft2(initial), t, substeps))
 
 
+def gray_scott(Du, Dv, F, k, initial, t, substeps):
+    """u and v, shape (times, 2, nodes, nodes)."""
+    kx, ky = wavenumbers(initial.shape[-1])
+    rates = -np.array([Du * (kx**2 + ky**2) + F, Dv * (kx**2 + ky**2) + F + k])
+
+    def forcing(modes):
+        u, v = irfft2(modes)
+        return rfft2([F - u * v**2, u * v**2])
+
+    return irfft2(etdrk4(rates, forcing, rfft2(initial), t, substeps))
+
+
 def _carried(kx, ky, vorticity):
     psi = vorticity / np.maximum(kx**2 + ky**2, 1)
     psi_x, psi_y, w_x, w_y = (irfft2(1j * k * modes) for modes in (psi, vorticity) for k in (kx, ky))

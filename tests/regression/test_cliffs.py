@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import variation_problems
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 
 import pilr
-from pilr import PILR, AccuracyWarning, Axis, Equation, Grid, Unknown, Variety
-from pilr.inference import iterative, starts
+from pilr import PILR, AccuracyWarning, Axis, Condition, Equation, Grid, Unknown, Variety
+from pilr.inference import iterative, optimise, starts
 from pilr.inference.data import bins, cells
 
 pytestmark = pytest.mark.filterwarnings("ignore:the grid is too coarse")
@@ -174,6 +175,35 @@ def test_images_of_a_fine_pattern(periodic):
     model = PILR(variety).fit(X, y)
     assert model.converged_ and model._fitted.posterior.joint.is_iterative and np.std(model.predict(X) - clean) < 0.012
     assert all(abs(model.params_[name] - value) < 4 * model.params_std_[name] for name, value in [("D", 0.3), ("r", 1)])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(6))
+def test_a_fit_that_is_cut_short_is_no_worse_than_its_start(seed):
+    """With the initial field given, the start is one solution, which `solve` finds."""
+    starts = dict(zip("Dr", np.array([0.004, 2]) * 10 ** np.random.default_rng(seed).uniform(-1, 1, 2)))
+    first = [Condition("u = 0.05 + 0.4*exp(2*cos(2*pi*x) - 2)", t=0)]
+    X, y, _ = front(200, seed=seed)
+    stated = line(**{name: Unknown(start) for name, start in starts.items()})
+    variety = Variety(stated.equation, stated.basis, conditions=first)
+    before = variety.design(X) @ variety.with_params(**starts).solve()
+    after = PILR(variety, nu=np.inf, max_iter=1).fit(X, y).predict(X)
+    assert np.linalg.norm(after - y) <= np.linalg.norm(before - y)
+
+
+@pytest.mark.filterwarnings("ignore::pilr.AccuracyWarning")
+def test_a_search_that_makes_no_progress_stops_and_says_so(monkeypatch):
+    descend = optimise.Search.descend
+
+    def in_vain(self, *args):
+        """It never moves, and always has far to go."""
+        return descend(self.copy(), *args)._replace(first=1e6, left=1e6, has_stalled=False)
+
+    monkeypatch.setattr(optimise.Search, "descend", in_vain)
+    X, y, _ = front(200)
+    with pytest.warns(ConvergenceWarning, match="made the fit no likelier"):
+        model = PILR(line(), nu=np.inf, max_iter=1000).fit(X, y)
+    assert not model.converged_ and "no likelier" in model.report_.outcome and model.report_.steps < 500
 
 
 @pytest.mark.parametrize("seed", range(200, 212))
