@@ -127,6 +127,7 @@ def test_a_large_fit_on_coarse_grids_gets_that_answer_too(variety, truth, initia
     assert_exact(model, X, y)
 
 
+@pytest.mark.slow
 def test_a_sample_of_generated_problems_is_covered():
     counts = dict(zip(coverage_problems.DESIGNS, (24, 24, 8, 12)))
     verdicts = [coverage_problems.judged(design, seed) for design, count in counts.items() for seed in range(count)]
