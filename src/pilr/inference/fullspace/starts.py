@@ -11,9 +11,9 @@ from pilr._types import Array
 from pilr.discrete.penalty import SystemPenalty
 from pilr.inference.data.units import term_weights
 from pilr.inference.fullspace.gauss_newton import GaussNewton
+from pilr.inference.initial_values import value_and_slope
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.residuals import WHITE, highest_score
-from pilr.linalg.matrices import norm
 from pilr.linalg.solver import Solver
 
 #: The order of smoothness of every start. It is the lowest that leaves no kinks.
@@ -43,29 +43,12 @@ LEAST_FREEDOM = 1e-9
 SWINGS = (1, 0.7, 0.4, 0.1, 0)
 #: An unobserved field starts at zero, or else at these multiples of its size.
 LIFTS = (0, 1, -1, 0.1)
-#: Initial values are guessed from this many of the earliest readings, or this share of them if that is more.
-EARLIEST = 3
-EARLY_SHARE = 0.02
-#: A field keeps its sign if its readings stray to the other by under this share. It starts at least that share of its
-#: size from zero, since growth from zero or from the wrong side never reaches the data.
-STRAY = 0.3
-LEAST_START = 0.01
 
 
-def _early(t: Array, y: Array, size: float) -> tuple[float, float, float]:
-    """From the readings of a field: its first value, its first slope, and its typical rate of change."""
-    order = np.argsort(t, kind="stable")
-    t = t[order]
-    y = y[order]
-    count = max(EARLIEST, int(EARLY_SHARE * len(t)))
-    value = float(y[: max(count // EARLIEST, 1)].mean())
-    sign = math.copysign(1, y.mean())
-    if (sign * y).min() > -STRAY * (sign * y).max():
-        value = sign * max(sign * value, LEAST_START * size)
-    lags = t[:count] - t[:count].mean()
-    slope = float(lags / norm(lags) @ y[:count]) / norm(lags) if lags.any() else 0.0
-    crossings = np.count_nonzero(np.diff(y > y.mean()))
-    return value, slope, max(int(crossings), 1) / (float(np.ptp(t)) or 1.0)
+def _rate(t: Array, y: Array) -> float:
+    """The typical rate of change of a field with these readings."""
+    crossings = np.count_nonzero(np.diff(y[np.argsort(t, kind="stable")] > y.mean()))
+    return max(int(crossings), 1) / (float(np.ptp(t)) or 1.0)
 
 
 def initial_guess(objective: Objective, free: Sequence[tuple[str, int]], sizes: Array) -> tuple[Array, Array, Array]:
@@ -78,7 +61,8 @@ def initial_guess(objective: Objective, free: Sequence[tuple[str, int]], sizes: 
     for measurement in objective.measurements:
         if measurement.field is not None and measurement.witness is not None:
             points, witness = measurement.witness
-            early[measurement.field] = _early(points[axis], witness.values, sizes[measurement.field])
+            t, y = points[axis], witness.values
+            early[measurement.field] = *value_and_slope(t, y, sizes[measurement.field]), _rate(t, y)
             is_hidden[measurement.field] = False
     keys = [(system.names.index(field), order) for field, order in free]
     guesses = [early[k, order] if order < 2 else 0.0 for k, order in keys]
