@@ -358,21 +358,22 @@ class Prior:
     def precision(self) -> Array:
         return np.exp(-self._log_variances[0])
 
+    def _by_entry(self, values: Sequence[int], dtype: type) -> Array:
+        """Each entry of z takes the value of its spectrum."""
+        found: Array = np.zeros(self.size, dtype)
+        for one, value in zip(self.spectra, values):
+            found[one.modes.entries] = value
+        return found
+
     @cached_property
     def sharers(self) -> Array:
         """For each entry of z, the runs that share it; 0 if each has its own."""
-        sharers = np.zeros(self.size, int)
-        for one in self.spectra:
-            sharers[one.modes.entries] = one.sharers
-        return sharers
+        return self._by_entry([one.sharers for one in self.spectra], int)
 
     @cached_property
     def is_flat(self) -> Array:
         """For each entry of z."""
-        is_flat = np.zeros(self.size, bool)
-        for one in self.spectra:
-            is_flat[one.modes.entries] = one.is_flat
-        return is_flat
+        return self._by_entry([one.is_flat for one in self.spectra], bool)
 
     @property
     def spread(self) -> Array:

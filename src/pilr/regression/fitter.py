@@ -116,15 +116,12 @@ class Prepared:
         return (fit and may_relax and relaxed(fit, self.starter)) or fit
 
     def _fit(self, like: Precedent | None, factor: float, may_relax: bool) -> Fit | None:
-        if self.bins is None:
-            return (
-                self._refitted(like, factor, may_relax) if like else Chooser(self.starter, self.limits).best(may_relax)
-            )
-        fit = (
-            self.starter.like(like, factor, self.limits) if like else Chooser(self.starter, self.limits).best(may_relax)
-        )
-        if fit is None:
-            return None
+        if like:
+            fit = self._refitted(like, factor, may_relax and self.bins is None)
+        else:
+            fit = Chooser(self.starter, self.limits).best(may_relax)
+        if fit is None or self.bins is None:
+            return fit
         with report.stage("reading"):
             count = sum(len(one.rows) for one in self.bins.columns)
             binned = self.bins.corrected(lambda *where: self._predicted(fit, *where))
