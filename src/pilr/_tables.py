@@ -17,6 +17,12 @@ def name_of(label: Any) -> str | None:
     return unicodedata.normalize("NFKC", label).strip("\ufeff \t") if isinstance(label, str) else None
 
 
+def is_labelled(value: Any) -> bool:
+    """Whether it is a DataArray or a Dataset of xarray."""
+    xarray = sys.modules.get("xarray")
+    return xarray is not None and isinstance(value, xarray.DataArray | xarray.Dataset)
+
+
 def _wrapped(value: Any) -> Any:
     """As a DataFrame or a Series of narwhals, if it is one of any library's."""
     if isinstance(value, np.ndarray | Mapping | list | tuple | float | int | str):

@@ -10,7 +10,7 @@ from scipy.interpolate import interp1d
 import pilr
 from pilr import PILR, Axis, BSpline, Chebyshev, Condition, Equation, Grid, Indicator, Unknown, UnknownField, Variety
 from pilr.discrete import slopes
-from pilr.discrete.known import Expansion
+from pilr.discrete.expansion import Expansion
 from pilr.discrete.observed import term_of
 from pilr.linalg.matrices import dense
 

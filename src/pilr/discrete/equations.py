@@ -10,8 +10,8 @@ from pilr.bases import Axis, Basis, Grid
 from pilr.bases.points import Points, tensor
 from pilr.discrete import corners, jumps, probes
 from pilr.discrete.coordinates import in_coordinates
+from pilr.discrete.expansion import Expansion
 from pilr.discrete.gridrows import GridRows, highest_orders, spanned_axes
-from pilr.discrete.known import Expansion
 from pilr.discrete.layout import AT_END, layout_of
 from pilr.discrete.placement import ROW, Scattered, array_on_grid
 from pilr.discrete.rules import Rules

@@ -14,7 +14,7 @@ from pilr._types import Array
 from pilr.bases.points import Local, as_dense
 from pilr.bases.sampling import axes_taken, call
 from pilr.discrete import slopes
-from pilr.discrete.known import Expansion
+from pilr.discrete.expansion import Expansion
 from pilr.discrete.rows import Deferred, Rows
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import UnknownField

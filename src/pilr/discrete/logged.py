@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pilr import _checks
+from pilr import _checks, _tables
 from pilr._types import Array
 from pilr.bases import Basis, Grid
+from pilr.discrete.labelled import ends_a_step_short, on_basis
 from pilr.discrete.layout import AT_END
 from pilr.discrete.rules import TODAY, Rules
 from pilr.equation.dates import Dates, shown
@@ -133,12 +134,6 @@ def _is_masked(knots: Array, values: Array, basis: Basis, axis: str) -> bool:
     return np.array_equal(basis.axis[axis].position(knots), np.arange(basis.axis[axis].size))
 
 
-def _ends_a_step_short(knots: Array, low: float, high: float) -> bool:
-    """Whether a log goes round a ring but for its last step, as the ring's own nodes do."""
-    rounding = AT_END * (high - low)
-    return bool(abs(knots[0] - low) <= rounding < high - knots[-1] <= np.diff(knots).max(initial=0) + rounding)
-
-
 def _was_an_array(name: str, series: Series, basis: Basis, axis: str) -> bool:
     """Without the rule `series_keep_their_index`."""
     if not isinstance(basis, Grid) or len(series) != basis.axis[axis].size:
@@ -150,7 +145,10 @@ def _was_an_array(name: str, series: Series, basis: Basis, axis: str) -> bool:
 
 
 def as_values(value: Any, name: str, basis: Basis) -> Any:
-    """Initial values as they were given; but a Series follows its index, as a parameter does."""
+    """Initial values as they were given; but a Series or a DataArray follows its index, as a parameter does."""
+    if _tables.is_labelled(value):
+        placed = on_basis(name, value, basis)
+        return on_axes(name, placed, basis, True, TODAY) if isinstance(placed, Series) else placed
     if not hasattr(type(value), "rename_axis"):
         return value
     series = series_of(value, _checks.real_array(value, name, allow_nan=True), name)
@@ -177,7 +175,7 @@ def on_axes(name: str, series: Series, basis: Basis, is_used: bool, rules: Rules
         return values
     _require_increasing(name, knots, axis, origin)
     low, high = basis.domain[axis]
-    if basis.wraps(axis) and len(knots) and _ends_a_step_short(knots, low, high):
+    if basis.wraps(axis) and len(knots) and ends_a_step_short(knots, low, high):
         knots, values = np.append(knots, knots[0] + high - low), np.append(values, values[0])
     require_cover(name, knots, basis, axis)
     kept = _unbroken(name, knots, values, basis, axis)

@@ -1,11 +1,13 @@
-"""The term that predicts a quantity at some points: a field, an expression, or an integral of one."""
+"""Quantities and their points, as users give them, and the term that predicts one: a field, an expression, or an
+integral of one."""
 
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
 
-from pilr import _checks
+from pilr import _checks, _tables
 from pilr._types import Array
 from pilr.bases import Basis, Grid
 from pilr.bases.points import Points, as_matrix, count_of, gauss, tensor
@@ -92,3 +94,55 @@ def term_of(system: System, quantity: Quantity, points: Points) -> Term:
     if isinstance(quantity, str):
         return expression_term(quantity, scope, equation.params, basis, points)
     return expression_term(quantity.text, scope, equation.params, basis, *_rule(basis, quantity, points))
+
+
+def quantity_of(value: Any, what: str) -> Quantity:
+    if isinstance(value, str):
+        syntax.parse(value)
+    elif not isinstance(value, Integral):
+        raise ValueError(f"{what} must be an expression such as '-k*u_x', or an Integral, got {value!r}")
+    return value
+
+
+def quantities_of(system: System, observe: Any) -> dict[str, Quantity]:
+    """Without `observe` they are the fields. A lone quantity, or a list of them, is named by its text."""
+    observe = system.names if observe is None else [observe] if isinstance(observe, str | Integral) else observe
+    if isinstance(observe, list | tuple):
+        observe = {str(getattr(one, "text", one)): one for one in observe}
+    if not isinstance(observe, Mapping) or not observe or not all(isinstance(name, str) for name in observe):
+        raise ValueError(f"observe must be a dict of named quantities, such as {{'flux': '-k*u_x'}}, got {observe!r}")
+    return {name: quantity_of(quantity, f"observe[{name!r}]") for name, quantity in observe.items()}
+
+
+def read_points(basis: Basis, X: Any, quantities: Sequence[Quantity]) -> Points:
+    """A coordinate that some integral spans may be NaN. One that all of them span may be anything, or missing."""
+    spans = [getattr(quantity, "spanned", ()) for quantity in quantities]
+    ignored = [axis for axis in basis.axes if all(axis in span for span in spans)]
+    optional = [axis for axis in basis.axes if any(axis in span for span in spans)]
+    if not optional:
+        return basis.read(X)
+    if (named := _tables.table_of(X)) is not None:
+        table = {name: named.column(name, "X") if name in basis.axes else 0 for name in named.names}
+    elif _tables.in_utc(X) is not None:
+        table = dict.fromkeys([axis for axis in basis.axes if axis not in ignored][:1], X)
+    else:
+        array = np.asarray(X)
+        needed = [axis for axis in basis.axes if axis not in ignored]
+        array = array[:, None] if array.ndim == 1 else array
+        if array.ndim != 2 or array.shape[1] not in (len(needed), len(basis.axes)):
+            return basis.read(X)
+        table = dict(zip(basis.axes if array.shape[1] == len(basis.axes) else needed, array.T))
+    count = max(map(np.size, table.values() if named is None else named.columns), default=1)
+    table |= {axis: np.full(count, basis.domain[axis][0]) for axis in ignored}
+    gaps = {axis: np.isnan(x) for axis in optional if (x := np.asarray(table.get(axis))).dtype.kind == "f"}
+    points = basis.read(table | {axis: np.where(gap, basis.domain[axis][0], table[axis]) for axis, gap in gaps.items()})
+    return points | {axis: np.where(gap, np.nan, points[axis]) for axis, gap in gaps.items()}
+
+
+def points_for(basis: Basis, points: Points, quantity: Quantity, is_read: Any = True) -> Points:
+    """Those of `read_points`, with every coordinate that the quantity needs where it `is_read`."""
+    spanned = getattr(quantity, "spanned", ())
+    for axis, x in points.items():
+        if axis not in spanned and (lost := np.flatnonzero(np.isnan(x) & is_read)).size:
+            raise ValueError(f"row {lost[0]} of X has no {axis}, which {quantity!r} needs; give it one")
+    return {axis: np.nan_to_num(x, nan=basis.domain[axis][0]) for axis, x in points.items()}

@@ -13,7 +13,7 @@ from pilr.bases import Basis
 from pilr.bases.points import Points
 from pilr.bases.sampling import axes_taken, call
 from pilr.discrete import jumps
-from pilr.discrete.known import Expansion
+from pilr.discrete.expansion import Expansion
 from pilr.discrete.laws import Called, with_laws
 from pilr.equation import Unknown
 from pilr.equation.form import Form

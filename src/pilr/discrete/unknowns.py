@@ -8,7 +8,7 @@ import numpy as np
 
 from pilr._cached import cached_property
 from pilr._types import Array
-from pilr.discrete.known import Expansion
+from pilr.discrete.expansion import Expansion
 from pilr.equation import Unknown, UnknownField
 
 #: An unknown is at a bound within this share of its value; or, since that may be zero, within that share of its start.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pilr import _checks
+from pilr import _checks, _tables
 from pilr.equation import dates, syntax
 from pilr.equation.matern import Matern
 from pilr.equation.perrun import PerRun
@@ -110,8 +110,12 @@ def _parameter(name: str, value: Any) -> Any:
             f"the parameter {name!r} is {value!r}; give a number, an array, a callable or an Unknown, "
             "or write the expression in the equation itself"
         )
+    if hasattr(value, "data_vars"):
+        raise ValueError(f"the parameter {name!r} is a Dataset; give one of its variables, or pass it as params itself")
     if np.ndim(value) == 0:
-        return _checks.number(value, f"the parameter {name!r}")
+        return _checks.number(value.item() if _tables.is_labelled(value) else value, f"the parameter {name!r}")
+    if _tables.is_labelled(value):
+        return value.copy()
     # NaN may stand where a mask hides it; the values in use are checked when they are read.
     values = _checks.real_array(value, name, allow_nan=True).copy()
     return values if (series := series_of(value, values, name)) is None else series
@@ -135,7 +139,8 @@ class Equation:
         Arithmetic on numbers, axes, parameters and fields; `u_xxt` and `diff(expr, x, 2)` are derivatives.
     params : dict, optional
         Numbers, callables of the coordinates (taken by axis name) or of the fields, arrays of the grid's shape,
-        `Unknown` or `UnknownField`. A pandas Series whose index is named after an axis is interpolated linearly.
+        `Unknown` or `UnknownField`. A pandas Series whose index is named after an axis is interpolated linearly,
+        and so is a DataArray whose dimensions are.
     fields : list of str, optional
         The unknown functions, in order. A system must list them.
     """

@@ -46,6 +46,19 @@ class FreeFunction(NamedTuple):
     equation: int | None = None  # whose defect it is
 
 
+class Block(NamedTuple):
+    """The `sides` that are one kind of value of a field, at these `nodes` of an array of this `shape`."""
+
+    name: str
+    field: int
+    sides: slice
+    shape: tuple[int, ...]
+    nodes: tuple[Array, ...]
+    is_initial: bool = False
+    is_level: bool = False  # whether they are values of the field itself
+    is_mean: bool = False
+
+
 class Balance(NamedTuple):
     """On a ring, the equation of a gauge can be met only if its sources have the mean zero: weights @ sides + constant
     must vanish. The sides that are `shifted` all move to see to that, and their weights add up to 1."""
@@ -61,9 +74,11 @@ def derivative_name(field: str, axis: str, order: int) -> str:
 
 class FreeValues:
     """The `functions` give `count` sides: one for each row of the `tables`, and then one for each level of each
-    gauge without a pin."""
+    gauge without a pin. Those of an open boundary go `by_increments` from level to level, or else are its values."""
 
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, by_increments: bool = True) -> None:
+        self.by_increments = by_increments
+        self.blocks: list[Block] = []
         self.forward = forward
         self.grid = forward.grid
         self.time = forward.time
@@ -85,7 +100,11 @@ class FreeValues:
             axes, levels = (
                 ((), np.arange(1)) if self.time is None else ((self.time,), np.arange(self.grid.shape[self.time]))
             )
-            self._add(f"the mean of {field}", field, {}, axes, self._sides(len(levels)), (levels,), is_gauge=True)
+            shape = tuple(size if k == self.time else 1 for k, size in enumerate(self.grid.shape))
+            name, nodes = f"the mean of {field}", np.unravel_index(levels, shape)
+            self._add(
+                name, field, {}, axes, self._sides(name, field, shape, nodes, is_mean=True), (levels,), is_gauge=True
+            )
         self.balances = [balance for one in self.gauges if (balance := self._balance(one))]
 
     def with_defects(self, orders: Sequence[Array | None], rows: int) -> "FreeValues":
@@ -167,9 +186,12 @@ class FreeValues:
             values.append(-LEAK * mobility / forward.cell / grid.shape[k] * outward[:, None])
         return Local(np.hstack(columns), np.hstack(values), table.size)
 
-    def _sides(self, count: int) -> Array:
-        self.count += count
-        return np.arange(self.count - count, self.count)
+    def _sides(self, name: str, field: str, shape: tuple[int, ...], nodes: Sequence[Array], **kind: bool) -> Array:
+        """Those of a new block."""
+        sides = slice(self.count, self.count + len(nodes[0]))
+        self.blocks.append(Block(name, self.forward.fields.index(field), sides, shape, tuple(nodes), **kind))
+        self.count = sides.stop
+        return np.arange(sides.start, sides.stop)
 
     def _add(
         self,
@@ -199,7 +221,8 @@ class FreeValues:
         self.tables.append((table, self._columns(field, indices)))
         name = derivative_name(field, self.grid.axes[time], order)
         along = tuple(indices[k] for k in self.space)
-        self._add(name, field, {time: order}, self.space, self._sides(len(indices[0])), along)
+        sides = self._sides(name, field, nodes.shape, indices, is_initial=True, is_level=not order)
+        self._add(name, field, {time: order}, self.space, sides, along)
 
     def _layers(self, field: str, is_open: Array) -> Iterator[tuple[int, int, Array]]:
         """For each face of the box that has open nodes: its axis, its end, and the depth of each node along that axis,
@@ -226,11 +249,11 @@ class FreeValues:
             indices[time] = np.repeat(levels, is_open.sum())
         home = self._columns(field, indices)
         before = self._columns(field, [x - (k == time and is_stepped) for k, x in enumerate(indices)])
-        values = np.tile([1.0, -1.0 * is_stepped], (len(home), 1))
+        values = np.tile([1.0, -1.0 * (is_stepped and self.by_increments)], (len(home), 1))
         table = Local(np.column_stack([home, before]), values, self.forward.system.width)
         self.tables.append((self._with_multiplier(table, field, indices, np.ones(len(home), bool)), home))
         self._opened(field)
-        sides = self._sides(len(home))
+        sides = self._sides(f"{field} on the boundary", field, grid.shape, indices, is_level=not is_stepped)
         faces = list(self._layers(field, is_open))
         shares = sum((depth[indices[k]] >= 0 for k, _, depth in faces), np.zeros(len(home)))
 

@@ -21,9 +21,9 @@ class SteppedModel(Stepping):
     #: Entries of z that stand for further sides, with their offsets and scales.
     pinned: tuple[Array, Array, Array] | None = None
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: System, by_increments: bool = True) -> None:
         forward = Forward(system, require_stepped(system, system.axis_of_levels), leaves_open=True)
-        self.free = FreeValues(forward)
+        self.free = FreeValues(forward, by_increments)
         super().__init__(forward, self.free.tables, self.free.gauges, self.free.projects)
         #: Whether its levels are solved by a factor, so that a linear sweep ends at rounding whatever the tolerance.
         self.is_direct = len(self.grid.axes) <= 2
@@ -62,8 +62,8 @@ def is_steady(system: System) -> bool:
     return any(x is None or end_of(basis, basis.axes[0], x) != 0 for x in places)
 
 
-def forward_model(system: System, like: ForwardModel | None = None) -> ForwardModel:
+def forward_model(system: System, like: ForwardModel | None = None, by_increments: bool = True) -> ForwardModel:
     """Raises ValueError, with the reason, if the system has none. It may share work with that of another run."""
     if is_steady(system):
         return SteadyModel(system, like if isinstance(like, SteadyModel) else None)
-    return SteppedModel(system)
+    return SteppedModel(system, by_increments)

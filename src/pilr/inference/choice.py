@@ -22,7 +22,7 @@ from pilr.inference.objective import OWN_FREEDOM, Estimate, Objective
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.problem import Trial, units_of
 from pilr.inference.residuals import highest_score
-from pilr.inference.starts import FIRST_HORIZON, Start, Starter
+from pilr.inference.starts import FIRST_HORIZON, Precedent, Start, Starter
 from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Status
 
@@ -65,6 +65,8 @@ HOPELESS = (0.8, 200)
 LOST_STARTS = 8
 #: Optima are apart from this many standard errors on.
 APART = 4.0
+#: A fit from an earlier one is kept if it leaves no more than this many times the noise.
+NOISIER = 1.5
 
 
 class Lost(Exception):
@@ -341,6 +343,19 @@ class Chooser:
                         converge(search, starter.rules, EXAMINED, COMPARED[1])
                     if _residual(search) < bar:
                         return search
+        return None
+
+    def resumed(self, last: Precedent) -> Fit | None:
+        """From an earlier fit. None unless it then converges, and explains the readings as well as that one did."""
+        with contextlib.suppress(Chaotic, Singular):
+            fit = self.starter.like(last, None, self.limits)
+            if fit is None or not fit.outcome.converged or _leaves_structure(fit):
+                return None
+            problem = fit.search.problem
+            if (np.sqrt(problem.variances * problem.n) / problem.scales <= NOISIER * last.noise)[
+                problem.counts > 0
+            ].all():
+                return self._completed(fit)
         return None
 
     def best(self, may_relax: bool) -> Fit | None:

@@ -36,6 +36,8 @@ LAST = 4
 STEP_GAIN, ERROR_GAIN = 0.05, 0.02
 #: Bands come from this many draws.
 DRAWS = 32
+#: Lanczos's iteration for a log-determinant ends once that changes by under this much.
+SAME_LOGDET = 0.1
 
 
 def conjugate_gradients(
@@ -244,3 +246,23 @@ class IterativeSearch(Search):
         sides += np.sqrt(precision)[:, None] * rng.standard_normal(sides.shape)
         found = self._solved_in_z(k, self.hessian(), precision, sides, lambda last, whole: last <= ERROR_GAIN * whole)
         return found / math.sqrt(DRAWS)
+
+    def logdet_beyond(self, hessian: Hessian, k: int) -> float:
+        """What the exact Hessian in run k's z adds to the log-determinant of this diagonal one, by stochastic Lanczos
+        quadrature (Ubaru, Chen and Saad, 2017)."""
+        p, precision = self.problem.slots.shape[1], self.prior.precision[:, None]
+        units = np.sqrt(hessian.factors[k].solve(np.ones((len(precision), 1))))
+        vectors = np.random.default_rng(0).choice([-1.0, 1.0], (len(units), PROBES)) / math.sqrt(len(units))
+        before, tridiagonals, found = 0 * vectors, np.zeros((PROBES, ITERATIONS + 1, ITERATIONS + 1)), math.inf
+        for done in range(ITERATIONS):
+            z = units * vectors
+            image = units * (self._product(k, np.pad(z, ((p, 0), (0, 0))), self.problem.variances)[p:] + precision * z)
+            tridiagonals[:, done, done] = along = np.sum(vectors * image, axis=0)
+            image -= along * vectors + tridiagonals[:, done, done - 1] * before
+            tridiagonals[:, done + 1, done] = sizes = np.linalg.norm(image, axis=0)
+            before, vectors = vectors, image * reciprocal(sizes)
+            values, bases = np.linalg.eigh(tridiagonals[:, : done + 1, : done + 1])
+            last, found = found, len(units) * float(np.sum(bases[:, 0] ** 2 * np.log(values.clip(TINY)))) / PROBES
+            if abs(found - last) < SAME_LOGDET:
+                break
+        return found

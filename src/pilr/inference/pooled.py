@@ -43,7 +43,7 @@ def _part(system: System, whole: Measurement, rows: Array) -> Measurement:
         )
     points, readings = whole.witness
     points = {axis: x[rows] for axis, x in points.items()}
-    summary = Summary(len(rows), *whole.summary[1:3], whole.summary.share * len(rows) / len(readings.values))
+    summary = whole.summary._replace(n=len(rows), share=whole.summary.share * len(rows) / len(readings.values))
     term = term_of(system, whole.quantity or system.names[whole.field or 0], points)
     part = whole._replace(
         term=term,
@@ -87,11 +87,11 @@ class Pooled(NamedTuple):
         whole = [_part(system, *pair) for pair in zip(measurements, rows)]
         return cls(whole, [Run(system, whole, np.arange(system.unknowns.size))], [rows])
 
-    def standing_for(self, counts: Array, rests: Array) -> "Pooled":
+    def standing_for(self, counts: Array, rests: Array, summaries: Sequence[Summary]) -> "Pooled":
         """Its readings are bins of so many, for each run and column, and leave out residuals of those norms."""
 
         def marked(measurements: Sequence[Measurement], counts: Array, rests: Array) -> list[Measurement]:
-            return list(map(Measurement.standing_for, measurements, counts.tolist(), rests.tolist()))
+            return list(map(Measurement.standing_for, measurements, counts.tolist(), rests.tolist(), summaries))
 
         runs = [
             run._replace(measurements=marked(run.measurements, *own)) for run, *own in zip(self.runs, counts, rests)

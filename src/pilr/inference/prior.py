@@ -298,6 +298,34 @@ class Prior:
             )
         return Prior(self.spectra + added)
 
+    def may_continue(self, other: "Prior", grid: Grid) -> bool:
+        """Whether that one is of the same functions, under the same statement, with modes that the grid carries."""
+
+        def agree(one: Spectrum, old: Spectrum) -> bool:
+            stated = [
+                (own.hyper + 2 * math.log(own.modes.size) * (np.arange(len(own.hyper)) == 0))[~own.is_tuned]
+                for own in (one, old)
+            ]
+            is_alike = (one.name, one.axes, one.modes.link) == (old.name, old.axes, old.modes.link)
+            is_alike = (
+                is_alike
+                and np.array_equal(one.is_tuned, old.is_tuned)
+                and (max(one.limits) == 1 or np.allclose(*stated))
+            )
+            return is_alike and bool((old.modes.indices < one.counts_on(grid)).all())
+
+        return len(self.spectra) == len(other.spectra) and all(map(agree, self.spectra, other.spectra))
+
+    def continuing(self, other: "Prior") -> "Prior":
+        """With the modes and the hyperparameters of that one."""
+        pairs = zip(self.spectra, other.spectra)
+        return Prior(
+            [
+                one._replace(modes=old.modes._replace(reference=one.modes.reference), hyper=old.hyper)
+                for one, old in pairs
+            ]
+        )
+
     def with_hyper(self, hyper: Array) -> "Prior":
         if np.array_equal(hyper, self.hyper):
             return self

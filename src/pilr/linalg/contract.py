@@ -5,7 +5,7 @@ infinite, both are taken on the kernel of D. Vectors are the rows of an array, a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -96,6 +96,14 @@ class Factor(ABC):
     def variances(self, rows: Matrix) -> Array:
         """The diagonal of rows H^-1 rows'."""
         raise Unsuitable("it gives no variances")
+
+    def covariance(self, rows: Matrix, others: Matrix) -> Array:
+        """rows H^-1 others'. It holds for the rows whose variances are finite."""
+        raise Unsuitable("it gives no covariances")
+
+    def draws(self, count: int, seed: Sequence[int]) -> Array:
+        """So many vectors from the normal distribution with that covariance."""
+        raise Unsuitable("it gives no draws")
 
     def logdet(self) -> float:
         """log det H, for L = I."""

@@ -68,6 +68,12 @@ class RoutedFactor(Factor):
     def variances(self, rows: Matrix) -> Array:
         return self._walk.ask(Task.SPREAD, lambda factor: factor.variances(rows))[0]
 
+    def covariance(self, rows: Matrix, others: Matrix) -> Array:
+        return self._walk.ask(Task.SPREAD, lambda factor: factor.covariance(rows, others))[0]
+
+    def draws(self, count: int, seed: Sequence[int]) -> Array:
+        return self._walk.ask(Task.SPREAD, lambda factor: factor.draws(count, seed))[0]
+
     def logdet(self) -> float:
         return self._walk.ask(Task.SPREAD, lambda factor: factor.logdet())[0]
 

@@ -1,7 +1,7 @@
 """PILR: the scikit-learn face of the library."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
-from pilr import _tables, report
+from pilr import _checks, _tables, report
 from pilr._pickling import pickles
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
@@ -28,11 +28,12 @@ from pilr.inference.uncertainty.laplace import FreePosterior
 from pilr.inference.uncertainty.profile import quantile
 from pilr.linalg.newton import Outcome, Status
 from pilr.linalg.route import Itinerary
-from pilr.regression import results, stepped
+from pilr.regression import covariance, design, labelled, results, stepped, warm
 from pilr.regression.copies import without_copies
 from pilr.regression.labels import labels_by_row, labels_of_readings, per_run, read_labels
 from pilr.regression.observing import columns_of
 from pilr.regression.options import candidates_of, settings_of
+from pilr.regression.prediction import Predictor
 from pilr.regression.progress import progress
 from pilr.regression.reading import read
 from pilr.regression.results import OneRun, Result, SeveralRuns
@@ -113,6 +114,8 @@ class PILR(RegressorMixin, BaseEstimator):
     verbose : "auto" or bool
         Whether to show the stage, the time and the factorisations so far, on stderr. "auto" does so in a terminal or a
         notebook, once the fit has taken three seconds.
+    warm_start : bool
+        Whether a fit starts from the last one. It still fits only the readings that it is given.
 
     Attributes
     ----------
@@ -138,6 +141,7 @@ class PILR(RegressorMixin, BaseEstimator):
     observe: Any = None  # a pickle of an earlier pilr may lack these
     noise: Any = "gaussian"
     prior: Any = None
+    warm_start: bool = False
 
     def __init__(
         self,
@@ -159,6 +163,7 @@ class PILR(RegressorMixin, BaseEstimator):
         n_jobs: int | None = None,
         random_state: Seed = None,
         verbose: bool | str = "auto",
+        warm_start: bool = False,
     ) -> None:
         self.variety = variety
         self.observe = observe
@@ -177,17 +182,20 @@ class PILR(RegressorMixin, BaseEstimator):
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
+        self.warm_start = warm_start
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, runs: Any = None) -> "PILR":
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, runs: Any = None) -> "PILR":
         """Fit y, shape (n,) or (n, columns), at the points X, shape (n, axes). NaN in y means not observed.
 
         A table is matched by the names of its columns. Weights are inverse variances, up to a factor. `groups` go
         to `cv`. `runs` labels each row with its experiment; each has its own w, and they share the unknowns.
+
+        A DataArray or a Dataset whose dimensions name the axes is both X and y. Then `runs` may name a dimension.
 
         Returns the estimator itself.
         """
@@ -197,6 +205,9 @@ class PILR(RegressorMixin, BaseEstimator):
                 request = candidates_of(self)
                 settings = settings_of(self, request)
                 columns = columns_of(self.variety.system, self.observe, self.noise)
+                X, y, sample_weight, runs = labelled.readings(
+                    self.variety.basis, [column.name for column in columns], X, y, sample_weight, runs
+                )
                 data = read(self.variety, X, y, sample_weight, columns)
                 runs = None if runs is None else labels_of_readings(runs, data)
                 if request.xi is None or request.nu is None:
@@ -252,6 +263,7 @@ class PILR(RegressorMixin, BaseEstimator):
                 fitter = Fitter.of(
                     system, measurements_of(system, columns, data), settings, request.xi is None, uses, tick
                 )
+                (fitter.starter.given,) = warm.estimates(None if splits else self._last, system, [None])
             free, scores = (
                 validated(fitter, columns, data, request, splits, self.refit, self.n_jobs)
                 if splits
@@ -303,7 +315,7 @@ class PILR(RegressorMixin, BaseEstimator):
         with progress(self.verbose) as tick, report.stage("solving"):
 
             def fit(data: Readings, runs: Any, request: Candidates) -> tuple[SeveralRuns, Outcome]:
-                return fit_runs(self.variety, columns, data, runs, (request, settings), self.n_jobs, tick)
+                return fit_runs(self.variety, columns, data, runs, (request, settings), self.n_jobs, tick, self._last)
 
             if splits:
                 request, scores = validated_runs(lambda *given: fit(*given)[0], data, runs, request, splits)
@@ -371,10 +383,33 @@ class PILR(RegressorMixin, BaseEstimator):
             raise NotFittedError("this PILR is not fitted yet; call fit(X, y) first")
         return self._result
 
+    @property
+    def _last(self) -> Result | None:
+        """The fit to start from."""
+        return self.__dict__.get("_result") if self.warm_start else None
+
+    def _each(self, X: Any, quantity: Any, runs: Any, ask: Callable[[Predictor, Any], Any], is_endless: bool) -> Any:
+        """At an array of xarray, the answer is one too."""
+        self._check_order(X)
+        if (flat := labelled.points(self._fitted.variety.basis, X, runs)) is None:
+            return self._fitted.each(runs, X, quantity, ask, is_endless)
+        names = [column.name for column in self._fitted.columns] if quantity is None else [str(quantity)]
+        return flat.shaped(self._fitted.each(flat.runs, flat.X, quantity, ask, is_endless), names)
+
+    def _flat(self, X: Any, runs: Any) -> tuple[Any, Any]:
+        """An array of xarray has a row for each of its entries."""
+        self._check_order(X)
+        flat = labelled.points(self._fitted.variety.basis, X, runs)
+        return (X, runs) if flat is None else (flat.X, flat.runs)
+
     def _check_order(self, X: Any) -> None:
         axes = self._fitted.variety.basis.axes
         fitted = [_tables.name_of(label) or "" for label in getattr(self, "feature_names_in_", axes)]
-        if fitted != [axis for axis in axes if axis in fitted] and _tables.table_of(X) is None:
+        if (
+            fitted != [axis for axis in axes if axis in fitted]
+            and not _tables.is_labelled(X)
+            and _tables.table_of(X) is None
+        ):
             report.warn(
                 f"X has no column names, so it is read in the order ({', '.join(axes)}), though the fit's columns were "
                 f"({', '.join(fitted)}); pass a DataFrame",
@@ -382,16 +417,63 @@ class PILR(RegressorMixin, BaseEstimator):
             )
 
     def predict(
-        self, X: Any, return_std: bool = False, derivative: Any = None, quantity: Any = None, runs: Any = None
+        self,
+        X: Any,
+        return_std: bool = False,
+        derivative: Any = None,
+        quantity: Any = None,
+        runs: Any = None,
+        return_cov: bool = False,
     ) -> Any:
         """The fitted columns of y at X, shape (n,) or (n, columns), or a derivative such as "xx" or {"x": 2}.
 
         `quantity` asks for one thing instead: a name in `observe`, a field, an expression or an Integral. With
         `return_std` it returns a pair: that, and its standard deviation, which leaves out the noise of a new
         observation. After a fit with `runs`, give one label, or one for each row.
+
+        With `return_cov` the second of the pair is the covariance, shape (n, n) or (n, n, columns).
         """
-        self._check_order(X)
-        return self._fitted.each(runs, X, quantity, lambda own, at: own.predict(at, return_std, derivative, quantity))
+        if return_std and return_cov:
+            raise ValueError(
+                "ask for return_std or return_cov, not both; the covariance has the variances as its diagonal"
+            )
+        if return_cov:
+            X, runs = self._flat(X, runs)
+            return covariance.covariance(self._fitted, X, derivative, quantity, runs)
+        return self._each(X, quantity, runs, lambda own, at: own.predict(at, return_std, derivative, quantity), False)
+
+    def sample_y(
+        self,
+        X: Any,
+        n_samples: int = 1,
+        random_state: Seed = 0,
+        derivative: Any = None,
+        quantity: Any = None,
+        runs: Any = None,
+    ) -> Array:
+        """Draws of what `predict` gives, from its Gaussian posterior; shape (n, n_samples) or (n, columns, n_samples).
+
+        They are joint over the points, the columns and the runs, and hold no noise.
+        """
+        X, runs = self._flat(X, runs)
+        count = _checks.count(n_samples, "n_samples")
+        return covariance.sample_y(self._fitted, X, count, random_state, derivative, quantity, runs)
+
+    def sample(self, n: int = 1, random_state: Seed = None) -> list[tuple[dict[str, Any], Array]]:
+        """n pairs (params, w) from the posterior, laid out like `params_` and `coef_`. Each w solves the equation at
+        its own params, as closely as the fit does at `params_`."""
+        with blas_threads(False), np.errstate(all="ignore"):
+            return covariance.sample(self._fitted, _checks.count(n, "n"), random_state)
+
+    def next_readings(self, candidates: Any, n: int = 1, target: Any = None, runs: Any = None) -> Array:
+        """The indices of the n rows of `candidates` whose readings would most reduce the variance of the `target`, in
+        the order in which they were chosen.
+
+        The target is the name of an unknown, a list of names, or points of the field like X. By default it is all the
+        unknowns, or without any, the field at the candidates. A row reads every column of y, with the fitted noise.
+        """
+        candidates, runs = self._flat(candidates, runs)
+        return design.next_readings(self._fitted, candidates, _checks.count(n, "n"), target, runs)
 
     def forecast(self, X: Any, return_std: bool = False, quantity: Any = None, runs: Any = None) -> Any:
         """As `predict`, but X may lie beyond the end of the stepped axis. The equation is stepped on from the fit.
@@ -399,16 +481,18 @@ class PILR(RegressorMixin, BaseEstimator):
         The standard deviation holds that of the state at the end and of the unknowns, to first order. A boundary value
         or an input that is not known up to the last point is an error.
         """
-        self._check_order(X)
         with blas_threads(False):
-            return self._fitted.each(runs, X, quantity, lambda own, at: own.forecast(at, return_std, quantity), True)
+            return self._each(X, quantity, runs, lambda own, at: own.forecast(at, return_std, quantity), True)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, runs: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None, runs: Any = None) -> float:
         """R^2 on the observed values, averaged over the columns that have any."""
         from sklearn.metrics import r2_score  # slow to import
 
         self._check_order(X)
         variety, columns = self._fitted.variety, self._fitted.columns
+        X, y, sample_weight, runs = labelled.readings(
+            variety.basis, [one.name for one in columns], X, y, sample_weight, runs
+        )
         data = read(variety, X, y, sample_weight, [column._replace(noise="gaussian") for column in columns])
         labels = None if runs is None else labels_by_row(runs, len(data.columns[0]), getattr(self, "runs_", ()))
         scores = []
@@ -419,6 +503,11 @@ class PILR(RegressorMixin, BaseEstimator):
                 size = np.abs(part.columns[0]).max() or 1.0  # squares may overflow
                 scores.append(r2_score(part.columns[0] / size, predicted / size, sample_weight=part.weights))
         return float(np.mean(scores))
+
+    def to_xarray(self) -> Any:
+        """A Dataset on the grid, with each field and unknown as NAME and NAME_std. Runs are the dimension "run"."""
+        with blas_threads(False):
+            return labelled.dataset(self._fitted)
 
     def summary(self, level: float = LEVEL) -> Summary:
         """Estimates, errors, intervals, correlations, noise and checks, to print or display; and `.to_frame()`."""
@@ -463,6 +552,15 @@ class PILR(RegressorMixin, BaseEstimator):
         """
         noise = self._fitted.noise
         return float(noise[0]) if len(noise) == 1 else noise
+
+    @property
+    def log_evidence_(self) -> float:
+        """The log marginal likelihood of y, in its own units, at the fitted noise and prior. It compares equations that
+        were fitted to the same readings. Here a value without a `std` has a normal prior worth one reading."""
+        if self._fitted.log_evidence is None:
+            with blas_threads(False), np.errstate(all="ignore"):
+                self._fitted.log_evidence = results.log_evidence(self._fitted)
+        return self._fitted.log_evidence
 
     @property
     def residual_norm_(self) -> float:

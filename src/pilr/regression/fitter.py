@@ -24,6 +24,7 @@ from pilr.inference.prior import is_classical
 from pilr.inference.problem import model_of
 from pilr.inference.starts import Precedent, Starter
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
+from pilr.regression import warm
 from pilr.regression.labels import shared_entries
 from pilr.regression.results import OneRun, Result, SeveralRuns
 from pilr.regression.runs import labelled, varieties_of
@@ -64,6 +65,7 @@ class Fitter(NamedTuple):
     prior: Matern | Mapping[str, Matern] | None
     settings: Settings
     n_jobs: int | None
+    last: Result | None = None  # from which a fit is to start
 
     def fold_errors(
         self, data: Readings, split: Split, like: Precedent, factors: Sequence[float], units: Units
@@ -93,10 +95,10 @@ class Prepared:
         self.limits = (fitter.settings.max_iter or usual[0], usual[1] if tol is None else tol * self.starter.problem.n)
 
     def _starter(self, binned: Binned) -> Starter:
-        variety, columns, prior, _, n_jobs = self.fitter
+        variety, columns, prior, _, n_jobs, _ = self.fitter
         pooled = Pooled.of([one.system for one in self.varieties], columns, binned.readings, binned.run, self.is_shared)
         if binned.counts is not None and binned.rests is not None:
-            pooled = pooled.standing_for(binned.counts, binned.rests)
+            pooled = pooled.standing_for(binned.counts, binned.rests, binned.summaries)
         with blas_work(False):
             return Starter(pooled, variety.system.unknowns, prior, self.tick, n_jobs)
 
@@ -119,7 +121,15 @@ class Prepared:
         if like:
             fit = self._refitted(like, factor, may_relax and self.bins is None)
         else:
-            fit = Chooser(self.starter, self.limits).best(may_relax)
+            chooser, last = (
+                Chooser(self.starter, self.limits),
+                warm.precedent(self.fitter.last, self.starter, self.labels or [None]),
+            )
+            fit = last and chooser.resumed(last)
+            report.current().starts += [f"the last fit: {'kept' if fit else 'did not explain the readings'}"] * bool(
+                last
+            )
+            fit = fit or chooser.best(may_relax)
         if fit is None or self.bins is None:
             return fit
         with report.stage("reading"):
@@ -134,7 +144,8 @@ class Prepared:
 
     def _result(self, fit: Fit) -> tuple[Result, Fit]:
         search = fit.search
-        joint = Laplace(search.problem, search.parameters, search.prior, gaussian_of(fit, self.starter.ladder), fit)
+        gaussian, unknowns = gaussian_of(fit, self.starter.ladder), self.fitter.variety.system.unknowns
+        joint = Laplace(search.problem, unknowns, search.parameters, search.prior, gaussian, fit)
         solutions = [state.solution.w for state in fit.exact.states]
         return result_of(self.fitter.variety, self.fitter.columns, joint, self.labels, self.varieties, solutions), fit
 

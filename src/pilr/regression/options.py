@@ -56,6 +56,8 @@ def candidates_of(model: "PILR") -> Candidates:
 
 
 def settings_of(model: "PILR", request: Candidates) -> Settings:
+    if not isinstance(model.warm_start, bool | np.bool_):
+        raise ValueError(f"warm_start must be True or False, got {model.warm_start!r}")
     solver = _checks.choice(model.solver, "solver", (*FAMILIES, "adam"))
     if solver == "adam":
         if (

@@ -9,13 +9,13 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.bases.points import Points, as_matrix, count_of
-from pilr.discrete.observed import Quantity, field_of, term_of
+from pilr.discrete.observed import Quantity, field_of, points_for, quantity_of, read_points, term_of
+from pilr.discrete.quantities import FieldRows
+from pilr.discrete.terms import Term
 from pilr.equation import Integral, dates
 from pilr.inference.data.measurements import Column
 from pilr.inference.uncertainty.forecast import Forecast
 from pilr.inference.uncertainty.posterior import Posterior
-from pilr.regression.observing import quantity_of
-from pilr.regression.reading import points_for, read_points
 from pilr.variety import Variety
 from pilr.variety.continuation import stepped_axis
 
@@ -36,7 +36,7 @@ class Predictor(NamedTuple):
     columns: Sequence[Column]
     posterior: Posterior
 
-    def _quantities(self, quantity: Any) -> list[Quantity]:
+    def quantities(self, quantity: Any) -> list[Quantity]:
         named = {column.name: column.quantity for column in self.columns}
         if quantity is None:
             return list(named.values())
@@ -50,46 +50,53 @@ class Predictor(NamedTuple):
         mean = table @ self.posterior.estimate.w.reshape(-1, basis.size).T
         return np.array([mean, self.posterior.std(table)]) if with_std else mean[None]
 
-    def _quantity_at(self, quantity: Quantity, points: Points, orders: dict[str, int], with_std: bool) -> Array:
+    def term(self, quantity: Quantity, points: Points, orders: dict[str, int]) -> Term:
+        """That of a derivative of the quantity."""
+        system = self.variety.system
+        if (field := field_of(system, quantity)) is not None:
+            table = system.basis.table(points_for(self.variety.basis, points, quantity), orders)
+            return FieldRows(as_matrix(table), field, system.fields)
         for axis, order in orders.items():
             if isinstance(quantity, Integral):
                 raise ValueError("an Integral takes no derivative; write that inside it, as in Integral('u_t', 'x')")
             quantity = f"diff({quantity}, {axis}, {order})"
-        term = term_of(self.variety.system, quantity, points_for(self.variety, points, quantity))
-        return self.posterior.predicted(term, with_std)
+        return term_of(system, quantity, points_for(self.variety.basis, points, quantity))
+
+    def batch(self, quantities: list[Quantity]) -> int:
+        """The points that are taken at a time."""
+        basis = self.variety.basis
+        step = LOCAL_POINTS if basis.is_local else GLOBAL_ENTRIES // basis.size + 1
+        return min(step, INTEGRALS) if any(isinstance(quantity, Integral) for quantity in quantities) else step
 
     def at(self, quantities: list[Quantity], points: Points, orders: dict[str, int], with_std: bool) -> Array:
         """The mean and perhaps the standard deviation, shape (1 or 2, points, quantities)."""
-        basis = self.variety.basis
         fields = [field_of(self.variety.system, quantity) for quantity in quantities]
         out = np.empty((1 + with_std, count_of(points), len(quantities)))
-        step = LOCAL_POINTS if basis.is_local else GLOBAL_ENTRIES // basis.size + 1
-        step = min(step, INTEGRALS) if any(isinstance(quantity, Integral) for quantity in quantities) else step
-        for a in range(0, count_of(points), step):
+        for a in range(0, count_of(points), step := self.batch(quantities)):
             some = {axis: x[a : a + step] for axis, x in points.items()}
             if None not in fields:
                 out[:, a : a + step] = self._fields_at(some, orders, with_std)[:, :, np.array(fields)]
                 continue
             for k, quantity in enumerate(quantities):
-                out[:, a : a + step, k] = self._quantity_at(quantity, some, orders, with_std)
+                out[:, a : a + step, k] = self.posterior.predicted(self.term(quantity, some, orders), with_std)
         return out
 
     def predict(self, X: Any, with_std: bool, derivative: Any, quantity: Any) -> Any:
-        quantities = self._quantities(quantity)
-        points = read_points(self.variety, X, quantities)
+        quantities = self.quantities(quantity)
+        points = read_points(self.variety.basis, X, quantities)
         return _returned(self.at(quantities, points, self.variety.basis.orders(derivative), with_std))
 
     def _read_until(self, X: Any, quantities: list[Quantity], axis: str, horizon: float) -> Points:
         """As the basis reads X, if its domain ended there."""
         basis = copy.copy(self.variety.basis)
         basis.domain = basis.domain | {axis: (basis.domain[axis][0], horizon)}
-        return read_points(self.variety._with(basis=basis), X, quantities)
+        return read_points(basis, X, quantities)
 
     def read(self, X: Any, quantity: Any, is_endless: bool = False) -> Points:
         """The points of a prediction, or of a forecast, as numbers."""
-        quantities = self._quantities(quantity)
+        quantities = self.quantities(quantity)
         if not is_endless:
-            return read_points(self.variety, X, quantities)
+            return read_points(self.variety.basis, X, quantities)
         return self._read_until(X, quantities, self.variety.basis.axes[stepped_axis(self.variety.system)], math.inf)
 
     def forecast(self, X: Any, with_std: bool, quantity: Any) -> Any:
@@ -97,12 +104,12 @@ class Predictor(NamedTuple):
         basis = self.variety.basis
         axis = basis.axes[stepped_axis(self.variety.system)]
         end = basis.domain[axis][1]
-        quantities = self._quantities(quantity)
+        quantities = self.quantities(quantity)
         if whole := [one for one in quantities if axis in getattr(one, "spanned", ())]:
             raise ValueError(f"{whole[0]!r} spans all of {axis}, so it has no forecast; give a window, or a quantity")
         horizon = float(self._read_until(X, quantities, axis, math.inf)[axis].max(initial=end))
         points = self._read_until(X, quantities, axis, horizon)  # an endless domain would not notice an early point
-        filled = [points_for(self.variety, points, one) for one in quantities]
+        filled = [points_for(self.variety.basis, points, one) for one in quantities]
         is_ahead = points[axis] > end
         out = np.empty((1 + with_std, len(is_ahead), len(quantities)))
         out[:, ~is_ahead] = self.at(quantities, {name: x[~is_ahead] for name, x in points.items()}, {}, with_std)

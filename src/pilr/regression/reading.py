@@ -9,7 +9,7 @@ from pilr import _checks, _tables, report
 from pilr._types import Array
 from pilr.bases import Basis
 from pilr.bases.points import Points, count_of
-from pilr.discrete.observed import Quantity
+from pilr.discrete.observed import points_for, read_points
 from pilr.equation import dates
 from pilr.inference.data.measurements import Column, Readings
 from pilr.inference.data.noise import ADAPTIVE
@@ -77,41 +77,6 @@ def stand_ins(is_read: Array) -> Array:
     return np.maximum.accumulate(np.where(is_read, np.arange(len(is_read)), is_read.argmax()))
 
 
-def read_points(variety: Variety, X: Any, quantities: Sequence[Quantity]) -> Points:
-    """A coordinate that some integral spans may be NaN. One that all of them span may be anything, or missing."""
-    basis = variety.basis
-    spans = [getattr(quantity, "spanned", ()) for quantity in quantities]
-    ignored = [axis for axis in basis.axes if all(axis in span for span in spans)]
-    optional = [axis for axis in basis.axes if any(axis in span for span in spans)]
-    if not optional:
-        return basis.read(X)
-    if (named := _tables.table_of(X)) is not None:
-        table = {name: named.column(name, "X") if name in basis.axes else 0 for name in named.names}
-    elif _tables.in_utc(X) is not None:
-        table = dict.fromkeys([axis for axis in basis.axes if axis not in ignored][:1], X)
-    else:
-        array = np.asarray(X)
-        needed = [axis for axis in basis.axes if axis not in ignored]
-        array = array[:, None] if array.ndim == 1 else array
-        if array.ndim != 2 or array.shape[1] not in (len(needed), len(basis.axes)):
-            return basis.read(X)
-        table = dict(zip(basis.axes if array.shape[1] == len(basis.axes) else needed, array.T))
-    count = max(map(np.size, table.values() if named is None else named.columns), default=1)
-    table |= {axis: np.full(count, basis.domain[axis][0]) for axis in ignored}
-    gaps = {axis: np.isnan(x) for axis in optional if (x := np.asarray(table.get(axis))).dtype.kind == "f"}
-    points = basis.read(table | {axis: np.where(gap, basis.domain[axis][0], table[axis]) for axis, gap in gaps.items()})
-    return points | {axis: np.where(gap, np.nan, points[axis]) for axis, gap in gaps.items()}
-
-
-def points_for(variety: Variety, points: Points, quantity: Quantity, is_read: Any = True) -> Points:
-    """Those of `read_points`, with every coordinate that the quantity needs where it `is_read`."""
-    spanned = getattr(quantity, "spanned", ())
-    for axis, x in points.items():
-        if axis not in spanned and (lost := np.flatnonzero(np.isnan(x) & is_read)).size:
-            raise ValueError(f"row {lost[0]} of X has no {axis}, which {quantity!r} needs; give it one")
-    return {axis: np.nan_to_num(x, nan=variety.basis.domain[axis][0]) for axis, x in points.items()}
-
-
 def _check_order(y: Any, points: Points, is_read: Array, basis: Basis) -> None:
     """The rows of y go with those of X in order. An index that has X's coordinates in another order denies that."""
     index = getattr(y, "index", None)
@@ -142,14 +107,14 @@ def read(variety: Variety, X: Any, y: Any, sample_weight: Any, columns: Sequence
     is_read &= weights is None or weights > 0
     if is_read.any() and not is_read.all():
         X = _tables.taken(X, stand_ins(is_read))
-    points = read_points(variety, X, [column.quantity for column in columns])
+    points = read_points(variety.basis, X, [column.quantity for column in columns])
     if (n := count_of(points)) != len(is_read):
         raise ValueError(f"X has {n} rows and y has the shape {is_read.shape}; give one value for each row")
     _check_order(y, points, is_read, variety.basis)
     filled = points
     for column, values in zip(columns, targets):
         if any(hasattr(other.quantity, "spanned") for other in columns):
-            filled = points_for(variety, points, column.quantity, is_read & ~np.isnan(values))
+            filled = points_for(variety.basis, points, column.quantity, is_read & ~np.isnan(values))
         if column.noise in ADAPTIVE:
             is_refused, remedy = ADAPTIVE[column.noise].refused(values)
             if (rows := np.flatnonzero(is_refused & (True if weights is None else weights > 0))).size:

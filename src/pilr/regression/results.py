@@ -11,7 +11,7 @@ import scipy.linalg
 from pilr import _checks
 from pilr._cached import cached_property
 from pilr._types import Array
-from pilr.bases.points import Points, count_of
+from pilr.bases.points import count_of
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import PerRun, syntax
 from pilr.equation.perrun import label_of
@@ -21,6 +21,7 @@ from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.profile import FullProfile, JointProfile
 from pilr.inference.fullspace.refinement import grid_shifts, joint_grid_shifts
 from pilr.inference.uncertainty.derived import derived
+from pilr.inference.uncertainty.evidence import deviance_of
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace
 from pilr.inference.uncertainty.posterior import Posterior
 from pilr.inference.uncertainty.profile import FreeProfile, Profile
@@ -37,6 +38,8 @@ def _unit_rows(root: Array) -> Array:
 class OneRun:
     """`xi` is that of the user's objective: 0 for plain least squares, and without what a radius adds. A fit in
     the free values has none."""
+
+    log_evidence: float | None = None  # until it is asked for
 
     def __init__(
         self, variety: Variety, columns: Sequence[Column], posterior: Posterior, xi: float | None = None
@@ -68,9 +71,13 @@ class OneRun:
         self, runs: Any, X: Any, quantity: Any, ask: Callable[[Predictor, Any], Any], is_endless: bool = False
     ) -> Any:
         """What ask(predictor, X) gives."""
+        return ask(self.split(runs, 0)[0][0].predictor, X)
+
+    def split(self, runs: Any, count: int) -> list[tuple["OneRun", Array]]:
+        """The runs that so many rows are of, each with its own rows."""
         if runs is not None:
             raise ValueError("this model was fitted without runs, so it takes none")
-        return ask(self.predictor, X)
+        return [(self, np.arange(count))]
 
     @property
     def coefficients(self) -> Array:
@@ -136,6 +143,8 @@ Entry: TypeAlias = tuple[str, OneRun, int]
 class SeveralRuns:
     """The `runs` by label. Their unknowns are shared, but for those of the stated `variety`'s PerRuns."""
 
+    log_evidence: float | None = None
+
     def __init__(self, variety: Variety, runs: dict[Any, OneRun], noise: Array, freedom: float) -> None:
         self.variety = variety
         self.runs = runs
@@ -146,32 +155,31 @@ class SeveralRuns:
         self.specs = variety.system.unknowns
         self.own = [name for name, spec in per_run(variety).items() if not spec.is_known]
 
-    def _by_label(self, runs: Any, points: Points, ask: Callable[[Predictor, Any], Any]) -> Any:
+    def split(self, runs: Any, count: int) -> list[tuple[OneRun, Array]]:
         first = next(iter(self.runs))
+        if runs is None and len(self.runs) > 1:
+            raise ValueError(f"this model was fitted to runs; say which each row is of, as in runs={first!r}")
         fitted = {label_of(label): one for label, one in self.runs.items()}
-        labels, run = read_labels(first if runs is None else runs, count_of(points), fitted)
-        by_run = rows_by_run(run)
-        parts = []
-        for label, rows in zip(labels, by_run):
+        labels, run = read_labels(first if runs is None else runs, count, fitted)
+        for number, label in enumerate(labels):
             if label not in fitted:
                 raise ValueError(
-                    f"row {rows[0]} is of the run {label!r}, which was not fitted; the labels are like {first!r}"
+                    f"row {(run == number).argmax()} is of the run {label!r}, which was not fitted; the labels are "
+                    f"like {first!r}"
                 )
-            parts.append(ask(fitted[label].predictor, {axis: x[rows] for axis, x in points.items()}))
-        order = np.concatenate(by_run).argsort()
-        if isinstance(parts[0], tuple):
-            return tuple(np.concatenate(half)[order] for half in zip(*parts))
-        return np.concatenate(parts)[order]
+        return [(fitted[label], rows) for label, rows in zip(labels, rows_by_run(run))] or [(self.first, run)]
 
     def each(
         self, runs: Any, X: Any, quantity: Any, ask: Callable[[Predictor, Any], Any], is_endless: bool = False
     ) -> Any:
         """What ask(predictor, points) gives for the rows of each run, in their order. It may be a pair of arrays."""
         points = self.first.predictor.read(X, quantity, is_endless)
-        if runs is None and len(self.runs) > 1:
-            first = next(iter(self.runs))
-            raise ValueError(f"this model was fitted to runs; say which each row is of, as in runs={first!r}")
-        return self._by_label(runs, points, ask) if count_of(points) else ask(self.first.predictor, points)
+        by_run = self.split(runs, count_of(points))
+        parts = [ask(one.predictor, {axis: x[rows] for axis, x in points.items()}) for one, rows in by_run]
+        order = np.concatenate([rows for _, rows in by_run]).argsort()
+        if isinstance(parts[0], tuple):
+            return tuple(np.concatenate(half)[order] for half in zip(*parts))
+        return np.concatenate(parts)[order]
 
     @property
     def coefficients(self) -> Array:
@@ -294,6 +302,37 @@ def covariance_of(result: Result) -> Array:
         found = np.nan_to_num(result.correlation(entries)) * finite * finite[:, None]
     found += np.diag(np.where(np.isinf(std), std, 0))
     return _with_functions(list(result.entries(specs.specs)), found, joint) if joint else found
+
+
+def runs_of(result: Result) -> list[OneRun]:
+    return list(result.runs.values()) if isinstance(result, SeveralRuns) else [result]
+
+
+def _deviance_of_unknowns(result: Result, freedom: float) -> float:
+    """What integrating over them adds to that of a fit under the norm, on which they spend this much freedom."""
+    specs, first = result.specs, result.first
+    entries = list(result.entries(specs.specs))
+    places = np.array([k for _, _, k in entries], int)
+    theta, precisions = np.array([one.theta[k] for _, one, k in entries]), specs.precisions[places]
+    rough = first.posterior.estimate.theta_penalty[:, places] / math.sqrt(first.posterior.variance)
+    rows = np.vstack([np.diag(precisions)[precisions > 0], rough])
+    left = rows @ np.nan_to_num(covariance_of(result), posinf=0) @ rows.T if len(rows) else rows[:, :0]
+    misfit = np.sum((precisions * (theta - specs.start[places])) ** 2) + np.sum((rough @ theta) ** 2)
+    flat = max(freedom - len(left) + np.trace(left), 0)
+    return float(misfit - np.linalg.slogdet(left)[1] + flat * math.log1p(sum(result.counts)))
+
+
+def log_evidence(result: Result) -> float:
+    """NaN if the fit leaves no freedom to tell the noise."""
+    if isinstance(posterior := result.first.posterior, FreePosterior):
+        return -deviance_of(posterior.joint) / 2
+    posteriors = [cast(FullPosterior, one.posterior) for one in runs_of(result)]
+    if not posterior.variance > 0:
+        return math.inf if posterior.variance == 0 else math.nan
+    deviance = sum(one.deviance(result.first.xi > 0) for one in posteriors)
+    if result.specs.size:
+        deviance += _deviance_of_unknowns(result, result.freedom - sum(one.factor.trace() for one in posteriors))
+    return -deviance / 2
 
 
 def params_of(result: Result) -> dict[str, Any]:

@@ -18,8 +18,9 @@ from pilr.inference.fullspace.resolution import too_few_functions
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.tuning import Candidates
 from pilr.linalg.newton import Outcome
+from pilr.regression import warm
 from pilr.regression.labels import per_run, read_labels, shared_entries
-from pilr.regression.results import OneRun, SeveralRuns
+from pilr.regression.results import OneRun, Result, SeveralRuns
 from pilr.variety import Variety
 
 
@@ -65,13 +66,14 @@ def fit_runs(
     request: tuple[Candidates, Settings],
     n_jobs: int | None,
     tick: Callable[[], object],
+    last: Result | None = None,
 ) -> tuple[SeveralRuns, Outcome]:
     candidates, settings = request
     labels, run = labelled(data, runs)
     varieties = varieties_of(variety, labels, run)
     pool = Pool([one.system for one in varieties], columns, data, run, candidates.xi is None, not candidates.is_exact)
     joint = Runs(pool, variety.system.unknowns, shared_entries(variety), settings, n_jobs, tick)
-    place, outcome, is_classical = joint.fit(candidates)
+    place, outcome, is_classical = joint.fit(candidates, warm.estimates(last, variety.system, labels))
     members = place.members
     freedom = joint.freedom(place)
     pool.measure([one.objective for one in members], [one.estimate for one in members], freedom)

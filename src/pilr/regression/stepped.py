@@ -122,7 +122,7 @@ def _fitted(
 ) -> tuple[Result, Fit, dict[str, Array] | None]:
     variety = _steppable(model.variety)
     request = candidates_of(model)
-    fitter, scores = Fitter(variety, columns, model.prior, settings_of(model, request), model.n_jobs), None
+    fitter, scores = Fitter(variety, columns, model.prior, settings_of(model, request), model.n_jobs, model._last), None
     if splits and runs is None:
         return _validated(model, fitter, data, splits, tick)
     if splits:

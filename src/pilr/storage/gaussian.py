@@ -173,7 +173,7 @@ def rebuild(fields: Fields, runs: Sequence[Run], solutions: Sequence[Array], unk
     )
     parameters = Parameters.of(unknowns, problem.slots).well_posed(runs[0].system, problem.slots)
     parameters = parameters._replace(scale=read("unknowns_scales", problem.unknowns))
-    joint = Laplace(problem, parameters, prior, gaussian)
+    joint = Laplace(problem, unknowns, parameters, prior, gaussian)
     if (shifts := fields["grid_shifts"]) is not None:
         moves = shaped(shifts["unknowns"], _WHAT, problem.unknowns), _checks.number(shifts["fit"], _WHAT, 0)
         joint.shifts[tuple(model.grid.axes)] = moves

@@ -20,7 +20,7 @@ from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement
 from pilr.equation import Condition
 from pilr.equation.perrun import label_of
-from pilr.inference.data.measurements import Column, Measurement, Summary, places_of
+from pilr.inference.data.measurements import Column, Measurement, Summary, places_of, unevenness_of
 from pilr.inference.data.noise import ADAPTIVE, Adaptive, Gaussian
 from pilr.inference.data.units import Units
 from pilr.inference.fullspace.posterior import FullPosterior
@@ -105,6 +105,7 @@ def _measurement(measurement: Measurement, by_points: bool = False) -> Fields:
         "mean": summary.mean,
         "spread": summary.spread,
         "share": summary.share,
+        "unevenness": summary.unevenness,
         "known_std": measurement.known,
         "within_bins": measurement.rest,
     }
@@ -263,6 +264,12 @@ def _read_quantity(fields: Fields, variety: Variety, column: Column, values: Arr
     return one._replace(witness=(points, one))
 
 
+def _unevenness(fields: Fields) -> float:
+    """That of the weights which a file holds. Of compressed readings those are a sample."""
+    factors = (fields if fields["weights"] is not None else fields.get("sample") or fields)["weights"]
+    return 0.0 if factors is None else unevenness_of(shaped(factors, "its observations", None) ** 2)
+
+
 def _read_measurement(fields: Fields, variety: Variety, column: Column) -> Measurement:
     what = "its observations"
     values = shaped(fields["values"], what, None)
@@ -271,6 +278,9 @@ def _read_measurement(fields: Fields, variety: Variety, column: Column) -> Measu
         _checks.number(fields["mean"], f"the mean of {what}"),
         _checks.number(fields["spread"], f"the spread of {what}", 0),
         _checks.number(fields["share"], f"the weight of {what}", 0),
+        _checks.number(fields["unevenness"], f"the weight of {what}")
+        if "unevenness" in fields
+        else _unevenness(fields),
     )
     if "points" in fields:
         return _read_quantity(fields, variety, column, values, summary)

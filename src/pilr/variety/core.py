@@ -13,6 +13,8 @@ from pilr._types import Array, Matrix, Seed
 from pilr.bases import Basis, Grid
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.fixed_values import fixed_values
+from pilr.discrete.labelled import with_arrays_placed
+from pilr.discrete.observed import quantities_of, read_points
 from pilr.discrete.pitfalls import pitfalls
 from pilr.discrete.rules import TODAY, Rules
 from pilr.discrete.system import Statement, System
@@ -22,6 +24,7 @@ from pilr.linalg.matrices import dense
 from pilr.trials import Collocation, Weak
 from pilr.variety import projection, sampling, simulation, solution
 from pilr.variety.dimension import Dimension, balanced, dimension, kernel_basis
+from pilr.variety.forward_model import ForwardModel
 from pilr.variety.ringing import ringing
 
 #: An error shows a value whose text is shorter than this, and otherwise its type.
@@ -99,6 +102,7 @@ class Variety:
         )
 
     def _discretise(self, statement: Statement, rules: Rules) -> None:
+        statement = statement._replace(equation=with_arrays_placed(statement.equation, statement.basis))
         discretiser = Discretiser(statement._replace(equation=statement.equation.of_one_run()), rules)
         stated = zip(("equation", "basis", "trials", "conditions"), statement)
         self.__dict__.update(stated, fields=discretiser.scope.fields, system=discretiser.system())
@@ -293,6 +297,21 @@ class Variety:
         array([0.    , 0.0625, 0.25  , 0.5625, 1.    ])
         """
         return solution.solve(self.system, start)
+
+    def forward_model(self, X: Any, observe: Any = None) -> ForwardModel:
+        """The readings at X as a function f of the unknowns and the free values, for use in another optimiser or
+        sampler. `observe` is as for PILR.
+
+        >>> from pilr import Axis, Equation, Grid, Unknown, Variety
+        >>> decay = Variety(Equation("u_t = -k*u", {"k": Unknown(1)}), Grid(t=Axis(0, 1, steps=2, scheme="forward")))
+        >>> f = decay.forward_model([0.5, 1])
+        >>> x = f.pack({"k": 1}, initial=8)
+        >>> f(x), f.jacobian(x).T @ [0, 1]
+        (array([4., 2.]), array([-4.  ,  0.25]))
+        """
+        quantities = quantities_of(self.system, observe)
+        points = read_points(self.basis, X, list(quantities.values()))
+        return ForwardModel(self, {axis: x.copy() for axis, x in points.items()}, quantities)
 
     def sample(self, n: int, random_state: Seed = None, n_jobs: int | None = None) -> Array:
         """n random points of the variety, shape (n, d). A linear variety's are standard normal within it.

@@ -34,7 +34,7 @@ TESTED = 1e-5
 Initial: TypeAlias = Mapping[tuple[str, int], tuple[str, Any]]
 
 
-def _face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
+def face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
     shape = tuple(1 if k == axis else size for k, size in enumerate(grid.shape))
     face = grid.shape[:axis] + grid.shape[axis + 1 :]
     if callable(value := as_values(value, what, grid)):
@@ -88,7 +88,7 @@ def _start(forward: Forward, initial: Initial) -> _Start:
     guess = [np.full(forward.kept_nodes().shape, GUESS)] * len(forward.fields)
     for (field, order), (key, value) in initial.items():
         what = f"initial[{key!r}]"
-        level = _face_values(value, forward.grid, forward.time, what)
+        level = face_values(value, forward.grid, forward.time, what)
         if not order:
             guess[forward.fields.index(field)] = np.nan_to_num(level, nan=GUESS)
         if forward.orders[field]:

@@ -14,7 +14,7 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Points
 from pilr.inference.data.cells import numbered
-from pilr.inference.data.measurements import Column, Readings
+from pilr.inference.data.measurements import Column, Readings, Summary
 
 #: Cells are split until there are this many. Readings are binned if they are that many times as many as their bins, and
 #: more than that.
@@ -38,12 +38,14 @@ class _Column(NamedTuple):
 
 class Binned(NamedTuple):
     """The `readings` of the bins, and the number of each one's `run`. For each run and column, they stand for so many
-    readings, and leave out residuals whose norms are the `rests`, under weights that add up to 1."""
+    readings, and leave out residuals whose norms are the `rests`, under weights that add up to 1. The `summaries`
+    are those of each column's own readings."""
 
     readings: Readings
     run: Array
     counts: Array | None = None
     rests: Array | None = None
+    summaries: Sequence[Summary] = ()
 
 
 class Bins:
@@ -104,4 +106,5 @@ class Bins:
             unit = np.abs(residuals).max(initial=0) or 1.0
             squares = np.bincount(own, one.weights / total * ((residuals - means[one.bins]) / unit) ** 2, runs)
             rests.append(unit * np.sqrt(squares))
-        return self._binned(values)._replace(counts=np.transpose(counts), rests=np.transpose(rests))
+        summaries = [Summary.of(self.data.of_column(c), total) for c in range(len(values))]
+        return Binned(*self._binned(values)[:2], np.transpose(counts), np.transpose(rests), summaries)

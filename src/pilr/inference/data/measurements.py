@@ -9,7 +9,7 @@ import scipy.linalg
 import scipy.sparse as sp
 
 from pilr import _checks
-from pilr._types import Array
+from pilr._types import TINY, Array
 from pilr.bases import Basis
 from pilr.bases.points import Local, Points, as_matrix, count_of
 from pilr.discrete.observed import Quantity, field_of, term_of
@@ -71,6 +71,11 @@ class Readings(NamedTuple):
         return np.full(count_of(self.points), total**-0.5) if self.weights is None else np.sqrt(self.weights / total)
 
 
+def unevenness_of(weights: Array | None) -> float:
+    """As in a Summary."""
+    return 0.0 if weights is None or not len(weights) else -float(np.log(weights / weights.mean() + TINY).mean())
+
+
 class Summary(NamedTuple):
     """Of the readings of one measurement. The mean and the spread are weighted."""
 
@@ -78,6 +83,7 @@ class Summary(NamedTuple):
     mean: float
     spread: float
     share: float  # of the weight of all measurements
+    unevenness: float = 0.0  # the logarithm of the weights' mean, less the mean of their logarithms
 
     @classmethod
     def of(cls, readings: Readings, total: float) -> "Summary":
@@ -87,7 +93,7 @@ class Summary(NamedTuple):
         mean = y.mean() if readings.weights is None else np.average(y, weights=readings.weights)
         deviations = (y - mean) if readings.weights is None else (y - mean) * np.sqrt(readings.weights)
         spread = float(scipy.linalg.norm(deviations, check_finite=False)) / math.sqrt(readings.weight)
-        return cls(len(y), float(mean), spread, readings.weight / total)
+        return cls(len(y), float(mean), spread, readings.weight / total, unevenness_of(readings.weights))
 
     @property
     def size(self) -> float:
@@ -124,8 +130,12 @@ class Measurement(NamedTuple):
         other = self._replace(witness=None, **changes)
         return other._replace(witness=(self.witness[0], other))
 
-    def standing_for(self, count: int, rest: float) -> "Measurement":
-        return self._whole(summary=self.summary._replace(n=count), rest=rest) if count else self
+    def standing_for(self, count: int, rest: float, whole: Summary) -> "Measurement":
+        """Its rows are the bins of so many of the `whole` readings."""
+        summary = self.summary._replace(
+            n=count, share=whole.share * count / (whole.n or 1), unevenness=whole.unevenness
+        )
+        return self._whole(summary=summary, rest=rest) if count else self
 
     def with_noise(self, noise: Noise) -> "Measurement":
         return self._whole(noise=noise)
@@ -142,6 +152,14 @@ class Measurement(NamedTuple):
 
     def residuals(self, unknowns: Unknowns, w: Array, theta: Array) -> Array:
         return self.noise.residuals(self.term.at(unknowns, theta).value(w), self.values)
+
+    def deviance(self, predicted: Array, std: float) -> float:
+        """Minus twice the log-likelihood of its readings, where a residual has this standard deviation."""
+        if isinstance(self.noise, Adaptive):
+            return self.noise.deviance(predicted, self.values, std**2)
+        n, _, _, share, unevenness = self.summary
+        scores = np.append(self.noise.residuals(predicted, self.values), self.rest) / std
+        return float(scores @ scores + n * (np.log(2 * math.pi * n / share) + 2 * np.log(std) + unevenness))
 
 
 def _field_values(basis: Basis, readings: Readings, total: float, field: int, fields: int) -> Measurement:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import scipy.optimize
 import scipy.sparse as sp
+import scipy.special
 
 from pilr._types import Array, Matrix
 from pilr.linalg.matrices import csr, scaled
@@ -44,6 +45,8 @@ class Noise(ABC):
     name = "gaussian"
     #: The noise that is reported, as a multiple of that of a reading with the average working weight.
     unit = 1.0
+    #: The standard deviation of a reading is that noise, times its mean to this power.
+    power = 0.0
 
     @abstractmethod
     def residuals(self, predicted: Array, values: Array) -> Array:
@@ -132,6 +135,10 @@ class Adaptive(Noise):
     def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
         """The same, in place."""
 
+    @abstractmethod
+    def deviance(self, predicted: Array, values: Array, variance: float) -> float:
+        """Minus twice the log-likelihood of the values themselves, where a working residual has this variance."""
+
     @classmethod
     def refused(cls, values: Array) -> tuple[Any, str]:
         """Which readings cannot have this noise, and what to do about them."""
@@ -142,6 +149,7 @@ class Lognormal(Adaptive):
     """The logarithms have Gaussian errors, and the fit is their median."""
 
     name = "lognormal"
+    power = 1.0
 
     def __init__(self, given: Array, values: Array, places: Array) -> None:
         super().__init__(given, values, places)
@@ -157,6 +165,11 @@ class Lognormal(Adaptive):
         self._weigh((least / mean) ** 2, mean * (1 + np.log(values / mean)))
         self.unit /= least
 
+    def deviance(self, predicted: Array, values: Array, variance: float) -> float:
+        stds = math.sqrt(variance) * self.unit / self.given
+        scores = np.log(values / self.floored(predicted, values)) / stds
+        return float(np.sum(scores**2 + math.log(2 * math.pi) + 2 * np.log(stds * values)))
+
     @classmethod
     def refused(cls, values: Array) -> tuple[Any, str]:
         return values <= 0, "lognormal noise needs readings above 0; use NaN for those under the detection limit"
@@ -166,6 +179,7 @@ class Poisson(Adaptive):
     """The variance is proportional to the mean. The factor is estimated, and is 1 for plain counts."""
 
     name = "poisson"
+    power = 0.5
 
     def __init__(self, given: Array, values: Array, places: Array) -> None:
         super().__init__(given, values, places)
@@ -177,6 +191,13 @@ class Poisson(Adaptive):
 
     def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
         self._weigh(1 / self.floored(np.abs(predicted), values), values)
+
+    def deviance(self, predicted: Array, values: Array, variance: float) -> float:
+        """That of the double Poisson distribution (Efron, 1986), which is Poisson's where the factor is 1."""
+        factors = variance * (self.unit / self.given) ** 2
+        saturated = scipy.special.xlogy(values, values) - values - scipy.special.gammaln(values + 1)
+        divergence = scipy.special.kl_div(values, self.floored(predicted, values))
+        return float(np.sum(np.log(factors) + 2 * divergence / factors - 2 * saturated))
 
     @classmethod
     def refused(cls, values: Array) -> tuple[Any, str]:
@@ -214,6 +235,16 @@ class Robust(Adaptive):
         stretch = min(max(stretch, 1.0), MOST_STRETCH)
         self._weigh(weights, predicted + stretch * (values - predicted))
         self.unit = 1.0
+
+    def deviance(self, predicted: Array, values: Array, variance: float) -> float:
+        """At the likeliest scale."""
+        residuals = (values - predicted) * self.given
+        scale = max(float(np.median(np.abs(residuals))), ROUNDING * math.sqrt(variance))
+        for _ in range(SCALE_STEPS):
+            squares = (residuals / scale) ** 2
+            scale *= math.sqrt(np.mean((DEGREES + 1) * squares / (DEGREES + squares))) or 1.0
+        constant = math.log(DEGREES) + 2 * scipy.special.betaln(1 / 2, DEGREES / 2)
+        return float(np.sum((DEGREES + 1) * np.log1p(squares / DEGREES) + constant + 2 * np.log(scale / self.given)))
 
 
 class Correlated(Adaptive):
@@ -265,6 +296,11 @@ class Correlated(Adaptive):
 
     def transposed(self, cotangents: Array, predicted: Array) -> Array:
         return self._whitening(self.time).T @ cotangents
+
+    def deviance(self, predicted: Array, values: Array, variance: float) -> float:
+        whitening = self._whitening(self.time) / math.sqrt(variance)
+        scores = whitening @ (values - predicted)
+        return float(np.sum(scores**2 + math.log(2 * math.pi) - 2 * np.log(whitening.diagonal())))
 
     def _follow(self, predicted: Array, values: Array, freedom: float) -> None:
         """By restricted likelihood, where what was fitted is taken to be smooth."""

@@ -15,7 +15,7 @@ from pilr._types import TINY, Array, Matrix
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm
 from pilr.inference.data.measurements import Measurement
-from pilr.inference.objective import Hyperparameters, Objective
+from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.linalg.newton import Outcome, Status
 
 DEFAULTS = {"learning_rate": 1e-2, "decay": 0.999, "patience": 100.0}
@@ -83,6 +83,7 @@ def fit(
     tol: float | None,
     options: dict[str, Any] | None,
     held_out: Sequence[Measurement] | None,
+    start: Estimate | None,
 ) -> tuple[Array, Outcome]:
     """The best w, and the outcome, which is convergence if early stopping ended the run.
 
@@ -117,6 +118,7 @@ def fit(
         np.empty(0) if held is None else held.y,
     )
     state = np.zeros((4, system.width))
+    state[0] = objective.units.to_v(start.w) if start else 0
     record = np.array([math.inf, 0.0])
     epochs = epochs or EPOCHS
     done = 0
@@ -129,7 +131,7 @@ def fit(
     if record[0] == math.inf:
         raise ValueError("the equation is not finite at w = 0, where Adam starts; use solver='auto'")
     status = Status.CONVERGED if stopped else Status.OUT_OF_STEPS
-    report.current().starts.append("w = 0")
+    report.current().starts.append("the last fit" if start else "w = 0")
     report.current().steps += done
     best = state[-1].copy()
     return best, Outcome(status if math.isfinite(state[0].sum()) else Status.NOT_FINITE, done)

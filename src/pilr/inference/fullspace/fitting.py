@@ -114,7 +114,9 @@ class Fitter:
         if settings.solver == "adam":
             from pilr.inference.fullspace import adam  # Numba is slow to import
 
-            w, outcome = adam.fit(objective, hyper, settings.max_iter, settings.tol, settings.options, held_out)
+            w, outcome = adam.fit(
+                objective, hyper, settings.max_iter, settings.tol, settings.options, held_out, self.starter.given
+            )
             return Fit(FullPosterior(objective, hyper, Estimate.of(w, objective.system)), None, outcome)
         if objective.is_linear:
             problem = self.linearize(objective, None).weighted(hyper.term_weights)

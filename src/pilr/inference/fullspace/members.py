@@ -38,7 +38,10 @@ class Member(ABC):
     outcome: Outcome
     hyper: Hyperparameters
 
-    def __init__(self, objective: Objective, is_shared: Array, settings: Settings) -> None:
+    def __init__(
+        self, objective: Objective, is_shared: Array, settings: Settings, given: Estimate | None = None
+    ) -> None:
+        self.given = given
         self.objective = objective
         self.is_shared = is_shared
         self.settings = settings
@@ -133,7 +136,8 @@ class Stepped(Member):
     @classmethod
     def alone(cls, member: Member, fit: Callable[[Fitter], Fit]) -> "Stepped":
         """From a fit that knows no other run."""
-        posterior = fit(Fitter(member.objective, member.settings, True, _quiet)).posterior
+        (fitter := Fitter(member.objective, member.settings, True, _quiet)).starter.given = member.given
+        posterior = fit(fitter).posterior
         return cls.of(member, posterior.hyper, posterior.estimate, posterior.objective.modes)
 
     def weighted(self, objective: Objective) -> Self:

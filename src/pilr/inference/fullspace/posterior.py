@@ -11,9 +11,10 @@ from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.inference.fullspace import response, unknowns
 from pilr.inference.objective import NONE_LEFT, Estimate, Hyperparameters, Linearization, Objective
-from pilr.inference.uncertainty.posterior import FINEST, NARROWED, TOGETHER, Posterior
+from pilr.inference.uncertainty.posterior import FINEST, NARROWED, TOGETHER, Errors, Posterior, Seeds, normals
 from pilr.linalg.contract import Factor, Resolution
-from pilr.linalg.matrices import csr, is_extreme, reciprocal, row_norms, scaled
+from pilr.linalg.matrices import apply, csr, dense, identity, is_extreme, reciprocal, row_norms, scaled
+from pilr.variety.projection import restore
 
 #: An unknown is examined for being undetermined if its standard deviation is over this share of its value, and the
 #: data narrow it by less than NARROWED.
@@ -21,6 +22,10 @@ VAGUE = 0.01
 #: It is undetermined if lowering xi by this factor widens it by that one, which is nearly the full square root.
 LOWERED = 1e-8
 WIDENED = 1e3
+#: Draws are made in batches of this many coefficients (128 MB).
+ENTRIES = 2**24
+#: At xi = 0, this many coefficients show whether the data determine them all.
+EXAMINED = 64
 
 
 class FullPosterior(Posterior):
@@ -178,6 +183,79 @@ class FullPosterior(Posterior):
         with np.errstate(invalid="ignore"):
             std = sizes * np.sqrt(variances * (self.variance if self.variance >= 0 else math.inf))
         return np.nan_to_num(std, nan=np.inf, posinf=np.inf)
+
+    @property
+    def is_determined(self) -> bool:
+        if not (super().is_determined and self.variance >= 0):
+            return False
+        width = len(self.estimate.w)
+        some = np.random.default_rng(0).permutation(width)[:EXAMINED]
+        return bool(self.hyper.xi > 0 or np.isfinite(self.factor.variances(identity(width)[some])).all())
+
+    def _in_v(self, rows: Matrix) -> Matrix:
+        """Rows on w, as rows on v that has the variance 1."""
+        rows = scaled(
+            csr(rows) if sp.issparse(rows) else rows, None, self.objective.units.per_coefficient(rows.shape[1])
+        )
+        return rows * math.sqrt(self.variance)
+
+    def _in_theta(self, rows: Matrix, slopes: Matrix) -> Array:
+        """The slopes in theta, as w follows it."""
+        directions = self.reduced.directions if slopes.shape[1] else np.empty((0, rows.shape[1]))
+        return rows @ scaled(directions, None, self.objective.units.per_coefficient(rows.shape[1])).T + dense(slopes)
+
+    @property
+    def _theta_root(self) -> Array:
+        """The runs share as many of its first columns as there are unknowns."""
+        size = len(self.estimate.theta)
+        root = self.unit_root * math.sqrt(self.variance) if size else np.empty((0, 0))
+        return np.pad(root, ((0, 0), (0, max(size - root.shape[1], 0))))
+
+    def errors(self, rows: Matrix, slopes: Matrix, is_vague: bool) -> Errors:
+        size = len(self.estimate.theta)
+        roots = self._in_theta(rows, slopes) @ np.hstack(
+            [self._theta_root, *([self._vague] if is_vague and size else [])]
+        )
+        return Errors(roots[:, :size], roots[:, size:], self._in_v(rows), self.factor)
+
+    def _moves(self, count: int, seeds: Seeds) -> Array:
+        size, width = self._theta_root.shape
+        return self._theta_root @ normals(seeds, size, width - size, count)
+
+    def deviations(self, rows: Matrix, slopes: Matrix, count: int, seeds: Seeds) -> Array:
+        found, in_v = self._in_theta(rows, slopes) @ self._moves(count, seeds), self._in_v(rows)
+        for first in range(0, count, step := ENTRIES // rows.shape[1] + 1):
+            draws = self.factor.draws(min(step, count - first), (*seeds, first + 1))
+            found[:, first : first + step] += apply(in_v, draws).T
+        return found
+
+    def drawn(self, seeds: Seeds) -> Estimate | None:
+        system, units, move = self.objective.system, self.objective.units, self._moves(1, seeds)[:, 0]
+        v = math.sqrt(self.variance) * self.factor.draws(1, (*seeds, 1))[0]
+        w = self.estimate.w + units.stretch(v + move @ self.reduced.directions if len(move) else v)
+        theta = self.estimate.theta + move
+        theta = np.where(system.unknowns.is_number, theta, theta.clip(*system.unknowns.bounds))
+        if (theta != theta.clip(*system.unknowns.bounds)).any():
+            return None
+        is_curved = self.hyper.nu == math.inf and (len(theta) or not system.is_linear)
+        found = restore(system.at(theta), w) if is_curved else w
+        return None if found is None else self.estimate._replace(w=found, theta=theta)
+
+    def deviance(self, has_prior: bool) -> float:
+        """Minus twice the log evidence, with theta at its estimate. Without a prior, each degree of freedom counts as a
+        value whose prior is worth one reading."""
+        objective, (w, theta, _), hyper = self.objective, self.estimate, self.hyper
+        found = sum(
+            one.deviance(one.term.at(objective.system.unknowns, theta).value(w), math.sqrt(self.variance) / weight)
+            for one, weight in zip(objective.measurements, objective.weights)
+            if one.summary.n
+        )
+        if not has_prior:
+            return found + self.factor.trace() * math.log1p(objective.n)
+        problem = objective.linearize(self.estimate, hyper.term_weights) if len(theta) else self.problem
+        energy, log_ratio = problem.solver(hyper.order).curve(hyper.ratio, problem.data.y, problem.b).score(hyper.xi)
+        penalties = energy - objective.errors(self.estimate).sum() - objective.prior_misfit(theta)
+        return float(found + penalties / self.variance + log_ratio)
 
     @property
     def nu(self) -> float:

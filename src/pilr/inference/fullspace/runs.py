@@ -17,6 +17,7 @@ from pilr.inference.fullspace.pooling import Pool
 from pilr.inference.fullspace.selection import likeliest_fit
 from pilr.inference.fullspace.tuning import Candidates
 from pilr.inference.fullspace.turns import STILL, TURNS
+from pilr.inference.objective import Estimate
 from pilr.linalg.newton import Outcome, Status
 from pilr.variety.trajectories import trajectories_of
 
@@ -74,7 +75,8 @@ class Runs(Joint):
     def _shots(self, members: list[Shot]) -> Place | None:
         """Every run's best trajectory, at the median of what some give alone."""
         pilots = sorted(members, key=lambda one: -one.objective.n)[:PILOTS]
-        if not (fits := [one for one in self.map(Shot.searched, pilots, [None] * len(pilots)) if one]):
+        fits = [one.changed(estimate=one.given) for one in members if one.given]
+        if not (fits := fits or [one for one in self.map(Shot.searched, pilots, [None] * len(pilots)) if one]):
             return None
         place = self._pooled(fits)
         found = self.map(fitted_at, members, [place.theta] * len(members))
@@ -102,9 +104,9 @@ class Runs(Joint):
         found = classical.few_free_values(objective, lambda: member.estimate, self.pool.whole.n)
         return found if found and member.freedom >= found.values else None
 
-    def fit(self, candidates: Candidates) -> tuple[Place, Outcome, bool]:
-        """The fit, how its search ended, and whether it is classical."""
-        members = [Shot(self.pool.objective(k), self.is_shared, self.settings) for k in range(len(self.gains))]
+    def fit(self, candidates: Candidates, starts: Sequence[Estimate | None]) -> tuple[Place, Outcome, bool]:
+        """The fit, how its search ended, and whether it is classical. Each run may be given a start."""
+        members = [Shot(self.pool.objective(k), self.is_shared, self.settings, one) for k, one in enumerate(starts)]
         system = members[0].objective.system
         twin = trajectories_of(system)
         with report.stage("start"):

@@ -132,7 +132,7 @@ class _Selector:
             return self.fitter.given(classical.weights(objective, freedom, start, candidates.orders), objective, start)
 
         if (shot := self.starter.shot()) is None:
-            fit = polished(objective, self.starter.curve(math.inf))
+            fit = polished(objective, self.starter.start())
         else:
             objective = objective.changed(units=objective.units._replace(trust=shot.trust))
             hyper = classical.weights(objective, freedom, shot.estimate, candidates.orders)

@@ -112,7 +112,7 @@ class Starter:
     def shot(self) -> Shot | None:
         """The best stepped trajectory, if the problem has any."""
         if not self._shots:
-            self._shots.append(self._searched())
+            self._shots.append(None if self.given else self._searched())
         return self._shots[0]
 
     def start(self, nu: float = math.inf) -> Estimate:

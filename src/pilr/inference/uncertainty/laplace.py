@@ -2,20 +2,21 @@
 given theta under the tuned one."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
+from pilr import _checks
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.discrete.terms import Term
+from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Matern
 from pilr.forward.functions import spaces_of
 from pilr.forward.grids import halved
-from pilr.forward.modes import Modes
 from pilr.forward.stepping import Solution
 from pilr.inference.data.units import Units
 from pilr.inference.fit import Fit
@@ -29,11 +30,13 @@ from pilr.inference.prior import Prior
 from pilr.inference.problem import Discretisation, Problem, Sampler, Slopes, model_of, units_of
 from pilr.inference.uncertainty import response
 from pilr.inference.uncertainty.functions import FunctionPosterior
-from pilr.inference.uncertainty.posterior import FINEST, Posterior, has_converged
+from pilr.inference.uncertainty.posterior import FINEST, Errors, Posterior, Seeds, has_converged, normals
 from pilr.linalg.matrices import csr, is_extreme, norm, reciprocal, roughness, row_norms, scaled
 
 #: The tolerance of a level in a sweep for error bars.
 TOLERANCE = 1e-4
+#: That of a level in a solution that is drawn.
+ROUNDED = 1e-14
 #: As many modes again join the bands with their prior's variance, if that is over this share of the posterior's.
 OMITTED = 0.02
 #: A variance under this share of its terms is rounding.
@@ -114,9 +117,17 @@ class Laplace:
     """What all the runs share. A search at the mode is kept only while the fit checks itself."""
 
     def __init__(
-        self, problem: Problem, parameters: Parameters, prior: Prior, gaussian: Gaussian, fit: Fit | None = None
+        self,
+        problem: Problem,
+        unknowns: Unknowns,
+        parameters: Parameters,
+        prior: Prior,
+        gaussian: Gaussian,
+        fit: Fit | None = None,
     ) -> None:
         self.problem = problem
+        #: The unknowns with the priors that the user gave them.
+        self.stated = Parameters.of(unknowns, problem.slots)
         self.parameters = parameters
         self.prior = prior
         self.gaussian = gaussian
@@ -126,6 +137,10 @@ class Laplace:
     @property
     def is_iterative(self) -> bool:
         return self.gaussian.roots.shape[1] > 0 and not self.gaussian.roots.size
+
+    @property
+    def kind(self) -> type[Search]:
+        return IterativeSearch if self.is_iterative else Search
 
     def root(self, k: int) -> Array:
         """That of run k's own z."""
@@ -183,8 +198,7 @@ class Laplace:
         trial = problem.solved(grid or ladder.stated, self.prior.modes, gaussian.theta, gaussian.z)
         if trial is None:
             raise ValueError("the fit blows up when it is solved again")
-        kind = IterativeSearch if self.is_iterative else Search
-        search = kind(problem, self.parameters, prior or self.prior, trial, lambda: None)
+        search = self.kind(problem, self.parameters, prior or self.prior, trial, lambda: None)
         search.coarse = ladder.at_rung(gaussian.rung)
         return search
 
@@ -216,7 +230,7 @@ class Laplace:
             )
 
 
-def _root(covariance: Array, sizes: Array) -> Array:
+def _root_of(covariance: Array, sizes: Array) -> Array:
     """Of a matrix that may be singular, whose entries are differences of products of these sizes."""
     values, vectors = np.linalg.eigh(covariance * reciprocal(sizes) * reciprocal(sizes)[:, None])
     return sizes[:, None] * vectors * np.sqrt(np.where(values > ROUNDING, values, 0))
@@ -318,7 +332,7 @@ class FreePosterior(Posterior):
         shared = root[slots[0][slots[0] == slots[1]]]
         shared = shared[shared.any(axis=1)]
         common = own @ np.linalg.qr(shared.T)[0]
-        rest = _root(own @ own.T - common @ common.T, row_norms(own)) if len(own) else own
+        rest = _root_of(own @ own.T - common @ common.T, row_norms(own)) if len(own) else own
         return self.units[:, None] * np.hstack([np.pad(common, ((0, 0), (0, len(own) - common.shape[1]))), rest]), lost
 
     @cached_property
@@ -333,8 +347,9 @@ class FreePosterior(Posterior):
         return drift + regression, np.hstack([root, others - regression @ own])
 
     @cached_property
-    def _columns(self) -> tuple[list[Modes], Array]:
-        """Moves of x: one for each unknown, with z following it, and then those of a root of z's covariance."""
+    def _columns(self) -> tuple[Prior, Array]:
+        """Moves of x: one for each unknown, with z following it, and then those of a root of z's covariance. The
+        prior has the further modes that they take."""
         prior, gaussian, p = self.joint.prior, self.joint.gaussian, len(self.slots)
         (drift, common), own, coupling = self._common, self.joint.root(self.run), gaussian.couplings[self.run]
         moves = np.zeros((prior.size, p + common.shape[1] + own.shape[1]))
@@ -342,30 +357,93 @@ class FreePosterior(Posterior):
         moves[prior.sharers == 0] = np.hstack([coupling @ np.vstack([np.eye(p, shared.shape[1]), shared]), own])
         grids = [self._sampler.model.grid]
         further = {k: one.next_modes(len(one.modes.entries), grids) for k, one in enumerate(prior.spectra)}
+        kept = row_norms(moves[:, p:]) ** 2
+        kept[prior.sharers > 0] = row_norms(gaussian.common_root) ** 2  # so that all the runs take the same
         matters = {
             k: further[k]
             for k, one in enumerate(prior.spectra)
-            if one.variances(further[k], one.hyper).sum() > OMITTED * np.sum(moves[one.modes.entries, p:] ** 2)
+            if one.variances(further[k], one.hyper).sum() > OMITTED * kept[one.modes.entries].sum()
         }
         wide = prior.with_modes(matters)
         columns = scipy.linalg.block_diag(
             np.vstack([np.eye(p, moves.shape[1]), moves]), np.diag(wide.precision[prior.size :] ** -0.5)
         )
-        return wide.modes, columns
+        return wide, columns
+
+    @cached_property
+    def _root(self) -> tuple[Array, Array]:
+        """Of the covariance of x: the columns that all the runs share, and its own."""
+        gaussian, (wide, columns), p = self.joint.gaussian, self._columns, len(self.slots)
+        ends = p + np.array([0, gaussian.common_root.shape[1], self._common[1].shape[1]])
+        by_theta, common, by_others, own = np.hsplit(columns, ends)
+        by_theta = by_theta @ gaussian.theta_root[self.slots] + (by_others if by_others.size else 0)
+        further = wide.sharers[self.joint.prior.size :] > 0
+        is_shared = np.append(np.zeros(own.shape[1] - len(further), bool), further)
+        return np.hstack([by_theta, common, own[:, is_shared]]), own[:, ~is_shared]
 
     def _slopes_of(self, term: Term) -> Matrix:
         return term.sparse_sensitivity(self.objective.system.unknowns, self.estimate.w)
 
-    def spread(self, rows: Matrix, slopes: Matrix) -> Array:
-        model, (modes, columns), p = self._sampler.model, self._columns, len(self.slots)
-        at = Solution(self.estimate.w, self.estimate.theta, self.joint.problem.sizes, model.levels)
-        rows, slopes = csr(rows), csr(slopes)
-        of_functions = scaled(slopes, None, 1.0 * ~model.system.unknowns.is_number)
-        responses = Slopes(
-            self._sampler, at, self._values, model.reader(rows), of_functions if of_functions.nnz else None
+    @property
+    def _solution(self) -> Solution:
+        return Solution(self.estimate.w, self.estimate.theta, self.joint.problem.sizes, self._sampler.model.levels)
+
+    def _blocks(self, rows: Matrix, direct: Matrix, columns: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
+        """The changes of rows @ w + direct @ theta, for columns of moves of x."""
+        reader = self._sampler.model.reader(rows)
+        slopes = Slopes(self._sampler, self._solution, self._values, reader, direct if direct.nnz else None)
+        return slopes.blocks(self._columns[0].modes, rows.shape[0], columns, TOLERANCE)
+
+    def _changes(self, rows: Matrix, slopes: Matrix, columns: Array) -> Array:
+        shape = rows.shape[0], columns.shape[1]
+        _checks.require_memory(8.0 * math.prod(shape), f"The errors of {shape[0]} values", "ask for fewer at a time")
+        found = np.empty(shape)
+        for place, block in self._blocks(csr(rows), csr(slopes), columns):
+            found[place] = block
+        return found
+
+    def errors(self, rows: Matrix, slopes: Matrix, is_vague: bool) -> Errors:
+        vague = self._columns[1][:, : len(self.slots)] @ (self._vague / self.units[:, None])
+        changes = self._changes(rows, slopes, np.hstack([*self._root, *[vague] * is_vague]))
+        return Errors(*np.hsplit(changes, [self._root[0].shape[1]]))  # type: ignore[arg-type]
+
+    def deviations(self, rows: Matrix, slopes: Matrix, count: int, seeds: Seeds) -> Array:
+        root, draws = np.hstack(self._root), normals(seeds, *(one.shape[1] for one in self._root), count)
+        return (
+            self._changes(rows, slopes, root @ draws)
+            if count < len(draws)
+            else self._changes(rows, slopes, root) @ draws
         )
+
+    def drawn(self, seeds: Seeds) -> Estimate | None:
+        sampler, gaussian, modes = self._sampler, self.joint.gaussian, self._columns[0].modes
+        move = (np.hstack(self._root) @ normals(seeds, *(one.shape[1] for one in self._root), 1))[:, 0]
+        numbers, z = np.split(move, [len(self.slots)])
+        numbers += gaussian.theta[self.slots]
+        z[: gaussian.z.shape[1]] += gaussian.z[self.run]
+        theta, model = sampler.whole_theta(numbers, sampler.values(modes, z)), sampler.model
+        if (numbers != numbers.clip(*self.joint.parameters.bounds[:, self.slots])).any() or not np.isfinite(
+            theta
+        ).all():
+            return None
+        near, guess = self._solved_again, model.guess(self.joint.problem.means)
+        found = model.solve(theta, sampler.synthesis(modes).sides(z), guess, near.sizes, ROUNDED, 0, near)
+        return self.estimate._replace(w=found.w, theta=theta) if found.levels == model.levels else None
+
+    @cached_property
+    def _solved_again(self) -> Solution:
+        """With what windows need in order to follow it."""
+        sampler, at = self._sampler, self._solution
+        if not self.joint.problem.runs[self.run].windows:
+            return at
+        sides = sampler.synthesis(self.joint.prior.modes).sides(self.joint.gaussian.z[self.run])
+        return sampler.model.solve(at.theta, sides, sampler.model.guess(self.joint.problem.means), at.sizes, ROUNDED)
+
+    def spread(self, rows: Matrix, slopes: Matrix) -> Array:
+        rows, slopes, p = csr(rows), csr(slopes), len(self.slots)
+        of_functions = scaled(slopes, None, 1.0 * ~self.objective.system.unknowns.is_number)
         through, given = np.zeros((rows.shape[0], p)), np.zeros(rows.shape[0])
-        for (some, part), block in responses.blocks(modes, rows.shape[0], columns, TOLERANCE):
+        for (some, part), block in self._blocks(rows, of_functions, self._columns[1]):
             count = min(max(p - (first := part.start or 0), 0), block.shape[1])
             through[some, first : first + count] = block[:, :count] / self.units[first : first + count]
             given[some] = np.hypot(given[some], row_norms(block[:, count:]))

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.special
@@ -12,14 +12,15 @@ from scipy.sparse.csgraph import connected_components
 from pilr import report
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
-from pilr.discrete.known import Expansion
+from pilr.discrete.expansion import Expansion
 from pilr.discrete.terms import Term
 from pilr.equation import Unknown
 from pilr.errors import AccuracyWarning
 from pilr.inference.data.units import Units
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.residuals import Correlation, correlations
-from pilr.linalg.matrices import norm, reciprocal, row_norms
+from pilr.linalg.contract import Factor
+from pilr.linalg.matrices import identity, norm, reciprocal, row_norms
 from pilr.linalg.newton import Outcome
 
 #: Two undetermined unknowns act together if they correlate by this much.
@@ -38,6 +39,9 @@ UNKNOWN_SHIFT = 1.0
 VALUE_SHIFT = 2.0
 #: An F test needs this many degrees of freedom.
 LEAST_FREEDOM = 4
+
+#: A seed that all the runs share, and the number of one run.
+Seeds: TypeAlias = tuple[int, int]
 
 
 def chance_of_gain(before: float, after: float, added: int, left: float) -> float:
@@ -64,6 +68,41 @@ class Band(Expansion):
         if np.isinf(self.coefficients).any():
             return np.full(shape, np.inf)
         return row_norms(design @ self.coefficients).reshape(shape)
+
+
+class Errors(NamedTuple):
+    """Those of some quantities of one run, to first order. The columns of two roots stand for the random numbers that
+    all the runs share, and for its own. Sparse `rows` add their covariance under a `factor`."""
+
+    shared: Array
+    own: Array
+    rows: Matrix | None = None
+    factor: Factor | None = None
+
+    def take(self, index: Array) -> "Errors":
+        return Errors(self.shared[index], self.own[index], self.factor and self.rows[index], self.factor)  # type: ignore[index]
+
+    def plus(self, other: "Errors") -> "Errors":
+        rows = self.factor and self.rows + other.rows  # type: ignore[operator]
+        return Errors(self.shared + other.shared, self.own + other.own, rows, self.factor)
+
+    def variances(self) -> Array:
+        rest = self.factor.variances(self.rows) if self.factor else 0
+        return row_norms(self.shared) ** 2 + row_norms(self.own) ** 2 + rest
+
+    def covariance(self, other: "Errors", is_same_run: bool) -> Array:
+        if not is_same_run:
+            return self.shared @ other.shared.T
+        found = np.hstack(self[:2]) @ np.hstack(other[:2]).T
+        if self.factor:
+            found += self.factor.covariance(self.rows, other.rows)
+        return found
+
+
+def normals(seeds: Seeds, shared: int, own: int, count: int) -> Array:
+    """Columns of so many random numbers that are the same in every run, and then of this run's own."""
+    parts = zip((seeds[:1], (seeds[0], seeds[1] + 1)), (shared, own))
+    return np.vstack([np.random.default_rng(seed).standard_normal((count, size)).T for seed, size in parts])
 
 
 class Posterior(ABC):
@@ -126,6 +165,18 @@ class Posterior(ABC):
         """The standard deviation of rows @ w + slopes @ theta."""
 
     @abstractmethod
+    def errors(self, rows: Matrix, slopes: Matrix, is_vague: bool) -> Errors:
+        """Those of the same. They leave out the directions that nothing determines, unless those are to be `vague`."""
+
+    @abstractmethod
+    def deviations(self, rows: Matrix, slopes: Matrix, count: int, seeds: Seeds) -> Array:
+        """Columns: so many draws of those errors. The same seeds draw the same w and theta."""
+
+    @abstractmethod
+    def drawn(self, seeds: Seeds) -> Estimate | None:
+        """A draw that solves its equation as well as the estimate does; None if it leaves the bounds or blows up."""
+
+    @abstractmethod
     def hat_rows(self, rows: Array) -> Array:
         """Those of the hat matrix."""
 
@@ -155,6 +206,18 @@ class Posterior(ABC):
     def unit_root(self) -> Array:
         """A root of theta's covariance at unit variance, within the directions that anything determines."""
         return self._spread[0]
+
+    @property
+    def is_determined(self) -> bool:
+        """Whether every direction has a finite variance."""
+        return not self.undetermined
+
+    @property
+    def _vague(self) -> Array:
+        """Columns that move theta by its own size, along the directions that nothing determines."""
+        theta, start = self.estimate.theta[self.spanned], self.objective.system.unknowns.start[self.spanned]
+        reach = np.maximum(np.abs(theta), np.abs(start))
+        return self.null * reciprocal(np.abs(self.null / (reach + (reach == 0))[:, None]).max(axis=0, initial=0))
 
     @cached_property
     def _loose(self) -> tuple[Array, Array]:
@@ -193,13 +256,18 @@ class Posterior(ABC):
     def correlations(self) -> list[Correlation]:
         return correlations(self.objective, self.estimate)
 
-    def predicted(self, term: Term, with_std: bool) -> Array:
-        """The value of a term at the fit, and below it, if it is wanted, its standard deviation."""
+    def linearised(self, term: Term) -> tuple[Array, Matrix, Matrix]:
+        """The value of a term at the fit, and its slopes in w and in theta."""
         w, theta, _ = self.estimate
         term = term.at(self.objective.system.unknowns, theta)
+        return term.value(w), term.jacobian(w), self._slopes_of(term)
+
+    def predicted(self, term: Term, with_std: bool) -> Array:
+        """The value of a term at the fit, and below it, if it is wanted, its standard deviation."""
         if not with_std:
-            return term.value(w)[None]
-        return np.array([term.value(w), self.spread(term.jacobian(w), self._slopes_of(term))])
+            return term.at(self.objective.system.unknowns, self.estimate.theta).value(self.estimate.w)[None]
+        values, rows, slopes = self.linearised(term)
+        return np.array([values, self.spread(rows, slopes)])
 
     def _slopes_of(self, term: Term) -> Matrix:
         return term.sensitivity(self.objective.system.unknowns, self.estimate.w)
@@ -225,6 +293,10 @@ class Posterior(ABC):
             return []
         labels = connected_components(self._spread[1], directed=False)[1]
         return [self.spanned[labels == label] for label in dict.fromkeys(labels[is_lost])]
+
+    def coefficients_std(self) -> Array:
+        """That of each, shape (fields, the basis's size)."""
+        return self.std(identity(self.objective.system.basis.size)).T
 
     def theta_std(self) -> dict[str, Any]:
         specs = self.objective.system.unknowns

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -136,6 +137,23 @@ class Ridge(Factor):
                 else:
                     out[a : a + step][unseen > UNSEEN * row_norms(whitened)] = np.inf
         return self._vouch(out)
+
+    def _rooted(self, z: Array) -> Array:
+        """Each row times the symmetric root of H^-1, in the basis."""
+        values, right = self.prior.spectrum.values, self.prior.spectrum.right
+        along = z @ right.T
+        seen = along / np.sqrt(values**2 + self.xi) @ right
+        has_unseen = self.xi > 0 and len(values) < self.prior.dimension
+        return seen + (z - along @ right) / math.sqrt(self.xi) if has_unseen else seen
+
+    def covariance(self, rows: Matrix, others: Matrix) -> Array:
+        right, step = self._rooted(self.prior.whiten(others)), max(self.prior.piece // max(self.prior.dimension, 1), 1)
+        pieces = (self._rooted(self.prior.whiten(rows[a : a + step])) for a in range(0, rows.shape[0], step))
+        return self._vouch(right @ right.T if rows is others else np.vstack([left @ right.T for left in pieces]))
+
+    def draws(self, count: int, seed: Sequence[int]) -> Array:
+        normals = np.random.default_rng(seed).standard_normal((count, self.prior.spectrum.right.shape[1]))
+        return self._vouch(self.prior.expand(self._rooted(normals)))
 
     def resolution(self, w: Array, residuals: Array) -> Resolution:
         return self.prior.resolution(self.xi, w, residuals)

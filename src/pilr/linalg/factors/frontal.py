@@ -1,6 +1,7 @@
 """Priors and factors on a sparse triangle, with the checks that say how far each can be trusted."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.linalg
@@ -71,6 +72,12 @@ class CholeskyFactor(Factor):
     def variances(self, rows: Matrix) -> Array:
         return self._precise().variances(rows)
 
+    def covariance(self, rows: Matrix, others: Matrix) -> Array:
+        return self._precise().covariance(rows, others)
+
+    def draws(self, count: int, seed: Sequence[int]) -> Array:
+        return self._precise().draws(count, seed)
+
     def logdet(self) -> float:
         return self._precise().logdet
 
@@ -105,6 +112,17 @@ class QRFactor(Factor):
                 raise Doubtful(values)
         return values
 
+    @property
+    def _firm(self) -> Triangle:
+        """That which gives the errors."""
+        return self.triangle
+
+    def covariance(self, rows: Matrix, others: Matrix) -> Array:
+        return self._firm.covariance(rows, others)
+
+    def draws(self, count: int, seed: Sequence[int]) -> Array:
+        return self._firm.draws(count, seed)
+
     def logdet(self) -> float:
         if self.nu < math.inf:
             return self.triangle.logdet
@@ -128,7 +146,9 @@ class LeastNormFactor(QRFactor):
 
     @cached_property
     def _firm(self) -> Triangle:
-        return QR(self.plain, FIRM_XI * (self.fronts.data_bound or 1.0), self.nu)
+        return (
+            QR(self.plain, FIRM_XI * (self.fronts.data_bound or 1.0), self.nu) if self.undetermined else self.triangle
+        )
 
     @cached_property
     def _stacked(self) -> _native.Frontal:

@@ -3,6 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from pilr.linalg.decompositions import smallest_singular_value
 from pilr.linalg.factors.refinement import refine
 from pilr.linalg.factors.stretching import Stretched, long_rows
 from pilr.linalg.limits import BENIGN, LEAST_PIVOT
-from pilr.linalg.matrices import csr, identity, native, reciprocal, row_norms, scaled, times
+from pilr.linalg.matrices import csr, dense, identity, native, reciprocal, row_norms, scaled, times
 from pilr.linalg.penalty import Penalty
 from pilr.linalg.problem import LeastSquares
 
@@ -31,6 +32,8 @@ SMALL_FACTOR = 2e6
 CHOLESKY_BYTES = 10
 QR_BYTES = 15
 QR_AND_Q_BYTES = 60
+#: The vectors that are solved for together have this many entries (128 MB).
+SOLVED_ENTRIES = 2**24
 #: Two steps of inverse iteration overstate the least eigenvalue by up to about this factor.
 ESTIMATE_SLACK = 3
 #: Seconds for the ordering and for each coefficient, and for each coefficient and each value in a separator.
@@ -159,6 +162,20 @@ class Triangle(ABC):
     def variances(self, rows: Matrix) -> Array:
         with blas_threads(False):
             return self.factor.variances(self.fronts.native(rows), get_threads())
+
+    def covariance(self, rows: Matrix, others: Matrix) -> Array:
+        with blas_threads(False):
+            if rows is others:
+                return self.factor.gram(self.fronts.native(rows), get_threads())
+            step = SOLVED_ENTRIES // self.fronts.width + 1
+            return np.hstack(
+                [rows @ self.inverse(dense(others[a : a + step])).T for a in range(0, others.shape[0], step)]
+            )
+
+    def draws(self, count: int, seed: Sequence[int]) -> Array:
+        x = np.random.default_rng(seed).standard_normal((count, self.fronts.width))
+        self.factor.backward(x, get_threads())
+        return self.fronts.without_links(x)
 
 
 class Cholesky(Triangle):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.linalg
@@ -175,11 +176,20 @@ class _CholeskyFactor(Factor):
         with blas_threads(len(y) > THREADED_SIDES or self.penalty.size > THREADED_SIZE):
             return refine(lambda g: inverse(g.T)[0].T, self.design, self.penalty, self.xi, self.nu, y, b)
 
-    def variances(self, rows: Matrix) -> Array:
+    def _halved(self, rows: Matrix, transposed: bool = False) -> Array:
+        """Each row, solved with the factor."""
         self._require(PRECISE)
         with blas_threads(True):
-            whitened = scipy.linalg.solve_triangular(self.lower, dense(rows).T, lower=True, check_finite=False)
-        return row_norms(whitened.T) ** 2
+            return scipy.linalg.solve_triangular(self.lower, dense(rows).T, int(transposed), True, check_finite=False).T
+
+    def variances(self, rows: Matrix) -> Array:
+        return row_norms(self._halved(rows)) ** 2
+
+    def covariance(self, rows: Matrix, others: Matrix) -> Array:
+        return self._halved(rows) @ self._halved(others).T
+
+    def draws(self, count: int, seed: Sequence[int]) -> Array:
+        return self._halved(np.random.default_rng(seed).standard_normal((count, self.penalty.size)), transposed=True)
 
     def logdet(self) -> float:
         self._require(PRECISE)
@@ -202,6 +212,12 @@ class _OneFront(Factor):
 
     def variances(self, rows: Matrix) -> Array:
         return self.factor.variances(rows)
+
+    def covariance(self, rows: Matrix, others: Matrix) -> Array:
+        return self.factor.covariance(rows, others)
+
+    def draws(self, count: int, seed: Sequence[int]) -> Array:
+        return self.factor.draws(count, seed)
 
     def logdet(self) -> float:
         return self.factor.logdet()

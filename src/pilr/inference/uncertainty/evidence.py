@@ -1,0 +1,61 @@
+"""The marginal likelihood of a fit, by Laplace's approximation at its tuned prior and noise.
+
+A value that has no prior takes a normal one around its estimate, with the information of one reading (Kass and
+Wasserman, 1995). So it costs log(1 + n) in deviance, whatever its units.
+"""
+
+import math
+
+import numpy as np
+
+from pilr._types import Array
+from pilr.inference.evidence import Evidence
+from pilr.inference.iterative import IterativeSearch
+from pilr.inference.parameters import Parameters
+from pilr.inference.uncertainty.laplace import Laplace
+
+#: A prior with this many times the readings' precision holds a value.
+HOLDING = 1e30
+
+
+def _sharers_readings(joint: Laplace) -> tuple[Array, Array]:
+    """The number of readings that each unknown may affect, and that of each run."""
+    problem = joint.problem
+    counts = np.array([sum(one.summary.n for one in run.measurements) for run in problem.runs], float)
+    return problem.gathered(np.repeat(counts, problem.slots.shape[1])), counts
+
+
+def deviance_of(joint: Laplace) -> float:
+    """Minus twice its logarithm, for a fit in the free values. The Jacobian is taken on the stated grid."""
+    search, prior, problem = joint.search(), joint.prior, joint.problem
+    search.coarse, (theta, z) = search.trial.grid, search.trial[:2]
+    stated: Parameters = joint.stated
+    search.parameters = search.parameters._replace(centre=stated.centre, precision=stated.precision)
+    at = search.linearised()
+    grams = at.grams.combined(problem.variances)
+    is_lost = search.degeneracy(grams).is_held
+    # Beside a defect, or a bound on a function, the estimate is no mode of the linearisation.
+    unknowns = search.unknowns(is_lost | problem.runs[0].is_relaxed)
+    gain = 0.0 if search.bounded else Evidence(at, unknowns, prior, problem.variances, grams).gain
+    is_flat = stated.precision == 0
+    precision = np.where(prior.is_flat, HOLDING * (1 + grams.diagonal()[:, problem.slots.shape[1] :]), prior.precision)
+    hessian = grams.hessian(problem.slots, precision, stated.precision, is_flat)
+    logdet = hessian.logdet - np.sum(prior.shares * np.log(precision)) - np.log(stated.precision[~is_flat]).sum()
+    if isinstance(search, IterativeSearch):
+        logdet += sum(search.logdet_beyond(hessian, k) for k in range(len(z)))
+    by_unknown, by_run = _sharers_readings(joint)
+    spent = [
+        len(run.windows.joints) * len(run.windows.entries) if run.windows and run.is_apart else 0
+        for run in problem.runs
+    ]
+    logdet += np.log1p(by_unknown[is_flat & ~is_lost]).sum() + np.log1p(by_run) @ (
+        prior.is_flat.sum() + np.array(spent)
+    )
+    priors = np.sum(prior.shares * prior.precision * z**2) + stated.precision @ (theta - stated.centre) ** 2
+    readings = (
+        one.deviance(predicted[rows], math.sqrt(variance) / scale)
+        for run, predicted in zip(problem.runs, search.trial.predicted)
+        for one, rows, variance, scale in zip(run.measurements, run.parts, problem.variances, problem.scales)
+        if len(one.values)
+    )
+    return float(sum(readings) + priors - gain + logdet)
