@@ -85,21 +85,26 @@ struct Step {
     std::unique_ptr<forward::Step> step;
 };
 
-template <auto sweep>
+template <auto sweep, bool are_squared = false>
 bool derivatives(const Readings& readings, const Array<double>& theta, const Array<double>& sizes, double tolerance,
                  Levels levels, const Array<double>& w, Array<double> by_theta, Array<double> by_side,
                  Array<double> by_reading, Array<double> history, int threads) {
     const Model& model = *readings.model;
     require(by_theta.ndim() == 2 && by_side.ndim() == 2 && by_reading.ndim() == 2, "columns must be matrices");
     const Index count = by_theta.shape(1);
+    const Index sums = are_squared && count >= forward::least_panel ? count / forward::width<forward::Panel> : count;
     require(w.size() == model.values() && by_theta.shape(0) == model.plan->unknowns && by_side.shape(1) == count &&
-                by_reading.shape(0) == readings.sorted.rows && by_reading.shape(1) == count &&
+                by_reading.shape(are_squared) == readings.sorted.rows && by_reading.shape(!are_squared) == sums &&
                 (!history.size() || history.size() == model.plan->geometry.fields * model.plan->depth * count) &&
                 (count < forward::least_panel || count % forward::width<forward::Panel> == 0),
             "wrong sizes");
     const forward::Request request = model.request(theta, sizes, tolerance, levels, by_side.shape(0));
-    const forward::Columns columns{count, by_theta.mutable_data(), by_side.mutable_data(), by_reading.mutable_data(),
-                                   history.size() ? history.mutable_data() : nullptr};
+    const forward::Columns columns{count,
+                                   by_theta.mutable_data(),
+                                   by_side.mutable_data(),
+                                   by_reading.mutable_data(),
+                                   history.size() ? history.mutable_data() : nullptr,
+                                   are_squared};
     return released(threads,
                     [&](Team& team) { return sweep(*model.plan, request, w.data(), readings.sorted, columns, team); });
 }
@@ -180,7 +185,8 @@ void bind_forward(py::module_& m) {
     py::class_<Readings> readings(m, "SortedRows");
     readings.def_property_readonly("rows", [](const Readings& one) { return one.sorted.rows; });
     for (const auto& [name, sweep] :
-         {std::pair("tangent", &derivatives<forward::tangent>), std::pair("adjoint", &derivatives<forward::adjoint>)})
+         {std::pair("tangent", &derivatives<forward::tangent>), std::pair("adjoint", &derivatives<forward::adjoint>),
+          std::pair("tangent_squares", &derivatives<forward::tangent, true>)})
         readings.def(name, sweep, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg().noconvert(),
                      py::arg().noconvert(), py::arg().noconvert(), py::arg().noconvert(), py::arg());
 }

@@ -1,5 +1,7 @@
 // The tangent and the adjoint. A group of columns goes through the stages on one thread, and shares their Jacobians.
 // Only the history of each column is held.
+#include <utility>
+
 #include "stage_solver.hpp"
 #include "sweeps.hpp"
 
@@ -23,15 +25,41 @@ PILR_INLINE void remember(const Plan& plan, Index n, const T* x, T* history) {
     }
 }
 
+// Where the sums of the readings that span several stages are kept, until the last of those.
+struct Slots {
+    Slots() = default;
+    explicit Slots(const Readings& readings) : of_row(readings.rows, -1), last_stage(readings.rows) {
+        const Index stages = Index(readings.start.size()) - 2;
+        for (Index s = 0; s < stages; ++s)
+            for (Index e = readings.start[s]; e < readings.start[s + 1]; ++e)
+                last_stage[readings.entries[e].row] = int(s);
+        std::vector<int> unused, freed;
+        for (Index s = 0; s < stages; ++s) {
+            for (Index e = readings.start[s], row = -1; e < readings.start[s + 1]; ++e) {
+                if (std::exchange(row, readings.entries[e].row) == readings.entries[e].row) continue;
+                if (last_stage[row] == s && of_row[row] >= 0) freed.push_back(of_row[row]);
+                if (last_stage[row] == s || of_row[row] >= 0) continue;
+                if (unused.empty()) unused.push_back(count++);
+                of_row[row] = unused.back(), unused.pop_back();
+            }
+            unused.insert(unused.end(), freed.begin(), freed.end()), freed.clear();
+        }
+    }
+
+    std::vector<int> of_row, last_stage;
+    int count = 0;
+};
+
 template <class T, bool transposed>
 class Group {
 public:
     // Its columns are `count` of type T, from the column `first` on.
-    Group(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
-          Index first, Index count)
+    Group(const Plan& plan, const Request& request, const double* w, const Readings& readings, const Slots& slots,
+          Columns columns, Index first, Index count)
         : plan_(plan),
           request_(request),
           readings_(readings),
+          slots_(slots),
           columns_(columns),
           first_(first),
           jacobian_(plan, request.theta, w, request.levels),
@@ -40,7 +68,8 @@ public:
           progress_(count),
           histories_(count),
           before_(count),
-          theta_(count) {
+          theta_(count),
+          sums_(count, std::vector<T>(slots.count)) {
         for (auto& history : histories_) history.resize(plan.geometry.fields * plan.depth);
         for (Index field = 0; field < plan.geometry.fields; ++field)
             metric_.scales.push_back(transposed ? request.sizes[field] : 1 / request.sizes[field]);
@@ -150,9 +179,22 @@ private:
             const int row = entry->row;
             T sum;
             for (sum = T{}; entry < end && entry->row == row; ++entry) sum += entry->weight * x[entry->column];
-            store(sum + load<T>(at(columns_.readings, row, k)), at(columns_.readings, row, k));
+            if (columns_.are_squared)
+                add_square(s, k, row, sum);
+            else
+                store(sum + load<T>(at(columns_.readings, row, k)), at(columns_.readings, row, k));
         }
         return iterations;
+    }
+
+    PILR_INLINE void add_square(Index s, Index k, int row, const T& part) {
+        T sum = part;
+        if (const int slot = slots_.of_row[row]; slot >= 0) {
+            sum += sums_[k][slot];
+            sums_[k][slot] = slots_.last_stage[row] == s ? T{} : sum;
+        }
+        if (slots_.last_stage[row] == s)
+            columns_.readings[(first_ / width<T> + k) * readings_.rows + row] = total(sum * sum);
     }
 
     PILR_INLINE int step_back(Index s, Index k) {
@@ -188,6 +230,7 @@ private:
     const Plan& plan_;
     const Request& request_;
     const Readings& readings_;
+    const Slots& slots_;
     Columns columns_;
     Index first_;
     Parts parts_;
@@ -196,7 +239,7 @@ private:
     StageSolver<T> solver_;
     Metric metric_;
     std::vector<Progress<T>> progress_;
-    std::vector<std::vector<T>> histories_, before_, theta_;
+    std::vector<std::vector<T>> histories_, before_, theta_, sums_;
     std::vector<char> has_unknowns_;
     std::vector<T> side_, x_;
 };
@@ -268,10 +311,11 @@ bool in_groups(const Plan& plan, const Request& request, const double* w, const 
     const Index count = columns.count / width<T>;
     const Index groups =
         width<T> == 1 ? count : std::min(count, 2 * ((count + 2 * group_panels - 1) / (2 * group_panels)));
+    const Slots slots = columns.are_squared ? Slots(readings) : Slots();
     std::atomic<bool> is_solved{true};
     team.run(groups, [&](Index g, int) {
         const Index first = count * g / groups, last = count * (g + 1) / groups;
-        Group<T, transposed> group(plan, request, w, readings, columns, first * width<T>, last - first);
+        Group<T, transposed> group(plan, request, w, readings, slots, columns, first * width<T>, last - first);
         std::exception_ptr error;
         if (!run(group, team, error)) is_solved = false;
         if (error) std::rethrow_exception(error);

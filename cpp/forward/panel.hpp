@@ -93,6 +93,17 @@ PILR_INLINE double largest(const T& x) {
     return most;
 }
 
+// The sum over the columns.
+template <class T>
+PILR_INLINE double total(const T& x) {
+    if constexpr (width<T> == 1) {
+        return x;
+    } else {
+        const Lanes<4>::Vector four = (x.part[0] + x.part[1]) + (x.part[2] + x.part[3]);
+        return (four[0] + four[2]) + (four[1] + four[3]);
+    }
+}
+
 // The sum of (scale a[i]) (scale b[i]), in each column.
 template <class T>
 PILR_INLINE T inner(double scale, const T* a, const T* b, Index n) {
@@ -102,8 +113,7 @@ PILR_INLINE T inner(double scale, const T* a, const T* b, Index n) {
         Panel parts;
         for (; i + width<Panel> <= n; i += width<Panel>)
             parts += (scale * Panel::load(a + i)) * (scale * Panel::load(b + i));
-        const Lanes<4>::Vector four = (parts.part[0] + parts.part[1]) + (parts.part[2] + parts.part[3]);
-        sum = (four[0] + four[2]) + (four[1] + four[3]);
+        sum = total(parts);
     }
     for (; i < n; ++i) sum += (scale * a[i]) * (scale * b[i]);
     return sum;

@@ -33,6 +33,8 @@ Reached solve(const Plan& plan, const Request& request, const double* sides, Sta
 struct Columns {
     Index count;
     double *theta, *sides, *readings, *history;
+    // If so, a tangent gives only each reading's sum of squares over each panel, with a row for each panel.
+    bool are_squared = false;
 };
 
 // From this many on, columns go in panels, and their number must be a multiple of a panel's.

@@ -132,6 +132,7 @@ class SortedRows:
         threads: int,
         /,
     ) -> bool: ...
+    tangent_squares = tangent
     def adjoint(
         self,
         theta: Array,

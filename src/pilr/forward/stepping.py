@@ -257,10 +257,13 @@ class Stepping:
         rows = [-change if order is None else -change[order] for change, order in zip(changes, self._orders)]
         return np.pad(np.vstack(rows), ((0, self._plan.sides + self.levelling.sides - sum(map(len, rows))), (0, 0)))
 
-    def _swept(self, sweep: Any, at: Solution, tolerance: float, parts: Spans | None, *columns: Array) -> list[Array]:
-        count = max(one.shape[1] for one in columns)
+    def _room(self, count: int) -> int:
+        """The columns that a sweep of so many takes."""
         is_alone = count < (_native.LEAST_PANEL if len(self.grid.axes) > 1 else 2)
-        room = count if is_alone else -(-count // _native.PANEL) * _native.PANEL
+        return count if is_alone else -(-count // _native.PANEL) * _native.PANEL
+
+    def _swept(self, sweep: Any, at: Solution, tolerance: float, parts: Spans | None, *columns: Array) -> list[Array]:
+        room = self._room(count := max(one.shape[1] for one in columns))
         _checks.require_memory(8.0 * room * sum(map(len, columns)), "The Jacobian", "use fewer readings")
         padded = [_padded(one, room) for one in columns]
         history = np.zeros((self.system.fields * self._plan.depth * bool(parts), room))
@@ -287,6 +290,17 @@ class Stepping:
         columns = self._inputs.of(by_theta), by_side, np.empty((reader.rows.rows, 0))
         changes = self._swept(reader.rows.tangent, at, tolerance, parts, *columns)[2]
         return self.levelling.tangent(reader, changes, by_mean)
+
+    def tangent_squares(self, at: Solution, reader: Reader, by_theta: Array, by_side: Array, tolerance: float) -> Array:
+        """The sums of squares along the rows of `tangent`, which is never held. The rows must feel no gauge."""
+        room = self._room(by_theta.shape[1])
+        squares = np.zeros((room // _native.PANEL or room, reader.rows.rows))
+
+        def sweep(*arguments: Any) -> bool:
+            return reader.rows.tangent_squares(*arguments[:-2], squares, *arguments[-2:])
+
+        self._swept(sweep, at, tolerance, None, self._inputs.of(by_theta), self.levelling.split(by_side)[0])
+        return squares.sum(axis=0)
 
     def adjoint(
         self, at: Solution, reader: Reader, cotangents: Array, tolerance: float, parts: Spans | None = None

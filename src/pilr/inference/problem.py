@@ -30,7 +30,7 @@ from pilr.forward.stepping import Solution
 from pilr.forward.windows import Windowed, Windows
 from pilr.inference.data.measurements import Measurement
 from pilr.inference.data.units import Units
-from pilr.linalg.matrices import csr, power_of_two, reciprocal
+from pilr.linalg.matrices import csr, power_of_two, reciprocal, row_norms
 
 #: The error of a solution within a search. No level has a rougher tolerance than that.
 SOLVED = 0.01
@@ -198,15 +198,19 @@ class Slopes:
         self.direct = direct
         self._pulled: tuple[Array, float, list[Array]] | None = None
 
-    def tangent(self, modes: Sequence[Modes], columns: Array, tolerance: float) -> Array:
+    def _moves(self, modes: Sequence[Modes], columns: Array) -> tuple[Array, Array]:
+        """Those of the system's theta and of the sides."""
         sampler = self.sampler
         by_number, by_z = np.split(columns, [len(sampler.units)])
         by_theta = np.empty((sampler.unknowns.size, columns.shape[1]))
         by_theta[sampler.unknowns.is_number] = sampler.units[:, None] * by_number
         for value, (one, part) in zip(self.values, sampler.functions(modes)):
             by_theta[part] = value.changes(one, by_z[one.entries])
-        sides = sampler.synthesis(modes).changes(by_z)
-        changes = sampler.model.tangent(self.solution, self.reader, by_theta, sides, tolerance)
+        return by_theta, sampler.synthesis(modes).changes(by_z)
+
+    def tangent(self, modes: Sequence[Modes], columns: Array, tolerance: float) -> Array:
+        by_theta, sides = self._moves(modes, columns)
+        changes = self.sampler.model.tangent(self.solution, self.reader, by_theta, sides, tolerance)
         return changes if self.direct is None else changes + self.direct @ by_theta
 
     def adjoint(self, modes: Sequence[Modes], cotangents: Array, tolerance: float) -> Array:
@@ -239,6 +243,21 @@ class Slopes:
             else:
                 own = np.eye(size, some.stop - first, -first) if columns is None else columns[:, some]
                 yield (slice(None), some), self.tangent(modes, own, tolerance)
+
+    def norms(self, modes: Sequence[Modes], count: int, columns: Array, tolerance: float) -> Array:
+        """Those of the rows of that product. A plain sweep need not hold it."""
+        model, found = self.sampler.model, np.zeros(count)
+        is_plain = type(model) is SteppedModel and self.direct is None and self.reader.feels is None
+        if not (is_plain and isinstance(model, SteppedModel)) or ADJOINT_COST * count < columns.shape[1]:
+            for (some, _), block in self.blocks(modes, count, columns, tolerance):
+                found[some] = np.hypot(found[some], row_norms(block))
+            return found
+        unit = power_of_two(self.solution.sizes.max())  # squares must not overflow
+        batch = max(ENTRIES // (model.column_size + count // _native.PANEL) // LEAST_COLUMNS, 1) * LEAST_COLUMNS
+        for first in range(0, columns.shape[1], batch):
+            moves = self._moves(modes, columns[:, first : first + batch] / unit)
+            found += model.tangent_squares(self.solution, self.reader, *moves, tolerance)
+        return unit * np.sqrt(found)
 
 
 class State:

@@ -101,7 +101,7 @@ def sample_y(
     _checks.require_memory(8.0 * np.prod(shape, dtype=float), f"A sample of shape {shape}", "draw fewer at a time")
     found, seed = np.empty(shape), next(_seeds(random_state))
     for run, own in result.split(runs, shape[0]) if shape[0] else ():
-        step = run.predictor.batch(quantities)
+        step = run.predictor.batch(quantities, points)
         for rows, (k, one) in itertools.product(np.split(own, range(step, len(own), step)), enumerate(quantities)):
             term = run.predictor.term(one, {axis: x[rows] for axis, x in points.items()}, orders)
             values, *slopes = run.posterior.linearised(term)

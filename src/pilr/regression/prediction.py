@@ -22,6 +22,9 @@ from pilr.variety.continuation import stepped_axis
 #: `predict` tabulates this many points at a time on a local basis, and this many entries on a global one (32 MB).
 LOCAL_POINTS = 2**18
 GLOBAL_ENTRIES = 2**22
+#: For errors it takes up to so many points, with that many entries (200 MB).
+SWEPT_POINTS = 5 * LOCAL_POINTS
+SWEPT_ENTRIES = 2**24
 #: An integral has many points of its own, so no more than this many are taken at a time.
 INTEGRALS = 2**10
 
@@ -62,17 +65,22 @@ class Predictor(NamedTuple):
             quantity = f"diff({quantity}, {axis}, {order})"
         return term_of(system, quantity, points_for(self.variety.basis, points, quantity))
 
-    def batch(self, quantities: list[Quantity]) -> int:
-        """The points that are taken at a time."""
+    def batch(self, quantities: list[Quantity], swept: Points | None = None) -> int:
+        """The points that are taken at a time. Errors may take a sweep of the whole grid for each batch, so points that
+        are to be `swept` take as many as their tables allow."""
         basis = self.variety.basis
         step = LOCAL_POINTS if basis.is_local else GLOBAL_ENTRIES // basis.size + 1
+        if basis.is_local and swept and count_of(swept) > step:
+            some = np.random.default_rng(0).integers(count_of(swept), size=INTEGRALS)
+            table = as_matrix(basis.table({axis: np.nan_to_num(x[some]) for axis, x in swept.items()}, {}))
+            step = max(step, min(SWEPT_ENTRIES * len(some) // table.nnz, SWEPT_POINTS))
         return min(step, INTEGRALS) if any(isinstance(quantity, Integral) for quantity in quantities) else step
 
     def at(self, quantities: list[Quantity], points: Points, orders: dict[str, int], with_std: bool) -> Array:
         """The mean and perhaps the standard deviation, shape (1 or 2, points, quantities)."""
         fields = [field_of(self.variety.system, quantity) for quantity in quantities]
         out = np.empty((1 + with_std, count_of(points), len(quantities)))
-        for a in range(0, count_of(points), step := self.batch(quantities)):
+        for a in range(0, count_of(points), step := self.batch(quantities, points if with_std else None)):
             some = {axis: x[a : a + step] for axis, x in points.items()}
             if None not in fields:
                 out[:, a : a + step] = self._fields_at(some, orders, with_std)[:, :, np.array(fields)]

@@ -2,7 +2,7 @@
 given theta under the tuned one."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -39,6 +39,8 @@ TOLERANCE = 1e-4
 ROUNDED = 1e-14
 #: As many modes again join the bands with their prior's variance, if that is over this share of the posterior's.
 OMITTED = 0.02
+#: Those of the free values take up to this many columns of a sweep.
+SKETCHED = 64
 #: A variance under this share of its terms is rounding.
 ROUNDING = 1e-13
 #: The orders of the smoothness norm that can stand for a prior.
@@ -236,6 +238,14 @@ def _root_of(covariance: Array, sizes: Array) -> Array:
     return sizes[:, None] * vectors * np.sqrt(np.where(values > ROUNDING, values, 0))
 
 
+def _sketched(root: Array) -> Array:
+    """With many columns dealt out to fewer, under random signs. The covariance is the same on average."""
+    if root.shape[1] <= SKETCHED:
+        return root
+    signed = root * np.random.default_rng(0).choice([-1.0, 1.0], root.shape[1])
+    return np.column_stack([signed[:, k::SKETCHED].sum(axis=1) for k in range(SKETCHED)])
+
+
 class FreePosterior(Posterior):
     """That of one `run`, whose solution is w. Its rows are weighted to the variance 1."""
 
@@ -365,10 +375,9 @@ class FreePosterior(Posterior):
             if one.variances(further[k], one.hyper).sum() > OMITTED * kept[one.modes.entries].sum()
         }
         wide = prior.with_modes(matters)
-        columns = scipy.linalg.block_diag(
-            np.vstack([np.eye(p, moves.shape[1]), moves]), np.diag(wide.precision[prior.size :] ** -0.5)
-        )
-        return wide, columns
+        stds, is_shared = wide.precision[prior.size :] ** -0.5, wide.sharers[prior.size :] > 0
+        further = np.hstack([_sketched(np.diag(stds)[:, ~is_shared]), np.diag(stds)[:, is_shared]])
+        return wide, scipy.linalg.block_diag(np.vstack([np.eye(p, moves.shape[1]), moves]), further)
 
     @cached_property
     def _root(self) -> tuple[Array, Array]:
@@ -377,9 +386,8 @@ class FreePosterior(Posterior):
         ends = p + np.array([0, gaussian.common_root.shape[1], self._common[1].shape[1]])
         by_theta, common, by_others, own = np.hsplit(columns, ends)
         by_theta = by_theta @ gaussian.theta_root[self.slots] + (by_others if by_others.size else 0)
-        further = wide.sharers[self.joint.prior.size :] > 0
-        is_shared = np.append(np.zeros(own.shape[1] - len(further), bool), further)
-        return np.hstack([by_theta, common, own[:, is_shared]]), own[:, ~is_shared]
+        own, further = np.hsplit(own, [own.shape[1] - np.count_nonzero(wide.sharers[self.joint.prior.size :])])
+        return np.hstack([by_theta, common, further]), own
 
     def _slopes_of(self, term: Term) -> Matrix:
         return term.sparse_sensitivity(self.objective.system.unknowns, self.estimate.w)
@@ -388,19 +396,21 @@ class FreePosterior(Posterior):
     def _solution(self) -> Solution:
         return Solution(self.estimate.w, self.estimate.theta, self.joint.problem.sizes, self._sampler.model.levels)
 
-    def _blocks(self, rows: Matrix, direct: Matrix, columns: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
-        """The changes of rows @ w + direct @ theta, for columns of moves of x."""
-        reader = self._sampler.model.reader(rows)
-        slopes = Slopes(self._sampler, self._solution, self._values, reader, direct if direct.nnz else None)
-        return slopes.blocks(self._columns[0].modes, rows.shape[0], columns, TOLERANCE)
+    def _slopes(self, rows: Matrix, direct: Matrix) -> Slopes:
+        """Those of rows @ w + direct @ theta."""
+        reader = self._sampler.model.reader(csr(rows))
+        return Slopes(self._sampler, self._solution, self._values, reader, direct if direct.count_nonzero() else None)
 
-    def _changes(self, rows: Matrix, slopes: Matrix, columns: Array) -> Array:
-        shape = rows.shape[0], columns.shape[1]
-        _checks.require_memory(8.0 * math.prod(shape), f"The errors of {shape[0]} values", "ask for fewer at a time")
-        found = np.empty(shape)
-        for place, block in self._blocks(csr(rows), csr(slopes), columns):
+    def _product(self, slopes: Slopes, count: int, columns: Array) -> Array:
+        """The changes of so many values, for columns of moves of x."""
+        _checks.require_memory(8.0 * count * columns.shape[1], f"The errors of {count} values", "ask for fewer")
+        found = np.empty((count, columns.shape[1]))
+        for place, block in slopes.blocks(self._columns[0].modes, count, columns, TOLERANCE):
             found[place] = block
         return found
+
+    def _changes(self, rows: Matrix, slopes: Matrix, columns: Array) -> Array:
+        return self._product(self._slopes(rows, csr(slopes)), rows.shape[0], columns)
 
     def errors(self, rows: Matrix, slopes: Matrix, is_vague: bool) -> Errors:
         vague = self._columns[1][:, : len(self.slots)] @ (self._vague / self.units[:, None])
@@ -440,13 +450,10 @@ class FreePosterior(Posterior):
         return sampler.model.solve(at.theta, sides, sampler.model.guess(self.joint.problem.means), at.sizes, ROUNDED)
 
     def spread(self, rows: Matrix, slopes: Matrix) -> Array:
-        rows, slopes, p = csr(rows), csr(slopes), len(self.slots)
-        of_functions = scaled(slopes, None, 1.0 * ~self.objective.system.unknowns.is_number)
-        through, given = np.zeros((rows.shape[0], p)), np.zeros(rows.shape[0])
-        for (some, part), block in self._blocks(rows, of_functions, self._columns[1]):
-            count = min(max(p - (first := part.start or 0), 0), block.shape[1])
-            through[some, first : first + count] = block[:, :count] / self.units[first : first + count]
-            given[some] = np.hypot(given[some], row_norms(block[:, count:]))
+        (wide, columns), slopes, p = self._columns, csr(slopes), len(self.slots)
+        responses = self._slopes(rows, scaled(slopes, None, 1.0 * ~self.objective.system.unknowns.is_number))
+        through = self._product(responses, rows.shape[0], columns[:, :p]) / self.units
+        given = responses.norms(wide.modes, rows.shape[0], columns[:, p:], TOLERANCE)
         direct = slopes[:, self.spanned].toarray() if slopes.nnz else 0 * through
         std = np.hypot(given, row_norms((through + direct) @ self.unit_root))
         if self.null.size:

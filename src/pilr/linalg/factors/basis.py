@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.sparse as sp
 
 from pilr._cached import cached_property
 from pilr._threads import blas_threads
@@ -23,6 +24,9 @@ FIT_ERROR = 1e-6
 SPREAD_ERROR = 1e-3
 #: A row with no more than this share outside what the data see, which is half the digits, lies inside it.
 UNSEEN = 1e-8
+#: Variances are summed over the columns of a root, once the rows are this share of the coefficients, and not few.
+MANY_ROWS = 0.2
+FEW_ROWS = 10_000
 
 
 class BasisPrior(Prior):
@@ -124,6 +128,8 @@ class Ridge(Factor):
 
     def variances(self, rows: Matrix) -> Array:
         values, right = self.prior.spectrum.values, self.prior.spectrum.right
+        if self.xi > 0 and sp.issparse(rows) and rows.shape[0] > max(MANY_ROWS * rows.shape[1], FEW_ROWS):
+            return self._vouch(self._variances_by_columns(rows))
         out = np.empty(rows.shape[0])
         step = max(self.prior.piece // max(self.prior.dimension, 1), 1)
         for a in range(0, len(out), step):
@@ -145,6 +151,13 @@ class Ridge(Factor):
         seen = along / np.sqrt(values**2 + self.xi) @ right
         has_unseen = self.xi > 0 and len(values) < self.prior.dimension
         return seen + (z - along @ right) / math.sqrt(self.xi) if has_unseen else seen
+
+    def _variances_by_columns(self, rows: Matrix) -> Array:
+        root, out = self._rooted(np.eye(self.prior.spectrum.right.shape[1])), np.zeros(rows.shape[0])
+        for a in range(0, len(root), step := self.prior.piece // rows.shape[1] + 1):
+            for column in self.prior.expand(root[a : a + step]):
+                out += np.square(rows @ column)
+        return out
 
     def covariance(self, rows: Matrix, others: Matrix) -> Array:
         right, step = self._rooted(self.prior.whiten(others)), max(self.prior.piece // max(self.prior.dimension, 1), 1)
