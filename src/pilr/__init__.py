@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pilr.equation import Condition, Equation, Integral, Matern, PerRun, Unknown, UnknownField
     from pilr.errors import AccuracyWarning, AmbiguousRankWarning, InconsistentError, StabilityWarning
     from pilr.kernel import PIKernel
-    from pilr.regression import PILR, Summary
+    from pilr.regression import PILR, Summary, select_terms
     from pilr.storage import load, save
     from pilr.trials import Collocation, Weak
     from pilr.variety import Dimension, Variety
@@ -60,6 +60,7 @@ __all__ = [
     "get_threads",
     "load",
     "save",
+    "select_terms",
     "set_threads",
 ]
 # Names load on first use, from the lowest layer that has them, so `pilr.linalg` pays for none of the others.

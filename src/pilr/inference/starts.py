@@ -17,7 +17,7 @@ from pilr.forward.stepping import Singular, Solution
 from pilr.forward.windows import Windows
 from pilr.inference.fit import Fit, finished
 from pilr.inference.functions import Balance, signs_of, unknown_spectra
-from pilr.inference.horizons import HORIZONS, UNEXPLAINED, grown
+from pilr.inference.horizons import HORIZONS, UNEXPLAINED, grown, with_scales
 from pilr.inference.initial_values import early_values
 from pilr.inference.iterative import MANY_READINGS
 from pilr.inference.ladder import Ladder
@@ -388,14 +388,13 @@ class Starter:
                 return trial.states[0].solution, math.sqrt(search.problem.variances.max())
         return None
 
-    def like(self, other: Precedent, factor: float | None, limits: tuple[int, float]) -> Fit | None:
-        """From another fit of the same unknowns, under its noise and its prior with the variance times a factor.
-        Without one, both are tuned again."""
+    def continued(self, other: Precedent, factor: float) -> tuple[Search, Ladder] | None:
+        """At another fit of the same unknowns, under its noise and its prior with the variance times a factor."""
         problem = copy.copy(self.problem)
         problem.means, problem.sizes = other.means, other.sizes
         problem.variances = (other.noise * problem.scales) ** 2 / problem.n
         problem.variances = np.where(self.rules.is_known, self.rules.least, problem.variances)
-        prior = other.prior.scaled(factor or 1)
+        prior = other.prior.scaled(factor)
         problem.runs = [
             run._replace(windows=own, is_relaxed=other.is_relaxed) for run, own in zip(problem.runs, other.windows)
         ]
@@ -404,12 +403,14 @@ class Starter:
         grid = next(one for one in ladder if one.grid.size >= other.coarse_nodes)
         grid.offsets = [0.0] * len(problem.runs)
         trial = problem.solved(grid, prior.modes, other.theta, other.z)
-        if trial is None:
+        return trial and (other.kind(problem, other.parameters, prior, trial, self.tick), ladder)
+
+    def like(self, other: Precedent, factor: float | None, limits: tuple[int, float]) -> Fit | None:
+        """The fit from there. Without a factor, the prior and the noise are tuned again."""
+        if (found := self.continued(other, factor or 1)) is None:
             return None
-        search = other.kind(problem, other.parameters, prior, trial, self.tick)
-        return finished(
-            search,
-            self.rules._replace(is_tuned=factor is None, most_modes=max(COMPARED_MODES, 2 * prior.size)),
-            ladder,
-            limits,
-        )
+        search, ladder = found
+        if not search.parameters.scale.all():
+            search.parameters = with_scales(search, search.parameters)
+        rules = self.rules._replace(is_tuned=factor is None, most_modes=max(COMPARED_MODES, 2 * search.prior.size))
+        return finished(search, rules, ladder, limits)

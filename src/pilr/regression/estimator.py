@@ -142,6 +142,8 @@ class PILR(RegressorMixin, BaseEstimator):
     noise: Any = "gaussian"
     prior: Any = None
     warm_start: bool = False
+    terms_: dict[str, float]
+    rivals_: list[tuple[list[str], float]]
 
     def __init__(
         self,
@@ -199,41 +201,55 @@ class PILR(RegressorMixin, BaseEstimator):
 
         Returns the estimator itself.
         """
-        # Idle BLAS threads spin against ours, so only the steps that gain by them ask for them.
-        with report.recording(), blas_threads(False), _explained():
-            with report.stage("reading"):
-                request = candidates_of(self)
-                settings = settings_of(self, request)
-                columns = columns_of(self.variety.system, self.observe, self.noise)
-                X, y, sample_weight, runs = labelled.readings(
-                    self.variety.basis, [column.name for column in columns], X, y, sample_weight, runs
-                )
-                data = read(self.variety, X, y, sample_weight, columns)
-                runs = None if runs is None else labels_of_readings(runs, data)
-                if request.xi is None or request.nu is None:
-                    data = without_copies(data, columns, None if runs is None else read_labels(runs, len(runs))[1])
-                splits = () if self.cv is None else splits_of(self.cv, data, self.random_state, groups)
-                if runs is None and (own := per_run(self.variety)):
-                    raise ValueError(f"{next(iter(own))!r} is a PerRun, so fit needs runs=, with a label for each row")
-            labels = () if (table := _tables.table_of(X)) is None else table.labels
-            axes = self.variety.basis.axes
-            names = [one if isinstance(one, str) else one[0] for one in labels if _tables.name_of(one) in axes]
-            if self._fit_stepped(columns, data, runs, splits, names):
-                return self
-            if settings.solver != "adam":
-                require_room(self.variety.system, request)
-            if runs is None:
-                self._fit_one(columns, data, request, settings, splits, names)
-            else:
-                self._fit_runs(columns, data, runs, request, settings, splits, names)
+        self._fit(self.__dict__.get("_result") if self.warm_start else None, X, y, sample_weight, groups, runs)
         return self
 
+    @report.stage("reading")
+    def _read(self, X: Any, y: Any, sample_weight: Any, runs: Any) -> tuple[list[Column], Readings, Any, list[str]]:
+        """The columns, their readings, the label of each row's run, and the names of the columns of X."""
+        request = candidates_of(self)
+        settings_of(self, request)
+        columns, basis = columns_of(self.variety.system, self.observe, self.noise), self.variety.basis
+        X, y, sample_weight, runs = labelled.readings(basis, [one.name for one in columns], X, y, sample_weight, runs)
+        data = read(self.variety, X, y, sample_weight, columns)
+        runs = None if runs is None else labels_of_readings(runs, data)
+        if request.xi is None or request.nu is None:
+            data = without_copies(data, columns, None if runs is None else read_labels(runs, len(runs))[1])
+        if runs is None and (own := per_run(self.variety)):
+            raise ValueError(f"{next(iter(own))!r} is a PerRun, so fit needs runs=, with a label for each row")
+        labels = () if (table := _tables.table_of(X)) is None else table.labels
+        names = [one if isinstance(one, str) else one[0] for one in labels if _tables.name_of(one) in basis.axes]
+        return columns, data, runs, names
+
+    def _fit(self, last: Result | None, X: Any, y: Any, sample_weight: Any, groups: Any, runs: Any) -> None:
+        """From the `last` fit, if there is one."""
+        # Idle BLAS threads spin against ours, so only the steps that gain by them ask for them.
+        with report.recording(), blas_threads(False), _explained():
+            columns, data, runs, names = self._read(X, y, sample_weight, runs)
+            splits = () if self.cv is None else splits_of(self.cv, data, self.random_state, groups)
+            if self._fit_stepped(columns, data, runs, splits, names, last):
+                return
+            settings = settings_of(self, request := candidates_of(self))
+            if settings.solver != "adam":
+                require_room(self.variety.system, request)
+            last = None if splits else last  # it has seen the readings that are held out
+            if runs is None:
+                self._fit_one(columns, data, request, settings, splits, names, last)
+            else:
+                self._fit_runs(columns, data, runs, request, settings, splits, names, last)
+
     def _fit_stepped(
-        self, columns: Sequence[Column], data: Readings, runs: Any, splits: Sequence[Any], names: Sequence[str]
+        self,
+        columns: Sequence[Column],
+        data: Readings,
+        runs: Any,
+        splits: Sequence[Any],
+        names: Sequence[str],
+        last: Result | None,
     ) -> bool:
         """In the free values, if the problem is of that kind."""
         with progress(self.verbose) as tick:
-            found = stepped.fitted(self, columns, data, runs, splits, tick)
+            found = stepped.fitted(self, columns, data, runs, splits, tick, last)
             if found is None:
                 return False
             result, outcome, scores = found
@@ -255,6 +271,7 @@ class PILR(RegressorMixin, BaseEstimator):
         settings: Settings,
         splits: Sequence[Any],
         names: Sequence[str],
+        last: Result | None,
     ) -> None:
         system = self.variety.system
         with progress(self.verbose) as tick:
@@ -263,7 +280,7 @@ class PILR(RegressorMixin, BaseEstimator):
                 fitter = Fitter.of(
                     system, measurements_of(system, columns, data), settings, request.xi is None, uses, tick
                 )
-                (fitter.starter.given,) = warm.estimates(None if splits else self._last, system, [None])
+                (fitter.starter.given,) = warm.estimates(last, system, [None])
             free, scores = (
                 validated(fitter, columns, data, request, splits, self.refit, self.n_jobs)
                 if splits
@@ -308,6 +325,7 @@ class PILR(RegressorMixin, BaseEstimator):
         settings: Settings,
         splits: Sequence[Any],
         names: Sequence[str],
+        last: Result | None,
     ) -> None:
         if self.radius is not None or self.solver == "adam":
             raise ValueError("runs take no radius or solver='adam'; leave those at their defaults")
@@ -315,7 +333,7 @@ class PILR(RegressorMixin, BaseEstimator):
         with progress(self.verbose) as tick, report.stage("solving"):
 
             def fit(data: Readings, runs: Any, request: Candidates) -> tuple[SeveralRuns, Outcome]:
-                return fit_runs(self.variety, columns, data, runs, (request, settings), self.n_jobs, tick, self._last)
+                return fit_runs(self.variety, columns, data, runs, (request, settings), self.n_jobs, tick, last)
 
             if splits:
                 request, scores = validated_runs(lambda *given: fit(*given)[0], data, runs, request, splits)
@@ -351,7 +369,7 @@ class PILR(RegressorMixin, BaseEstimator):
         self.n_iter_ = max(account.steps, 1)
         self.n_features_in_ = len(result.variety.basis.axes)
         self.report_ = account
-        for stale in ("cv_results_", "runs_", "feature_names_in_"):
+        for stale in ("cv_results_", "runs_", "feature_names_in_", "terms_", "rivals_"):
             self.__dict__.pop(stale, None)
         if cv_results is not None:
             self.cv_results_ = cv_results
@@ -382,11 +400,6 @@ class PILR(RegressorMixin, BaseEstimator):
         if "_result" not in self.__dict__:
             raise NotFittedError("this PILR is not fitted yet; call fit(X, y) first")
         return self._result
-
-    @property
-    def _last(self) -> Result | None:
-        """The fit to start from."""
-        return self.__dict__.get("_result") if self.warm_start else None
 
     def _each(self, X: Any, quantity: Any, runs: Any, ask: Callable[[Predictor, Any], Any], is_endless: bool) -> Any:
         """At an array of xarray, the answer is one too."""

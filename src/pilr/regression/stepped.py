@@ -69,10 +69,14 @@ def _given_option(model: "PILR") -> str | None:
     return next((f"{name} was given" for name, is_given in given.items() if is_given), None)
 
 
-def _steppable(stated: Variety) -> Variety:
-    """Itself, if it has a forward model. Central differences of an odd order in time have modes of their own, and give
+def variety_of(model: "PILR") -> Variety:
+    """Its own, if that has a forward model and no option asks for the norm; or else it raises Declined.
+
+    Central differences of an odd order in time have modes of their own, and give
     way to the midpoint rule; an ODE keeps those of a higher accuracy, since it costs little under the norm."""
-    system, grid = stated.system, stated.basis
+    if reason := _given_option(model):
+        raise Declined(reason)
+    stated, system, grid = model.variety, model.variety.system, model.variety.basis
     is_ode = len(grid.axes) == 1 and not system.unknowns.functions
     try:
         if is_ode and is_steady(system):
@@ -119,10 +123,11 @@ def _fitted(
     runs: Any,
     splits: Sequence[Split],
     tick: Callable[[], object],
+    last: Result | None,
 ) -> tuple[Result, Fit, dict[str, Array] | None]:
-    variety = _steppable(model.variety)
+    variety = variety_of(model)
     request = candidates_of(model)
-    fitter, scores = Fitter(variety, columns, model.prior, settings_of(model, request), model.n_jobs, model._last), None
+    fitter, scores = Fitter(variety, columns, model.prior, settings_of(model, request), model.n_jobs, last), None
     if splits and runs is None:
         return _validated(model, fitter, data, splits, tick)
     if splits:
@@ -142,18 +147,18 @@ def fitted(
     runs: Any,
     splits: Sequence[Split],
     tick: Callable[[], object],
+    last: Result | None,
 ) -> tuple[Result, Outcome, dict[str, Array] | None] | None:
     """With the `cv_results_`, if any. None if the fit is one for the full space, and then it takes no prior."""
     _require_prior(model.prior)
     system = model.variety.system
-    if not (reason := _given_option(model)):
-        try:
-            result, fit, scores = _fitted(model, columns, data, runs, splits, tick)
-            return result, fit.outcome, scores
-        except Declined as declined:
-            reason = str(declined)
-        if system.is_on_nodes:
-            report.current().passed_over[ROUTE] = reason
+    try:
+        result, fit, scores = _fitted(model, columns, data, runs, splits, tick, last)
+        return result, fit.outcome, scores
+    except Declined as declined:
+        reason = str(declined)
+    if system.is_on_nodes and not _given_option(model):
+        report.current().passed_over[ROUTE] = reason
     if model.prior is not None:
         raise ValueError(f"prior is for a self-tuned fit in the free values, and here {reason}; leave it out")
     for name, spec in system.unknowns.functions.items():

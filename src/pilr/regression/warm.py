@@ -1,4 +1,4 @@
-"""`warm_start`: what a fit takes over from the last one."""
+"""`warm_start`: what a fit takes over from the last one. Unknowns are matched by name, and runs by label."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pilr import report
+from pilr._types import Array
 from pilr.discrete.system import System
 from pilr.inference.objective import Estimate
 from pilr.inference.problem import model_of, units_of
@@ -18,59 +19,72 @@ def _by_label(last: Result) -> dict[Any, OneRun]:
     return last.runs if isinstance(last, SeveralRuns) else {None: last}
 
 
-def _has_same_unknowns(system: System, other: System) -> bool:
-    layouts = [(one.names, one.basis.domain, one.unknowns.slices) for one in (system, other)]
-    return layouts[0] == layouts[1]
+def _is_like(system: System, other: System) -> bool:
+    """Whether they have the same fields and unknown functions, on one domain."""
+    mine, theirs = (
+        (one.names, one.basis.domain, {name: spec.basis.size for name, spec in one.unknowns.functions.items()})
+        for one in (system, other)
+    )
+    return mine == theirs
 
 
 def _declined(reason: str) -> None:
     report.note(f"the last fit was no start, since {reason}")
 
 
+def _carried(system: System, run: OneRun, values: Array, others: Array) -> Array:
+    """Values for the run's theta as those for the system's, with the `others` for the unknowns that are new."""
+    found = others.copy()
+    for name in system.unknowns.slices.keys() & run.specs.slices:
+        found[system.unknowns.slices[name]] = values[run.specs.slices[name]]
+    return found
+
+
+def estimate_for(system: System, run: OneRun) -> Estimate:
+    theta = _carried(system, run, run.theta, system.unknowns.start).clip(*system.unknowns.bounds)
+    return Estimate.of(run.coefficients, system)._replace(theta=theta)
+
+
 def estimates(last: Result | None, system: System, labels: Sequence[Any]) -> list[Estimate | None]:
     """For each run of a fit under the norm. A plain fit has the label None."""
-    if last is None:
-        return [None] * len(labels)
-    if not _has_same_unknowns(system, last.variety.system) or system.width != last.variety.n_coefficients:
-        _declined("it had other unknowns or another basis")
-        return [None] * len(labels)
-    runs = [_by_label(last).get(label) for label in labels]
-    return [
-        one and Estimate.of(one.coefficients, system)._replace(theta=one.theta.clip(*system.unknowns.bounds))
-        for one in runs
-    ]
+    if last and not (_is_like(system, last.variety.system) and system.width == last.variety.n_coefficients):
+        _declined("it had other fields or another basis")
+        last = None
+    runs = _by_label(last) if last else {}
+    return [estimate_for(system, runs[label]) if label in runs else None for label in labels]
 
 
 def precedent(last: Result | None, starter: Starter, labels: Sequence[Any]) -> Precedent | None:
     """For a fit in the free values, whose grid may be another. A new run begins as the first old one did."""
     if last is None:
         return None
-    posterior, system = last.first.posterior, starter.problem.runs[0].system
-    if not isinstance(posterior, FreePosterior) or not _has_same_unknowns(system, last.variety.system):
-        return _declined("it had other unknowns, or was under the norm")
-    joint, before = posterior.joint, _by_label(last)
+    posterior, system, slots = last.first.posterior, starter.problem.runs[0].system, starter.problem.slots
+    if not isinstance(posterior, FreePosterior) or not _is_like(system, last.variety.system):
+        return _declined("it had other fields, or was under the norm")
+    joint, problem, before = posterior.joint, posterior.joint.problem, _by_label(last)
     fresh = starter.first_prior(starter.problem, starter.ladder.stated, 0)
-    is_in_windows = joint.problem.runs[0].windows is not None
+    has_same_runs = (
+        list(labels) == list(before) and model_of(system).grid.shape == model_of(last.variety.system).grid.shape
+    )
     if (
-        joint.problem.runs[0].is_apart
-        or not fresh.may_continue(joint.prior, model_of(system).grid)
-        or len(starter.problem.counts) != len(joint.problem.counts)
-        or (is_in_windows and (list(labels) != list(before) or system.basis is not last.variety.basis))
+        not fresh.may_continue(joint.prior, model_of(system).grid)
+        or len(starter.problem.counts) != len(problem.counts)
+        or (problem.runs[0].windows and (problem.runs[0].is_apart or not has_same_runs))
     ):
         return _declined("it had other free values or another prior, or did not solve its equation")
     numbers = [list(before).index(label) if label in before else 0 for label in labels]
-    runs = [list(before.values())[k] for k in numbers]
-    theta = np.empty(starter.problem.unknowns)
-    theta[starter.problem.slots] = [one.theta[system.unknowns.is_number] / units_of(system.unknowns) for one in runs]
-    scale = np.empty(len(theta))
-    scale[starter.problem.slots] = (
-        joint.parameters.scale[joint.problem.slots[numbers]] * posterior.units / units_of(system.unknowns)
-    )
-    problem = joint.problem
+    units, is_number = units_of(system.unknowns), system.unknowns.is_number
+    theta, scale = np.empty((2, starter.problem.unknowns))
+    for own, k in zip(slots, numbers):
+        run = list(before.values())[k]
+        scales = np.zeros(len(run.theta))
+        scales[run.specs.is_number] = posterior.units * joint.parameters.scale[problem.slots[k]]
+        theta[own] = estimate_for(system, run).theta[is_number] / units
+        scale[own] = _carried(system, run, scales, np.abs(system.unknowns.start))[is_number] / units
     return Precedent(
         theta.clip(*starter.parameters.bounds),
         joint.gaussian.z[numbers],
-        starter.parameters._replace(scale=scale),
+        starter.parameters._replace(scale=np.maximum(scale, starter.parameters.scale * starter.is_linear)),
         fresh.continuing(joint.prior),
         problem.means,
         problem.sizes,

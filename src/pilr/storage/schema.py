@@ -143,6 +143,12 @@ def _account(model: PILR) -> Fields:
         "cv_results": getattr(model, "cv_results_", None),
         "feature_names": list(getattr(model, "feature_names_in_", ())),
         "report": _report(model.report_),
+        "selection": {
+            "odds": model.terms_,
+            "rivals": [{"terms": terms, "odds": odds} for terms, odds in model.rivals_],
+        }
+        if hasattr(model, "terms_")
+        else None,
     }
 
 
@@ -323,18 +329,17 @@ def _read_report(fields: Fields) -> Report:
 def rebuild(fields: Fields) -> PILR:
     """The model that `describe` gave these fields for. They come from a file, so each is checked."""
     model = PILR(read_problem(fields["problem"]), **fields["options"])
+    account = fields["runs"]["fits"][0] if "runs" in fields else fields
     if "posterior" in fields:
-        names = list(map(str, fields["feature_names"]))
-        found = _read_in_free_values(fields, model)
-        model._adopt(
-            found, "reduced", bool(fields["converged"]), _read_report(fields["report"]), fields["cv_results"], names
-        )
-        return model
-    result = _read_runs(fields["runs"], model) if "runs" in fields else _read_run(fields, model.variety, model)
-    first = fields["runs"]["fits"][0] if "runs" in fields else fields
-    family, converged = str(first["fit"]["solver"]), bool(first["fit"]["converged"])
-    names = list(map(str, first.get("feature_names", ())))
-    model._adopt(result, family, converged, _read_report(first["report"]), first["cv_results"], names)
+        result, family, converged = _read_in_free_values(fields, model), "reduced", fields["converged"]
+    else:
+        result = _read_runs(fields["runs"], model) if "runs" in fields else _read_run(fields, model.variety, model)
+        family, converged = str(account["fit"]["solver"]), account["fit"]["converged"]
+    names = list(map(str, account.get("feature_names", ())))
+    model._adopt(result, family, bool(converged), _read_report(account["report"]), account["cv_results"], names)
+    if selection := account.get("selection"):
+        model.terms_ = {str(name): float(odds) for name, odds in selection["odds"].items()}
+        model.rivals_ = [(list(map(str, one["terms"])), float(one["odds"])) for one in selection["rivals"]]
     return model
 
 
