@@ -11,7 +11,7 @@ LOWEST := $(VENV)-lowest
 BOUNDS := $(abspath $(LOWEST))/bounds.txt
 TRIAL := PATH="$$trial/bin" PYTHONPATH= "$$trial/bin/python"
 
-.PHONY: demo test test-slow test-lowest wheel lint calibration coverage maps variations bench bench-threads sanitize fuzz
+.PHONY: demo test test-slow test-lowest wheel lint calibration coverage maps variations bench bench-selection bench-threads sanitize fuzz
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
@@ -72,6 +72,10 @@ variations: $(VENV)/built
 bench: $(VENV)/built $(VENV)/with-bench
 	-sh benchmarks/install_peers.sh $(BIN)/python
 	$(BIN)/python -m benchmarks.table $(ARGS)
+
+# ARGS may be the number of seeds, and names of problems.
+bench-selection: $(VENV)/built
+	$(BIN)/python -m benchmarks.selection $(ARGS)
 
 bench-threads: $(VENV)/built
 	$(BIN)/python -m benchmarks.threads $(ARGS)

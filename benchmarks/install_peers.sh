@@ -7,6 +7,7 @@ if ! dpkg -s libsuitesparse-dev libopenblas0-pthread >/dev/null 2>&1; then
         echo "For CHOLMOD and SuiteSparseQR, run: sudo apt-get install libsuitesparse-dev libopenblas0-pthread"
 fi
 $pip casadi || echo "Skipping CasADi."
+$pip pysindy || echo "Skipping PySINDy."
 $pip pyamg || echo "Skipping PyAMG."
 $pip findiff || echo "Skipping findiff."
 $pip jax 'scipy>=1.16' || echo "Skipping JAX."

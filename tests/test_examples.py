@@ -66,3 +66,7 @@ def test_the_aquifer_is_mapped(tmp_path):
     assert np.std(model.params_["m"](*places) - truth) < 0.4 * truth.std()
     aquifer["draw"](tmp_path / "aquifer.png", model)
     assert (tmp_path / "aquifer.png").stat().st_size > 10_000
+
+
+def test_the_equation_of_two_solitons_is_found():
+    assert example("discover")["discover"]().params_ == pytest.approx({"c5": -6, "c9": -1}, 0.05)

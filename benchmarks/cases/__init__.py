@@ -1,6 +1,18 @@
 """The work that is timed. Each case sets up its input, and returns what pilr and each peer then do with it."""
 
-from . import assembly, calibration, flows, limits, maps, nonlinear, rank, solves, stepped
+from . import assembly, calibration, discovery, flows, limits, maps, nonlinear, rank, solves, stepped
 from .registry import CASES
 
-__all__ = ["CASES", "assembly", "calibration", "flows", "limits", "maps", "nonlinear", "rank", "solves", "stepped"]
+__all__ = [
+    "CASES",
+    "assembly",
+    "calibration",
+    "discovery",
+    "flows",
+    "limits",
+    "maps",
+    "nonlinear",
+    "rank",
+    "solves",
+    "stepped",
+]

@@ -16,6 +16,7 @@ NEEDS = {
     "findiff": "findiff",
     "JAX": "jax",
     "PyAMG": "pyamg",
+    "PySINDy": "pysindy",
     "PyTorch": "torch",
     "pikernel": "pikernel",
 }

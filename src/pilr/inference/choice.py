@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -79,21 +79,21 @@ class Optimum(NamedTuple):
     has_converged: bool = True
 
 
-def _first_run(search: Search, exact: Trial) -> tuple[Objective, Estimate]:
+def first_run(search: Search, exact: Trial) -> tuple[Objective, Estimate]:
     run, state = search.problem.runs[0], exact.states[0]
     objective = Objective(run.system, run.measurements, search.problem.units)
     return objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))
 
 
 def _leaves_structure(fit: Fit) -> bool:
-    return highest_score(*_first_run(fit.search, fit.exact)) > CORRELATED
+    return highest_score(*first_run(fit.search, fit.exact)) > CORRELATED
 
 
 def relaxed(fit: Fit, starter: Starter) -> Fit | None:
     """The fit with defects in the equation, if this one calls for them and they help."""
     is_plain = not (fit.search.is_iterative or fit.search.problem.runs[0].windows)
     is_due = (
-        is_plain and defects.may_serve(fit.exact.grid.model) and defects.is_suspect(*_first_run(fit.search, fit.exact))
+        is_plain and defects.may_serve(fit.exact.grid.model) and defects.is_suspect(*first_run(fit.search, fit.exact))
     )
     return defects.relaxed(fit, starter) if is_due else None
 
@@ -134,6 +134,7 @@ class Chooser:
         self.ladder = starter.ladder
         self.is_classical = starter.is_classical
         self.limits = limits
+        self.first_search: Search | None = None
         has_functions = bool(starter.problem.runs[0].system.unknowns.functions)
         self.brief = (min(limits[0], COMPARED[0] * (PATIENCE if has_functions else 1)), limits[1])
 
@@ -155,11 +156,11 @@ class Chooser:
                 return fit
         raise Lost
 
-    def _first_fit(self, limits: tuple[int, float]) -> tuple[Fit, Start] | None:
+    def first_fit(self, limits: tuple[int, float], starts: Sequence[Start] = ()) -> tuple[Fit, Start] | None:
         """From the first start that can be solved, on the coarsest grid that leads to the stated one."""
         starter = self.starter
         for grid in self.ladder:
-            for start in starter.starts():
+            for start in starts or starter.starts():
                 with report.stage("start"):
                     search = starter.following(start, grid)
                 if search and search.problem.runs[0].windows:
@@ -204,7 +205,7 @@ class Chooser:
             self.is_classical
             and problem.n > HOPELESS[1]
             and problem.noise > HOPELESS[0]
-            and highest_score(*_first_run(search, search.trial)) > CORRELATED
+            and highest_score(*first_run(search, search.trial)) > CORRELATED
         )
 
     def _optimum(self, search: Search) -> Optimum:
@@ -363,7 +364,7 @@ class Chooser:
         starter = self.starter
         may_relax = may_relax and defects.may_serve(self.ladder.stated.model)
         limits = (min(self.brief[0], EXAMINED), self.brief[1]) if may_relax else self.brief
-        if (begun := self._first_fit(limits)) is None:
+        if (begun := self.first_fit(limits)) is None:
             return None
         fit, first = begun
         if may_relax and (loose := relaxed(fit, starter)):

@@ -198,10 +198,14 @@ class Hessian:
         p = self.slots.shape[1]
         return left[:, :p], np.sum(left[:, p:] + by_z[:, self.common], axis=0)
 
+    def reduced(self, by_theta: Array, by_z: Array) -> Array:
+        """The gradient in theta, once z has taken its step."""
+        by_slots, by_common = self._eliminated(by_z)
+        return by_theta + by_common @ self.drift + np.bincount(self.slots.ravel(), by_slots.ravel(), len(by_theta))
+
     def theta_step(self, by_theta: Array, by_z: Array, room: Array | None = None) -> Array:
         """The Newton step from these gradients. Unknowns that would leave their `room` stop at its ends."""
-        by_slots, by_common = self._eliminated(by_z)
-        side = -by_theta - by_common @ self.drift - np.bincount(self.slots.ravel(), by_slots.ravel(), len(by_theta))
+        side = -self.reduced(by_theta, by_z)
         step, is_held, factor = np.zeros(len(side)), self.is_held, self.theta_factor
         while True:
             step[~is_held] = factor.solve((side - self.schur[:, is_held] @ step[is_held])[~is_held])

@@ -142,7 +142,7 @@ class Prepared:
         other = self._refitted(like, factor, may_relax) if like else self._refitted(pilot, None, False)
         return other and other._replace(doubts=fit.doubts)
 
-    def _result(self, fit: Fit) -> tuple[Result, Fit]:
+    def result(self, fit: Fit) -> tuple[Result, Fit]:
         search = fit.search
         gaussian, unknowns = gaussian_of(fit, self.starter.ladder), self.fitter.variety.system.unknowns
         joint = Laplace(search.problem, unknowns, search.parameters, search.prior, gaussian, fit)
@@ -169,4 +169,4 @@ class Prepared:
             report.note("the data do not determine every initial value, so the norm serves as their prior")
             raise Declined("the data do not determine every initial value")
         report.current().steps += fit.search.parameters.is_straight
-        return self._result(fit)
+        return self.result(fit)

@@ -74,6 +74,7 @@ def variety_of(model: "PILR") -> Variety:
 
     Central differences of an odd order in time have modes of their own, and give
     way to the midpoint rule; an ODE keeps those of a higher accuracy, since it costs little under the norm."""
+    _require_prior(model.prior)
     if reason := _given_option(model):
         raise Declined(reason)
     stated, system, grid = model.variety, model.variety.system, model.variety.basis
@@ -150,7 +151,6 @@ def fitted(
     last: Result | None,
 ) -> tuple[Result, Outcome, dict[str, Array] | None] | None:
     """With the `cv_results_`, if any. None if the fit is one for the full space, and then it takes no prior."""
-    _require_prior(model.prior)
     system = model.variety.system
     try:
         result, fit, scores = _fitted(model, columns, data, runs, splits, tick, last)

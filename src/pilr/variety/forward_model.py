@@ -90,7 +90,7 @@ class ForwardModel:
     def _values(self, block: Block, value: Any) -> Array:
         grid, what = self._model.grid, f"initial[{block.name!r}]"
         if block.is_initial:
-            return _checks.real_array(face_values(value, grid, self._model.time or 0, what)[block.nodes], what)
+            return _checks.real_array(face_values(value, grid, self._model.time or 0, what, True)[block.nodes], what)
         value = as_values(value, what, grid)
         mesh = {
             name: x[(slice(None),) * k + (slice(size),)]

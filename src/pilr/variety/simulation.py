@@ -34,14 +34,14 @@ TESTED = 1e-5
 Initial: TypeAlias = Mapping[tuple[str, int], tuple[str, Any]]
 
 
-def face_values(value: Any, grid: Grid, axis: int, what: str) -> Array:
+def face_values(value: Any, grid: Grid, axis: int, what: str, has_gaps: bool = False) -> Array:
     shape = tuple(1 if k == axis else size for k, size in enumerate(grid.shape))
     face = grid.shape[:axis] + grid.shape[axis + 1 :]
     if callable(value := as_values(value, what, grid)):
         mesh = grid.mesh()
         mesh[grid.axes[axis]] = mesh[grid.axes[axis]].take([0], axis)
         return np.broadcast_to(call(value, mesh, what, finite=False), shape)
-    values = _checks.real_array(value, what, allow_nan=grid.mask is not None)
+    values = _checks.real_array(value, what, allow_nan=has_gaps or grid.mask is not None)
     if values.size != 1 and values.shape not in (face, shape):
         raise ValueError(f"{what} has shape {values.shape}; give a number, a callable, or one level, shape {face}")
     return np.broadcast_to(values.reshape(shape if values.size > 1 else ()), shape)

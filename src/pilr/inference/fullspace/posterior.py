@@ -244,12 +244,8 @@ class FullPosterior(Posterior):
     def deviance(self, has_prior: bool) -> float:
         """Minus twice the log evidence, with theta at its estimate. Without a prior, each degree of freedom counts as a
         value whose prior is worth one reading."""
-        objective, (w, theta, _), hyper = self.objective, self.estimate, self.hyper
-        found = sum(
-            one.deviance(one.term.at(objective.system.unknowns, theta).value(w), math.sqrt(self.variance) / weight)
-            for one, weight in zip(objective.measurements, objective.weights)
-            if one.summary.n
-        )
+        objective, theta, hyper = self.objective, self.estimate.theta, self.hyper
+        found = self.deviance_of_readings()
         if not has_prior:
             return found + self.factor.trace() * math.log1p(objective.n)
         problem = objective.linearize(self.estimate, hyper.term_weights) if len(theta) else self.problem

@@ -65,11 +65,16 @@ class Starter:
             natural = self._in_natural_units()
             twin = twin_of(natural, self._curve_factor())
             tries_held = bool(natural.system.unknowns.size) and self._shots == [None] and not self._is_chaotic
-            estimate = approach(twin.objective if twin else natural, key, self.tick, tries_held)
+            estimate, _ = approach(twin.objective if twin else natural, key, self.tick, tries_held)
             if twin:
                 report.current().starts[-1] += f", {twin.words}"
             self._curves[key] = twin.lifted(estimate) if twin else estimate
         return self._curves[key]
+
+    def coarse(self) -> Objective:
+        """That on which a curve is drawn."""
+        twin = twin_of(objective := self._in_natural_units(), self._curve_factor())
+        return twin.objective if twin else objective
 
     def curve_if_finite(self) -> Estimate | None:
         try:

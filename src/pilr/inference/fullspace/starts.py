@@ -149,8 +149,10 @@ def _from_held(
     return found if objective.value(exact, found) < BETTER * objective.value(exact, rival) else None
 
 
-def approach(objective: Objective, nu: float, tick: Callable[[], object], tries_held: bool = False) -> Estimate:
-    """An estimate near the fit at this nu. The objective is in its natural units.
+def approach(
+    objective: Objective, nu: float, tick: Callable[[], object], tries_held: bool = False
+) -> tuple[Estimate, list[Hyperparameters]]:
+    """An estimate near the fit at this nu, and the stages that led there. The objective is in its natural units.
 
     If it `tries_held`, the unknowns are also held at their starts for a while, as a stepped trajectory would hold them.
     """
@@ -181,4 +183,4 @@ def approach(objective: Objective, nu: float, tick: Callable[[], object], tries_
         estimate = other
         words += ", and with more success at the starts of the unknowns"
     report.current().starts.append(words)
-    return estimate
+    return estimate, stages

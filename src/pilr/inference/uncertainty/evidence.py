@@ -9,13 +9,13 @@ import math
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.evidence import Evidence
 from pilr.inference.iterative import IterativeSearch
-from pilr.inference.parameters import Parameters
 from pilr.inference.uncertainty.laplace import Laplace
 
 #: A prior with this many times the readings' precision holds a value.
 HOLDING = 1e30
+#: A step that would gain under this much deviance is not taken.
+AT_MODE = 1e-3
 
 
 def _sharers_readings(joint: Laplace) -> tuple[Array, Array]:
@@ -28,15 +28,14 @@ def _sharers_readings(joint: Laplace) -> tuple[Array, Array]:
 def deviance_of(joint: Laplace) -> float:
     """Minus twice its logarithm, for a fit in the free values. The Jacobian is taken on the stated grid."""
     search, prior, problem = joint.search(), joint.prior, joint.problem
-    search.coarse, (theta, z) = search.trial.grid, search.trial[:2]
-    stated: Parameters = joint.stated
+    search.coarse = search.trial.grid
+    stated = joint.stated
     search.parameters = search.parameters._replace(centre=stated.centre, precision=stated.precision)
-    at = search.linearised()
-    grams = at.grams.combined(problem.variances)
+    grams = search.grams().combined(problem.variances)
     is_lost = search.degeneracy(grams).is_held
-    # Beside a defect, or a bound on a function, the estimate is no mode of the linearisation.
-    unknowns = search.unknowns(is_lost | problem.runs[0].is_relaxed)
-    gain = 0.0 if search.bounded else Evidence(at, unknowns, prior, problem.variances, grams).gain
+    if not problem.runs[0].is_apart:  # the estimate lies a step from the mode, towards that of the weaker prior
+        search.descend(grams, search.hessian(is_lost | problem.runs[0].is_relaxed), 1, AT_MODE)
+    theta, z = search.trial[:2]
     is_flat = stated.precision == 0
     precision = np.where(prior.is_flat, HOLDING * (1 + grams.diagonal()[:, problem.slots.shape[1] :]), prior.precision)
     hessian = grams.hessian(problem.slots, precision, stated.precision, is_flat)
@@ -58,4 +57,4 @@ def deviance_of(joint: Laplace) -> float:
         for one, rows, variance, scale in zip(run.measurements, run.parts, problem.variances, problem.scales)
         if len(one.values)
     )
-    return float(sum(readings) + priors - gain + logdet)
+    return float(sum(readings) + priors + logdet)

@@ -256,6 +256,15 @@ class Posterior(ABC):
     def correlations(self) -> list[Correlation]:
         return correlations(self.objective, self.estimate)
 
+    def deviance_of_readings(self) -> float:
+        """Minus twice their log-likelihood at the estimate."""
+        objective, (w, theta, _) = self.objective, self.estimate
+        return sum(
+            one.deviance(one.term.at(objective.system.unknowns, theta).value(w), math.sqrt(self.variance) / weight)
+            for one, weight in zip(objective.measurements, objective.weights)
+            if one.summary.n
+        )
+
     def linearised(self, term: Term) -> tuple[Array, Matrix, Matrix]:
         """The value of a term at the fit, and its slopes in w and in theta."""
         w, theta, _ = self.estimate

@@ -1,31 +1,39 @@
 """What a choice of terms needs of each kind of fit: a fit of some terms, and its linearisation in more."""
 
 import contextlib
+import functools
+import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from sklearn.base import clone
 
 from pilr._types import Array
+from pilr.bases import BSpline, Grid
+from pilr.discrete.placement import ROW
 from pilr.discrete.system import System
 from pilr.equation import PerRun, Unknown
 from pilr.forward.stepping import Singular
+from pilr.inference.choice import Chooser, first_run
 from pilr.inference.data.measurements import Column, Readings
 from pilr.inference.data.units import units_of as natural_units
-from pilr.inference.evidence import Evidence
-from pilr.inference.fit import finished
+from pilr.inference.defects import is_suspect
 from pilr.inference.fullspace import starter, unknowns
 from pilr.inference.fullspace.fitting import STEPS, TOLERANCE
 from pilr.inference.fullspace.posterior import FullPosterior
+from pilr.inference.fullspace.starts import approach, smooth_curve
+from pilr.inference.iterative import IterativeSearch
 from pilr.inference.objective import Objective
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.pooled import slots_of
 from pilr.inference.problem import units_of
 from pilr.inference.restating import restated
 from pilr.linalg.decompositions import span
+from pilr.linalg.matrices import norm
 from pilr.regression import warm
 from pilr.regression.estimator import PILR
 from pilr.regression.fitter import Declined, Fitter, Prepared
@@ -43,6 +51,10 @@ STARTS = 4
 TURNS = 15
 #: A smooth curve is drawn through up to this many runs.
 CURVES = 3
+#: A weak form has a B-spline of this degree for so many readings. That many along each axis count as one.
+DEGREE = 5
+READINGS_TO_A_TEST = 8
+OVERLAP = 2
 #: What a fit may meet when its terms are wrong.
 FAILURES = (ValueError, Declined, Chaotic, Singular, np.linalg.LinAlgError)
 
@@ -57,16 +69,70 @@ def _quadratic(
     return Quadratic(names, precision, precision @ theta - slope, np.log1p(readings))
 
 
+def _under_norm(posterior: FullPosterior) -> tuple[Array, Array]:
+    """Its theta; and R, such that a move by delta leaves the deviance |R @ (delta, 1)|^2."""
+    (w, theta, _), problem, hyper = posterior.estimate, posterior.problem, posterior.hyper
+    v, factor, _ = problem.solve(hyper)
+    R = unknowns.reduce(problem, factor, hyper, w, v).R
+    P = unknowns.field_prior(problem.system.unknowns, R, theta, problem.objective.n)
+    return theta, np.vstack([R, np.column_stack([P, P @ theta])]) / math.sqrt(posterior.variance)
+
+
+def _weak_form(objective: Objective) -> Array:
+    """That R at the starts, for the residuals of a smooth curve against B-splines that vanish at the edges."""
+    system, grid, blocks = objective.system, cast(Grid, objective.system.basis), []
+    w, share = objective.units.to_w(smooth_curve(objective)[0]), objective.n / READINGS_TO_A_TEST / grid.size
+    sizes = np.ceil(np.array(grid.shape) * min(share ** (1 / len(grid.axes)), 1 / 2)).astype(int) + 2 * DEGREE
+    splines = [BSpline(axis, grid.domain[axis], size, DEGREE) for axis, size in zip(grid.axes, sizes.tolist())]
+    inner = np.arange(sizes.prod()).reshape(sizes)[(slice(DEGREE, -DEGREE),) * len(sizes)].ravel()
+    for term in system.terms[: system.equations]:
+        places = np.broadcast_arrays(*term.placement.points(ROW).values())
+        tests = functools.reduce(operator.mul, splines)(np.column_stack([x.ravel() for x in places]))[:, inner]
+        R = tests.T @ np.column_stack([term.sensitivity(system.unknowns, w), term.value(w)])
+        left = R[:, -1] - R[:, :-1] @ unknowns.solution(R[:, :-1], R[:, -1])
+        blocks.append(R / (norm(left) or 1.0) * math.sqrt(len(left) / OVERLAP ** len(sizes)))
+    return np.vstack(blocks)
+
+
+def _of_runs(variety: Variety, objectives: Sequence[Objective], reduced: Sequence[tuple[Array, Array]]) -> Quadratic:
+    """From such a pair for each. Unknown functions follow the numbers."""
+    specs, slots = variety.system.unknowns, slots_of(shared_entries(variety), len(reduced))
+    theta, is_number, roots = np.zeros(slots.max() + 1), np.zeros(slots.max() + 1, bool), []
+    theta[slots], is_number[slots] = [own for own, _ in reduced], specs.is_number
+    for (own, R), places in zip(reduced, slots):
+        roots.append(np.zeros((len(R), len(theta) + 1)))
+        roots[-1][:, places], roots[-1][:, -1] = R[:, :-1], R @ np.append(theta[places] - own, 1)
+    R = np.vstack(roots)
+    functions = span(R[:, :-1][:, ~is_number])
+    R = (R - functions @ (functions.T @ R))[:, np.append(is_number, True)]
+    gram, places = R.T @ R, (is_number.cumsum() - 1)[slots[:, specs.is_number]]
+    counts = [one.n for one in objectives]
+    return _quadratic(variety.system, places, counts, theta[is_number], gram[:-1, :-1], gram[:-1, -1])
+
+
+class Beginning(NamedTuple):
+    """A rough fit of all the candidates. Its `noise` is a share of the readings' size."""
+
+    quadratic: Quadratic
+    result: Result | None = None
+    is_suspect: bool = False
+    noise: float = 0.0
+
+
 class Route(ABC):
     """For the readings of one model. The varieties that it is given differ in their unknowns."""
 
+    #: The sound beginnings that are tried even if one leaves mere noise. A fit of many terms has false optima, and one
+    #: of too few may be too far from the truth for its linearisation.
+    least_beginnings = 1
+
     @abstractmethod
-    def beginnings(self, variety: Variety) -> Iterator[Quadratic]:
+    def beginnings(self, variety: Variety) -> Iterator[Beginning]:
         """From rough fits of all its unknowns, each made when it is needed."""
 
     @abstractmethod
-    def fitted(self, variety: Variety) -> Result:
-        """Raises one of the FAILURES if there is no fit."""
+    def fits(self, variety: Variety, near: Result | None) -> Iterator[Result]:
+        """From each start that leads to one, the cheapest first. One may lie `near` a fit of other terms."""
 
     @abstractmethod
     def linearised(self, variety: Variety, at: Result) -> Quadratic | None:
@@ -74,10 +140,13 @@ class Route(ABC):
 
 
 class Forward(Route):
-    def __init__(self, model: PILR, columns: list[Column], data: Readings, runs: Any) -> None:
+    def __init__(self, model: PILR, variety: Variety, columns: list[Column], data: Readings, runs: Any) -> None:
         settings = settings_of(model, candidates_of(model))
         self.fitter = Fitter(model.variety, columns, model.prior, settings._replace(max_iter=TURNS), model.n_jobs)
         self.readings = data, runs
+        own = self._prepared(variety).starter
+        own.first_prior(own.problem, own.ladder.stated, 0)  # a bad prior is an error, and no failed fit
+        self.least_beginnings = 2 if len(model.variety.basis.axes) == 2 else 1
 
     def _prepared(self, variety: Variety) -> Prepared:
         return Prepared(self.fitter._replace(variety=variety), *self.readings, lambda: None)
@@ -85,54 +154,78 @@ class Forward(Route):
     @staticmethod
     def _at(search: Search) -> Quadratic:
         problem, theta = search.problem, search.trial.theta
-        plain = search.unknowns()._replace(gradient=0 * theta, is_held=np.zeros(len(theta), bool), room=None)
-        evidence = Evidence(search.linearised(), plain, search.prior, problem.variances)
-        hessian, system, units = evidence.hessian, problem.runs[0].system, np.empty(len(theta))
+        plain, is_held, units = np.zeros(len(theta)), np.zeros(len(theta), bool), np.empty(len(theta))
+        if isinstance(search, IterativeSearch):
+            hessian = search.hessians(is_held)[0]
+        else:
+            hessian = (
+                search.grams()
+                .combined(problem.variances)
+                .hessian(problem.slots, search.prior.precision, plain, is_held)
+            )
+        system, (by_theta, by_z) = problem.runs[0].system, search.gradients(search.prior.precision)
         units[problem.slots] = units_of(system.unknowns)
-        precision = (hessian.schur - np.diag(plain.precision)) / units / units[:, None]
+        precision = hessian.schur / units / units[:, None]
         counts = [sum(one.summary.n for one in run.measurements) for run in problem.runs]
-        slope = -(hessian.schur @ evidence.theta_step) / units
+        slope = hessian.reduced(by_theta - search.unknowns().gradient, by_z) / units
         return _quadratic(system, problem.slots, counts, units * theta, precision, slope)
 
-    def _rough(self, variety: Variety, count: int) -> Iterator[Quadratic]:
+    def _rough(self, variety: Variety) -> Iterator[Beginning]:
         """Wrong terms may be ill-posed on the stated grid, and then the start's own must do."""
-        own = self._prepared(variety).starter
-        for start in own.starts()[:count]:
-            found = None
+        prepared = self._prepared(variety)
+        for start in prepared.starter.starts()[:STARTS]:
+            chooser, found = Chooser(prepared.starter, ROUGH_LIMITS), None
             with contextlib.suppress(*FAILURES):
-                search = next(filter(None, (own.following(start, grid) for grid in own.ladder)), None)
-                if search and not (search.is_iterative or search.problem.runs[0].windows):
-                    found = self._at(search)
-                    finished(search, own.rules, own.ladder, ROUGH_LIMITS)
-                found = search and self._at(search)
+                if begun := chooser.first_fit(ROUGH_LIMITS, [start]):
+                    fit, search = begun[0], begun[0].search
+                    is_off = is_suspect(*first_run(search, fit.exact)) or search.problem.runs[0].is_apart
+                    found = Beginning(self._at(search), prepared.result(fit)[0], is_off, search.problem.noise)
+            with contextlib.suppress(*FAILURES):
+                if not found and (search := chooser.first_search):
+                    found = Beginning(self._at(search), None, True, search.problem.noise)
             if found:
                 yield found
 
-    def _from_curves(self, variety: Variety) -> Iterator[Quadratic]:
-        """From the factors that fit the slopes of smooth curves through the readings."""
-        runs = sorted(
-            self._prepared(variety).starter.problem.runs,
-            key=lambda run: -sum(one.summary.n for one in run.measurements),
-        )
-        thetas = []
-        for system, measurements, *_ in runs[:CURVES]:
-            with contextlib.suppress(*FAILURES):
-                objective = Objective(system, measurements, natural_units(system, measurements, True))
-                thetas.append(starter.Starter(objective, True, (STEPS, TOLERANCE), lambda: None).curve(math.inf).theta)
-        if thetas:
-            values = variety.system.unknowns.values(np.median(thetas, axis=0))
-            yield from self._rough(
-                starting_at(variety, {name: values[name] for name in variety.system.unknowns.numbers.specs}), 1
-            )
+    def _from_curves(self, variety: Variety) -> Iterator[Beginning]:
+        """From smooth curves through the readings. An ODE then draws them towards its solutions."""
+        runs = self._prepared(variety).starter.problem.runs
+        runs = sorted(runs, key=lambda run: -sum(one.summary.n for one in run.measurements))[:CURVES]
+        with contextlib.suppress(*FAILURES):
+            objectives = (Objective(*run[:2], natural_units(*run[:2], True)) for run in runs)
+            coarse = [starter.Starter(one, True, (STEPS, TOLERANCE), lambda: None).coarse() for one in objectives]
+            if len(variety.basis.axes) > 1:
+                yield Beginning(
+                    _of_runs(variety, coarse, [(one.system.unknowns.start, _weak_form(one)) for one in coarse])
+                )
+                return
+            ends = [approach(one, math.inf, lambda: None) for one in coarse]
+            loose = [FullPosterior(one, stages[-1], estimate) for one, (estimate, stages) in zip(coarse, ends)]
+            for one in loose:
+                one.variance = one.misfit / one.objective.n
+            yield Beginning(_of_runs(variety, coarse, list(map(_under_norm, loose))))
 
-    def beginnings(self, variety: Variety) -> Iterator[Quadratic]:
-        """Readings along one axis are dense enough to show their slopes."""
-        ways = [self._rough(variety, STARTS), self._from_curves(variety)]
-        for way in ways[::-1] if len(variety.basis.axes) == 1 else ways:
-            yield from way
+    def beginnings(self, variety: Variety) -> Iterator[Beginning]:
+        """The readings of an ODE are dense enough to show its slopes. A weak form needs every field to be read."""
+        rough, curves, axes = self._rough(variety), self._from_curves(variety), len(variety.basis.axes)
+        if axes > 1 and (self._prepared(variety).starter.is_hidden.any() or variety.system.unknowns.functions):
+            return rough
+        return itertools.chain(itertools.islice(rough, axes > 1), curves, rough)
 
-    def fitted(self, variety: Variety) -> Result:
-        return self._prepared(variety)()[0]
+    def fits(self, variety: Variety, near: Result | None) -> Iterator[Result]:
+        """Windows are costly to join afresh, and have no false optima."""
+        prepared = self._prepared(variety)
+        own, limits = prepared.starter, prepared.limits
+        with contextlib.suppress(*FAILURES):
+            last = warm.precedent(near, own, prepared.labels or [None])
+            if fit := last and own.like(
+                last._replace(theta=own.parameters.centre, parameters=own.parameters), None, limits
+            ):
+                yield prepared.result(fit)[0]
+                if fit.search.problem.runs[0].windows and fit.outcome.converged:
+                    return
+        with contextlib.suppress(*FAILURES):
+            if begun := Chooser(own, limits).first_fit(limits, own.starts()[:1]):
+                yield prepared.result(begun[0])[0]
 
     def linearised(self, variety: Variety, at: Result) -> Quadratic | None:
         prepared = self._prepared(variety)
@@ -146,42 +239,27 @@ class Norm(Route):
         self.model = clone(model).set_params(nu=math.inf if isinstance(model.nu, str) else model.nu, verbose=False)
         self.readings = readings
 
-    def fitted(self, variety: Variety) -> Result:
+    def fits(self, variety: Variety, near: Result | None) -> Iterator[Result]:
+        with contextlib.suppress(*FAILURES):
+            yield self._fitted(variety)
+
+    def _fitted(self, variety: Variety) -> Result:
         return clone(self.model).set_params(variety=variety).fit(**self.readings)._fitted
 
-    def beginnings(self, variety: Variety) -> Iterator[Quadratic]:
-        yield cast(Quadratic, self.linearised(variety, self.fitted(variety)))
+    def beginnings(self, variety: Variety) -> Iterator[Beginning]:
+        yield Beginning(cast(Quadratic, self.linearised(variety, self._fitted(variety))))
 
     def linearised(self, variety: Variety, at: Result) -> Quadratic | None:
-        runs, specs = runs_of(at), variety.system.unknowns
+        runs = runs_of(at)
         labels = list(at.runs) if isinstance(at, SeveralRuns) else []
         varieties = varieties_of(variety, labels, np.arange(len(runs))) or [variety]
-        slots = slots_of(shared_entries(variety), len(runs))
-        theta, roots = np.zeros(slots.max() + 1), []
-        for run, own, places in zip(runs, varieties, slots):
+        posteriors = []
+        for run, own in zip(runs, varieties):
             posterior = cast(FullPosterior, run.posterior)
-            estimate = warm.estimate_for(own.system, run)
-            theta[places], hyper = estimate.theta, posterior.hyper._replace(is_marginal=False)
-            problem = restated(posterior.objective, own.system).linearize(estimate, hyper.term_weights)
-            v, factor, _ = problem.solve(hyper)
-            R = unknowns.reduce(problem, factor, hyper, estimate.w, v).R
-            R = np.vstack(
-                [
-                    R,
-                    np.column_stack(
-                        [P := unknowns.field_prior(specs, R, estimate.theta, problem.objective.n), P @ estimate.theta]
-                    ),
-                ]
-            )
-            roots.append(np.zeros((len(R), len(theta) + 1)))
-            roots[-1][:, [*places, -1]] = R / math.sqrt(posterior.variance)
-        R, is_number = np.vstack(roots), np.zeros(len(theta), bool)
-        is_number[slots] = specs.is_number
-        functions = span(R[:, :-1][:, ~is_number])
-        R = (R - functions @ (functions.T @ R))[:, np.append(is_number, True)]
-        gram, places = R.T @ R, (is_number.cumsum() - 1)[slots[:, specs.is_number]]
-        counts = [sum(run.counts) for run in runs]
-        return _quadratic(variety.system, places, counts, theta[is_number], gram[:-1, :-1], gram[:-1, -1])
+            objective, estimate = restated(posterior.objective, own.system), warm.estimate_for(own.system, run)
+            posteriors.append(FullPosterior(objective, posterior.hyper._replace(is_marginal=False), estimate))
+            posteriors[-1].variance = posterior.variance
+        return _of_runs(variety, [one.objective for one in posteriors], list(map(_under_norm, posteriors)))
 
 
 def starting_at(variety: Variety, values: dict[str, float | None], keeps_priors: bool = True) -> Variety:

@@ -44,8 +44,10 @@ class Quadratic(NamedTuple):
 
 
 def multiplicity(terms: Terms, candidates: Collection[str]) -> float:
-    """Minus twice the log prior of a set, under which every number of terms is as likely (Scott and Berger, 2010)."""
-    return 2 * math.log(math.comb(len(candidates), len(terms.intersection(candidates))))
+    """Minus twice the log prior of a set. The share of the K candidates that belong is drawn from Beta(1, K), which
+    makes up for their number (Scott and Berger, 2010)."""
+    count = len(terms.intersection(candidates))
+    return -2 * float(scipy.special.betaln(1 + count, 2 * len(candidates) - count))
 
 
 def explored(quadratic: Quadratic, candidates: Collection[str], excluded: Collection[Terms]) -> dict[Terms, float]:

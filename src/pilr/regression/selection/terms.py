@@ -2,29 +2,39 @@
 
 import contextlib
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from sklearn.base import clone
 
 from pilr import report
 from pilr._threads import blas_threads
+from pilr.equation import Unknown
 from pilr.errors import AccuracyWarning
 from pilr.inference.defects import is_suspect
+from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.linalg.matrices import row_norms
 from pilr.regression import stepped
 from pilr.regression.estimator import PILR
 from pilr.regression.fitter import Declined
 from pilr.regression.progress import progress
-from pilr.regression.results import Result, log_evidence, runs_of
+from pilr.regression.results import Result, runs_of
 from pilr.regression.selection import subsets
-from pilr.regression.selection.routes import FAILURES, Forward, Norm, Route, starting_at
+from pilr.regression.selection.routes import FAILURES, Beginning, Forward, Norm, Route, starting_at
 from pilr.regression.selection.subsets import Quadratic, Terms
 from pilr.variety import Variety
 
 #: From one beginning, up to this many sets of terms are fitted.
 FITS = 8
-#: A rival is fitted too if the linearisation puts it within this deviance of the best.
+#: A rival is fitted too if the linearisation puts it within this deviance of the best, or for a part of the best
+#: within that much more.
 CLOSE = 4.0
+SIMPLER = 20.0
+#: The whole error of a scheme is this many times its change under steps half as long, at the second order.
+RICHARDSON = 4 / 3
+#: A rough fit is close if it leaves under this many times the noise of the best.
+CLOSER = 1.5
 #: The data cannot tell it from the best if its odds against that are at least these.
 RIVAL = 1 / 3
 #: A choice takes up to this many candidates.
@@ -42,9 +52,8 @@ class Selector:
         self.specs = variety.system.unknowns.numbers.specs
         self.fits: dict[Terms, Fitted] = {}
         self.failed: set[Terms] = set()
-        #: By the latest linearisation that held each candidate.
-        self.odds: dict[str, float] = {}
-        self.scores: dict[Terms, float] = {}
+        #: The linearisations at some of those fits.
+        self.quadratics: dict[Terms, Quadratic] = {}
 
     @property
     def best(self) -> Terms:
@@ -69,16 +78,39 @@ class Selector:
             quadratic.names, quadratic.precision + np.diag(stds**-2), quadratic.side + starts / stds**2, costs
         )
 
-    def _fit(self, terms: Terms, quadratic: Quadratic) -> None:
+    def _deviance(self, terms: Terms, result: Result) -> float:
+        """The unknowns cost what they do in the evidence. The free values cost twice their degrees of freedom, since
+        their log-determinant, which a linearisation takes as the same for all, varies too much from fit to fit."""
+        entries = list(result.entries(result.specs.numbers.specs))
+        costs = 0.0
+        for name, spec in result.specs.numbers.specs.items():
+            own = [(run, run.theta[k]) for _, run, k in result.entries([name])]
+            for run, value in own:
+                if std := cast(Unknown, spec).std:
+                    costs += (
+                        self.first.costs[self.first.names == name].mean() + (value - 2 * spec.start) * value / std**2
+                    )
+                else:
+                    costs += math.log1p(sum((run if len(own) > 1 else result).counts))
+        readings = sum(run.posterior.deviance_of_readings() for run in runs_of(result))
+        return float(
+            readings + 2 * (result.freedom - len(entries)) + costs + subsets.multiplicity(terms, self.candidates)
+        )
+
+    def _fit(self, terms: Terms, quadratic: Quadratic, near: Result | None, hoped: float) -> None:
+        """From further starts, while its deviance is over that which was `hoped` for."""
         theta = quadratic.solved([terms])[1][0]
         values = {name: theta[quadratic.names == name].mean() if name in terms else None for name in self.specs}
-        self.tick()
-        with contextlib.suppress(*FAILURES):
-            result = self.route.fitted(starting_at(self.variety, values))
-            if (deviance := subsets.multiplicity(terms, self.candidates) - 2 * log_evidence(result)) < math.inf:
+        for result in self.route.fits(starting_at(self.variety, values), near):
+            self.tick()
+            if (deviance := self._deviance(terms, result)) < (
+                self.fits[terms].deviance if terms in self.fits else math.inf
+            ):
                 self.fits[terms] = Fitted(deviance, result)
-                return
-        self.failed.add(terms)
+            if deviance < hoped:
+                break
+        if terms not in self.fits:
+            self.failed.add(terms)
 
     def _linearised(self, terms: Terms) -> Quadratic | None:
         """At their fit, in all the candidates, or else in those that leave the same values free."""
@@ -92,38 +124,92 @@ class Selector:
             return None
 
         dropped = [name for name in self.specs if name not in terms]
-        return with_more(dropped) or with_more([name for name in dropped if with_more([name])])
+        found = with_more(dropped) or with_more([name for name in dropped if with_more([name])])
+        return found and self._with_priors(found)
 
-    def _rank(self, quadratic: Quadratic) -> None:
-        """Sets that were fitted take their own evidence."""
+    def _scores(self, quadratic: Quadratic, centre: Terms | None) -> dict[Terms, float]:
+        """Around a set that was fitted, the others that were take their own evidence."""
         scores = subsets.explored(quadratic, self.candidates, self.failed)
-        if self.fits and set(best := self.best) <= set(quadratic.names):
-            linear = quadratic.solved([best])[0][0] + subsets.multiplicity(best, self.candidates)
-            scores |= {terms: one.deviance - self.fits[best].deviance + linear for terms, one in self.fits.items()}
-        self.scores = scores
-        self.odds |= subsets.odds(scores, set(self.candidates).intersection(quadratic.names))
+        if centre is None:
+            return scores
+        shift = (
+            quadratic.solved([centre])[0][0]
+            + subsets.multiplicity(centre, self.candidates)
+            - self.fits[centre].deviance
+        )
+        return scores | {terms: one.deviance + shift for terms, one in self.fits.items()}
 
-    def search(self, first: Quadratic) -> None:
-        quadratic, centre = self._with_priors(first), None
-        self.scores = subsets.explored(quadratic, self.candidates, self.failed)
-        self.odds = subsets.odds(self.scores, self.candidates) | self.odds
+    def _descend(self, quadratic: Quadratic, near: Result | None) -> None:
+        """From the best set of this linearisation. It moves on to that of each set that does better than the last."""
+        centre = None
         for _ in range(FITS):
-            bar = min(self.scores.values(), default=0) + CLOSE
-            if not (waiting := [one for one, score in self.scores.items() if score < bar and one not in self.fits]):
-                break
-            self._fit(terms := min(waiting, key=self.scores.__getitem__), quadratic)
-            if terms in self.failed and centre is None:
-                self.scores = subsets.explored(quadratic, self.candidates, self.failed)
-                continue
-            if self.best != centre and (found := self._linearised(centre := self.best)):
-                quadratic = self._with_priors(found)
-            self._rank(quadratic)
+            scores = self._scores(quadratic, centre)
+            bar = min(scores.values(), default=0) + CLOSE
+            likely = [one for one, score in scores.items() if score < bar + SIMPLER * bool(centre and one < centre)]
+            if not (likely := [one for one in likely if one not in self.fits or centre is None]):
+                return
+            if (terms := min(likely, key=scores.__getitem__)) not in self.fits:
+                hoped = -math.inf if centre is None else scores[terms] - scores[centre] + self.fits[centre].deviance
+                self._fit(
+                    terms,
+                    quadratic,
+                    near,
+                    min(hoped + 1, self.fits[centre].deviance if centre and terms < centre else math.inf),
+                )
+            if terms in self.fits and (centre is None or self.fits[terms].deviance < self.fits[centre].deviance):
+                if terms in self.quadratics:  # it has been here before
+                    return
+                centre, near = terms, self.fits[terms].result
+                quadratic = self.quadratics[terms] = self._linearised(terms) or quadratic
+
+    def search(self, first: Beginning) -> None:
+        self.first = self._with_priors(first.quadratic)
+        self._descend(self.first, first.result)
+
+    def ranked(self) -> tuple[dict[Terms, float], dict[str, float]]:
+        """The deviances of the likelier sets, and each candidate's odds, by the last linearisation that held it."""
+        scores = self._scores(quadratic := self.quadratics.get(self.best, self.first), self.best)
+        before = subsets.odds(self._scores(self.first, None), self.candidates)
+        return scores, before | subsets.odds(scores, set(self.candidates).intersection(quadratic.names))
+
+    @property
+    def noise(self) -> float:
+        """That of the best fit, as in a Beginning."""
+        return cast(FreePosterior, self.fits[self.best].result.first.posterior).joint.problem.noise
 
     @property
     def is_content(self) -> bool:
         """Whether the best terms so far leave mere noise."""
         posteriors = [run.posterior for run in runs_of(self.fits[self.best].result)[:1]] if self.fits else []
         return any(not is_suspect(one.objective, one.estimate) for one in posteriors)
+
+
+def _search(selector: Selector, beginnings: Iterator[Beginning]) -> None:
+    """Of the beginnings that leave more than noise, only the closest is of use, and only if it is about as close as
+    any fit."""
+    suspect: list[Beginning] = []
+    for count, one in enumerate(beginnings, 1):
+        if one.is_suspect:
+            suspect.append(one)
+        else:
+            selector.search(one)
+        if count - len(suspect) >= selector.route.least_beginnings and selector.is_content:
+            break
+    closest = min(suspect, key=lambda one: one.noise, default=None)
+    if closest and (not selector.is_content or closest.noise < CLOSER * selector.noise):
+        selector.search(closest)
+
+
+def _without_the_grid(result: Result, odds: dict[str, float]) -> dict[str, float]:
+    """Lower odds for the terms that would fall below even ones, if they did not make up for the scheme's error."""
+    posterior, found = result.first.posterior, {}
+    if isinstance(posterior, FreePosterior) and (shifts := posterior.joint.shifts.get(result.variety.basis.axes)):
+        for name, k, slot in zip(result.specs.numbers.specs, posterior.spanned, posterior.slots):
+            score = result.first.theta[k] / (row_norms(posterior.theta_root)[k] or math.inf)
+            lost = score**2 - (score + RICHARDSON * shifts[0][slot]) ** 2
+            if name in odds and len(list(result.entries([name]))) == 1 and 0 < 2 * math.log(odds[name] or 1) < lost:
+                found[name] = odds[name] * math.exp(-lost / 2)
+    return found
 
 
 def _candidates(variety: Variety) -> list[str]:
@@ -170,24 +256,27 @@ def select_terms(
         candidates = _candidates(model.variety)
         try:
             variety = stepped.variety_of(model)
-            route: Route = Forward(model, columns, data, labels)
+            route: Route = Forward(model, variety, columns, data, labels)
         except Declined:
             variety, route = model.variety, Norm(model, readings)
         with progress(model.verbose) as tick:
             selector = Selector(route, variety, candidates, tick)
             plain = starting_at(variety, {name: spec.start for name, spec in selector.specs.items()}, False)
-            for quadratic in route.beginnings(plain):
-                selector.search(quadratic)
-                if selector.is_content:
-                    break
+            _search(selector, route.beginnings(plain))
     if not selector.fits:
         raise ValueError(
             "no set of the terms could be fitted; start the unknowns nearer, refine the grid, or check the candidates"
         )
-    best, scores = selector.best, selector.scores
-    chosen = clone(model).set_params(variety=starting_at(model.variety, selector.values(best)))
-    chosen._fit(selector.fits[best].result, **readings)
-    chosen.terms_ = {name: selector.odds[name] for name in candidates}
+    best, (scores, odds) = selector.best, selector.ranked()
+    chosen, result, values = clone(model), selector.fits[best].result, selector.values(best)
+    with report.collecting() as caught:
+        chosen.set_params(variety=starting_at(model.variety, values))._fit(result, **readings)
+    if spurious := _without_the_grid(chosen._fitted, odds):
+        chosen.set_params(variety=starting_at(model.variety, values | dict.fromkeys(spurious)))._fit(result, **readings)
+        chosen.report_.notes.append(f"{_listed(frozenset(spurious), candidates)} only made up for the grid's error")
+        scores = {terms.difference(spurious): score for terms, score in scores.items() if terms >= spurious.keys()}
+        best, odds, caught = best.difference(spurious), odds | spurious, []
+    chosen.terms_ = {name: odds[name] for name in candidates}
     against = {terms: math.exp(min(scores[best] - score, 0) / 2) for terms, score in scores.items() if terms != best}
     chosen.rivals_ = [
         ([name for name in candidates if name in terms], against[terms])
@@ -195,12 +284,14 @@ def select_terms(
         if against[terms] >= RIVAL
     ]
     if chosen.rivals_:
-        (names, odds), more = chosen.rivals_[0], len(chosen.rivals_) - 1
+        (names, chance), more = chosen.rivals_[0], len(chosen.rivals_) - 1
         message = (
             f"the data cannot tell the terms {_listed(best, candidates)} from {_listed(frozenset(names), candidates)}, "
-            f"whose odds against them are {odds:.2g}{f', or from {more} more sets in rivals_' * bool(more)}. "
+            f"whose odds against them are {chance:.2g}{f', or from {more} more sets in rivals_' * bool(more)}. "
             "Add readings, or runs from other initial values"
         )
-        chosen.report_.warnings.append(f"AccuracyWarning: {message}")
-        report.warn(message, AccuracyWarning)
+        caught.append((message, AccuracyWarning))
+    for message, category in caught:
+        chosen.report_.warnings.append(f"{category.__name__}: {message}")
+        report.warn(message, category)
     return chosen
