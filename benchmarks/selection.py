@@ -8,6 +8,9 @@ import numpy as np
 from .cases.discovery import PROBLEMS, WIDTHS, by_pilr, by_pysindy
 from .cases.registry import is_installed
 
+#: The seeds of a pilot.
+PILOT = 3
+
 
 def _tally(name, seeds, contender):
     """The exact finds, and the seconds of each."""
@@ -20,20 +23,18 @@ def _tally(name, seeds, contender):
     return exact, seconds
 
 
+def _peer(width, is_whole):
+    return lambda problem, rng: by_pysindy(problem, rng, None if is_whole else problem.readings, width)
+
+
 def main(seeds=20, *names):
-    """PySINDy gets the best of the WIDTHS, on a lattice of as many readings and on the whole solution."""
+    """PySINDy gets a lattice of as many readings, and then the whole solution; each at its best width in a pilot."""
     for name in names or PROBLEMS:
         tallies = {"pilr": _tally(name, int(seeds), by_pilr)}
         for who, is_whole in (("PySINDy, as many readings", False), ("PySINDy, every node", True)):
             if is_installed("PySINDy"):
-                tallies[who] = max(
-                    _tally(
-                        name,
-                        int(seeds),
-                        lambda p, rng, w=width, n=is_whole: by_pysindy(p, rng, None if n else p.readings, w),
-                    )
-                    for width in WIDTHS
-                )
+                width = max(WIDTHS, key=lambda width: _tally(name, PILOT, _peer(width, is_whole))[0])
+                tallies[who] = _tally(name, int(seeds), _peer(width, is_whole))
         for who, (exact, seconds) in tallies.items():
             times = f"median {np.median(seconds):.2g} s, most {max(seconds):.2g} s"
             print(f"{name}, {who}: {exact} of {seeds} exact, {times}", flush=True)

@@ -68,5 +68,6 @@ def test_the_aquifer_is_mapped(tmp_path):
     assert (tmp_path / "aquifer.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_the_equation_of_two_solitons_is_found():
     assert example("discover")["discover"]().params_ == pytest.approx({"c5": -6, "c9": -1}, 0.05)

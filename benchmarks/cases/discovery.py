@@ -24,8 +24,8 @@ MONOMIALS = ["1", "x", "y", "z", "x^2", "x*y", "x*z", "y^2", "y*z", "z^2"]
 #: The times and the places of a reference solution, from which readings are drawn.
 SHAPE = (400, 256)
 #: PySINDy's subdomains, their half-widths, and its thresholds on terms of unit norm.
-DOMAINS = 500
-WIDTHS = (0.01, 0.05, 0.1, 0.2)
+DOMAINS = 200
+WIDTHS = (0.1, 0.05, 0.2, 0.01)
 THRESHOLDS = np.geomspace(0.005, 1, 25)
 
 

@@ -85,7 +85,7 @@ def first_run(search: Search, exact: Trial) -> tuple[Objective, Estimate]:
     return objective, Estimate(state.solution.w, state.solution.theta, np.empty(0))
 
 
-def _leaves_structure(fit: Fit) -> bool:
+def leaves_structure(fit: Fit) -> bool:
     return highest_score(*first_run(fit.search, fit.exact)) > CORRELATED
 
 
@@ -100,7 +100,7 @@ def relaxed(fit: Fit, starter: Starter) -> Fit | None:
 
 def _is_lost(fit: Fit) -> bool:
     """Whether it follows the readings no further than a trajectory follows chaos."""
-    return fit.search.problem.noise > UNEXPLAINED and _leaves_structure(fit)
+    return fit.search.problem.noise > UNEXPLAINED and leaves_structure(fit)
 
 
 def _residual(search: Search) -> float:
@@ -134,7 +134,8 @@ class Chooser:
         self.ladder = starter.ladder
         self.is_classical = starter.is_classical
         self.limits = limits
-        self.first_search: Search | None = None
+        #: Where each start has led, before its fit.
+        self.begun: list[Search] = []
         has_functions = bool(starter.problem.runs[0].system.unknowns.functions)
         self.brief = (min(limits[0], COMPARED[0] * (PATIENCE if has_functions else 1)), limits[1])
 
@@ -166,7 +167,7 @@ class Chooser:
                 if search and search.problem.runs[0].windows:
                     return (fit := self._in_windows(search, start)) and (fit, start)
                 if search:
-                    self.first_search = search.copy()
+                    self.begun.append(search.copy())
                     limits = (1, limits[1]) if self._is_hopeless(search) else limits
                 fit = None if search is None else finished(search, starter.rules, self.ladder, limits)
                 starter.tell(start, fit.search if fit else None)
@@ -184,9 +185,9 @@ class Chooser:
         if not fit.outcome.converged or problem.noise > ROUGH or self._has_few_readings(fit):
             return True
         if self.is_classical:
-            return problem.variances[problem.counts > 0].max() > CLOSE**2 and _leaves_structure(fit)
+            return problem.variances[problem.counts > 0].max() > CLOSE**2 and leaves_structure(fit)
         freedom = evidence.freedoms.sum() - evidence.resolution[evidence.grams.common].sum()
-        return problem.n < min(AMPLE * freedom, freedom + TELLING) or _leaves_structure(fit)
+        return problem.n < min(AMPLE * freedom, freedom + TELLING) or leaves_structure(fit)
 
     def _likelihood(self, search: Search) -> float:
         """Minus twice its logarithm, with the priors of the unknowns, at the likeliest noise."""
@@ -245,7 +246,7 @@ class Chooser:
         is_scored = own.trial.grid is fit.search.trial.grid and not self.is_classical
         found = [Optimum(fit.mode.deviance, own) if is_scored else self._optimum(own)]
         grid = self.ladder.above(None) if self.is_classical else own.coarse
-        known = [(self.first_search, found[0])]
+        known = [(self.begun[-1], found[0])]
         for tried, start in enumerate((one for one in starter.starts() if one is not first), 2):
             try:
                 if search := starter.begun(start, grid):
@@ -334,7 +335,7 @@ class Chooser:
 
     def _rival(self, fit: Fit, first: Start, loose: Fit) -> Search | None:
         """An exact search that comes near the `loose` fit, from that one's unknowns or from a few other starts."""
-        starter, known, bar = self.starter, [self.first_search], _residual(loose.search) / defects.NOISE_DROP
+        starter, known, bar = self.starter, [self.begun[-1]], _residual(loose.search) / defects.NOISE_DROP
         others = (starter.begun(start, fit.search.coarse) for start in starter.starts() if start is not first)
         with report.stage("start"), contextlib.suppress(Chaotic, Singular, np.linalg.LinAlgError):
             for search in itertools.chain([defects.tightened(loose, starter)], itertools.islice(others, RIVALS)):
@@ -350,7 +351,7 @@ class Chooser:
         """From an earlier fit. None unless it then converges, and explains the readings as well as that one did."""
         with contextlib.suppress(Chaotic, Singular):
             fit = self.starter.like(last, None, self.limits)
-            if fit is None or not fit.outcome.converged or _leaves_structure(fit):
+            if fit is None or not fit.outcome.converged or leaves_structure(fit):
                 return None
             problem = fit.search.problem
             if (np.sqrt(problem.variances * problem.n) / problem.scales <= NOISIER * last.noise)[

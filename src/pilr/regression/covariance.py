@@ -104,13 +104,13 @@ def sample_y(
         step = run.predictor.batch(quantities, points)
         for rows, (k, one) in itertools.product(np.split(own, range(step, len(own), step)), enumerate(quantities)):
             term = run.predictor.term(one, {axis: x[rows] for axis, x in points.items()}, orders)
-            values, *slopes = run.posterior.linearised(term)
-            if not run.posterior.is_determined and (is_lost := np.isinf(run.posterior.spread(*slopes))).any():
+            values, in_w, in_theta = run.posterior.linearised(term)
+            if not run.posterior.is_determined and (is_lost := np.isinf(run.posterior.spread(in_w, in_theta))).any():
                 raise ValueError(
                     f"the data do not determine {one!r} at row {rows[is_lost.argmax()]} of X, so it has no samples; "
                     "add readings, or a prior"
                 )
-            found[rows, k] = values[:, None] + run.posterior.deviations(*slopes, count, (seed, numbers[run]))
+            found[rows, k] = values[:, None] + run.posterior.deviations(in_w, in_theta, count, (seed, numbers[run]))
     return found[:, 0] if len(quantities) == 1 else found
 
 

@@ -69,7 +69,7 @@ def next_readings(result: Result, candidates: Any, count: int, target: Any, runs
     noise = _noise_variances(result, points, runs)
     if not (is_read := np.isfinite(noise).all(axis=0)).any():
         raise ValueError("the fit leaves no freedom to tell the noise; state it, as in PILR(..., noise=0.1)")
-    quantities = itertools.compress(result.first.predictor.quantities(None), is_read)
+    quantities = itertools.compress(result.first.predictor.quantities(None), np.ravel(is_read))
     targets = list(_targets(result, target, points, runs))
     columns, wanted = np.count_nonzero(is_read), sum(one.size for one in targets)
     needed = 3 * 8.0 * size * columns * (wanted + count * columns)

@@ -318,7 +318,7 @@ def _deviance_of_unknowns(result: Result, freedom: float) -> float:
     rows = np.vstack([np.diag(precisions)[precisions > 0], rough])
     left = rows @ np.nan_to_num(covariance_of(result), posinf=0) @ rows.T if len(rows) else rows[:, :0]
     misfit = np.sum((precisions * (theta - specs.start[places])) ** 2) + np.sum((rough @ theta) ** 2)
-    flat = np.count_nonzero(np.isfinite(errors_of(entries)) & (precisions == 0))
+    flat = float(np.sum(np.isfinite(errors_of(entries)) & (precisions == 0)))
     flat = max(freedom - len(left) + np.trace(left), 0) if specs.functions else flat
     return float(misfit - np.linalg.slogdet(left)[1] + flat * math.log1p(sum(result.counts)))
 

@@ -60,7 +60,8 @@ def precedent(last: Result | None, starter: Starter, labels: Sequence[Any]) -> P
         return None
     posterior, system, slots = last.first.posterior, starter.problem.runs[0].system, starter.problem.slots
     if not isinstance(posterior, FreePosterior) or not _is_like(system, last.variety.system):
-        return _declined("it had other fields, or was under the norm")
+        _declined("it had other fields, or was under the norm")
+        return None
     joint, problem, before = posterior.joint, posterior.joint.problem, _by_label(last)
     fresh = starter.first_prior(starter.problem, starter.ladder.stated, 0)
     has_same_runs = (
@@ -71,7 +72,8 @@ def precedent(last: Result | None, starter: Starter, labels: Sequence[Any]) -> P
         or len(starter.problem.counts) != len(problem.counts)
         or (problem.runs[0].windows and (problem.runs[0].is_apart or not has_same_runs))
     ):
-        return _declined("it had other free values or another prior, or did not solve its equation")
+        _declined("it had other free values or another prior, or did not solve its equation")
+        return None
     numbers = [list(before).index(label) if label in before else 0 for label in labels]
     units, is_number = units_of(system.unknowns), system.unknowns.is_number
     theta, scale = np.empty((2, starter.problem.unknowns))

@@ -376,8 +376,8 @@ class FreePosterior(Posterior):
         }
         wide = prior.with_modes(matters)
         stds, is_shared = wide.precision[prior.size :] ** -0.5, wide.sharers[prior.size :] > 0
-        further = np.hstack([_sketched(np.diag(stds)[:, ~is_shared]), np.diag(stds)[:, is_shared]])
-        return wide, scipy.linalg.block_diag(np.vstack([np.eye(p, moves.shape[1]), moves]), further)
+        added = np.hstack([_sketched(np.diag(stds)[:, ~is_shared]), np.diag(stds)[:, is_shared]])
+        return wide, scipy.linalg.block_diag(np.vstack([np.eye(p, moves.shape[1]), moves]), added)
 
     @cached_property
     def _root(self) -> tuple[Array, Array]:
@@ -417,8 +417,11 @@ class FreePosterior(Posterior):
         changes = self._changes(rows, slopes, np.hstack([*self._root, *[vague] * is_vague]))
         return Errors(*np.hsplit(changes, [self._root[0].shape[1]]))  # type: ignore[arg-type]
 
+    def _normals(self, seeds: Seeds, count: int) -> Array:
+        return normals(seeds, self._root[0].shape[1], self._root[1].shape[1], count)
+
     def deviations(self, rows: Matrix, slopes: Matrix, count: int, seeds: Seeds) -> Array:
-        root, draws = np.hstack(self._root), normals(seeds, *(one.shape[1] for one in self._root), count)
+        root, draws = np.hstack(self._root), self._normals(seeds, count)
         return (
             self._changes(rows, slopes, root @ draws)
             if count < len(draws)
@@ -427,7 +430,7 @@ class FreePosterior(Posterior):
 
     def drawn(self, seeds: Seeds) -> Estimate | None:
         sampler, gaussian, modes = self._sampler, self.joint.gaussian, self._columns[0].modes
-        move = (np.hstack(self._root) @ normals(seeds, *(one.shape[1] for one in self._root), 1))[:, 0]
+        move = (np.hstack(self._root) @ self._normals(seeds, 1))[:, 0]
         numbers, z = np.split(move, [len(self.slots)])
         numbers += gaussian.theta[self.slots]
         z[: gaussian.z.shape[1]] += gaussian.z[self.run]

@@ -18,7 +18,7 @@ from pilr.discrete.placement import ROW
 from pilr.discrete.system import System
 from pilr.equation import PerRun, Unknown
 from pilr.forward.stepping import Singular
-from pilr.inference.choice import Chooser, first_run
+from pilr.inference.choice import Chooser, first_run, leaves_structure
 from pilr.inference.data.measurements import Column, Readings
 from pilr.inference.data.units import units_of as natural_units
 from pilr.inference.defects import is_suspect
@@ -181,8 +181,8 @@ class Forward(Route):
                     is_off = is_suspect(*first_run(search, fit.exact)) or search.problem.runs[0].is_apart
                     found = Beginning(self._at(search), prepared.result(fit)[0], is_off, search.problem.noise)
             with contextlib.suppress(*FAILURES):
-                if not found and (search := chooser.first_search):
-                    found = Beginning(self._at(search), None, True, search.problem.noise)
+                if not found and chooser.begun:
+                    found = Beginning(self._at(chooser.begun[-1]), None, True, chooser.begun[-1].problem.noise)
             if found:
                 yield found
 
@@ -223,9 +223,13 @@ class Forward(Route):
                 yield prepared.result(fit)[0]
                 if fit.search.problem.runs[0].windows and fit.outcome.converged:
                     return
-        with contextlib.suppress(*FAILURES):
-            if begun := Chooser(own, limits).first_fit(limits, own.starts()[:1]):
-                yield prepared.result(begun[0])[0]
+        for start in own.starts()[:STARTS]:
+            with contextlib.suppress(*FAILURES):
+                if begun := Chooser(own, limits).first_fit(limits, [start]):
+                    yield prepared.result(begun[0])[0]
+                    if leaves_structure(begun[0]) and len(variety.basis.axes) > 1:
+                        continue
+            return
 
     def linearised(self, variety: Variety, at: Result) -> Quadratic | None:
         prepared = self._prepared(variety)

@@ -54,6 +54,7 @@ class Selector:
         self.failed: set[Terms] = set()
         #: The linearisations at some of those fits.
         self.quadratics: dict[Terms, Quadratic] = {}
+        self.centres: dict[Terms, Fitted] = {}
 
     @property
     def best(self) -> Terms:
@@ -127,38 +128,41 @@ class Selector:
         found = with_more(dropped) or with_more([name for name in dropped if with_more([name])])
         return found and self._with_priors(found)
 
-    def _scores(self, quadratic: Quadratic, centre: Terms | None) -> dict[Terms, float]:
-        """Around a set that was fitted, the others that were take their own evidence."""
+    def _hopes(self, quadratic: Quadratic, centre: Terms | None) -> dict[Terms, float]:
+        """The deviances that a linearisation predicts, on the scale of that of the fit at its centre."""
         scores = subsets.explored(quadratic, self.candidates, self.failed)
         if centre is None:
             return scores
-        shift = (
-            quadratic.solved([centre])[0][0]
-            + subsets.multiplicity(centre, self.candidates)
-            - self.fits[centre].deviance
-        )
-        return scores | {terms: one.deviance + shift for terms, one in self.fits.items()}
+        own = quadratic.solved([centre])[0][0] + subsets.multiplicity(centre, self.candidates)
+        return {terms: score - own + self.fits[centre].deviance for terms, score in scores.items()}
+
+    def _may_gain(self, terms: Terms, hope: float, centre: Terms | None) -> bool:
+        """A set whose fit fell far short of the hope may have met a false optimum."""
+        return centre is None or terms not in self.fits or self.fits[terms].deviance > hope + SIMPLER
 
     def _descend(self, quadratic: Quadratic, near: Result | None) -> None:
         """From the best set of this linearisation. It moves on to that of each set that does better than the last."""
-        centre = None
+        centre, tried = None, set[Terms]()
         for _ in range(FITS):
-            scores = self._scores(quadratic, centre)
-            bar = min(scores.values(), default=0) + CLOSE
-            likely = [one for one, score in scores.items() if score < bar + SIMPLER * bool(centre and one < centre)]
-            if not (likely := [one for one in likely if one not in self.fits or centre is None]):
+            hopes = self._hopes(quadratic, centre)
+            bar = min([*hopes.values(), math.inf]) + CLOSE
+            likely = [one for one, hope in hopes.items() if hope < bar + SIMPLER * bool(centre and one < centre)]
+            if not (likely := [one for one in likely if one not in tried and self._may_gain(one, hopes[one], centre)]):
                 return
-            if (terms := min(likely, key=scores.__getitem__)) not in self.fits:
-                hoped = -math.inf if centre is None else scores[terms] - scores[centre] + self.fits[centre].deviance
+            tried.add(terms := min(likely, key=hopes.__getitem__))
+            if centre is not None:
                 self._fit(
                     terms,
                     quadratic,
                     near,
-                    min(hoped + 1, self.fits[centre].deviance if centre and terms < centre else math.inf),
+                    min(hopes[terms] + 1, self.fits[centre].deviance if terms < centre else math.inf),
                 )
+            elif terms not in self.fits:
+                self._fit(terms, quadratic, near, -math.inf)
             if terms in self.fits and (centre is None or self.fits[terms].deviance < self.fits[centre].deviance):
-                if terms in self.quadratics:  # it has been here before
+                if self.centres.get(terms) is self.fits[terms]:  # it has been here before
                     return
+                self.centres[terms], tried = self.fits[terms], {terms}
                 centre, near = terms, self.fits[terms].result
                 quadratic = self.quadratics[terms] = self._linearised(terms) or quadratic
 
@@ -168,8 +172,9 @@ class Selector:
 
     def ranked(self) -> tuple[dict[Terms, float], dict[str, float]]:
         """The deviances of the likelier sets, and each candidate's odds, by the last linearisation that held it."""
-        scores = self._scores(quadratic := self.quadratics.get(self.best, self.first), self.best)
-        before = subsets.odds(self._scores(self.first, None), self.candidates)
+        scores = self._hopes(quadratic := self.quadratics.get(self.best, self.first), self.best)
+        scores |= {terms: one.deviance for terms, one in self.fits.items()}
+        before = subsets.odds(self._hopes(self.first, None), self.candidates)
         return scores, before | subsets.odds(scores, set(self.candidates).intersection(quadratic.names))
 
     @property
