@@ -49,12 +49,14 @@ def test_no_block_escapes_these_tests(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, request, monkeypatch):
-    """A page is one script. Without the data sets it runs up to the first block that reads one, and then skips."""
+    """A page is one script. Without the data sets or JAX, it skips at the first block that needs them."""
     monkeypatch.setenv("MPLBACKEND", "Agg")
     names = {}
     for number, code in enumerate(blocks(page, "python"), 1):
         if "PILR_DATA" in code:
             monkeypatch.setenv("PILR_DATA", str(request.getfixturevalue("data")))
+        if "import jax" in code:
+            pytest.importorskip("jax")
         script = tmp_path / f"block_{number}.py"
         script.write_text(code, "utf-8")
         names = runpy.run_path(str(script), names, "__main__")
