@@ -27,6 +27,7 @@ def test_the_names_and_arguments_that_the_released_manual_shows_remain():
         today = arguments(path)
         if released is None:
             continue
+        today = [[*a[:2], None] if [*a[:2], None] in released else a for a in today]  # one may have become optional
         positional, now = ([a for a in listed if "POSITIONAL" in a[1]] for listed in (released, today))
         assert now[: len(positional)] == positional and all(argument in today for argument in released), path
         assert all(a[2] is not None or "VAR" in a[1] for a in today if a not in released), path

@@ -78,7 +78,7 @@ def present(tmp_path_factory):
 
 def test_the_header_is_standard_json_with_named_fields(present):
     model = json.loads(np.load(present)["header"].tobytes(), parse_constant=pytest.fail)["model"]
-    assert " ".join(model) == "problem options measurements units fit cv_results feature_names report"
+    assert " ".join(model) == "problem options measurements units fit cv_results feature_names report selection"
     infinity = {"$type": "float", "text": "inf"}
     assert model["problem"]["equation"]["params"]["c"] == {
         "$type": "Unknown",

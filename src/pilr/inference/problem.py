@@ -245,19 +245,18 @@ class Slopes:
                 yield (slice(None), some), self.tangent(modes, own, tolerance)
 
     def norms(self, modes: Sequence[Modes], count: int, columns: Array, tolerance: float) -> Array:
-        """Those of the rows of that product. A plain sweep need not hold it."""
+        """Those of the rows of that product, whose squares must be in range. A plain sweep need not hold it."""
         model, found = self.sampler.model, np.zeros(count)
         is_plain = type(model) is SteppedModel and self.direct is None and self.reader.feels is None
         if not (is_plain and isinstance(model, SteppedModel)) or ADJOINT_COST * count < columns.shape[1]:
             for (some, _), block in self.blocks(modes, count, columns, tolerance):
                 found[some] = np.hypot(found[some], row_norms(block))
             return found
-        unit = power_of_two(self.solution.sizes.max())  # squares must not overflow
         batch = max(ENTRIES // (model.column_size + count // _native.PANEL) // LEAST_COLUMNS, 1) * LEAST_COLUMNS
         for first in range(0, columns.shape[1], batch):
-            moves = self._moves(modes, columns[:, first : first + batch] / unit)
+            moves = self._moves(modes, columns[:, first : first + batch])
             found += model.tangent_squares(self.solution, self.reader, *moves, tolerance)
-        return unit * np.sqrt(found)
+        return np.sqrt(found)
 
 
 class State:

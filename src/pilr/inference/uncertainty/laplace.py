@@ -31,7 +31,16 @@ from pilr.inference.problem import Discretisation, Problem, Sampler, Slopes, mod
 from pilr.inference.uncertainty import response
 from pilr.inference.uncertainty.functions import FunctionPosterior
 from pilr.inference.uncertainty.posterior import FINEST, Errors, Posterior, Seeds, has_converged, normals
-from pilr.linalg.matrices import csr, is_extreme, norm, reciprocal, roughness, row_norms, scaled
+from pilr.linalg.matrices import (
+    csr,
+    is_extreme,
+    norm,
+    power_of_two,
+    reciprocal,
+    roughness,
+    row_norms,
+    scaled,
+)
 
 #: The tolerance of a level in a sweep for error bars.
 TOLERANCE = 1e-4
@@ -453,7 +462,11 @@ class FreePosterior(Posterior):
         return sampler.model.solve(at.theta, sides, sampler.model.guess(self.joint.problem.means), at.sizes, ROUNDED)
 
     def spread(self, rows: Matrix, slopes: Matrix) -> Array:
-        (wide, columns), slopes, p = self._columns, csr(slopes), len(self.slots)
+        (wide, columns), rows, slopes, p = self._columns, csr(rows), csr(slopes), len(self.slots)
+        sizes = abs(rows) @ np.repeat(self.joint.problem.sizes, self.objective.system.basis.size)
+        if is_extreme(sizes).any():  # their squares would leave the range
+            sizes = power_of_two(sizes)
+            return sizes * self.spread(scaled(rows, 1 / sizes), scaled(slopes, 1 / sizes))
         responses = self._slopes(rows, scaled(slopes, None, 1.0 * ~self.objective.system.unknowns.is_number))
         through = self._product(responses, rows.shape[0], columns[:, :p]) / self.units
         given = responses.norms(wide.modes, rows.shape[0], columns[:, p:], TOLERANCE)
