@@ -42,8 +42,9 @@ from pilr.linalg.matrices import (
     scaled,
 )
 
-#: The tolerance of a level in a sweep for error bars.
+#: The tolerance of a level in a sweep for error bars; and in one whose squares are summed, where nothing cancels.
 TOLERANCE = 1e-4
+SUMMED = 1e-3
 #: That of a level in a solution that is drawn.
 ROUNDED = 1e-14
 #: As many modes again join the bands with their prior's variance, if that is over this share of the posterior's.
@@ -469,7 +470,7 @@ class FreePosterior(Posterior):
             return sizes * self.spread(scaled(rows, 1 / sizes), scaled(slopes, 1 / sizes))
         responses = self._slopes(rows, scaled(slopes, None, 1.0 * ~self.objective.system.unknowns.is_number))
         through = self._product(responses, rows.shape[0], columns[:, :p]) / self.units
-        given = responses.norms(wide.modes, rows.shape[0], columns[:, p:], TOLERANCE)
+        given = responses.norms(wide.modes, rows.shape[0], columns[:, p:], SUMMED)
         direct = slopes[:, self.spanned].toarray() if slopes.nnz else 0 * through
         std = np.hypot(given, row_norms((through + direct) @ self.unit_root))
         if self.null.size:
