@@ -143,8 +143,9 @@ class Prepared:
         return other and other._replace(doubts=fit.doubts)
 
     def result(self, fit: Fit) -> tuple[Result, Fit]:
-        search = fit.search
-        gaussian, unknowns = gaussian_of(fit, self.starter.ladder), self.fitter.variety.system.unknowns
+        search, unknowns = fit.search, self.fitter.variety.system.unknowns
+        with blas_work(False), np.errstate(all="ignore"):
+            gaussian = gaussian_of(fit, self.starter.ladder)
         joint = Laplace(search.problem, unknowns, search.parameters, search.prior, gaussian, fit)
         solutions = [state.solution.w for state in fit.exact.states]
         return result_of(self.fitter.variety, self.fitter.columns, joint, self.labels, self.varieties, solutions), fit

@@ -28,7 +28,7 @@ from pilr.inference.optimise import Search
 from pilr.inference.parameters import INVOLVED, Degeneracy, Parameters
 from pilr.inference.prior import Prior
 from pilr.inference.problem import Discretisation, Problem, Sampler, Slopes, model_of, units_of
-from pilr.inference.uncertainty import response
+from pilr.inference.uncertainty import curvature, response
 from pilr.inference.uncertainty.functions import FunctionPosterior
 from pilr.inference.uncertainty.posterior import FINEST, Errors, Posterior, Seeds, has_converged, normals
 from pilr.linalg.matrices import (
@@ -121,7 +121,7 @@ def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
     for run, root in zip(fit.search.problem.runs, roots):
         if run.windows and run.is_apart:  # the same sides move all its windows, whose errors are their own
             root[run.windows.entries] *= math.sqrt(len(run.windows.joints) + 1)
-    parts = fit.weak.theta_root, null, drift, common_root, couplings, np.array(roots), by_hyper
+    parts = curvature.theta_root(fit), null, drift, common_root, couplings, np.array(roots), by_hyper
     return Gaussian(*fit.exact[:2], *parts, freedoms, ladder.rung(fit.search.coarse))
 
 
