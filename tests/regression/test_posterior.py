@@ -431,3 +431,12 @@ def test_a_warm_start_carries_over_to_a_finer_grid_another_term_and_a_new_run():
         assert model.params_ == pytest.approx({"a": 0.3, "b": 0.02, "c": 0}, abs=0.02)
     model.set_params(prior=Matern(length=0.2)).fit(X, y)
     assert model.prior_["u"].length == {"x": pytest.approx(0.2)} and "no start" in model.report_.notes[0]
+
+
+@pytest.mark.parametrize("at_nodes", [True, False])
+def test_the_bands_of_many_points_under_the_norm_are_those_of_a_few(at_nodes):
+    grid = Grid(t=Axis(0, 1, 400, scheme="midpoint"), x=Axis(0, 1, 32, periodic=True))
+    X = (rng := np.random.default_rng(0)).random((20, 2))
+    model = PILR(Variety(Equation("u_t = 0.01*u_xx"), grid), xi=1e-4, nu=np.inf, noise=0.1).fit(X, rng.normal(size=20))
+    points = grid.nodes if at_nodes else rng.random((12_000, 2))
+    assert model.predict(points, True)[1][::97] == pytest.approx(model.predict(points[::97], True)[1], rel=1e-8)

@@ -1,8 +1,8 @@
 """The errors of unknowns whose likelihood is far from quadratic.
 
-Modes that the readings barely resolve follow their noise. If those turn quickly with an unknown, as the short waves of a
-dispersive equation do, its likelihood has many narrow peaks, and the Hessian sees only one. The intrinsic curvature (Bates
-and Watts 1980) shows that risk for one coarse solution, and the profile then shows the width of all the peaks.
+Modes that the readings barely resolve follow their noise. If those turn quickly with an unknown, as the short waves of
+a dispersive equation do, its likelihood has many narrow peaks, and the Hessian sees only one. The intrinsic curvature
+(Bates and Watts 1980) shows that risk for one coarse solution, and the profile then shows the width of all the peaks.
 """
 
 import contextlib

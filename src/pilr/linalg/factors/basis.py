@@ -8,12 +8,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from pilr._cached import cached_property
-from pilr._threads import blas_threads
+from pilr._threads import blas_threads, in_chunks
 from pilr._types import EPS, Array, Matrix
 from pilr.linalg.contract import Answer, Curve, Doubtful, Factor, Prior, Resolution, Score
 from pilr.linalg.decompositions import Spectrum
 from pilr.linalg.limits import LARGE_SQUARE
-from pilr.linalg.matrices import apply, row_norms
+from pilr.linalg.matrices import apply, csr, row_norms
 from pilr.linalg.problem import LeastSquares
 from pilr.linalg.route import Need, Route
 
@@ -27,6 +27,8 @@ UNSEEN = 1e-8
 #: Variances are summed over the columns of a root, once the rows are this share of the coefficients, and not few.
 MANY_ROWS = 0.2
 FEW_ROWS = 10_000
+#: Threads take those columns in so many parts.
+PARTS = 4
 
 
 class BasisPrior(Prior):
@@ -153,11 +155,20 @@ class Ridge(Factor):
         return seen + (z - along @ right) / math.sqrt(self.xi) if has_unseen else seen
 
     def _variances_by_columns(self, rows: Matrix) -> Array:
-        root, out = self._rooted(np.eye(self.prior.spectrum.right.shape[1])), np.zeros(rows.shape[0])
-        for a in range(0, len(root), step := self.prior.piece // rows.shape[1] + 1):
-            for column in self.prior.expand(root[a : a + step]):
-                out += np.square(rows @ column)
-        return out
+        """Rows that each read one coefficient, as at nodes, are applied once, to the sums."""
+        root, step = self._rooted(np.eye(self.prior.spectrum.right.shape[1])), self.prior.piece // rows.shape[1] + 1
+        is_selection = np.diff(csr(rows).indptr).max() <= 1
+        parts, sums = np.array_split(root, PARTS), np.zeros((PARTS, rows.shape[is_selection.item()]))
+
+        def add(first: int, last: int) -> None:
+            for part, out in zip(parts[first:last], sums[first:last]):
+                for a in range(0, len(part), step):
+                    for column in self.prior.expand(part[a : a + step]):
+                        values = column if is_selection else rows @ column
+                        out += np.square(values, out=values)
+
+        in_chunks(add, PARTS, 1)
+        return rows.power(2) @ sums.sum(axis=0) if is_selection else sums.sum(axis=0)
 
     def covariance(self, rows: Matrix, others: Matrix) -> Array:
         right, step = self._rooted(self.prior.whiten(others)), max(self.prior.piece // max(self.prior.dimension, 1), 1)

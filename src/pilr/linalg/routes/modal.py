@@ -174,7 +174,8 @@ class ModalSubspace(BasisPrior):
     def expand(self, z: Array) -> Array:
         amounts = np.ascontiguousarray(z).view(complex).reshape(len(z), *self.basis.shape[1:])
         amounts = amounts / self.transform.weights[:, None]
-        return np.array([self.transform.restore(np.einsum("lmk,mk->lm", self.basis, one)) for one in amounts])
+        found = [self.transform.restore(np.einsum("lmk,mk->lm", self.basis, one)) for one in amounts]
+        return found[0][None] if len(z) == 1 else np.array(found)
 
     def inverse(self, vectors: Array) -> Array:
         return self.prior.inverse(vectors)
