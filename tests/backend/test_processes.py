@@ -152,6 +152,7 @@ def test_work_beyond_a_memory_cap_is_refused():
 @pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning", "ignore::DeprecationWarning"
 )
+@pytest.mark.slow
 def test_dask_even_when_a_worker_is_killed():
     from distributed import Client, LocalCluster
 

@@ -138,7 +138,7 @@ def test_a_prior_on_the_field_does_not_determine_its_scale():
     assert (model.predict(X, True)[1] < 0.02).all() and np.isinf(model.predict([[0.3, 0.25]], True, quantity="u")[1])
 
 
-@pytest.mark.parametrize("n", [pytest.param(8, marks=pytest.mark.slow), 14, 30])
+@pytest.mark.parametrize("n", [*(pytest.param(n, marks=pytest.mark.slow) for n in (8, 14)), 30])
 def test_a_wild_reading_is_named_in_a_small_sample(n):
     variety, t = ode("u_t = q - k*u", q=Unknown(1), k=Unknown(2)), np.linspace(0, 3, n)
     named = alarms = 0

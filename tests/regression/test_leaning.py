@@ -95,7 +95,8 @@ def test_runs_are_weakened_together():
     assert misses(model, TRUTH) < 2 and "so it was weakened" in model.report_.notes[-1]
 
 
-@pytest.mark.parametrize("has_runs", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("has_runs", [False, True])
 def test_a_weakened_fit_checks_its_grid_under_the_likeliest_prior(monkeypatch, tmp_path, has_runs):
     variety, X, y = bistable(10, 6, 900, 0, TRUTH)
     runs = np.zeros(len(y)) if has_runs else None
