@@ -354,9 +354,7 @@ class Chooser:
             if fit is None or not fit.outcome.converged or leaves_structure(fit):
                 return None
             problem = fit.search.problem
-            if (np.sqrt(problem.variances * problem.n) / problem.scales <= NOISIER * last.noise)[
-                problem.counts > 0
-            ].all():
+            if (problem.reading_noise <= NOISIER * last.noise)[problem.counts > 0].all():
                 return self._completed(fit)
         return None
 

@@ -74,6 +74,11 @@ class Run(NamedTuple):
         return in_windows(model, self.windows)
 
     @property
+    def n(self) -> int:
+        """The number of its readings."""
+        return sum(one.summary.n for one in self.measurements)
+
+    @property
     def is_apart(self) -> bool:
         """Whether it is in windows that could not be joined."""
         return self.windows is not None and self.windows.pins is None
@@ -386,6 +391,12 @@ class Problem:
     def noise(self) -> float:
         """That of the most precise column, as a share of its size."""
         return math.sqrt(self.variances[self.counts > 0].min())
+
+    @property
+    def reading_noise(self) -> Array:
+        """For each column, that of a residual times the root of their number, since the factors of the rows are those
+        of a weighted mean. So it can be compared between fits of other readings."""
+        return np.sqrt(self.variances * self.n) / self.scales
 
     @property
     def units(self) -> Units:

@@ -101,8 +101,7 @@ RAISED = Start("the given starts, with the hidden fields above zero", level=1.0)
 
 
 class Precedent(NamedTuple):
-    """What a fit of other readings takes over. The `noise` of a column is that of a residual, times the root of their
-    number, since the factors of the rows are those of a weighted mean."""
+    """What a fit of other readings takes over. Its `noise` is a problem's `reading_noise`."""
 
     theta: Array
     z: Array
@@ -119,14 +118,13 @@ class Precedent(NamedTuple):
     @classmethod
     def of(cls, search: Search) -> "Precedent":
         problem = search.problem
-        noise = np.sqrt(problem.variances * problem.n) / problem.scales
         return cls(
             *search.trial[:2],
             search.parameters,
             search.prior,
             problem.means,
             problem.sizes,
-            noise,
+            problem.reading_noise,
             search.coarse.grid.size,
             [run.windows for run in problem.runs],
             problem.runs[0].is_relaxed,

@@ -121,14 +121,10 @@ class Prepared:
         if like:
             fit = self._refitted(like, factor, may_relax and self.bins is None)
         else:
-            chooser, last = (
-                Chooser(self.starter, self.limits),
-                warm.precedent(self.fitter.last, self.starter, self.labels or [None]),
-            )
-            fit = last and chooser.resumed(last)
-            report.current().starts += [f"the last fit: {'kept' if fit else 'did not explain the readings'}"] * bool(
-                last
-            )
+            chooser, fit = Chooser(self.starter, self.limits), None
+            if last := warm.precedent(self.fitter.last, self.starter, self.labels or [None]):
+                fit = chooser.resumed(last)
+                report.current().starts.append(f"the last fit: {'kept' if fit else 'did not explain the readings'}")
             fit = fit or chooser.best(may_relax)
         if fit is None or self.bins is None:
             return fit

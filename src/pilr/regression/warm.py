@@ -90,7 +90,7 @@ def precedent(last: Result | None, starter: Starter, labels: Sequence[Any]) -> P
         fresh.continuing(joint.prior),
         problem.means,
         problem.sizes,
-        np.sqrt(problem.variances * problem.n) / problem.scales,
+        problem.reading_noise,
         starter.ladder.at_rung(joint.gaussian.rung).grid.size,
         [problem.runs[k].windows for k in numbers],
         False,

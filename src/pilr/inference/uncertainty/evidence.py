@@ -8,7 +8,6 @@ import math
 
 import numpy as np
 
-from pilr._types import Array
 from pilr.inference.iterative import IterativeSearch
 from pilr.inference.uncertainty.laplace import Laplace
 
@@ -16,13 +15,6 @@ from pilr.inference.uncertainty.laplace import Laplace
 HOLDING = 1e30
 #: A step that would gain under this much deviance is not taken.
 AT_MODE = 1e-3
-
-
-def _sharers_readings(joint: Laplace) -> tuple[Array, Array]:
-    """The number of readings that each unknown may affect, and that of each run."""
-    problem = joint.problem
-    counts = np.array([sum(one.summary.n for one in run.measurements) for run in problem.runs], float)
-    return problem.gathered(np.repeat(counts, problem.slots.shape[1])), counts
 
 
 def deviance_of(joint: Laplace) -> float:
@@ -42,7 +34,8 @@ def deviance_of(joint: Laplace) -> float:
     logdet = hessian.logdet - np.sum(prior.shares * np.log(precision)) - np.log(stated.precision[~is_flat]).sum()
     if isinstance(search, IterativeSearch):
         logdet += sum(search.logdet_beyond(hessian, k) for k in range(len(z)))
-    by_unknown, by_run = _sharers_readings(joint)
+    by_run = np.array([run.n for run in problem.runs], float)
+    by_unknown = problem.gathered(np.repeat(by_run, problem.slots.shape[1]))
     spent = [
         len(run.windows.joints) * len(run.windows.entries) if run.windows and run.is_apart else 0
         for run in problem.runs

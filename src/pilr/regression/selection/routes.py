@@ -166,7 +166,7 @@ class Forward(Route):
         system, (by_theta, by_z) = problem.runs[0].system, search.gradients(search.prior.precision)
         units[problem.slots] = units_of(system.unknowns)
         precision = hessian.schur / units / units[:, None]
-        counts = [sum(one.summary.n for one in run.measurements) for run in problem.runs]
+        counts = [run.n for run in problem.runs]
         slope = hessian.reduced(by_theta - search.unknowns().gradient, by_z) / units
         return _quadratic(system, problem.slots, counts, units * theta, precision, slope)
 
@@ -189,7 +189,7 @@ class Forward(Route):
     def _from_curves(self, variety: Variety) -> Iterator[Beginning]:
         """From smooth curves through the readings. An ODE then draws them towards its solutions."""
         runs = self._prepared(variety).starter.problem.runs
-        runs = sorted(runs, key=lambda run: -sum(one.summary.n for one in run.measurements))[:CURVES]
+        runs = sorted(runs, key=lambda run: -run.n)[:CURVES]
         with contextlib.suppress(*FAILURES):
             objectives = (Objective(*run[:2], natural_units(*run[:2], True)) for run in runs)
             coarse = [starter.Starter(one, True, (STEPS, TOLERANCE), lambda: None).coarse() for one in objectives]
