@@ -1,29 +1,9 @@
 // The bindings of all that steps from level to level.
 #include "bindings.hpp"
 #include "level_factors.hpp"
-#include "stepper.hpp"
 
 namespace pilr {
 namespace {
-
-// From a `SteppedTerm` of variety/stepper.py.
-Term term_of(const py::handle& term) {
-    const py::object stencil = term.attr("stencil"), known = term.attr("known");
-    const Index inputs = Index(py::len(term.attr("is_inertial")) + py::len(known.attr("layout")));
-    return {copied<Index>(stencil, "line_anchor"),
-            copied<Index>(stencil, "line_class"),
-            copied<Index>(stencil, "segment_start"),
-            copied<Index>(stencil, "term_start"),
-            copied<Index>(stencil, "term_jet"),
-            copied<Index>(stencil, "term_offset"),
-            copied<double>(stencil, "term_weight"),
-            copied<double>(known, "data"),
-            copied<std::array<Index, 3>>(known, "layout"),
-            tape_of(term.attr("gradient"), inputs),
-            tape_of(term.attr("sensitivities"), inputs),
-            copied<std::array<Index, 2>>(term, "unknown"),
-            term.attr("is_inertial").cast<std::vector<bool>>()};
-}
 
 std::shared_ptr<Sources> sources_of(const std::vector<std::array<Array<double>, 2>>& tables, const Array<int>& of_row) {
     auto sources = std::make_shared<Sources>();
@@ -55,36 +35,6 @@ Index starts_of(const LevelFactors& factors, const Array<double>& starts) {
 }
 
 }  // namespace
-
-void bind_stepper(py::module_& m) {
-    py::class_<Stepper>(m, "Stepper")
-        .def(py::init([](const py::list& listed, const Array<Index>& table, Index parameters, bool is_linear) {
-            std::vector<Term> terms;
-            for (const py::handle& term : listed) terms.push_back(term_of(term));
-            require(table.ndim() == 2 && table.shape(1) * sizeof(Index) == sizeof(Column), "wrong shape of columns");
-            const auto* first = reinterpret_cast<const Column*>(table.data());
-            std::vector<Column> columns(first, first + table.shape(0));
-            const Unlocked unlocked;
-            return std::make_unique<Stepper>(std::move(terms), std::move(columns), parameters, is_linear);
-        }))
-        .def_property_readonly("is_square", [](const Stepper& stepper) { return !stepper.stages.empty(); })
-        .def_readonly("band_entries", &Stepper::band_entries)
-        .def(
-            "run",
-            [](const Stepper& stepper, const Array<double>& parameters, Index levels, bool may_jump, Array<double> w,
-               Array<double> tangents) {
-                const Index size = Index(stepper.columns.size());
-                require(parameters.size() == stepper.parameters && w.size() == size && tangents.ndim() == 2 &&
-                            tangents.shape(0) == size && tangents.shape(1) <= stepper.parameters,
-                        "wrong sizes");
-                const Request request{
-                    parameters.data(),      stepper.parameters - tangents.shape(1), levels, may_jump, w.mutable_data(),
-                    tangents.mutable_data()};
-                const Reached reached = released(1, [&](Team& team) { return stepper.run(request, team); });
-                return std::pair(reached.levels, reached.jump);
-            },
-            py::arg(), py::arg(), py::arg(), py::arg().noconvert(), py::arg().noconvert());
-}
 
 void bind_levels(py::module_& m) {
     py::class_<Levels, std::shared_ptr<Levels>>(m, "Levels")

@@ -55,7 +55,7 @@ inline Tape tape_of(const py::handle& recorded, Index inputs) {
                     copied<Index>(recorded, "outputs")};
     Index registers = inputs + Index(tape.constants.size());
     for (const auto& [code, a, b] : tape.operations) {
-        require(unsigned(code) < Machine::codes && std::min(a, b) >= 0 && std::max(a, b) < registers,
+        require(unsigned(code) < Tape::codes && std::min(a, b) >= 0 && std::max(a, b) < registers,
                 "malformed tape: bad operation");
         ++registers;
     }
@@ -151,7 +151,6 @@ void bind_lu(py::module_& m);
 void bind_modes(py::module_& m);
 void bind_links(py::module_& m);
 void bind_stencils(py::module_& m);
-void bind_stepper(py::module_& m);
 void bind_levels(py::module_& m);
 void bind_forward(py::module_& m);
 

@@ -41,7 +41,6 @@ PYBIND11_MODULE(_native, m) {
     bind_modes(m);
     bind_links(m);
     bind_stencils(m);
-    bind_stepper(m);
     bind_levels(m);
     bind_forward(m);
 }

@@ -11,6 +11,7 @@ namespace pilr {
 
 // Registers hold the inputs, then the constants, then one result for each operation.
 struct Tape {
+    static constexpr Index codes = 23;
     std::vector<std::array<Index, 3>> operations;  // a code and two source registers
     std::vector<double> constants;
     std::vector<Index> outputs;
@@ -41,46 +42,5 @@ inline double elementary(Index code, double x, double y) {
     }
     // clang-format on
 }
-
-// The interpreter for a few rows at a time.
-class Machine {
-public:
-    static constexpr int block = 16, codes = 23;
-
-    Machine(const Tape& tape, Index inputs)
-        : tape_(tape),
-          first_(inputs + Index(tape.constants.size())),
-          registers_((first_ + tape.operations.size()) * block) {
-        for (Index k = inputs; k < first_; ++k) fill(k, tape.constants[k - inputs]);
-    }
-
-    double* operator[](Index k) { return registers_.data() + k * block; }
-    const double* output(Index k) { return (*this)[tape_.outputs[k]]; }
-    void fill(Index k, double value) { std::fill_n((*this)[k], block, value); }
-
-    PILR_INLINE void run(int rows) {
-        double* out = (*this)[first_];
-        for (const auto& [code, left, right] : tape_.operations) {
-            const double *a = (*this)[left], *b = (*this)[right];
-            if (code == 2) {
-                for (int i = 0; i < rows; ++i) out[i] = a[i] * b[i];
-            } else if (code == 0) {
-                for (int i = 0; i < rows; ++i) out[i] = a[i] + b[i];
-            } else if (code == 1) {
-                for (int i = 0; i < rows; ++i) out[i] = a[i] - b[i];
-            } else if (code == 3) {
-                for (int i = 0; i < rows; ++i) out[i] = a[i] / b[i];
-            } else {
-                for (int i = 0; i < rows; ++i) out[i] = elementary(code, a[i], b[i]);
-            }
-            out += block;
-        }
-    }
-
-private:
-    const Tape& tape_;
-    Index first_;
-    std::vector<double> registers_;
-};
 
 }  // namespace pilr

@@ -51,6 +51,10 @@ DISC = {"mask": lambda x, y: (x - 0.5) ** 2 + (y - 0.5) ** 2 < 0.22}
 
 #: The equation, the grid's arguments and the conditions.
 CASES = {
+    "an ODE": ("u_t = b*u*(1 - u) + a*cos(t)", {"t": clock(30)}, []),
+    "an ODE of the second order": ("u_tt = -b*sin(u) - a*u_t + cos(t)", {"t": clock(30, "central")}, []),
+    "an algebraic equation": (["u_t = -a*v", "v^3 + v = b*u"], {"t": clock(30)}, []),
+    "a stored quantity": ("diff(u - a*t^2, t) = b*u", {"t": Axis.from_nodes(UNEVEN, scheme="backward")}, []),
     "a ring": (BURGERS, {"t": clock(), "x": ring(21, accuracy=4)}, []),
     "explicit": (BURGERS, {"t": clock(20, "forward"), "x": ring(12)}, []),
     "backward": (BURGERS, {"t": clock(8, "backward"), "x": line(12)}, both_ends("u = a*t")),

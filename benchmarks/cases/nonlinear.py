@@ -59,6 +59,7 @@ def one_step(n_t):
         from pilr.inference.data.measurements import Column, Readings, measurements_of
         from pilr.inference.data.units import Units
         from pilr.inference.fullspace.gauss_newton import GaussNewton
+        from pilr.inference.fullspace.runs import Runs
         from pilr.inference.objective import Estimate, Hyperparameters, Objective
     except ImportError:
         raise NotImplementedError("this commit has other internals") from None
@@ -72,7 +73,9 @@ def one_step(n_t):
 
     def run():
         return (
-            GaussNewton(objective, Hyperparameters(1e-2 / len(t), math.inf, 0), 0, lambda: None).minimize(start, 1)[0].w
+            GaussNewton(Runs.single(objective), [Hyperparameters(1e-2 / len(t), math.inf, 0)], 0)
+            .minimize([start], 1)[0][0]
+            .w
         )
 
     return Work(

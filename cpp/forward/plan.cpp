@@ -9,7 +9,7 @@ namespace pilr::forward {
 namespace {
 
 // Conditions and one-sided stencils may tie up to this many levels into one stage.
-constexpr Index most_levels = 5;
+constexpr Index most_levels = 10;
 
 void require(bool holds, const char* what) {
     if (!holds) throw std::invalid_argument(what);

@@ -100,3 +100,12 @@ def test_a_rough_tolerance_holds_where_the_rows_change_abruptly(name, count):
     ):
         exact = sweep(1e-10)
         assert norm(sweep(2e-3) - exact) < 2e-3 * len(times) * norm(exact)
+
+
+def test_a_stiff_step_keeps_its_branch():
+    variety = Variety(Equation("u_t = -u/(0.001 + u)"), Grid(t=Axis(0, 3, 6, scheme="backward")))
+    for w in (
+        variety.simulate(1),
+        Variety(variety.equation, variety.basis, conditions=Condition("u = 1", t=0)).simulate(1),
+    ):
+        assert (w > 0).all() and (np.diff(w) < 0).all()

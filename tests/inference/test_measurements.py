@@ -12,10 +12,13 @@ from pilr.discrete.quantities import expression_term
 from pilr.equation.scope import scope_of
 from pilr.inference.data.measurements import Column, Measurement, Readings, measurements_of
 from pilr.inference.data.noise import Noise
+from pilr.inference.data.units import units_of
 from pilr.inference.fullspace.fitting import Fitter, Settings
+from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.selection import tuned_fit
+from pilr.inference.fullspace.starter import Starter
 from pilr.inference.fullspace.tuning import Candidates
-from pilr.inference.objective import Hyperparameters
+from pilr.inference.objective import Hyperparameters, Objective
 from pilr.linalg.matrices import scaled
 
 BASES = [
@@ -25,6 +28,11 @@ BASES = [
 ]
 TIMES = np.linspace(0.1, 2, 20)
 EXACT = Hyperparameters(0, np.inf, 0)
+
+
+def fitter_of(variety, measurements, settings, is_natural):
+    objective = Objective(variety.system, measurements, units_of(variety.system, measurements, is_natural))
+    return Fitter(Starter(Runs.single(objective), is_natural), settings)
 
 
 def measured(variety, text, places, y, total, points=None, weights=None):
@@ -63,7 +71,7 @@ def test_a_nonlinear_quantity_with_an_unknown_beside_an_integral(basis):
         measured(variety, "k*u + u^2", {"t": TIMES}, y[0], 40),
         measured(variety, "u", {"t": TIMES}, y[1], 40, {"t": points}, weights),
     ]
-    fit = Fitter.of(variety.system, measurements, Settings(tol=1e-13), natural=False).given(EXACT)
+    fit = fitter_of(variety, measurements, Settings(tol=1e-13), False).given([EXACT])
     assert fit.converged
     compare(fit.posterior, lambda p: (curves(*p) - y).ravel(), [1.3, 2])
 
@@ -83,8 +91,8 @@ def test_a_noise_model_is_one_class(basis):
     variety = Variety(Equation("u_t = -k*u", {"k": Unknown(0.5)}), basis)
     y = 2 * np.exp(-0.6 * TIMES + np.random.default_rng(0).normal(0, 0.05, 20))
     (plain,) = measurements_of(variety.system, [Column("u", "u", "gaussian")], Readings({"t": TIMES}, [y], None))
-    fitter = Fitter.of(variety.system, [plain._replace(noise=Logarithmic())], Settings(tol=1e-13), natural=False)
-    compare(fitter.given(EXACT).posterior, lambda p: p[1] - p[0] * TIMES - np.log(y), [1, 1])
+    fitter = fitter_of(variety, [plain._replace(noise=Logarithmic())], Settings(tol=1e-13), False)
+    compare(fitter.given([EXACT]).posterior, lambda p: p[1] - p[0] * TIMES - np.log(y), [1, 1])
 
 
 @pytest.mark.parametrize("unit", [1, 1e6])
@@ -103,7 +111,7 @@ def test_a_slab_seen_through_its_flux_and_its_heat_tunes_itself(unit):
         measured(variety, f"-{unit}*k*u_x", places, unit * (-0.2 * np.pi * level + rng.normal(0, 0.02, 40)), 80),
     ]
     posterior = tuned_fit(
-        Fitter.of(variety.system, measurements, Settings(), True), Candidates(None, [np.inf], [2, 3])
+        fitter_of(variety, measurements, Settings(), True), Candidates(None, [np.inf], [2, 3])
     ).posterior
     middle = variety.design(np.c_[t, 0.5 + 0 * t])[10:]
     assert error(middle @ posterior.estimate.w, level[10:]) < 0.01

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import pilr
 from pilr import PILR, gallery, report
 from pilr.inference.optimise import Search
-from pilr.regression import progress
+from pilr.regression.fitting import progress
 
 PROBLEM = gallery.nonlinear_diffusion(20, 6)
 DATA = PROBLEM.draw(30, random_state=1)[:2]

@@ -43,7 +43,7 @@ def test_a_nonlinear_fit_tells_of_its_start_and_steps():
     assert model.report_.steps == model.n_iter_ > 1 and "converged in" in model.report_.outcome
     assert model.report_.route == "forward" and "start" in model.report_.stages
     assert model.report_.starts[0].startswith("the given starts: left noise of")
-    assert "smooth modes" in PILR(problem.variety, smoothness=2).fit(X, y).report_.starts[0]
+    assert "a stepped solution from the given starts" in PILR(problem.variety, smoothness=2).fit(X, y).report_.starts[0]
     with pytest.warns(ConvergenceWarning, match="did not converge in 5 steps"):
         report = PILR(problem.variety, xi=1e-4, nu=1e-2, solver="adam", max_iter=5).fit(X, y).report_
     assert (report.route, report.steps, report.starts) == ("adam", 5, ["w = 0"])
@@ -54,7 +54,7 @@ def test_every_warning_is_kept_even_if_it_is_filtered():
         Equation("u_t = -a*b*u", {"a": Unknown(3), "b": Unknown(1)}), Grid(t=Axis(0, 1, 20, scheme="midpoint"))
     )
     t = np.linspace(0, 1, 20)
-    model = PILR(variety, xi=0, nu=np.inf, max_iter=1)
+    model = PILR(variety, xi=0, nu=1e3, max_iter=1)
     with warnings.catch_warnings(record=True, action="always") as caught:
         model.fit(t, np.exp(-t) + 0.01 * np.cos(99 * t))
     said = [f"{item.category.__name__}: {item.message}" for item in caught]

@@ -9,9 +9,10 @@ import pilr
 from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety, _checks
 from pilr.discrete.modes import level_modes
 from pilr.inference.data.measurements import Column, measurements_of
+from pilr.inference.data.units import units_of
 from pilr.inference.fullspace import fitting, relaxation, truncation
-from pilr.inference.fullspace.twins import twin_of
-from pilr.inference.objective import Estimate
+from pilr.inference.fullspace.twins import coarse_problem
+from pilr.inference.objective import Estimate, Objective
 from pilr.linalg.routes import sweep
 from pilr.regression.reading import read
 
@@ -170,7 +171,7 @@ def test_a_contradicted_equation_that_is_too_large_to_relax_says_so(monkeypatch)
     variety, X, y = reacting(12, 6, "u_t = c*(u_xx + u_yy) - u^2")
     monkeypatch.setattr(relaxation, "MOST_VALUES", (100, 100))
     with pytest.warns(pilr.AccuracyWarning, match="contradict the equation.*finite nu"):
-        model = PILR(variety, smoothness=[2, 3, 4]).fit(X, y)
+        model = PILR(variety.with_params(c=0.01), smoothness=[2, 3, 4]).fit(X, y)
     assert model.nu_ == np.inf and any("finite nu was not tried" in note for note in model.report_.notes)
 
 
@@ -192,8 +193,8 @@ def test_a_masked_grid_with_an_array_has_a_coarse_twin_that_reads_the_same_data(
     variety = Variety(equation, grid)
     X = np.random.default_rng(0).uniform(0.35, 0.65, (30, 3))
     measurements = measurements_of(variety.system, [Column("u", "u", "gaussian")], read(variety, X, X[:, 1], None))
-    stated = fitting.Fitter.of(variety.system, measurements, fitting.Settings(), True).objective
-    twin = twin_of(stated, 2)
+    stated = Objective(variety.system, measurements, units_of(variety.system, measurements, True))
+    twin = coarse_problem(stated, 2)
     coarse = twin.objective.system
     t, x, y = coarse.basis.nodes.T
     estimate = Estimate.of(t + x**3 - y**2, coarse)

@@ -239,7 +239,13 @@ def form_term(
     home = numbering.of_columns(home + field * numbering.grid.size)
     tapes = form.value, form.partials, form.sensitivities
     law = functools.partial(_with_laws, term, fitted) if term.laws else None
-    varies = form.varies or not form.is_linear
+    weights = (
+        x
+        for atom, x in zip(form.known, term.known)
+        if atom.kind == "weight" and any(k == axes[0] for k, *_ in atom.site)
+    )
+    is_uneven = any(np.ptp(x) for x in weights)  # steps of other lengths weigh a difference between levels otherwise
+    varies = form.varies or is_uneven or not form.is_linear
     return Term(stencil, known, len(form.jets), *tapes, unknown, home, varies, forward.inertial_jets(form), law), order
 
 

@@ -19,7 +19,7 @@ STRAY = 0.3
 LEAST_START = 0.01
 
 
-def value_and_slope(t: Array, y: Array, size: float) -> tuple[float, float]:
+def _value_and_slope(t: Array, y: Array, size: float) -> tuple[float, float]:
     """The first value and the first slope of a field with these readings."""
     order = np.argsort(t, kind="stable")
     t, y = t[order], y[order]
@@ -38,7 +38,7 @@ def early_values(run: Run, model: ForwardModel, prior: Prior, sizes: Array) -> A
     for one in run.measurements:
         if one.field is not None and one.witness and len(one.values):
             (t,) = one.witness[0].values()
-            guesses[one.field, 0], guesses[one.field, 1] = value_and_slope(t, one.values, sizes[one.field])
+            guesses[one.field, 0], guesses[one.field, 1] = _value_and_slope(t, one.values, sizes[one.field])
     z = np.zeros(prior.size)
     for function, modes in zip(model.free.functions, prior.modes):
         z[modes.entries] = guesses.get((function.field, function.orders[0]), 0.0) / modes.size

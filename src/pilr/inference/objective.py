@@ -51,8 +51,12 @@ class Hyperparameters(NamedTuple):
     nu: float
     order: int  # of the smoothness norm
     term_weights: Array | None = None  # one for each equation and condition
-    is_marginal: bool = False  # whether the unknowns maximise the marginal likelihood, or minimise the objective
-    is_weakened: bool = False  # whether xi was lowered from the likeliest, since the unknowns leaned on it
+    is_centred: bool = False  # whether the norm is measured from the prior's mean, which moves with the unknowns
+    error_xi: float = 0.0  # if the unknowns and their errors are those of a weaker prior
+
+    @property
+    def for_errors(self) -> "Hyperparameters":
+        return self._replace(xi=self.error_xi, error_xi=0.0) if self.error_xi else self
 
     @property
     def ratio(self) -> float:
@@ -187,32 +191,30 @@ class Objective:
         """Whether all the noise is."""
         return all(one.known for one in self.measurements if one.summary.n)
 
-    def pooled_variance(self, errors: Array, freedoms: Array) -> float:
-        """That of a weighted residual. A measurement whose noise is known counts with that, and not with its errors."""
-        left = np.maximum([one.summary.n for one in self.measurements] - freedoms, 0) + NONE_LEFT * (self.known > 0)
+    def variance(self, errors: Array, freedoms: Array) -> float:
+        """That of a weighted residual, from each measurement's errors and its part of the hat matrix's trace. One whose
+        noise is known counts with that."""
+        left = np.array([one.summary.n for one in self.measurements]) - freedoms
+        if not self.known.any():
+            return float(errors.sum() / left.sum()) if left.sum() > NONE_LEFT else math.nan
+        left = left.clip(0) + NONE_LEFT * (self.known > 0)
         return float(np.where(self.known, left * self.known**2, errors).sum() / left.sum())
 
-    def with_known(self, noise: Array) -> Array:
-        """The noise of a reading of average weight in each measurement, with that which was stated in its place."""
+    def noise(self, errors: Array, freedoms: Array, w: Array) -> Array:
+        """From the same: for each measurement, the standard deviation of a reading of average weight; NaN if it has
+        none."""
         stated = [one.known * math.sqrt(one.summary.n / (one.summary.share or 1)) for one in self.measurements]
-        return np.where(self.known, stated, noise)
+        return np.where(self.known, stated, self._estimated_noise(errors, freedoms, w))
 
-    def noise(self, estimate: Estimate, freedoms: Array) -> Array:
-        """For each measurement, the standard deviation of a reading of average weight; NaN if it has none.
-
-        `freedoms` are their parts of the hat matrix's trace.
-        """
-        return self.with_known(self._estimated_noise(estimate, freedoms))
-
-    def _estimated_noise(self, estimate: Estimate, freedoms: Array) -> Array:
+    def _estimated_noise(self, errors: Array, freedoms: Array, w: Array) -> Array:
         counts, shares = np.array([(m.summary.n, m.summary.share) for m in self.measurements]).T
         left = np.maximum(counts - freedoms, NONE_LEFT)
         with np.errstate(all="ignore"):
-            squares = self.errors(estimate) / shares * counts
+            squares = errors / shares * counts
         if not (borrows := (left < OWN_FREEDOM) & (counts > 0)).any():
             return np.sqrt(squares / left) / self.weights
         lends = left >= OWN_FREEDOM if left.max() >= OWN_FREEDOM else borrows
-        sizes = self.weights * [self._size_of(k, estimate.w) for k in range(len(counts))]
+        sizes = self.weights * [self._size_of(k, w) for k in range(len(counts))]
         relative = np.sum((squares / sizes / sizes)[lends]) / left[lends].sum()
         borrowed = np.maximum(OWN_FREEDOM - left, 0)
         return np.sqrt((squares + borrowed * relative * sizes * sizes) / (left + borrowed)) / self.weights

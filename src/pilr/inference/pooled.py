@@ -17,7 +17,7 @@ from pilr.inference.data.measurements import (
     Readings,
     Summary,
     measurements_of,
-    rows_by_run,
+    rows_by_column,
 )
 from pilr.inference.data.noise import Adaptive, Gaussian
 from pilr.inference.data.units import field_sizes, relative_units
@@ -71,21 +71,12 @@ class Pooled(NamedTuple):
         """`run` numbers the run of each reading, and each run has one of the `systems`."""
         is_plain = len(systems) == 1
         whole = measurements_of(systems[0], columns, readings, None if is_plain else run, [True] * len(columns))
-        is_read = [readings.is_read(c) for c in range(len(columns))]
-        places = [np.cumsum(seen) - 1 for seen in is_read]
-        rows = [[place[own][seen[own]] for place, seen in zip(places, is_read)] for own in rows_by_run(run)]
+        rows = rows_by_column(readings, run)
         runs = [
             Run(system, whole if is_plain else [_part(system, *pair) for pair in zip(whole, own)], slots)
             for system, own, slots in zip(systems, rows, slots_of(is_shared, len(systems)))
         ]
         return cls(whole, runs, rows)
-
-    @classmethod
-    def of_witnesses(cls, system: System, measurements: Sequence[Measurement]) -> "Pooled":
-        """One run, with the readings whose places these measurements have kept."""
-        rows = [np.arange(len(one.witness[1].values) if one.witness else 0) for one in measurements]
-        whole = [_part(system, *pair) for pair in zip(measurements, rows)]
-        return cls(whole, [Run(system, whole, np.arange(system.unknowns.size))], [rows])
 
     def standing_for(self, counts: Array, rests: Array, summaries: Sequence[Summary]) -> "Pooled":
         """Its readings are bins of so many, for each run and column, and leave out residuals of those norms."""

@@ -13,7 +13,7 @@ from pilr._types import Array
 from pilr.discrete.structure import is_level
 from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Matern
-from pilr.forward.stepping import Singular, Solution
+from pilr.forward.stepping import Singular
 from pilr.forward.windows import Windows
 from pilr.inference.fit import Fit, finished
 from pilr.inference.functions import Balance, signs_of, unknown_spectra
@@ -33,8 +33,6 @@ from pilr.inference.resolving import Resolver, leaves_a_pattern
 FIRST_MODES = (9, 29, 57)
 #: It fits this many readings of each column.
 SAMPLE = 1000
-#: A search that goes no further takes this many times as many.
-ROUGH_MODES = 2.0
 #: Where a start blows up, grids with up to this many times the nodes are tried.
 FINER = 10
 #: Starts are compared with up to this many modes, and beyond the first few with one for that many readings.
@@ -372,19 +370,6 @@ class Starter:
             return None
         is_equal = is_chaotic and not found.problem.runs[0].is_apart
         return found if found.problem.noise < min(bar, 1) * (1 / IMPROVED if is_equal else IMPROVED) else None
-
-    def rough(self) -> tuple[Solution, float] | None:
-        """The first run's solution from the given starts alone, and its residuals as a share of the readings' size. It
-        only has to find the basin."""
-        for grid in self.ladder:
-            search = self.following(STARTS[0]._replace(modes=ROUGH_MODES), grid)
-            if search and search.problem.runs[0].windows:
-                return search.trial.states[0].solution, math.sqrt(search.problem.variances.max())
-            trial = search and search.solved(self.ladder.stated, *search.trial[:2], 0)
-            if search and trial:
-                self.tell(Start("the given starts and a few smooth modes"), search)
-                return trial.states[0].solution, math.sqrt(search.problem.variances.max())
-        return None
 
     def continued(self, other: Precedent, factor: float) -> tuple[Search, Ladder] | None:
         """At another fit of the same unknowns, under its noise and its prior with the variance times a factor."""

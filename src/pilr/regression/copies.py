@@ -4,6 +4,8 @@ Replicates at one place may agree by chance, once they are rounded. So rows are 
 than their digits and their scatter explain.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy.special
 
@@ -72,7 +74,7 @@ def _may_repeat(places: Array, values: Array) -> bool:
     return bool((mixed[1:] == mixed[:-1]).any() and (values != np.rint(values)).any())
 
 
-def without_copies(data: Readings, columns: list[Column], run: Array | None) -> Readings:
+def without_copies(data: Readings, columns: Sequence[Column], run: Array | None) -> Readings:
     """With NaN in place of each copy, and a warning that names them. `run` numbers the run of each row."""
     kept = list(data.columns)
     for k, column in enumerate(columns):

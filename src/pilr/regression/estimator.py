@@ -1,6 +1,5 @@
 """PILR: the scikit-learn face of the library."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,32 +13,23 @@ from pilr._pickling import pickles
 from pilr._threads import blas_threads
 from pilr._types import Array, Seed
 from pilr.equation import Matern
-from pilr.inference.data.measurements import Column, Readings, measurements_of
-from pilr.inference.diagnostics import checks, diagnosis
-from pilr.inference.fullspace import constraints
-from pilr.inference.fullspace.fitting import Fit, Fitter, Settings
-from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.fullspace.radius import within_radius
-from pilr.inference.fullspace.resolution import too_few_functions
-from pilr.inference.fullspace.room import require_room
-from pilr.inference.fullspace.selection import tuned_fit
-from pilr.inference.fullspace.tuning import Candidates
+from pilr.inference.data.measurements import Readings
 from pilr.inference.uncertainty.laplace import FreePosterior
 from pilr.inference.uncertainty.profile import quantile
 from pilr.linalg.newton import Outcome, Status
-from pilr.linalg.route import Itinerary
-from pilr.regression import covariance, design, labelled, results, stepped, warm
+from pilr.regression import covariance, design, labelled, results
 from pilr.regression.copies import without_copies
+from pilr.regression.fitting import free, norm
+from pilr.regression.fitting.prepared import Declined, Unfollowed
+from pilr.regression.fitting.progress import progress
+from pilr.regression.fitting.request import Fitted, Request
+from pilr.regression.fitting.validation import Split, splits_of
 from pilr.regression.labels import labels_by_row, labels_of_readings, per_run, read_labels
 from pilr.regression.observing import columns_of
-from pilr.regression.options import candidates_of, settings_of
 from pilr.regression.prediction import Predictor
-from pilr.regression.progress import progress
 from pilr.regression.reading import read
 from pilr.regression.results import OneRun, Result, SeveralRuns
-from pilr.regression.runs import check_runs, fit_runs
 from pilr.regression.summary import Summary, summary_of
-from pilr.regression.validation import splits_of, validated, validated_runs
 from pilr.variety import Variety
 
 #: The customary level of an interval.
@@ -65,12 +55,15 @@ def _check_converged(outcome: Outcome | None) -> None:
         report.warn(message, ConvergenceWarning)
 
 
-def _completed(way: Itinerary | str, outcome: Outcome | None) -> report.Report:
-    account = report.current()
-    account.route = way if isinstance(way, str) else way.route.name
-    account.passed_over |= {} if isinstance(way, str) else way.passed_over
-    account.outcome = "solved directly" if outcome is None else f"the last search {outcome.sentence}"
-    return account
+def _fitted(request: Request, data: Readings, runs: Any, splits: Sequence[Split], tick: Callable[[], object]) -> Fitted:
+    """In the free values, if the problem is of that kind, and else under the norm."""
+    try:
+        exact = free.fitted(request, data, runs, splits, tick)
+        return norm.relaxed(request, exact, data, tick) or exact
+    except Declined as declined:
+        reason, may_step = str(declined), not isinstance(declined, Unfollowed)
+    free.hand_over(request, reason)
+    return norm.fitted(request._replace(may_step=may_step), data, runs, splits, tick)
 
 
 class PILR(RegressorMixin, BaseEstimator):
@@ -205,151 +198,38 @@ class PILR(RegressorMixin, BaseEstimator):
         return self
 
     @report.stage("reading")
-    def _read(self, X: Any, y: Any, sample_weight: Any, runs: Any) -> tuple[list[Column], Readings, Any, list[str]]:
-        """The columns, their readings, the label of each row's run, and the names of the columns of X."""
-        request = candidates_of(self)
-        settings_of(self, request)
-        columns, basis = columns_of(self.variety.system, self.observe, self.noise), self.variety.basis
+    def _read(self, request: Request, X: Any, y: Any, sample_weight: Any, runs: Any) -> tuple[Readings, Any, list[str]]:
+        """The readings, the label of each row's run, and the names of the columns of X."""
+        columns, basis = request.columns, self.variety.basis
         X, y, sample_weight, runs = labelled.readings(basis, [one.name for one in columns], X, y, sample_weight, runs)
         data = read(self.variety, X, y, sample_weight, columns)
         runs = None if runs is None else labels_of_readings(runs, data)
-        if request.xi is None or request.nu is None:
+        if request.candidates.xi is None or request.candidates.nu is None:
             data = without_copies(data, columns, None if runs is None else read_labels(runs, len(runs))[1])
         if runs is None and (own := per_run(self.variety)):
             raise ValueError(f"{next(iter(own))!r} is a PerRun, so fit needs runs=, with a label for each row")
         labels = () if (table := _tables.table_of(X)) is None else table.labels
-        names = [one if isinstance(one, str) else one[0] for one in labels if _tables.name_of(one) in basis.axes]
-        return columns, data, runs, names
+        return (
+            data,
+            runs,
+            [one if isinstance(one, str) else one[0] for one in labels if _tables.name_of(one) in basis.axes],
+        )
 
     def _fit(self, last: Result | None, X: Any, y: Any, sample_weight: Any, groups: Any, runs: Any) -> None:
         """From the `last` fit, if there is one."""
         # Idle BLAS threads spin against ours, so only the steps that gain by them ask for them.
-        with report.recording(), blas_threads(False), _explained():
-            columns, data, runs, names = self._read(X, y, sample_weight, runs)
+        with report.recording() as account, blas_threads(False), _explained():
+            data, runs, names = self._read(request := Request.of(self, last), X, y, sample_weight, runs)
             splits = () if self.cv is None else splits_of(self.cv, data, self.random_state, groups)
-            if self._fit_stepped(columns, data, runs, splits, names, last):
-                return
-            settings = settings_of(self, request := candidates_of(self))
-            if settings.solver != "adam":
-                require_room(self.variety.system, request)
-            last = None if splits else last  # it has seen the readings that are held out
-            if runs is None:
-                self._fit_one(columns, data, request, settings, splits, names, last)
-            else:
-                self._fit_runs(columns, data, runs, request, settings, splits, names, last)
-
-    def _fit_stepped(
-        self,
-        columns: Sequence[Column],
-        data: Readings,
-        runs: Any,
-        splits: Sequence[Any],
-        names: Sequence[str],
-        last: Result | None,
-    ) -> bool:
-        """In the free values, if the problem is of that kind."""
-        with progress(self.verbose) as tick:
-            found = stepped.fitted(self, columns, data, runs, splits, tick, last)
-            if found is None:
-                return False
-            result, outcome, scores = found
-            relaxed = stepped.relaxed(self, result, data, tick)
-        if relaxed:
-            self._finish_one(columns, candidates_of(self), relaxed, relaxed, scores, names)
-            return True
-        with report.stage("checks"):
-            self._adopt(result, "reduced", outcome.converged, _completed(stepped.ROUTE, outcome), scores, names)
-            _check_converged(outcome)
-            stepped.check(result, outcome)
-        return True
-
-    def _fit_one(
-        self,
-        columns: Sequence[Column],
-        data: Readings,
-        request: Candidates,
-        settings: Settings,
-        splits: Sequence[Any],
-        names: Sequence[str],
-        last: Result | None,
-    ) -> None:
-        system = self.variety.system
-        with progress(self.verbose) as tick:
-            with report.stage("reading"):
-                uses = 1 if request.is_fixed else math.inf  # likelihoods need every decomposition, which the fit reuses
-                fitter = Fitter.of(
-                    system, measurements_of(system, columns, data), settings, request.xi is None, uses, tick
-                )
-                (fitter.starter.given,) = warm.estimates(last, system, [None])
-            free, scores = (
-                validated(fitter, columns, data, request, splits, self.refit, self.n_jobs)
-                if splits
-                else (tuned_fit(fitter, request), None)
-            )
-            fit = within_radius(fitter, free)
-        self._finish_one(columns, request, free, fit, scores, names)
-
-    def _finish_one(
-        self,
-        columns: Sequence[Column],
-        request: Candidates,
-        free: Fit,
-        fit: Fit,
-        scores: dict[str, Array] | None,
-        names: Sequence[str],
-    ) -> None:
-        """The `free` fit is that without a radius."""
-        with report.stage("checks"):
-            if fit.posterior.hyper.nu == math.inf and fit.converged:
-                route = fit.itinerary and fit.itinerary.route
-                constraints.check_constraints(fit.posterior, route, is_demanded=request.nu is not None)
-            result = OneRun(self.variety, columns, fit.posterior, 0.0 if free.is_classical else free.posterior.hyper.xi)
-            self._adopt(
-                result, fit.family, fit.converged, _completed(fit.itinerary or "adam", fit.outcome), scores, names
-            )
-            _check_converged(fit.outcome)
-            constraints.check_order(fit.posterior, fit.itinerary and fit.itinerary.route)
-            checks.check_scheme(fit.posterior)
-            checks.check_unknowns(fit.posterior, fit.doubts)
-            if free.is_relaxed:
-                diagnosis.report_relaxation(fit.posterior)
-            elif fit is free and fit.converged and (request.xi is None or request.nu is None):
-                diagnosis.check_error_bars(fit.posterior, too_few_functions)
-
-    def _fit_runs(
-        self,
-        columns: Sequence[Column],
-        data: Readings,
-        runs: Any,
-        request: Candidates,
-        settings: Settings,
-        splits: Sequence[Any],
-        names: Sequence[str],
-        last: Result | None,
-    ) -> None:
-        if self.radius is not None or self.solver == "adam":
-            raise ValueError("runs take no radius or solver='adam'; leave those at their defaults")
-        scores = None
-        with progress(self.verbose) as tick, report.stage("solving"):
-
-            def fit(data: Readings, runs: Any, request: Candidates) -> tuple[SeveralRuns, Outcome]:
-                return fit_runs(self.variety, columns, data, runs, (request, settings), self.n_jobs, tick, last)
-
-            if splits:
-                request, scores = validated_runs(lambda *given: fit(*given)[0], data, runs, request, splits)
-                if not self.refit:
-                    data, runs = data.take(splits[0][0]), runs[splits[0][0]]
-            result, outcome = fit(data, runs, request)
-        with report.stage("checks"):
-            first = result.first.posterior
-            assert isinstance(first, FullPosterior)
-            itinerary = first.problem.solve(first.hyper)[2]
-            self._adopt(
-                result, itinerary.route.family, outcome.converged, _completed(itinerary, outcome), scores, names
-            )
-            _check_converged(outcome)
-            constraints.check_order(first, itinerary.route)
-            check_runs(result, outcome.converged and (request.xi is None or request.nu is None))
+            with progress(self.verbose) as tick:
+                result, family, way, outcome, scores, check = _fitted(request, data, runs, splits, tick)
+            with report.stage("checks"):
+                account.route = way if isinstance(way, str) else way.route.name
+                account.passed_over |= {} if isinstance(way, str) else way.passed_over
+                account.outcome = "solved directly" if outcome is None else f"the last search {outcome.sentence}"
+                self._adopt(result, family, outcome is None or outcome.converged, account, scores, names)
+                _check_converged(outcome)
+                check()
 
     def _adopt(
         self,

@@ -16,10 +16,10 @@ from pilr.discrete.unknowns import Unknowns
 from pilr.equation import PerRun, syntax
 from pilr.equation.perrun import label_of
 from pilr.inference.data.measurements import Column, rows_by_run
-from pilr.inference.fullspace.joint import Pooled
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.fullspace.profile import FullProfile, JointProfile
-from pilr.inference.fullspace.refinement import grid_shifts, joint_grid_shifts
+from pilr.inference.fullspace.profile import FullProfile
+from pilr.inference.fullspace.refinement import grid_shifts
+from pilr.inference.fullspace.runs import Runs
 from pilr.inference.uncertainty.derived import derived
 from pilr.inference.uncertainty.evidence import deviance_of
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace
@@ -124,16 +124,10 @@ class OneRun:
         return derived(self.posterior, text)
 
     def profile(self, name: str) -> Profile:
-        if isinstance(self.posterior, FreePosterior):
-            return FreeProfile(self.posterior, name)
-        assert isinstance(self.posterior, FullPosterior)
-        return FullProfile(self.posterior, name)
+        return _profile(self, name, 0)
 
     def grid_shifts(self) -> dict[str, Any]:
-        if isinstance(self.posterior, FreePosterior):
-            return self.posterior.joint.grid_shifts()[self.posterior.run]
-        assert isinstance(self.posterior, FullPosterior)
-        return grid_shifts(self.posterior)
+        return _grid_shifts(self)[0]
 
 
 #: An unknown number or coefficient: its name, a run that has it, and its place in that run's theta.
@@ -231,31 +225,36 @@ class SeveralRuns:
             return {label: one.derive(text) for label, one in self.runs.items()}
         return self.first.derive(text)
 
-    @property
-    def _pooled(self) -> Pooled:
-        posteriors = [one.posterior for one in self.runs.values() if isinstance(one.posterior, FullPosterior)]
-        return Pooled(posteriors, self.specs, shared_entries(self.variety))
-
     def profile(self, name: str) -> Profile:
         """A run's own unknown is named as in `entries`."""
         owners = {f"{own}[{label}]": (own, number) for own in self.own for number, label in enumerate(self.runs)}
         if name in self.own or (isinstance(name, str) and name.partition("[")[0] in self.own and name not in owners):
             example = f"{name.partition('[')[0]}[{next(iter(self.runs))}]"
             raise ValueError(f"{name!r} is no unknown of one run; give the run's label, as in {example!r}")
-        name, owner = owners.get(name, (name, 0))
-        if isinstance(self.first.posterior, FreePosterior):
-            return list(self.runs.values())[owner].profile(name)
-        return JointProfile(self._pooled, name, owner)
+        return _profile(self, *owners.get(name, (name, 0)))
 
     def grid_shifts(self) -> dict[str, Any]:
-        posterior = self.first.posterior
-        shifts = (
-            posterior.joint.grid_shifts() if isinstance(posterior, FreePosterior) else joint_grid_shifts(self._pooled)
-        )
-        return self._merged(dict(zip(self.runs, shifts)))
+        return self._merged(dict(zip(self.runs, _grid_shifts(self))))
 
 
 Result = OneRun | SeveralRuns
+
+
+def _under_norm(result: Result) -> tuple[Runs, list[FullPosterior]]:
+    posteriors = [cast(FullPosterior, one.posterior) for one in runs_of(result)]
+    return Runs.fitted(posteriors, result.variety.system, shared_entries(result.variety)), posteriors
+
+
+def _profile(result: Result, name: str, run: int) -> Profile:
+    posterior = runs_of(result)[run].posterior
+    if isinstance(posterior, FreePosterior):
+        return FreeProfile(posterior, name)
+    return FullProfile(*_under_norm(result), name, run)
+
+
+def _grid_shifts(result: Result) -> list[dict[str, float]]:
+    posterior = result.first.posterior
+    return posterior.joint.grid_shifts() if isinstance(posterior, FreePosterior) else grid_shifts(*_under_norm(result))
 
 
 def freedom_left(result: Result) -> float:

@@ -31,7 +31,7 @@ from pilr.inference.uncertainty.laplace import FreePosterior
 from pilr.inference.uncertainty.posterior import Posterior
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR
-from pilr.regression.fitter import result_of
+from pilr.regression.fitting.prepared import result_of
 from pilr.regression.labels import shared_entries
 from pilr.regression.observing import columns_of
 from pilr.regression.results import OneRun, SeveralRuns
@@ -201,8 +201,8 @@ def _one_run(model: PILR, run: OneRun, problem: Describer) -> Fields:
             "smoothness": hyper.order,
             "term_weights": hyper.term_weights,
             "modes": objective.modes,
-            "marginal": hyper.is_marginal,
-            "weakened": hyper.is_weakened,
+            "marginal": hyper.is_centred,
+            "xi_of_errors": hyper.error_xi,
             "estimate": _estimate(posterior.estimate),
             "linearised_at": None if posterior.anchor is posterior.estimate else _estimate(posterior.anchor),
             "solver_asked": objective.family,
@@ -417,7 +417,7 @@ def _read_run(fields: Fields, variety: Variety, model: PILR) -> OneRun:
         _checks.count(fit["smoothness"], "the order", 0),
         _optional(fit["term_weights"], "its weights", len(variety.system.terms)),
         bool(fit["marginal"]),
-        bool(fit.get("weakened")),
+        _checks.number(fit.get("xi_of_errors", 0), "xi", 0),
     )
     objective = Objective(variety.system, measurements, units, _checks.choice(fit["solver_asked"], "solver", FAMILIES))
     if fit["modes"] is not None and not mode_counts(variety.system, hyper.nu < np.inf):

@@ -21,11 +21,11 @@ from pilr.discrete.pitfalls import strays
 from pilr.discrete.regridding import axis_like, statement_on
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning
+from pilr.forward.steppable import initial_keys, stable_axis
 from pilr.forward.stepping import Solution, Stepping
 from pilr.linalg.levels import Steps
 from pilr.linalg.matrices import csr, identity
 from pilr.variety import simulation
-from pilr.variety.trajectories import initial_keys, stable_axis
 
 #: An ODE that has no steps of its own takes this many over the length of its domain, which gives about six digits.
 #: A far horizon gets no more than that many in all, unless that leaves under the third over such a length.
@@ -203,7 +203,7 @@ class Continuation:
 
 
 class _Levels:
-    """The linearisation of an ODE, or of rows that the forward model cannot step."""
+    """The linearisation of rows that the forward model cannot step."""
 
     def __init__(self, system: System, w: Array) -> None:
         self.steps = Steps(SystemPenalty(system, 0, w))

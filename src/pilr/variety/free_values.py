@@ -13,7 +13,6 @@ from pilr.discrete.pitfalls import high_index
 from pilr.discrete.system import System
 from pilr.forward.stepping import Stepping
 from pilr.variety.projection import ON_VARIETY
-from pilr.variety.stepper import Stepper
 
 #: A solution that outgrows its start by this factor is blowing up, or its scheme is unstable, so it is no fair sample.
 MOST_GROWTH = 1e3
@@ -44,12 +43,6 @@ class FreeValues:
     def _stepped(self, starts: Array) -> Iterator[Array | None]:
         """The solution with the free values of each start; None where that blows up."""
         forward, system = self.forward, self.forward.stated
-        if len(forward.grid.axes) == 1:
-            stepper = Stepper(forward, self.rows, self.rows @ starts.T)
-            for mixture, start in zip(np.eye(len(starts)), starts) if stepper.serves else ():
-                swept = stepper.run(np.append(system.theta, mixture), start, 0)
-                yield swept.w if swept.levels == stepper.levels else None
-            return
         try:
             stepping = Stepping(forward, self.tables)
         except ValueError:

@@ -1,26 +1,44 @@
-"""Solving level by level with sparse factors, where `forward.stepping` does not serve: an ODE, a multiplier, or rows
-that repeat. It also tells where rows leave values open."""
+"""Solving stage by stage with sparse factors, where the rows do not fix one level at a time as `forward.stepping`
+needs: beside a multiplier, under stencils that reach ahead in time, or where rows repeat. It also tells where rows
+leave values open."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 
 import numpy as np
 import scipy.sparse as sp
+import scipy.sparse.linalg
 
-from pilr._types import Array, Matrix
+from pilr._types import TINY, Array, Matrix
 from pilr.discrete.forward import Forward
-from pilr.discrete.terms import FormTerm
 from pilr.forward.stability import instability
-from pilr.linalg.matrices import row_norms
-from pilr.variety import steps
-from pilr.variety.stepper import Swept
-from pilr.variety.steps import Singular, Solve
+from pilr.linalg.matching import matched_rows
+from pilr.linalg.matrices import reciprocal, row_norms, scaled
 
+Solve = Callable[[Array], Array]
+
+#: Newton steps at one stage. They end at a change of ROUNDING times the values, or when changes below STAGNANT stop
+#: halving, which is the rounding of an ill-conditioned stage.
+NEWTON_STEPS = 100
+ROUNDING = 4e-15
+STAGNANT = 1e-9
+#: A Jacobian is reused while each change is under this share of the last, or under NEGLIGIBLE times the values.
+CONTRACTION = 0.1
+NEGLIGIBLE = 1e-13
+#: A field counts as at least this share of the largest, since one that starts from zero has no size of its own.
+FAINTEST = 1e-9
+#: Rows are singular but for rounding if a random side of their size has a solution of this norm.
+SINGULAR = 1e12
 #: Repeated rows may disagree by this share of the values, which is half the digits.
 CONSISTENT = 1e-8
 #: From this stage on, all stages hold the same kinds of rows. Earlier ones hold initial values, and one of them that
 #: leaves values open is joined to the next.
 REGULAR_STAGE = 3
+
+
+class _Singular(Exception):
+    """The rows do not determine the values."""
 
 
 class Undetermined(ValueError):
@@ -33,6 +51,31 @@ class Undetermined(ValueError):
 class BlownUp(ValueError):
     def __init__(self, where: str) -> None:
         super().__init__(f"the solution blows up, or Newton's method fails, at {where}; take more steps")
+
+
+class Contradicted(ValueError):
+    def __init__(self, where: str) -> None:
+        super().__init__(f"the conditions contradict the initial values, or each other, at {where}")
+
+
+def _solver(J: Matrix) -> Solve:
+    """Least squares with J, whose rows may repeat."""
+    J.eliminate_zeros()
+    if not np.isfinite(J.data).all():
+        return lambda r: np.full(J.shape[1], np.nan)
+    if matched_rows(J) is None:  # on such a pattern SuperLU calls BLAS with sizes below zero
+        raise _Singular
+    J = scaled(J, rows := reciprocal(row_norms(J)))
+    try:
+        lu = scipy.sparse.linalg.splu(sp.csc_array(J if J.shape[0] == J.shape[1] else J.T @ J))
+    except RuntimeError:
+        raise _Singular from None
+    return lambda r: lu.solve(rows * r if J.shape[0] == J.shape[1] else J.T @ (rows * r))
+
+
+def _is_nearly_singular(J: Matrix) -> bool:
+    probe = row_norms(J) * np.random.default_rng(0).standard_normal(J.shape[0])
+    return bool(np.linalg.norm(_solver(J)(probe)) > SINGULAR)
 
 
 def _restricted(J: Matrix, columns: Array) -> Matrix:
@@ -64,27 +107,49 @@ class _Stage:
             parts.append((march.given_rows @ self.w - march.given_values)[self.given])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _terms(self, values: Array) -> Iterator[FormTerm]:
-        self.w[self.columns] = values
-        return (term.take(np.arange(span.start, span.stop)) for term, span in self.spans)
-
-    def _stacked(self, parts: list[Matrix]) -> Matrix:
-        parts += [self.march.given_rows[self.given]] if self.given.start < self.given.stop else []
-        return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
-
     def rows(self, values: Array) -> Matrix:
         """The Jacobian in all of w."""
-        return self._stacked([term.jacobian(self.w) for term in self._terms(values)])
+        self.w[self.columns] = values
+        parts = [term.take(np.arange(span.start, span.stop)).jacobian(self.w) for term, span in self.spans]
+        parts += [self.march.given_rows[self.given]] if self.given.start < self.given.stop else []
+        return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
 
     def jacobian(self, values: Array) -> Matrix:
         return _restricted(self.rows(values), self.columns)
 
-    def inertia(self, values: Array) -> Matrix:
-        parts = []
-        for term in self._terms(values):
-            is_kept = self.march.forward.inertial_jets(term.form)
-            parts.append(term.rows.assemble([slope * kept for slope, kept in zip(term.factors(self.w), is_kept)]))
-        return _restricted(self._stacked(parts), self.columns)
+    def _change(self, values: Array, step: Array) -> float:
+        """The largest of a step, as a share of its field's size."""
+        sizes = np.maximum.reduceat(np.maximum(np.abs(values), np.abs(values - step)), self.fields)
+        steps = np.maximum.reduceat(np.abs(step), self.fields)
+        return float(np.max(steps / np.maximum(sizes, max(FAINTEST * sizes.max(), TINY))))
+
+    def root(self, values: Array, solve: Solve | None) -> tuple[Array, Solve] | None:
+        """By Newton's method, with its last factor; None if none is reached. An earlier factor is used while it
+        serves."""
+        before, previous = values, math.inf
+        is_own = is_exact = False  # whether the factor is this stage's, and whether it was made for the last change
+        for _ in range(NEWTON_STEPS):
+            residual = self.residual(values)
+            step = np.full(len(values), np.nan) if solve is None else solve(residual)
+            change = self._change(values, step)
+            is_slow, is_rounding = not change <= previous / 2, np.abs(step).max() < STAGNANT * np.abs(values).max()
+            if solve and is_slow and (change <= NEGLIGIBLE or (is_own and is_rounding)):
+                return values, solve
+            if solve and (change < CONTRACTION * previous or change <= NEGLIGIBLE):
+                is_exact = False
+            elif is_exact and not np.isfinite(residual).all():  # it left the domain of a root or a logarithm
+                values = (before + values) / 2
+                continue
+            else:
+                values = before if is_slow and not is_exact else values
+                solve = _solver(self.jacobian(values))
+                if not math.isfinite(change := self._change(values, step := solve(self.residual(values)))):
+                    return None
+                is_own = is_exact = True
+            before, values, previous = values, values - step, change
+            if change <= ROUNDING:
+                return values, solve
+        return None
 
 
 class March:
@@ -99,11 +164,9 @@ class March:
         grid = self.grid = forward.grid
         self.axis = forward.time
         self.forward = forward
-        self.is_linear = system.is_linear
         self.w = w
-        #: The warning that the scheme is unstable, and the first place at which a step left its branch.
+        #: The warning that the scheme is unstable.
         self.instability: str | None = None
-        self.jump: str | None = None
         levels = grid.shape[self.axis]
         clock = grid.axis[grid.axes[self.axis]]
         #: The last level that the rows of the start can reach.
@@ -159,22 +222,16 @@ class March:
 
     def _solved(self, stage: _Stage, end: int, before: _Stage | None, solve: Solve | None) -> tuple[Array, Solve]:
         start = self._guess(stage, before)
-        if self.is_linear or before is None:
-            found = steps.newton(stage, start, solve, keeps_branch=False)
-        else:
-            found, has_jumped = steps.continued(stage, start, solve)
-            self.jump = self.jump or (self.forward.where(end) if has_jumped else None)
+        found = stage.root(start, solve)
         if found is None:
-            if steps.is_nearly_singular(stage.jacobian(start)):
-                raise Singular
+            if _is_nearly_singular(stage.jacobian(start)):
+                raise _Singular
             raise BlownUp(self.forward.where(end))
         values = self.w[stage.columns] = found[0]
         if stage.shape[0] > stage.shape[1]:
             misses = np.abs(stage.residual(values) / row_norms(stage.rows(values)))
             if misses.max() > CONSISTENT * np.abs(values).max():
-                raise ValueError(
-                    f"the conditions contradict the initial values, or each other, at {self.forward.where(end)}"
-                )
+                raise Contradicted(self.forward.where(end))
         return found
 
     def _require_regular_steps(self) -> None:
@@ -183,17 +240,14 @@ class March:
         k = int(self.ends.searchsorted(self.settled)) + 1
         if k + 1 < len(self.ends):
             stage = _Stage(self, self.cuts[k].tolist(), self.cuts[k + 1].tolist())
-            with contextlib.suppress(Singular):
-                if not steps.is_nearly_singular(stage.jacobian(self.w[stage.columns])):
+            with contextlib.suppress(_Singular):
+                if not _is_nearly_singular(stage.jacobian(self.w[stage.columns])):
                     return
             remedy = f"check that conditions fix the level of {self.forward.multipliers[0]!r}, or eliminate that field"
             raise Undetermined(self.forward.where(int(self.ends[k])), remedy)
 
-    def run(self, is_strict: bool, rest: Callable[[], Swept | None]) -> Array:
-        """w. If `is_strict`, a level that is singular but for rounding is undetermined too.
-
-        Once the first levels have been examined here, all come from `rest`, if that gets to the end.
-        """
+    def run(self, is_strict: bool) -> Array:
+        """w. If `is_strict`, a level that is singular but for rounding is undetermined too."""
         solve = None
         before = None
         is_checked = False
@@ -205,19 +259,16 @@ class March:
             is_regular = k > REGULAR_STAGE and before is not None and before.shape == stage.shape
             try:
                 values, solve = self._solved(stage, end, before, solve if is_regular else None)
-            except Singular:
+            except _Singular:
                 if end >= min(self.settled, self.ends[-1]):
                     raise Undetermined(self.forward.where(end)) from None
                 continue
-            if is_strict and not is_regular and steps.is_nearly_singular(stage.jacobian(values)):
+            if is_strict and not is_regular and _is_nearly_singular(stage.jacobian(values)):
                 raise Undetermined(self.forward.where(end))
             is_alike = before is not None and len(before.columns) == len(values)
             if is_alike and not is_checked and k >= min(REGULAR_STAGE, len(self.ends) - 1):
                 self._check_stability(stage, end, values, solve)
                 is_checked = True
-                if (swept := rest()) is not None and swept.levels > self.ends[-1]:
-                    self.jump = None if swept.jump < 0 else self.forward.where(swept.jump)
-                    return swept.w
             before = stage
             low = self.cuts[k + 1].tolist()
         return self.w

@@ -20,10 +20,9 @@ from pilr.errors import AccuracyWarning, InconsistentError, StabilityWarning
 from pilr.forward.gauges import Levelling, floating, with_spare_pins
 from pilr.forward.stability import DENSE_STATE, instability
 from pilr.forward.stepping import ROUNDING, Stepping
-from pilr.variety.marching import REGULAR_STAGE, BlownUp, March
+from pilr.linalg.matrices import row_norms
+from pilr.variety.marching import CONSISTENT, REGULAR_STAGE, SINGULAR, BlownUp, Contradicted, March
 from pilr.variety.ringing import ringing
-from pilr.variety.stepper import Stepper, Swept
-from pilr.variety.steps import SINGULAR
 
 #: A field that has no initial value is first sought from this one, where roots, logarithms and quotients are finite.
 GUESS = 1.0
@@ -79,12 +78,12 @@ class _Start(NamedTuple):
     tables: list[tuple[Local, Array]]
     values: Array
     guess: list[Array]
+    repeated: list[tuple[Local, Array]]  # tables and values that conditions hold too
 
 
 def _start(forward: Forward, initial: Initial) -> _Start:
     assert forward.time is not None
-    tables = []
-    values = [np.empty(0)]
+    given = []
     guess = [np.full(forward.kept_nodes().shape, GUESS)] * len(forward.fields)
     for (field, order), (key, value) in initial.items():
         what = f"initial[{key!r}]"
@@ -93,9 +92,14 @@ def _start(forward: Forward, initial: Initial) -> _Start:
             guess[forward.fields.index(field)] = np.nan_to_num(level, nan=GUESS)
         if forward.orders[field]:
             nodes = initial_nodes(forward, field, order)
-            tables.append((initial_table(forward, field, order, nodes), columns_of(forward, field, nodes.nonzero())))
-            values.append(_checks.real_array(level[nodes], what))
-    return _Start(tables, np.concatenate(values), guess)
+            table, home = initial_table(forward, field, order, nodes), columns_of(forward, field, nodes.nonzero())
+            given.append((table, home, _checks.real_array(level[nodes], what), (field, order) in forward.given))
+    is_closed = (
+        forward.system.size + sum(len(home) for _, home, _, is_held in given if not is_held) >= forward.system.width
+    )
+    kept = [one for one in given if not (is_closed and one[3])]
+    repeated = [(table, values) for table, _, values, is_held in given if is_closed and is_held]
+    return _Start([one[:2] for one in kept], np.concatenate([[], *(one[2] for one in kept)]), guess, repeated)
 
 
 def require_low_index(forward: Forward) -> None:
@@ -111,7 +115,7 @@ def require_outflow(forward: Forward, w: Array) -> None:
 def check_gauges(levelling: Levelling, w: Array) -> None:
     """An imbalance under two steps' share of the domain may be the scheme's own, as where conditions jump."""
     grid, time = levelling.forward.grid, levelling.forward.time
-    steps = min(axis.steps for k, axis in enumerate(grid.axis.values()) if k != time)
+    steps = min((axis.steps for k, axis in enumerate(grid.axis.values()) if k != time), default=1)
     for share, message in levelling.imbalances(levelling.forward.system.theta, w):
         if share > 2 / steps:
             raise InconsistentError(message)
@@ -126,8 +130,6 @@ class _Run(NamedTuple):
 
 def _stepping(forward: Forward, start: _Start, levels_all: bool) -> Stepping | None:
     """None if the rows do not fix one level at a time."""
-    if len(forward.grid.axes) == 1:
-        return None
     gauges = [one for one in floating(forward) if one.is_auxiliary or levels_all]
     try:
         return Stepping(forward, start.tables, with_spare_pins(forward.system, gauges, len(start.values)))
@@ -178,15 +180,8 @@ def _marched(forward: Forward, start: _Start, is_strict: bool) -> _Run:
     guess = np.concatenate([forward.grid.flatten(level) for level in start.guess])
     steps = March(forward, rows, start.values, guess)
 
-    def compiled() -> Swept | None:
-        is_small = len(forward.grid.axes) == 1
-        stepper = (
-            Stepper(forward, rows, start.values[:, None]) if is_small and system.unknowns.is_number.all() else None
-        )
-        return stepper.run(np.append(system.theta, 1), guess, 0, may_jump=True) if stepper and stepper.serves else None
-
     try:
-        return _Run(steps.run(is_strict, compiled), steps.jump, not steps.instability)
+        return _Run(steps.run(is_strict), None, not steps.instability)
     finally:  # an unstable scheme may be why it failed
         if steps.instability:
             report.warn(steps.instability, StabilityWarning)
@@ -197,6 +192,9 @@ def march(forward: Forward, initial: Initial, is_strict: bool, levels_all: bool 
     `levels_all`, any field whose level is free has the mean zero, and else only a multiplier or a stream function."""
     start = _start(forward, initial)
     w, jump, is_stable = _stepped(forward, start, is_strict, levels_all) or _marched(forward, start, is_strict)
+    for rows, values in ((table.csr(), values) for table, values in start.repeated):
+        if (np.abs(rows @ w - values) > CONSISTENT * row_norms(rows) * np.abs(w[rows.indices]).max(initial=0)).any():
+            raise Contradicted(forward.where(0))
     if not forward.system.is_linear:
         require_outflow(forward, w)
     if jump:

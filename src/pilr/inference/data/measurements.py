@@ -204,6 +204,13 @@ def rows_by_run(run: Array) -> list[Array]:
     return np.split(run.argsort(kind="stable"), np.cumsum(np.bincount(run))[:-1])
 
 
+def rows_by_column(readings: Readings, run: Array) -> list[list[Array]]:
+    """For each run and column, where its readings stand among all those of the column."""
+    is_read = list(map(readings.is_read, range(len(readings.columns))))
+    places = [np.cumsum(seen) - 1 for seen in is_read]
+    return [[place[own][seen[own]] for place, seen in zip(places, is_read)] for own in rows_by_run(run)]
+
+
 def places_of(system: System, points: Points) -> Array:
     """As a noise model takes them."""
     basis = system.basis

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from pilr import report
 from pilr.discrete.system import System
+from pilr.forward.steppable import initial_keys, steppable
 from pilr.inference.data.units import term_weights
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.problem import model_of
-from pilr.variety.trajectories import initial_keys, steppable
 
 #: The norm that holds a scheme's own modes costs the solution itself this share of one reading's variance. At a high
 #: order it costs a mode that alternates from node to node far more than the data could gain by it.
@@ -34,7 +34,7 @@ def _is_closed(system: System) -> bool:
         return False
 
 
-def few_free_values(objective: Objective, start: Callable[[], Estimate], n: int | None = None) -> Freedom | None:
+def few_free_values(objective: Objective, start: Callable[[], Estimate], n: int) -> Freedom | None:
     """None if the freedom grows with the basis, if an unknown is a field, or if the readings are too few.
     Those of other runs may count, and make `n` in all."""
     system = objective.system
@@ -50,7 +50,7 @@ def few_free_values(objective: Objective, start: Callable[[], Estimate], n: int 
         found = objective.linearize(start()).solver(0).prior(math.inf).freedom()
     values = min(values, max(found, 0))
     is_few = found <= values + needed or (len(axes) > 1 and _is_closed(system))
-    if not is_few or (n or objective.n) <= values + unknowns.size:
+    if not is_few or n <= values + unknowns.size:
         return None
     return Freedom(values, max(found - values, 0))
 

@@ -34,7 +34,7 @@ class FullPosterior(Posterior):
     The objective is linearised at the `anchor`, which is the estimate or a last short step before it.
     """
 
-    _CACHES = ("problem", "factor", "reduced", "correlations", "leverages")
+    _CACHES = ("problem", "factor", "reduced", "error_triangle", "correlations", "leverages")
 
     def __init__(
         self, objective: Objective, hyper: Hyperparameters, estimate: Estimate, anchor: Estimate | None = None
@@ -77,12 +77,24 @@ class FullPosterior(Posterior):
     def reduced(self) -> unknowns.Reduced:
         return unknowns.reduce(self.problem, self.factor, self.hyper, self.anchor.w, self.v)
 
+    def triangle_under(self, hyper: Hyperparameters) -> Array:
+        """That of the small problem in theta, under other weights."""
+        v, factor = self.solution_under(hyper)
+        return unknowns.reduce(self.problem, factor, hyper, self.anchor.w, v).R
+
+    @cached_property
+    def error_triangle(self) -> Array:
+        """That which gives theta's errors."""
+        if not len(self.estimate.theta):
+            return np.zeros((1, 1))
+        return self.triangle_under(self.hyper.for_errors) if self.hyper.error_xi else self.reduced.R
+
     @cached_property
     def _spread(self) -> tuple[Array, Array]:
-        w, theta, penalty = self.anchor
-        hyper = self.hyper
+        w, theta, _ = self.anchor
+        hyper = self.hyper.for_errors
         specs = self.objective.system.unknowns
-        root, lost = unknowns.covariance_root(self.reduced.R, penalty)
+        root, lost = unknowns.covariance_root(unknowns.with_penalty(self.error_triangle, self.anchor))
         if not hyper.xi:
             return root, lost
 
@@ -91,7 +103,7 @@ class FullPosterior(Posterior):
         def widths(hyper: Hyperparameters, with_data: bool) -> tuple[Array, Array]:
             v = self.objective.units.to_v(w)
             R = unknowns.reduce(self.problem, self.problem.factor(hyper), hyper, w, v, with_data).R
-            other, free = unknowns.covariance_root(R, penalty)
+            other, free = unknowns.covariance_root(unknowns.with_penalty(R, self.anchor))
             return np.where(free.diagonal(), np.inf, row_norms(other)), free
 
         scale = (self.misfit + hyper.xi * self.roughness) / self.objective.n
@@ -108,7 +120,7 @@ class FullPosterior(Posterior):
 
     @cached_property
     def null(self) -> Array:
-        return unknowns.null_directions(self.reduced.R, self.anchor.theta_penalty)
+        return unknowns.null_directions(unknowns.with_penalty(self.error_triangle, self.anchor))
 
     def _variances(self, rows: Matrix, sensitivity: Array | None = None, may_be_infinite: bool = False) -> Array:
         """Of rows @ v + theta @ sensitivity, in units of `variance`."""
@@ -134,10 +146,13 @@ class FullPosterior(Posterior):
             return np.array([self.factor.trace()])
         return self.objective.by_measurement(self.leverages)
 
-    @property
-    def resolution(self) -> Resolution:
-        design, y, _ = self.objective.data_rows(self.estimate)
-        return self.factor.resolution(self.v, y - design @ self.v)
+    def solution_under(self, hyper: Hyperparameters) -> tuple[Array, Factor]:
+        """v and its factor, for the linearised problem at another xi."""
+        return (self.v, self.factor) if hyper.xi == self.hyper.xi else self.problem.solve(hyper)[:2]
+
+    def resolution(self, hyper: Hyperparameters) -> Resolution:
+        (design, y, _), (v, factor) = self.objective.data_rows(self.estimate), self.solution_under(hyper)
+        return factor.resolution(v, y - design @ v)
 
     @property
     def roughness(self) -> float:
@@ -150,20 +165,18 @@ class FullPosterior(Posterior):
     @cached_property
     def variance(self) -> float:
         """Of the noise in one row of the data, as the objective weighs it."""
-        n = self.objective.n
-        if self.objective.known.any():
-            return self.objective.pooled_variance(self.objective.errors(self.estimate), self.freedoms)
-        if (left := n - self.freedoms.sum()) > NONE_LEFT:
-            return max(self.misfit - self.objective.prior_misfit(self.estimate.theta), 0.0) / left
+        objective = self.objective
+        if objective.known.any() or objective.n - self.freedoms.sum() > NONE_LEFT:
+            return objective.variance(objective.errors(self.estimate), self.freedoms)
         # Only the fit's norm is left to tell the scale.
-        return self.hyper.xi * self.roughness / n if self.hyper.xi else math.nan
+        return self.hyper.xi * self.roughness / objective.n if self.hyper.xi else math.nan
 
     @property
     def noise(self) -> Array:
         objective = self.objective
         if len(objective.measurements) == 1 and not objective.is_known:
             return np.array([math.sqrt(self.variance * objective.n) / objective.units.weight(0)])
-        return objective.noise(self.estimate, self.freedoms)
+        return objective.noise(objective.errors(self.estimate), self.freedoms, self.estimate.w)
 
     def std(self, table: Matrix) -> Array:
         system = self.objective.system

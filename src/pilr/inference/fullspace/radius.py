@@ -32,9 +32,9 @@ def within_radius(fitter: Fitter, fit: Fit) -> Fit:
     def shrunk(log: float) -> Fit:
         ridge = unit * math.exp(log)
         if hyper.order == 0 and objective.units.offset is None and objective.units.field_scales is None:
-            return fitter.given(hyper._replace(xi=hyper.xi + ridge), objective, estimate)
-        found = fitter.given(hyper, objective.changed(ridge=ridge), estimate)
-        return found._replace(posterior=FullPosterior(objective, hyper, found.posterior.estimate))
+            return fitter.given([hyper._replace(xi=hyper.xi + ridge)], fit.runs, [estimate])
+        found = fitter.given([hyper], fit.runs.changed(ridge=ridge), [estimate])
+        return found._replace(runs=fit.runs, posteriors=[FullPosterior(objective, hyper, found.posterior.estimate)])
 
     def excess(log: float) -> float:
         return float(np.linalg.norm(shrunk(log).posterior.estimate.w)) / radius - 1

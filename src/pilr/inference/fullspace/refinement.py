@@ -12,14 +12,13 @@ from pilr.discrete.system import System
 from pilr.equation import Unknown, UnknownField
 from pilr.forward.grids import halved
 from pilr.inference.fullspace.fitting import Fitter, Settings
-from pilr.inference.fullspace.joint import Pooled
-from pilr.inference.fullspace.leaning import restored
 from pilr.inference.fullspace.posterior import FullPosterior
+from pilr.inference.fullspace.runs import Runs
+from pilr.inference.fullspace.starter import Starter
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.restating import restated
 from pilr.inference.uncertainty.posterior import has_converged
 from pilr.linalg.matrices import row_norms
-from pilr.linalg.newton import Outcome, Status
 
 Start = tuple[Objective, Estimate, Hyperparameters]
 
@@ -35,11 +34,6 @@ def _shift(spec: Unknown | UnknownField, move: Array, root: Array) -> float:
     with np.errstate(divide="ignore"):
         shifts = np.divide(moves, widths, out=np.zeros(len(moves)), where=moves != 0)
     return float(shifts[np.abs(shifts).argmax()])
-
-
-def _likeliest(posterior: FullPosterior) -> Start:
-    """A weakened prior would not hold the values that a finer grid frees, so grids are compared under the likeliest."""
-    return posterior.objective, posterior.estimate, restored(posterior.hyper)
 
 
 def _refined(start: Start, made: dict[int, System]) -> Start:
@@ -61,9 +55,9 @@ def _refined(start: Start, made: dict[int, System]) -> Start:
     return restated(objective, finer), estimate, hyper
 
 
-def _shifts(posterior: FullPosterior, move: Array | None) -> dict[str, float]:
+def _shifts(posterior: FullPosterior, move: Array) -> dict[str, float]:
     unknowns = posterior.objective.system.unknowns
-    if move is None:
+    if np.isnan(move).any():
         return dict.fromkeys(unknowns.specs, math.nan)
     return {
         name: _shift(unknowns.specs[name], move[part], posterior.theta_root[part])
@@ -71,44 +65,26 @@ def _shifts(posterior: FullPosterior, move: Array | None) -> dict[str, float]:
     }
 
 
-def _fitted(objective: Objective, start: Estimate, hyper: Hyperparameters) -> Array | None:
-    """theta, if the fit converges."""
-    fitter = Fitter(objective, Settings(), True, lambda: None)
-    fit = fitter.followed(fitter.given(hyper, start=start))
-    return fit.posterior.estimate.theta if has_converged(fit.outcome) else None
+def _thetas(runs: Runs, starts: Sequence[Start]) -> Array | None:
+    """Those of each run, at the weights that it has, if the fit converges."""
+    objectives, estimates, hypers = zip(*starts)
+    fitter = Fitter(Starter(runs._replace(objectives=objectives, whole=None), True), Settings())
+    if hypers[0].error_xi or hypers[0].is_centred:
+        tuned = [one._replace(is_centred=False, error_xi=0.0) for one in hypers]
+        fit = fitter.debiased(fitter.mode(tuned, fitter.runs, estimates))
+    else:
+        fit = fitter.given(hypers, start=estimates)
+    return np.array([one.theta for one in fit.estimates]) if has_converged(fit.outcome) else None
 
 
-def grid_shifts(posterior: FullPosterior) -> dict[str, float]:
-    """For each unknown, its value on the finer grid less that on its own, in standard errors."""
-    refined = _refined(start := _likeliest(posterior), {})
-    if not len(posterior.estimate.theta):
-        return {}
-    before = _fitted(*start) if posterior.hyper.is_weakened else posterior.estimate.theta
-    after = None if before is None else _fitted(*refined)
-    return _shifts(posterior, None if after is None else after - before)
-
-
-def _jointly_fitted(pooled: Pooled, starts: Sequence[Start]) -> Array | None:
-    """Each run's theta, if the fit converges."""
-    joint = pooled.joint()
-    start = pooled.place([one[:2] for one in starts])
-    members = [one.changed(hyper=hyper) for one, (*_, hyper) in zip(start.members, starts)]
-    place = joint.at(start._replace(members=members), start.theta)
-    place, outcome = joint.solved(place) if place else (start, Outcome(Status.NOT_FINITE, 0))
-    is_sound = has_converged(outcome) and all(has_converged(one.outcome) for one in place.members)
-    return np.array([one.estimate.theta for one in place.members]) if is_sound else None
-
-
-def joint_grid_shifts(pooled: Pooled) -> list[dict[str, float]]:
-    """The same for each of several runs, at the weights that they have."""
-    posteriors = pooled.posteriors
+def grid_shifts(runs: Runs, posteriors: Sequence[FullPosterior]) -> list[dict[str, float]]:
+    """For each run and unknown, its value on the finer grid less that on its own, in standard errors."""
     made: dict[int, System] = {}
-    starts = [_likeliest(one) for one in posteriors]
+    starts = [(one.objective, one.estimate, one.hyper) for one in posteriors]
     refined = [_refined(start, made) for start in starts]
-    thetas = np.array([one.estimate.theta for one in posteriors])
-    if not pooled.specs.size or np.isnan(posteriors[0].variance):
-        return [_shifts(one, 0 * theta) for one, theta in zip(posteriors, thetas)]
-    before = _jointly_fitted(pooled, starts) if posteriors[0].hyper.is_weakened else thetas
-    after = None if before is None else _jointly_fitted(pooled, refined)
-    moves = [None] * len(posteriors) if after is None else after - before
-    return [_shifts(one, move) for one, move in zip(posteriors, moves)]
+    before = after = np.array([one.estimate.theta for one in posteriors])
+    if before.size and not np.isnan(posteriors[0].variance):  # a fit that was stored may be another estimator's
+        own = _thetas(runs, starts) if posteriors[0].hyper.xi else before
+        finer = None if own is None else _thetas(runs, refined)
+        after = np.nan * before if finer is None else before + finer - own
+    return list(map(_shifts, posteriors, after - before))

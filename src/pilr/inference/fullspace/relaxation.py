@@ -62,11 +62,11 @@ def _scanned(
 
 
 class Relaxation:
-    """The search for nu, with ever more modes. `before` is the exact fit's score, and `is_swept` its route."""
+    """The search for nu, with ever more modes. `before` is the exact fit's score, and `is_truncated` its route."""
 
-    def __init__(self, candidates: Candidates, before: Scored, is_swept: bool, tick: Callable[[], object]) -> None:
+    def __init__(self, candidates: Candidates, before: Scored, is_truncated: bool, tick: Callable[[], object]) -> None:
         self.scanned = lambda problem: _scanned(problem, candidates, before, tick)
-        self.is_swept = is_swept
+        self.is_truncated = is_truncated
         self.tick = tick
         self.best: Scored | None = None
         #: Whether the first modes were searched in vain, and whether more have left the choice as it was.
@@ -88,7 +88,7 @@ class Relaxation:
     def with_all(self, problem: Linearization) -> Scored | None:
         if self.is_steady or (self.best and not _is_affordable(problem)):
             return self.best
-        if self.is_swept and not _is_affordable(problem):
+        if self.is_truncated and not _is_affordable(problem):
             report.note("a finite nu was not tried with all the modes, since that is slow on so large a grid")
             return None
         return self.scanned(problem)

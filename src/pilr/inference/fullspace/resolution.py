@@ -24,6 +24,8 @@ from pilr.inference.data.noise import Adaptive, Gaussian
 from pilr.inference.diagnostics.diagnosis import largest_shift
 from pilr.inference.fullspace.fitting import Fitter, Settings
 from pilr.inference.fullspace.posterior import FullPosterior
+from pilr.inference.fullspace.runs import Runs
+from pilr.inference.fullspace.starter import Starter
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.uncertainty.posterior import PRECISE, VALUE_SHIFT
 from pilr.linalg.matrices import row_norms
@@ -66,8 +68,11 @@ def _refitted(posterior: FullPosterior, system: System, start: Estimate, offset:
     stated = posterior.objective
     measurements = [_noiseless(posterior, one, system) for one in stated.measurements]
     objective = Objective(system, measurements, stated.units._replace(offset=offset))
-    hyper = posterior.hyper._replace(nu=posterior.hyper.nu * stated.system.size / system.size, is_marginal=False)
-    found = Fitter(objective, Settings(max_iter=STEPS), True, lambda: None).given(hyper, start=start).posterior.estimate
+    hyper = posterior.hyper.for_errors._replace(
+        nu=posterior.hyper.nu * stated.system.size / system.size, is_centred=False
+    )
+    fitter = Fitter(Starter(Runs.single(objective), True), Settings(max_iter=STEPS))
+    (found,) = fitter.given([hyper], start=[start]).estimates
     return found.theta, objective.residuals(found)
 
 

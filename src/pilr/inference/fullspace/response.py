@@ -12,6 +12,7 @@ from pilr.discrete.accuracy import more_accurate, rough_error, term_changes
 from pilr.discrete.observed import term_of
 from pilr.discrete.system import System
 from pilr.inference.fullspace import unknowns
+from pilr.inference.objective import Hyperparameters
 from pilr.inference.uncertainty.posterior import PRECISE, VALUE_SHIFT, chance_of_gain
 from pilr.linalg.decompositions import span
 from pilr.linalg.matrices import apply, dense, row_norms
@@ -30,23 +31,28 @@ def _term_changes(system: System, w: Array) -> Array:
     )
 
 
-def _response(posterior: "FullPosterior", G: Array, E: Array | None = None) -> tuple[unknowns.Reduced, Array]:
+def _response(
+    posterior: "FullPosterior", hyper: Hyperparameters, G: Array, E: Array | None = None
+) -> tuple[unknowns.Reduced, Array]:
     """The small problem with more unknowns, whose rows of sensitivities these are; and it with the unknowns' prior."""
-    hyper = posterior.hyper._replace(is_marginal=posterior.hyper.xi > 0 and E is None)
     w, theta, penalty = posterior.anchor
-    reduced = unknowns.reduce(posterior.problem, posterior.factor, hyper, w, posterior.v, extra=(G, E))
+    v, factor = posterior.solution_under(hyper)
+    reduced = unknowns.reduce(posterior.problem, factor, hyper, w, v, extra=(G, E))
     prior = np.column_stack([penalty, np.zeros((len(penalty), len(G))), penalty @ theta])
     return reduced, np.vstack([prior, reduced.R])
 
 
 def chance_of_terms(posterior: "FullPosterior") -> float:
-    count = len(posterior.anchor.theta)
-    _, R = _response(posterior, _term_changes(posterior.problem.system, posterior.anchor.w))
+    """Under the prior of the unknowns' errors. That may leave less than the noise, which the fit's misfit shows."""
+    count, hyper = len(posterior.anchor.theta), posterior.hyper.for_errors._replace(is_centred=posterior.hyper.xi > 0)
+    _, R = _response(posterior, hyper, _term_changes(posterior.problem.system, posterior.anchor.w))
     fewer = span(R[:, :count])
     more = span(R[:, :-1])
     before, after = (float(np.sum((R[:, -1] - Q @ (R[:, -1] @ Q)) ** 2)) for Q in (fewer, more))
-    added = more.shape[1] - fewer.shape[1]
-    return chance_of_gain(before, after, added, posterior.objective.n - posterior.freedoms.sum() - added)
+    added, lacking = more.shape[1] - fewer.shape[1], max(posterior.misfit - before, 0) * bool(posterior.hyper.error_xi)
+    return chance_of_gain(
+        before + lacking, after + lacking, added, posterior.objective.n - posterior.freedoms.sum() - added
+    )
 
 
 def _reading_errors(posterior: "FullPosterior", finer: System) -> Array:
@@ -75,7 +81,7 @@ def scheme_shifts(posterior: "FullPosterior", axes: Collection[str]) -> dict[str
     with np.errstate(all="ignore"):
         defect = np.nan_to_num(finer.at(theta).residual(w) - system.at(theta).residual(w), posinf=0, neginf=0)
     errors = _reading_errors(posterior, finer)
-    reduced, R = _response(posterior, defect[None], errors[None])
+    reduced, R = _response(posterior, posterior.hyper._replace(is_centred=False), defect[None], errors[None])
     move = unknowns.solution(R[:, : len(theta)], -R[:, len(theta)])
     design, _, sensitivity = posterior.problem.data
     change = design @ (np.append(move, 1) @ reduced.directions) + errors

@@ -1,161 +1,201 @@
-"""A fit of several runs from start to finish: their starts, and the turns in which the weights follow the fit."""
+"""What a fit in the full space is about: runs that share some unknowns and their noise. A plain fit is one run."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from pilr import report
 from pilr._types import Array
-from pilr.discrete.unknowns import Unknowns
-from pilr.inference.fullspace import classical, leaning
-from pilr.inference.fullspace.fitting import STEPS, Settings
-from pilr.inference.fullspace.joint import Joint, Place, fitted_at
-from pilr.inference.fullspace.members import Member, Shot, Stepped
-from pilr.inference.fullspace.pooling import Pool
-from pilr.inference.fullspace.selection import likeliest_fit
-from pilr.inference.fullspace.tuning import Candidates
-from pilr.inference.fullspace.turns import STILL, TURNS
-from pilr.inference.objective import Estimate
-from pilr.linalg.newton import Outcome, Status
-from pilr.variety.trajectories import trajectories_of
+from pilr.discrete.system import System
+from pilr.inference.data.measurements import Column, Readings, measurements_of, rows_by_column, rows_by_run
+from pilr.inference.data.noise import Adaptive
+from pilr.inference.data.units import units_of
+from pilr.inference.fullspace import unknowns
+from pilr.inference.fullspace.posterior import FullPosterior
+from pilr.inference.objective import Estimate, Objective
 
-#: The shared unknowns start from the fits of up to this many runs alone, those with the most readings.
-PILOTS = 5
-#: A run is searched from several starts if it leaves this many times the typical squares for each reading.
-UNUSUAL = 5
+#: The weights stand once the noises of the columns agree to this share, and that of the priors to the second.
+SAME_NOISE = 0.02
+SAME_WEIGHT = 0.01
+#: Noise under this share of the data's size is rounding.
+LEAST_NOISE = 1e-9
 
 
-def _alone(member: Member, candidates: Candidates) -> Stepped:
-    return Stepped.alone(member, functools.partial(likeliest_fit, candidates=candidates))
+class Runs(NamedTuple):
+    """Each objective is that of one run's readings alone, and so is its gain squared times its part of the `whole`.
+    For each run and column, the `rows` tell where its readings stand among all. Without a whole, the weights stand.
 
+    Each run has its own copy of an unknown unless that `is_shared`. The `priors` of those count once, so several runs
+    leave them out of their objectives.
+    """
 
-class Runs(Joint):
-    def __init__(
-        self,
-        pool: Pool,
-        specs: Unknowns,
+    objectives: Sequence[Objective]
+    is_shared: Array
+    gains: Array
+    priors: Array  # their precisions
+    prior_noise: float = 0.0  # that of a row of the whole
+    whole: Objective | None = None
+    rows: Sequence[Sequence[Array]] = ()
+
+    @classmethod
+    def single(cls, objective: Objective) -> "Runs":
+        size = objective.system.unknowns.size
+        rows = [np.arange(len(one.values)) for one in objective.measurements]
+        return cls([objective], np.ones(size, bool), np.ones(1), np.zeros(size), 0.0, objective, [rows])
+
+    @classmethod
+    def of(
+        cls,
+        stated: System,
+        systems: Sequence[System],
         is_shared: Array,
-        settings: Settings,
-        n_jobs: int | None,
-        tick: Callable[[], object],
-    ) -> None:
-        super().__init__(specs, is_shared, pool.gains, pool.whole.n, n_jobs, tick)
-        self.pool = pool
-        self.settings = settings
-        self.row_noise = pool.row_noise
-        self.prior_noise = pool.prior_noise
-
-    def solve(self, place: Place) -> tuple[Place, Outcome]:
-        """From runs that are fitted at its theta, by turns if the weights follow the fit."""
-        pool = self.pool
-        limit = self.settings.max_iter or STEPS
-        place, outcome = self.solved(place, limit)
-        for turn in range(TURNS * (pool.follows or bool(self.specs.precisions.any()))):
-            estimates = [one.estimate for one in place.members]
-            pool.follow([one.objective for one in place.members], estimates, self.freedom(place))
-            self.prior_noise = pool.prior_noise
-            objectives = [pool.objective(k) for k in range(len(estimates))]
-            members = [one.weighted(objective) for one, objective in zip(place.members, objectives)]
-            if not outcome.converged or (moved := self.at(place._replace(members=members), place.theta)) is None:
-                return place, outcome._replace(status=Status.STALLED) if outcome.converged else outcome
-            place, outcome = self.solved(moved, limit)
-            change = pool.residuals(objectives, [one.estimate for one in place.members])
-            change -= pool.residuals(objectives, estimates)
-            if turn and np.linalg.norm(change) <= STILL * pool.row_noise * math.sqrt(len(estimates)):
-                break
-            outcome = Outcome(Status.UNSTEADY, TURNS) if turn == TURNS - 1 else outcome
-        return place, outcome
-
-    def _pooled(self, fits: Sequence[Member]) -> Place:
-        theta = np.median([one.estimate.theta for one in fits], axis=0)
-        return Place([], theta, np.empty((0, len(theta))))
-
-    def _shots(self, members: list[Shot]) -> Place | None:
-        """Every run's best trajectory, at the median of what some give alone."""
-        pilots = sorted(members, key=lambda one: -one.objective.n)[:PILOTS]
-        fits = [one.changed(estimate=one.given) for one in members if one.given]
-        if not (fits := fits or [one for one in self.map(Shot.searched, pilots, [None] * len(pilots)) if one]):
-            return None
-        place = self._pooled(fits)
-        found = self.map(fitted_at, members, [place.theta] * len(members))
-        squares = np.array(
-            [one.energy / one.objective.n / gain**2 if one else math.inf for one, gain in zip(found, self.gains)]
+        columns: Sequence[Column],
+        readings: Readings,
+        run: Array,
+        is_natural: bool,
+        keeps_nu: bool,
+    ) -> "Runs":
+        """`run` numbers the run of each reading, and each run has one of the `systems`."""
+        pooled = measurements_of(stated, columns, readings, run)
+        whole = Objective(stated, pooled, units_of(stated, pooled, is_natural, keeps_nu))
+        weights = sum(map(readings.is_read, range(len(columns)))) * (
+            1.0 if readings.weights is None else readings.weights
         )
-        is_few = len(members) <= PILOTS
-        odd = [
-            k
-            for k, one in enumerate(found)
-            if is_few or not one or one.is_implausible or squares[k] > UNUSUAL * np.median(squares)
+        plain = [column._replace(noise="gaussian") for column in columns]
+        keeps = [isinstance(one.noise, Adaptive) for one in pooled]
+        objectives = [
+            Objective(
+                system, measurements_of(system, plain, readings.take(own), keeps=keeps, checks=False), whole.units
+            )
+            for system, own in zip(systems, rows_by_run(run))
         ]
-        for k, one in zip(odd, self.map(Shot.searched, [members[k] for k in odd], [place.theta] * len(odd))):
-            found[k] = min(filter(None, (found[k], one)), key=lambda one: one.energy, default=None)
-        report.current().starts.append(
-            f"the trajectories of {len(pilots)} runs alone; {len(odd)} runs were then searched anew"
+        gains, priors = np.sqrt(np.sum(weights) / np.bincount(run, weights)), stated.unknowns.precisions * is_shared
+        return cls(objectives, is_shared, gains, priors, 0.0, whole, rows_by_column(readings, run))._under(whole)
+
+    @classmethod
+    def fitted(cls, posteriors: Sequence[FullPosterior], stated: System, is_shared: Array) -> "Runs":
+        """Those of a finished fit."""
+        variances = np.array([one.variance if one.variance > 0 else 1.0 for one in posteriors])
+        variance = 1 / np.sum(1 / variances)
+        priors = stated.unknowns.precisions * is_shared * (posteriors[0].objective.system.unknowns.precisions == 0)
+        return cls(
+            [one.objective for one in posteriors], is_shared, np.sqrt(variances / variance), priors, variance**0.5
         )
-        return None if None in found else place._replace(members=found)
 
-    def _freedom_of(self, member: Shot, candidates: Candidates) -> classical.Freedom | None:
-        """If the fit is classical: the run's free values are few, and its readings determine them."""
-        objective = member.objective
-        if candidates.xi is not None or not candidates.is_exact:
+    @property
+    def first(self) -> Objective:
+        return self.objectives[0]
+
+    @property
+    def largest(self) -> int:
+        """The run with the most readings."""
+        return int(np.argmax([one.n for one in self.objectives]))
+
+    @property
+    def n(self) -> int:
+        return sum(one.n for one in self.objectives)
+
+    def changed(self, **changes: object) -> "Runs":
+        return self._replace(objectives=[one.changed(**changes) for one in self.objectives])
+
+    def holding(self, is_held: Array, thetas: Array) -> "Runs":
+        """Both have a row for each run, or one for all."""
+        each = zip(self.objectives, *np.broadcast_arrays(is_held, thetas, self.gains[:, None])[:2])
+        return self._replace(objectives=[one.changed(system=one.system.holding(*held)) for one, *held in each])
+
+    def common_rows(self, estimate: Estimate) -> Array:
+        """The priors that count once, as rows P that add |P @ (delta, 1)|^2 if theta moves by delta."""
+        rows = self.prior_noise * np.diag(self.priors)[self.priors > 0]
+        sides = np.append(
+            estimate.theta_penalty @ estimate.theta, rows @ (estimate.theta - self.first.system.unknowns.start)
+        )
+        return np.column_stack([np.vstack([estimate.theta_penalty, rows]), sides])
+
+    def reduced(self, triangles: Sequence[Array], estimates: Sequence[Estimate]) -> unknowns.Joint:
+        """The small problem of all the runs, from that of each."""
+        return unknowns.Joint(
+            [R / gain for R, gain in zip(triangles, self.gains)],
+            self.common_rows(estimates[0]),
+            [one.system.unknowns for one in self.objectives],
+            np.array([one.theta for one in estimates]),
+            self.is_shared,
+        )
+
+    def pool(self, posteriors: Sequence[FullPosterior]) -> None:
+        """Gives the posteriors of several runs the errors and the noise of them all."""
+        if (whole := self.whole) is None or whole.measurements is self.first.measurements:
+            return
+        triangles = [one.error_triangle for one in posteriors]
+        for one, gain, (root, is_lost, null) in zip(
+            posteriors, self.gains, self.reduced(triangles, [one.anchor for one in posteriors]).roots()
+        ):
+            one.pool(math.nan, root / gain, is_lost, null)
+        variance = whole.variance(*self._errors(posteriors))
+        for one, gain in zip(posteriors, self.gains):
+            one.variance = variance * gain**2
+
+    def _errors(self, posteriors: Sequence[FullPosterior]) -> tuple[Array, Array]:
+        """Each column's part of the mean squared error, and of the degrees of freedom."""
+        errors = self.gains**-2 @ [one.objective.errors(one.estimate) for one in posteriors]
+        return errors, np.sum([one.freedoms for one in posteriors], axis=0)
+
+    def noise(self, posteriors: Sequence[FullPosterior]) -> Array:
+        """For each column, from pooled posteriors."""
+        assert self.whole is not None
+        return self.whole.noise(*self._errors(posteriors), posteriors[0].estimate.w)
+
+    def row_noise(self, posteriors: Sequence[FullPosterior]) -> float:
+        """That of a row of the whole, but no less than rounding."""
+        least = LEAST_NOISE * (self.whole or self.first).size / math.sqrt(self.n)
+        return float(np.fmax(math.sqrt(posteriors[0].variance) / self.gains[0], least))
+
+    def residuals(self, estimates: Sequence[Estimate]) -> Array:
+        return np.concatenate(
+            [one.residuals(at) / gain for one, at, gain in zip(self.objectives, estimates, self.gains)]
+        )
+
+    def _under(self, whole: Objective) -> "Runs":
+        """With the noises and the units of this one."""
+        objectives = []
+        for objective, gain, rows in zip(self.objectives, self.gains.tolist(), self.rows):
+            measurements = [
+                one.with_noise(every.noise.part(own, gain)) if isinstance(every.noise, Adaptive) and len(own) else one
+                for one, every, own in zip(objective.measurements, whole.measurements, rows)
+            ]
+            is_whole = self.whole is not None and objective.measurements is self.whole.measurements
+            units = whole.units._replace(row_noise=gain * whole.units.row_noise)
+            objectives.append(
+                objective.changed(measurements=whole.measurements if is_whole else measurements, units=units)
+            )
+        return self._replace(objectives=objectives, whole=whole, prior_noise=whole.prior_noise)
+
+    def is_weighed(self, posteriors: Sequence[FullPosterior]) -> bool:
+        """Whether the priors of the unknowns have the weight that this fit's noise gives them."""
+        whole = self.whole
+        if whole is None or not whole.has_priors:
+            return True
+        return math.isclose(whole.units.row_noise, self.row_noise(posteriors), rel_tol=SAME_WEIGHT)
+
+    def reweighted(self, posteriors: Sequence[FullPosterior], is_natural: bool) -> "Runs | None":
+        """With the weights that follow this fit; None if they stand. In natural units each column counts by its own
+        noise."""
+        if (whole := self.whole) is None:
             return None
-        found = classical.few_free_values(objective, lambda: member.estimate, self.pool.whole.n)
-        return found if found and member.freedom >= found.values else None
-
-    def fit(self, candidates: Candidates, starts: Sequence[Estimate | None]) -> tuple[Place, Outcome, bool]:
-        """The fit, how its search ended, and whether it is classical. Each run may be given a start."""
-        members = [Shot(self.pool.objective(k), self.is_shared, self.settings, one) for k, one in enumerate(starts)]
-        system = members[0].objective.system
-        twin = trajectories_of(system)
-        with report.stage("start"):
-            place = self._shots(members) if twin and self.specs.size else None
-        if place and twin:
-            place, outcome = self.solve(place)
-            freedoms = [self._freedom_of(one, candidates) for one in place.members]
-            if all(freedoms):
-                pairs = zip(place.members, filter(None, freedoms))
-                hypers = [classical.weights(one.objective, own, one.estimate, candidates.orders) for one, own in pairs]
-                stepped = [Stepped.of(one, hyper, one.estimate) for one, hyper in zip(place.members, hypers)]
-                if twin.is_exact and all(hyper[:2] == (0, math.inf) for hyper in hypers):
-                    return (
-                        place._replace(members=[one.changed(hyper=hyper) for one, hyper in zip(place.members, hypers)]),
-                        outcome,
-                        True,
-                    )
-                return *self._polished(place._replace(members=stepped)), True
-        exact = candidates._replace(nu=candidates.nu or [math.inf])
-        with report.stage("start"):
-            members = [one.weighted(self.pool.objective(k)) for k, one in enumerate(members)]
-            stepped = self.map(_alone, members, [exact] * len(members))
-        report.current().starts.append("the fit of each run alone")
-        place, outcome = self._polished((place or self._pooled(stepped))._replace(members=stepped))
-        return *((outcome.converged and self._weakened(place)) or (place, outcome)), False
-
-    def _weakened(self, place: Place) -> tuple[Place, Outcome] | None:
-        """The fit under weaker priors, if the unknowns of the run with the most readings lean on the likeliest."""
-        pool, members = self.pool, place.members
-        run = int(np.argmax([one.objective.n for one in members]))
-        pool.measure([one.objective for one in members], [one.estimate for one in members], self.freedom(place))
-        if not leaning.may_lean(pool.whole, members[run].hyper, pool.variance * self.n):
+        is_adaptive = [isinstance(one.noise, Adaptive) for one in whole.measurements]
+        has_columns = is_natural and sum(one.summary.n > 0 for one in whole.measurements) > 1
+        if not (any(is_adaptive) or has_columns or whole.has_priors):
             return None
-        weak = place._replace(members=self.map(Stepped.under, members, [leaning.weakened(m.hyper) for m in members]))
-        theta, widths = self.prospect(weak, run)
-        noise = math.sqrt(pool.variance)
-        errors = noise * self.widths(place, run)
-        if (found := leaning.compared(members[run].estimate.theta, errors, theta, noise * widths)) is None:
+        measurements, freedoms = list(whole.measurements), self._errors(posteriors)[1]
+        for c, one in enumerate(whole.measurements):
+            if not isinstance(one.noise, Adaptive):
+                continue
+            predicted = np.empty(len(one.values))
+            for objective, (w, theta, _), rows in zip(self.objectives, (p.estimate for p in posteriors), self.rows):
+                predicted[rows[c]] = objective.measurements[c].term.at(objective.system.unknowns, theta).value(w)
+            measurements[c] = one.with_noise(one.noise.following(predicted, one.values, freedoms[c]))
+        units = whole.trusting(self.noise(posteriors), SAME_NOISE) if has_columns else None
+        if units is None and not any(is_adaptive) and self.is_weighed(posteriors):
             return None
-        if found.is_worth_a_fit and (start := self.at(weak, place.theta)):
-            weaker, outcome = self.solved(start, self.settings.max_iter or STEPS)
-            is_sound = outcome.converged and all(one.outcome.converged for one in weaker.members)
-            if is_sound and found.is_confirmed_by(weaker.members[run].estimate.theta):
-                leaning.note_weakened(members[0].hyper)
-                return self.solve(weaker)
-        found.warn(self.specs, "" if self.is_shared[found.worst] else ", in the run with the most readings,")
-        return None
-
-    def _polished(self, place: Place) -> tuple[Place, Outcome]:
-        if (found := self.at(place, place.theta)) is None:
-            raise ValueError("some run blows up at the unknowns that the others suggest; check its readings and starts")
-        return self.solve(found)
+        units = (units or whole.units)._replace(row_noise=self.row_noise(posteriors) * whole.has_priors)
+        return self._under(whole.changed(measurements=measurements, units=units))

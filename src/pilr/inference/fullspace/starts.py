@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from pilr import report
 from pilr._types import Array
 from pilr.discrete.penalty import SystemPenalty
 from pilr.inference.data.units import term_weights
-from pilr.inference.fullspace.gauss_newton import GaussNewton
-from pilr.inference.initial_values import value_and_slope
+from pilr.inference.fullspace.gauss_newton import Estimates, GaussNewton
+from pilr.inference.fullspace.runs import Runs
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.residuals import WHITE, highest_score
 from pilr.linalg.solver import Solver
@@ -44,30 +45,8 @@ SWINGS = (1, 0.7, 0.4, 0.1, 0)
 #: An unobserved field starts at zero, or else at these multiples of its size.
 LIFTS = (0, 1, -1, 0.1)
 
-
-def _rate(t: Array, y: Array) -> float:
-    """The typical rate of change of a field with these readings."""
-    crossings = np.count_nonzero(np.diff(y[np.argsort(t, kind="stable")] > y.mean()))
-    return max(int(crossings), 1) / (float(np.ptp(t)) or 1.0)
-
-
-def initial_guess(objective: Objective, free: Sequence[tuple[str, int]], sizes: Array) -> tuple[Array, Array, Array]:
-    """A level for each field of these sizes; rows of guesses and of sizes for the `free` initial values of an ODE,
-    each a field and an order; and which of those belong to a field that is not observed."""
-    system = objective.system
-    axis = system.basis.axes[0]
-    early = np.column_stack([sizes, 0 * sizes, np.full(len(sizes), 1 / np.ptp(system.basis.domain[axis]))])
-    is_hidden = np.ones(len(sizes), bool)
-    for measurement in objective.measurements:
-        if measurement.field is not None and measurement.witness is not None:
-            points, witness = measurement.witness
-            t, y = points[axis], witness.values
-            early[measurement.field] = *value_and_slope(t, y, sizes[measurement.field]), _rate(t, y)
-            is_hidden[measurement.field] = False
-    keys = [(system.names.index(field), order) for field, order in free]
-    guesses = [early[k, order] if order < 2 else 0.0 for k, order in keys]
-    scales = [sizes[k] * early[k, 2] ** order for k, order in keys]
-    return early[:, 0], np.array([guesses, scales]), is_hidden[[k for k, _ in keys]]
+#: The weights of each run at each stage.
+Stages: TypeAlias = Sequence[Sequence[Hyperparameters]]
 
 
 def smooth_curve(objective: Objective) -> tuple[Array, float]:
@@ -112,50 +91,37 @@ def _candidates(objective: Objective, v: Array) -> Iterator[tuple[Array, list[st
 
 
 def _tightened(
-    objective: Objective,
-    estimate: Estimate,
-    stages: Sequence[Hyperparameters],
-    tick: Callable[[], object],
-    steps: int = STAGE_STEPS,
-) -> tuple[Estimate, int]:
-    """The estimate after the stages, and the steps that they took."""
+    runs: Runs, estimates: Estimates, stages: Stages, tick: Callable[[], object], steps: int = STAGE_STEPS
+) -> tuple[Estimates, int]:
+    """The estimates after the stages, and the steps that they took."""
     taken = 0
-    for hyper in stages:
-        estimate, outcome = GaussNewton(objective, hyper, STAGE_TOLERANCE, tick).minimize(estimate, steps)
+    for hypers in stages:
+        estimates, outcome = GaussNewton(runs, hypers, STAGE_TOLERANCE, tick).minimize(estimates, steps)
         taken += outcome.steps
-    return estimate, taken
+    return estimates, taken
 
 
 def _from_held(
-    objective: Objective,
-    first: Estimate,
-    rival: Estimate,
-    stages: Sequence[Hyperparameters],
-    tick: Callable[[], object],
-) -> Estimate | None:
+    runs: Runs, first: Estimates, rival: Estimates, stages: Stages, tick: Callable[[], object]
+) -> Estimates | None:
     """A loose equation shrinks the factor of a derivative that the readings barely show, and may lose it for good. So
     here the unknowns keep their starts until the equation is exact. None if the `rival` then does as well."""
-    exact = stages[-1]._replace(nu=math.inf)
-    system = objective.system
+    exact = [one._replace(nu=math.inf) for one in stages[-1]]
     try:
-        rival = _tightened(objective, rival, [exact], tick, 2)[0]
-        if highest_score(objective, rival) < WHITE:
+        rival = _tightened(runs, rival, [exact], tick, 2)[0]
+        if highest_score(runs.objectives[runs.largest], rival[runs.largest]) < WHITE:
             return None
-        held = objective.changed(system=system.holding(np.ones(len(first.theta), bool), first.theta))
-        found = _tightened(held, first, [*([] if system.is_linear else stages), exact], tick)[0]
-        found = _tightened(objective, found, [exact], tick, RELEASED_STEPS)[0]
+        held = runs.holding(np.array(True), first[0].theta)
+        found = _tightened(held, first, [*([] if runs.first.system.is_linear else stages), exact], tick)[0]
+        found = _tightened(runs, found, [exact], tick, RELEASED_STEPS)[0]
     except ValueError:  # it is not finite there
         return None
-    return found if objective.value(exact, found) < BETTER * objective.value(exact, rival) else None
+    own, other = (runs.gains**-2 @ list(map(Objective.value, runs.objectives, exact, at)) for at in (found, rival))
+    return found if own < BETTER * other else None
 
 
-def approach(
-    objective: Objective, nu: float, tick: Callable[[], object], tries_held: bool = False
-) -> tuple[Estimate, list[Hyperparameters]]:
-    """An estimate near the fit at this nu, and the stages that led there. The objective is in its natural units.
-
-    If it `tries_held`, the unknowns are also held at their starts for a while, as a stepped trajectory would hold them.
-    """
+def _curve(objective: Objective) -> tuple[Estimate, list[Hyperparameters], list[str]]:
+    """A smooth fit at which the equation is finite, the weights of each stage, and the words for how it was changed."""
     system = objective.system
     v, xi = smooth_curve(objective)
     with np.errstate(all="ignore"):
@@ -165,22 +131,26 @@ def approach(
             "the equation is not finite at a smooth fit of the data; check the domain of its roots, logarithms "
             "and quotients, and the starts of its unknowns"
         )
-    w, changes = found
-    first = Estimate.of(w, system)
-    weights, unit = term_weights(system, objective.units, w)
-    stages = [
-        Hyperparameters(xi * RELEASE**k, stage * unit, ORDER, weights)
-        for k, stage in enumerate(STAGES)
-        if stage * unit < nu / DECADE
-    ]
-    estimate, steps = _tightened(objective, first, stages, tick)
+    weights, unit = term_weights(system, objective.units, found[0])
+    stages = [Hyperparameters(xi * RELEASE**k, stage * unit, ORDER, weights) for k, stage in enumerate(STAGES)]
+    return Estimate.of(found[0], system), stages, found[1]
+
+
+def continued(runs: Runs, nu: float, tick: Callable[[], object], tries_held: bool = False) -> tuple[Estimates, Stages]:
+    """Estimates near the fit at this nu, and the stages that led there. The runs are in their natural units.
+
+    If it `tries_held`, the unknowns are also held at their starts for a while, as in a stepped fit.
+    """
+    first, by_run, (changes, *_) = zip(*map(_curve, runs.objectives))
+    stages = [hypers for hypers in zip(*by_run) if hypers[0].nu < nu / DECADE]
+    estimates, steps = _tightened(runs, first, stages, tick)
     words = (
         "a smooth curve through the data"
         + f", {' and '.join(changes)} so that the equation is finite" * bool(changes)
         + f"; the equation was then tightened in {len(stages)} stages ({steps} steps)" * bool(stages)
     )
-    if tries_held and nu == math.inf and (other := _from_held(objective, first, estimate, stages, tick)):
-        estimate = other
+    if tries_held and (other := _from_held(runs, first, estimates, stages, tick)):
+        estimates = other
         words += ", and with more success at the starts of the unknowns"
     report.current().starts.append(words)
-    return estimate, stages
+    return estimates, stages

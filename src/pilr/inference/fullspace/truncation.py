@@ -11,6 +11,7 @@ from pilr import report
 from pilr._types import TINY, Array
 from pilr.errors import AccuracyWarning
 from pilr.inference.fullspace import unknowns
+from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.tuning import Scored
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
 from pilr.linalg.contract import Resolution
@@ -45,14 +46,19 @@ class Verdict(enum.StrEnum):
     MOST = "are the most that can be swept"
 
 
-class Rung(NamedTuple):
+class Truncation(NamedTuple):
     """An objective with some number of modes, and its weights if they are known."""
 
     objective: Objective
     hyper: Hyperparameters | None = None
     verdict: Verdict = Verdict.SETTLED
 
-    def stands(self, resolution: Resolution) -> bool:
+    def of(self, runs: Runs, k: int) -> Runs:
+        """All the runs with as many modes, if this is that of run k."""
+        others = runs.changed(modes=self.objective.modes).objectives
+        return runs._replace(objectives=[*others[:k], self.objective, *others[k + 1 :]])
+
+    def suffices(self, resolution: Resolution) -> bool:
         is_enough = resolution.is_settled or self.verdict is not Verdict.SETTLED
         return self.verdict is Verdict.MOST or (resolution.misses_nothing and is_enough)
 
@@ -68,9 +74,9 @@ class Rung(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """The linear fit of a rung. The `spread` is the sum of the variances of its fitted values."""
+    """The linear fit of a truncation. The `spread` is the sum of the variances of its fitted values."""
 
-    rung: Rung
+    truncation: Truncation
     deviance: float
     residuals: Array
     spread: float
@@ -95,27 +101,29 @@ def _tried(problem: Linearization, scored: Scored, at: Estimate | None) -> _Tria
     prospect = (
         unknowns.prospect(problem, factor, hyper, at, v) if at and len(at.theta) and not all(resolution) else None
     )
-    return _Trial(Rung(problem.objective, hyper), deviance, residuals, spread, resolution, prospect)
+    return _Trial(Truncation(problem.objective, hyper), deviance, residuals, spread, resolution, prospect)
 
 
-def _verdict(before: _Trial | None, trial: _Trial, axes: int, is_large: bool) -> Rung | None:
+def _verdict(before: _Trial | None, trial: _Trial, axes: int, is_large: bool) -> Truncation | None:
     """Whether a trial, or the one with half its modes, will do for a problem with so many space axes."""
-    if before is None or trial.rung.hyper is None:
+    if before is None or trial.truncation.hyper is None:
         return None
     moved = np.sum((trial.residuals - before.residuals) ** 2) / SAME_FIT**2
     if before.resolution.misses_nothing and moved <= trial.spread:
-        return before.rung._replace(verdict=Verdict.SAME)
+        return before.truncation._replace(verdict=Verdict.SAME)
     if all(trial.resolution):
         return None
     is_likelier = is_large and before.deviance + LIKELIER < trial.deviance
     if is_likelier and before.resolution.misses_nothing and trial.has_unknowns_of(before):
-        return before.rung._replace(verdict=Verdict.LIKELIER)
-    fall = max(2 ** (1 - 2 * trial.rung.hyper.order / axes), FASTEST_FALL)  # of the prior's variance beyond the modes
+        return before.truncation._replace(verdict=Verdict.LIKELIER)
+    fall = max(
+        2 ** (1 - 2 * trial.truncation.hyper.order / axes), FASTEST_FALL
+    )  # of the prior's variance beyond the modes
     is_near = trial.resolution.misses_nothing and moved * fall <= trial.spread * (1 - fall)
-    return trial.rung._replace(verdict=Verdict.NEAR) if is_near else None
+    return trial.truncation._replace(verdict=Verdict.NEAR) if is_near else None
 
 
-class Ladder(NamedTuple):
+class Truncations(NamedTuple):
     """The `counts` of modes for an objective. In a nonlinear one, the linearisation at its `start` is the guide."""
 
     objective: Objective
@@ -129,9 +137,9 @@ class Ladder(NamedTuple):
         problem = self.linearize(cut, self.start)
         return problem if problem.solver(ANY_ORDER).may_cut(math.inf if self.is_exact else 1.0) else None
 
-    def promising(self, tune: Callable[[Linearization, Hyperparameters | None], Scored | None]) -> Iterator[Rung]:
-        """The rungs that are worth a whole fit. `tune` chooses the weights, or gives up. A large problem tells it those
-        of the rung before."""
+    def promising(self, tune: Callable[[Linearization, Hyperparameters | None], Scored | None]) -> Iterator[Truncation]:
+        """The truncations that are worth a whole fit. `tune` chooses the weights, or gives up. A large problem tells it
+        those of the truncation before."""
         system = self.objective.system
         entries = system.width * (system.width - system.size)
         is_large = entries > LARGE_BASIS if self.is_exact else system.width > LARGE_RELAXED
@@ -141,17 +149,17 @@ class Ladder(NamedTuple):
             if (problem := self.problem(cut := self.objective.changed(modes=modes))) is None:
                 if (is_large and before) or (not self.is_exact and modes > self.counts[0]):
                     break
-                yield Rung(cut)
+                yield Truncation(cut)
                 continue
-            if (scored := tune(problem, before.rung.hyper if is_large and before else None)) is None:
+            if (scored := tune(problem, before.truncation.hyper if is_large and before else None)) is None:
                 return
             trial = _tried(problem, scored, self.start if is_large else None)
             del problem  # it is large
-            if rung := _verdict(before, trial, len(system.basis.axes) - 1, is_large):
-                yield rung
+            if truncation := _verdict(before, trial, len(system.basis.axes) - 1, is_large):
+                yield truncation
             if all(trial.resolution):
-                yield trial.rung
+                yield trial.truncation
             before = trial if is_slow else None
         is_vast = is_large and system.width > MOST_FACTORED[len(system.basis.axes) > 2]
         if before and is_vast and not (self.is_exact and self.problem(self.objective.changed(modes=None))):
-            yield before.rung._replace(verdict=Verdict.MOST)
+            yield before.truncation._replace(verdict=Verdict.MOST)

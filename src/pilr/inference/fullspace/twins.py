@@ -19,7 +19,7 @@ from pilr.linalg.matrices import csr
 
 #: An axis keeps at least this many steps, which carry about two waves.
 LEAST_STEPS = 8
-#: A twin is worth making if it has under this share of the nodes.
+#: It is worth making if it has under this share of the nodes.
 WORTHWHILE = 0.6
 
 
@@ -86,7 +86,7 @@ class Coarsening:
         return on_grid(system, self.coarse, lambda _, values: sampled(values, self.grid, self.coarse.axis))
 
 
-class Twin(NamedTuple):
+class CoarseProblem(NamedTuple):
     """An `objective` on a coarse grid, which stands for the stated one. Its xi has the same meaning."""
 
     objective: Objective
@@ -102,7 +102,7 @@ class Twin(NamedTuple):
         return f"on a grid of {' x '.join(map(str, self.coarsening.coarse.shape))} nodes"
 
 
-def twin_of(stated: Objective, factor: float) -> Twin | None:
+def coarse_problem(stated: Objective, factor: float) -> CoarseProblem | None:
     """With steps about this many times longer. None if that gains little, or if the problem is tied to its own grid, as
     by a condition on listed nodes."""
     system = stated.system
@@ -119,4 +119,4 @@ def twin_of(stated: Objective, factor: float) -> Twin | None:
     except ValueError:
         return None
     units = stated.units.regridded(grid.size, coarsening.coarse.size)
-    return Twin(Objective(restated, measurements, units, stated.family), coarsening)
+    return CoarseProblem(Objective(restated, measurements, units, stated.family), coarsening)

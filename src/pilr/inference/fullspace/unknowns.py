@@ -5,6 +5,7 @@ reduces a Gauss-Newton step to a small least-squares problem in theta alone.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from pilr.equation import UnknownField
 from pilr.inference.fullspace.scans import minimize
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.linalg.contract import Factor
-from pilr.linalg.decompositions import DEPENDENT, svd, triangle
+from pilr.linalg.decompositions import DEPENDENT, span, svd, triangle
 from pilr.linalg.matrices import apply, dense, is_extreme, power_of_two, rooted, row_norms
 
 #: If doubling an unknown moves the rows by under this share of their terms, that is rounding, and it has no effect.
@@ -32,10 +33,6 @@ FLAT_STEP = 1e-9
 DAMPING = 1e-8
 #: Moving an Unknown by this many times its size costs a step as much as one reading's variance (Levenberg-Marquardt).
 REACH = 3
-#: A tilt is differenced, so it is ignored along directions under this singular value. It moves the unknowns by at most
-#: that many standard errors, past which Laplace's approximation is no guide.
-FLAT_TILT = 1e-4
-LARGEST_TILT = 5
 #: An unknown is undetermined if it has more than this share in a direction along which the columns are dependent.
 INVOLVED = 1e-3
 #: The orders of smoothness that are tried for an UnknownField. Its basis is small, so a higher one would gain nothing.
@@ -46,24 +43,12 @@ FREE_LEVEL = 1e-10
 LEVEL_RIDGE = 1e-12
 
 
-class Centre(NamedTuple):
-    """The prior's mean and its residual. Each is (delta, 1) @ these rows, if theta moves by delta."""
-
-    v: Array
-    residual: Array
-
-
 class Reduced(NamedTuple):
-    """Moving theta by delta moves v by delta @ directions, and leaves the objective |R @ (delta, 1)|^2.
-
-    With a `centre`, the penalty is measured from that. The unknowns are bound if the constraints alone restrict them.
-    """
+    """Moving theta by delta moves v by delta @ directions, and leaves the objective |R @ (delta, 1)|^2."""
 
     directions: Array
     R: Array
     G: Array
-    centre: Centre | None
-    is_bound: bool
 
 
 def _sensitivities(problem: Linearization, w: Array, extra: tuple[Array, Array | None] | None) -> tuple[Array, Array]:
@@ -112,11 +97,10 @@ def reduce(
     misfit *= with_data
     misfit[-1] -= y
     violation = apply(problem.penalty.constraints, vectors) - sides
-    centre = None
-    if hyper.is_marginal and with_data:
+    left = violation
+    if hyper.is_centred and with_data:
         means = prior.mean(sides)
-        centre = Centre(means, apply(problem.penalty.constraints, means) - sides)
-        vectors -= means
+        vectors, left = vectors - means, violation - (apply(problem.penalty.constraints, means) - sides)
     parts = [triangle(misfit.T)]
     if hyper.xi:
         parts.append(math.sqrt(hyper.xi) * triangle(rooted(problem.system.smoothness_root(hyper.order), vectors).T))
@@ -124,10 +108,9 @@ def reduce(
     for j in np.flatnonzero(shares > BOUND):  # the data may move v far more than the constraints do
         rounding = NO_EFFECT * problem.size_of_terms(problem.objective.units.stretch(directions[j]))
         shares[j] *= G[j].any() and np.linalg.norm(violation[j]) > rounding
-    is_bound = hyper.nu == math.inf and shares.max(initial=0) > BOUND
     if hyper.nu < math.inf:
-        parts.append(math.sqrt(hyper.nu) * triangle((violation if centre is None else violation - centre.residual).T))
-    elif is_bound:
+        parts.append(math.sqrt(hyper.nu) * triangle(left.T))
+    elif shares.max(initial=0) > BOUND:
         bound = int(shares.argmax())
         size = float(np.linalg.norm(np.vstack(parts)[:, bound]) / np.linalg.norm(violation[bound])) or 1.0
         parts.insert(0, BINDING * size * triangle(violation.T))
@@ -135,8 +118,7 @@ def reduce(
     R = np.pad(R, ((0, len(sides) - len(R)), (0, 0)))
     if (units != 1).any():
         directions, R, G = directions * units[:-1], R * units.T, G * units[:-1]
-        centre = centre and Centre(centre.v * units, centre.residual * units)
-    return Reduced(directions, R, G, centre, bool(is_bound))
+    return Reduced(directions, R, G)
 
 
 def _normalized(R: Array) -> tuple[Array, Array]:
@@ -151,38 +133,98 @@ def solution(A: Array, b: Array) -> Array:
     return np.linalg.lstsq(matrix, b, rcond=DEPENDENT)[0] / sizes
 
 
-def best_move(R: Array, at: Estimate, unknowns: Unknowns, n: int, tilt: Array, runs: int = 1) -> tuple[Array, Array]:
-    """The delta that minimises |R @ (delta, 1)|^2 + |P (theta + delta)|^2 + tilt @ delta within the bounds, but is
-    damped where n readings barely determine it; and the part of the tilt that it heeds. The tilts of several
-    `runs` add up, so their sum is limited by the errors of one."""
-    _, theta, prior = at
-    noise = abs(R[-1, -1]) / math.sqrt(n)
-    reach = REACH * np.maximum(np.abs(theta), np.abs(unknowns.start)) * unknowns.is_number
-    damping = np.diag(noise / np.where(reach, reach, np.inf))
-    matrix, sizes = _normalized(np.vstack([prior, R[:, :-1], damping]))
-    target = -np.concatenate([prior @ theta, R[:, -1], 0 * theta])
-    if tilt.any():
-        rows = len(matrix) - len(theta)
-        shift = np.linalg.lstsq(matrix[:rows].T, tilt / sizes / 2, rcond=FLAT_TILT)[0]
-        shift *= min(1.0, LARGEST_TILT * math.sqrt(runs) * noise / (np.linalg.norm(shift) or 1.0))
-        target[:rows] -= shift
-        tilt = 2 * shift @ matrix[:rows] * sizes
-    size = np.linalg.norm(target) or 1.0
-    low, high = (unknowns.bounds - theta) * sizes / size
+def _bounded_step(R: Array, theta: Array, bounds: Array) -> Array:
+    """The delta of least |R @ (delta, 1)| within the bounds."""
+    matrix, sizes = _normalized(R[:, :-1])
+    size = np.linalg.norm(R[:, -1]) or 1.0
+    low, high = (bounds - theta) * sizes / size
     is_held = low == high
     matrix = matrix * ~is_held
     low, high = np.where(is_held, [[-math.inf], [math.inf]], (low, high))
-    move = np.linalg.lstsq(matrix, target / size, rcond=FLAT_STEP)[0]
+    move = np.linalg.lstsq(matrix, -R[:, -1] / size, rcond=FLAT_STEP)[0]
     if not ((low <= move) & (move <= high)).all():
         damped = np.vstack([matrix, DAMPING * np.eye(len(theta))])
-        move = scipy.optimize.lsq_linear(damped, np.pad(target / size, (0, len(theta))), (low, high), "bvls").x
-    return np.clip(theta + move * size / sizes, *unknowns.bounds) - theta, tilt
+        move = scipy.optimize.lsq_linear(damped, np.pad(-R[:, -1] / size, (0, len(theta))), (low, high), "bvls").x
+    return np.clip(theta + move * size / sizes, *bounds) - theta
 
 
-def covariance_root(R: Array, prior: Array) -> tuple[Array, Array]:
+def _shifted(R: Array, move: Array) -> Array:
+    return np.column_stack([R[:, :-1], R @ np.append(move, 1)])
+
+
+def _diagonal_rows(values: Array) -> Array:
+    return np.pad(np.diag(values), ((0, 0), (0, 1)))[values > 0]
+
+
+class Joint(NamedTuple):
+    """The small problems of all the runs, whose unknowns are at the `thetas`, and the `common` rows that count once.
+    Each run's own unknowns are eliminated, so the cost is linear in the number of runs."""
+
+    triangles: Sequence[Array]
+    common: Array
+    specs: Sequence[Unknowns]
+    thetas: Array
+    is_shared: Array
+
+    def shared(self, follows: Array | None = None) -> Array:
+        """The rows in the shared unknowns. Each run's own follow those: all of them, or the ones in its row."""
+        blocks = [self.common]
+        for R, is_own in zip(self.triangles, [~self.is_shared] * len(self.thetas) if follows is None else follows):
+            own = span(R[:, :-1][:, is_own]) if is_own.any() else R[:, :0]
+            rest = R - own @ (own.T @ R)
+            is_left = np.abs(rest).sum(axis=0) > DEPENDENT * np.abs(R).sum(axis=0)  # or its own absorb it
+            blocks.append(rest * np.append(self.is_shared & is_left[:-1], 1))
+        return np.vstack(blocks) if len(self.thetas) == 1 else triangle(np.vstack(blocks))
+
+    def best_moves(self, n: int, reach: float = REACH) -> Array:
+        """For each run, within the bounds, and damped where n readings barely determine an unknown. One of a run's own
+        that meets its bound no longer follows the shared ones."""
+        specs, is_shared = self.specs[0], self.is_shared
+        noise = math.hypot(*(R[-1, -1] for R in self.triangles)) / math.sqrt(n)
+        sizes = np.maximum(np.abs(self.thetas), np.abs(specs.start)) * specs.is_number
+        damping = noise / reach / np.where(sizes, sizes, np.inf)
+        triangles = [np.vstack([R, _diagonal_rows(own * ~is_shared)]) for R, own in zip(self.triangles, damping)]
+        damped = self._replace(common=np.vstack([self.common, _diagonal_rows(damping[0] * is_shared)]))
+        moves, follows = np.zeros(self.thetas.shape), np.tile(~is_shared, (len(triangles), 1))
+        while True:
+            stopped = [_shifted(R, move) for R, move in zip(triangles, moves * ~(follows | is_shared))]
+            rows = damped._replace(triangles=stopped).shared(follows)
+            moves[:] = _bounded_step(rows, self.thetas[0], np.where(is_shared, specs.bounds, self.thetas[0]))
+            if is_shared.all():
+                return moves
+            for R, own, theta, move in zip(triangles, self.specs, self.thetas, moves):
+                move += _bounded_step(_shifted(R, move), theta, np.where(is_shared, theta, own.bounds))
+            is_stopped = follows & [own.is_at_bound(at) for own, at in zip(self.specs, self.thetas + moves)]
+            if not is_stopped.any():
+                return moves
+            follows &= ~is_stopped
+
+    def roots(self) -> Iterator[tuple[Array, Array, Array]]:
+        """For each run: C with C C' the covariance of its theta at unit variance, which unknowns it leaves
+        undetermined, and along which directions. The first columns of C, as many as there are unknowns, are the same
+        random numbers in every run."""
+        size, whole = len(self.is_shared), self.shared()
+        shared, lost = covariance_root(whole)
+        shared = np.pad(shared, ((0, 0), (0, size - shared.shape[1])))
+        for R in self.triangles:
+            own, missing = covariance_root(R * np.append(~self.is_shared, 1))
+            common = shared - own @ (R[:, :-1] @ own).T @ R[:, :-1] @ shared
+            if lost.diagonal()[self.is_shared].any():  # its own may follow those
+                missing = covariance_root(np.vstack([whole, R]))[1]
+            is_lost = np.where(self.is_shared, lost.diagonal(), missing.diagonal())
+            null = null_directions(np.vstack([whole, R])) if is_lost.any() else shared[:, :0]
+            yield np.hstack([common, own]), is_lost, null
+
+
+def with_penalty(R: Array, at: Estimate) -> Array:
+    """With the rows of the UnknownFields' roughness."""
+    return np.vstack([np.column_stack([at.theta_penalty, at.theta_penalty @ at.theta]), R])
+
+
+def covariance_root(R: Array) -> tuple[Array, Array]:
     """C with C C' the inverse of the Hessian in theta where it has one; and which pairs of unknowns share a direction
     outside that, each such unknown being paired with itself too."""
-    matrix, sizes = _normalized(np.vstack([prior, R[:, :-1]]))
+    matrix, sizes = _normalized(R[:, :-1])
     _, values, right = svd(matrix, full=True)
     rank = np.count_nonzero(values > DEPENDENT)
     is_lost = np.linalg.norm(right[rank:], axis=0) > INVOLVED
@@ -190,9 +232,9 @@ def covariance_root(R: Array, prior: Array) -> tuple[Array, Array]:
     return right[:rank].T / values[:rank] / sizes[:, None], is_paired
 
 
-def null_directions(R: Array, prior: Array) -> Array:
+def null_directions(R: Array) -> Array:
     """Columns that span the directions which `covariance_root` leaves out."""
-    matrix, sizes = _normalized(np.vstack([prior, R[:, :-1]]))
+    matrix, sizes = _normalized(R[:, :-1])
     _, values, right = svd(matrix, full=True)
     null = right[np.count_nonzero(values > DEPENDENT) :]
     return (null * (np.linalg.norm(null, axis=0) > INVOLVED) / sizes).T
@@ -208,9 +250,10 @@ class Prospect(NamedTuple):
 def prospect(problem: Linearization, factor: Factor, hyper: Hyperparameters, at: Estimate, v: Array) -> Prospect:
     """For the solution v of a problem that is linearised `at` an estimate."""
     specs = problem.system.unknowns
-    R = reduce(problem, factor, hyper._replace(is_marginal=False), at.w, v).R
-    root, lost = covariance_root(R, at.theta_penalty)
-    move = best_move(R, at, specs, problem.objective.n, np.zeros(specs.size))[0]
+    R = reduce(problem, factor, hyper, at.w, v).R
+    root, lost = covariance_root(with_penalty(R, at))
+    joint = Joint([R], with_penalty(R[:0], at), [specs], at.theta[None], np.ones(specs.size, bool))
+    (move,) = joint.best_moves(problem.objective.n)
     return Prospect(at.theta + move, np.where(specs.is_number & ~lost.diagonal(), row_norms(root), np.inf))
 
 

@@ -30,6 +30,8 @@ GROWTH = 4
 FAR = 1e4
 #: An interpolated trial keeps this share of the bracket from either end, so the bracket shrinks.
 MARGIN = 0.02
+#: A debiased estimate is one step towards its prior's optimum, so a fit may be better by this much in deviance.
+DEBIASED = 4.0
 #: A misfit under this share of the square of the data is rounding, which hides the profile. It is a parabola there.
 ROUNDING = 1e-20
 
@@ -155,7 +157,7 @@ class Profile(ABC):
 class FreeProfile(Profile):
     """Of a fit in the free values, under the weak prior. Its state is a Search."""
 
-    better = 4.0  # the estimate is one step towards that prior's optimum, and need not reach it
+    better = DEBIASED
 
     def __init__(self, posterior: FreePosterior, name: str) -> None:
         super().__init__(posterior, name, search := posterior.joint.search(prior=posterior.joint.prior.weakened))

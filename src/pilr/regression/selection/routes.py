@@ -19,13 +19,13 @@ from pilr.discrete.system import System
 from pilr.equation import PerRun, Unknown
 from pilr.forward.stepping import Singular
 from pilr.inference.choice import Chooser, first_run, leaves_structure
-from pilr.inference.data.measurements import Column, Readings
+from pilr.inference.data.measurements import Readings
 from pilr.inference.data.units import units_of as natural_units
 from pilr.inference.defects import is_suspect
 from pilr.inference.fullspace import starter, unknowns
-from pilr.inference.fullspace.fitting import STEPS, TOLERANCE
 from pilr.inference.fullspace.posterior import FullPosterior
-from pilr.inference.fullspace.starts import approach, smooth_curve
+from pilr.inference.fullspace.runs import Runs
+from pilr.inference.fullspace.starts import continued, smooth_curve
 from pilr.inference.iterative import IterativeSearch
 from pilr.inference.objective import Objective
 from pilr.inference.optimise import Chaotic, Search
@@ -34,13 +34,13 @@ from pilr.inference.problem import units_of
 from pilr.inference.restating import restated
 from pilr.linalg.decompositions import span
 from pilr.linalg.matrices import norm
-from pilr.regression import warm
 from pilr.regression.estimator import PILR
-from pilr.regression.fitter import Declined, Fitter, Prepared
+from pilr.regression.fitting import warm
+from pilr.regression.fitting.prepared import Declined, Prepared
+from pilr.regression.fitting.request import Request
+from pilr.regression.fitting.runs import varieties_of
 from pilr.regression.labels import shared_entries
-from pilr.regression.options import candidates_of, settings_of
 from pilr.regression.results import Result, SeveralRuns, runs_of
-from pilr.regression.runs import varieties_of
 from pilr.regression.selection.subsets import Quadratic
 from pilr.variety import Variety
 
@@ -140,16 +140,15 @@ class Route(ABC):
 
 
 class Forward(Route):
-    def __init__(self, model: PILR, variety: Variety, columns: list[Column], data: Readings, runs: Any) -> None:
-        settings = settings_of(model, candidates_of(model))
-        self.fitter = Fitter(model.variety, columns, model.prior, settings._replace(max_iter=TURNS), model.n_jobs)
+    def __init__(self, request: Request, variety: Variety, data: Readings, runs: Any) -> None:
+        self.request = request._replace(settings=request.settings._replace(max_iter=TURNS))
         self.readings = data, runs
         own = self._prepared(variety).starter
         own.first_prior(own.problem, own.ladder.stated, 0)  # a bad prior is an error, and no failed fit
-        self.least_beginnings = 2 if len(model.variety.basis.axes) == 2 else 1
+        self.least_beginnings = 2 if len(variety.basis.axes) == 2 else 1
 
     def _prepared(self, variety: Variety) -> Prepared:
-        return Prepared(self.fitter._replace(variety=variety), *self.readings, lambda: None)
+        return Prepared(self.request._replace(variety=variety), *self.readings, lambda: None)
 
     @staticmethod
     def _at(search: Search) -> Quadratic:
@@ -192,14 +191,14 @@ class Forward(Route):
         runs = sorted(runs, key=lambda run: -run.n)[:CURVES]
         with contextlib.suppress(*FAILURES):
             objectives = (Objective(*run[:2], natural_units(*run[:2], True)) for run in runs)
-            coarse = [starter.Starter(one, True, (STEPS, TOLERANCE), lambda: None).coarse() for one in objectives]
+            coarse = [starter.coarsened(one) for one in objectives]
             if len(variety.basis.axes) > 1:
                 yield Beginning(
                     _of_runs(variety, coarse, [(one.system.unknowns.start, _weak_form(one)) for one in coarse])
                 )
                 return
-            ends = [approach(one, math.inf, lambda: None) for one in coarse]
-            loose = [FullPosterior(one, stages[-1], estimate) for one, (estimate, stages) in zip(coarse, ends)]
+            ends = [continued(Runs.single(one), math.inf, lambda: None) for one in coarse]
+            loose = [FullPosterior(one, stages[-1][0], at) for one, ((at,), stages) in zip(coarse, ends)]
             for one in loose:
                 one.variance = one.misfit / one.objective.n
             yield Beginning(_of_runs(variety, coarse, list(map(_under_norm, loose))))
@@ -261,7 +260,9 @@ class Norm(Route):
         for run, own in zip(runs, varieties):
             posterior = cast(FullPosterior, run.posterior)
             objective, estimate = restated(posterior.objective, own.system), warm.estimate_for(own.system, run)
-            posteriors.append(FullPosterior(objective, posterior.hyper._replace(is_marginal=False), estimate))
+            posteriors.append(
+                FullPosterior(objective, posterior.hyper._replace(is_centred=False, error_xi=0.0), estimate)
+            )
             posteriors[-1].variance = posterior.variance
         return _of_runs(variety, [one.objective for one in posteriors], list(map(_under_norm, posteriors)))
 

@@ -15,10 +15,11 @@ from pilr.errors import AccuracyWarning
 from pilr.inference.defects import is_suspect
 from pilr.inference.uncertainty.laplace import FreePosterior
 from pilr.linalg.matrices import row_norms
-from pilr.regression import stepped
 from pilr.regression.estimator import PILR
-from pilr.regression.fitter import Declined
-from pilr.regression.progress import progress
+from pilr.regression.fitting import free
+from pilr.regression.fitting.prepared import Declined
+from pilr.regression.fitting.progress import progress
+from pilr.regression.fitting.request import Request
 from pilr.regression.results import Result, runs_of
 from pilr.regression.selection import subsets
 from pilr.regression.selection.routes import FAILURES, Beginning, Forward, Norm, Route, starting_at
@@ -257,11 +258,11 @@ def select_terms(
         )
     readings = {"X": X, "y": y, "sample_weight": sample_weight, "groups": groups, "runs": runs}
     with report.recording(), report.collecting(), blas_threads(False), np.errstate(all="ignore"):
-        columns, data, labels, _ = model._read(X, y, sample_weight, runs)
+        data, labels, _ = model._read(request := Request.of(model), X, y, sample_weight, runs)
         candidates = _candidates(model.variety)
         try:
-            variety = stepped.variety_of(model)
-            route: Route = Forward(model, variety, columns, data, labels)
+            variety = free.variety_of(request)
+            route: Route = Forward(request, variety, data, labels)
         except Declined:
             variety, route = model.variety, Norm(model, readings)
         with progress(model.verbose) as tick:

@@ -45,13 +45,15 @@ def estimate_for(system: System, run: OneRun) -> Estimate:
     return Estimate.of(run.coefficients, system)._replace(theta=theta)
 
 
-def estimates(last: Result | None, system: System, labels: Sequence[Any]) -> list[Estimate | None]:
-    """For each run of a fit under the norm. A plain fit has the label None."""
-    if last and not (_is_like(system, last.variety.system) and system.width == last.variety.n_coefficients):
+def estimates(last: Result | None, system: System, labels: Sequence[Any]) -> list[Estimate] | None:
+    """For each run of a fit under the norm. A plain fit has the label None. A new run begins as the first old one."""
+    if last is None:
+        return None
+    if not (_is_like(system, last.variety.system) and system.width == last.variety.n_coefficients):
         _declined("it had other fields or another basis")
-        last = None
-    runs = _by_label(last) if last else {}
-    return [estimate_for(system, runs[label]) if label in runs else None for label in labels]
+        return None
+    runs = _by_label(last)
+    return [estimate_for(system, runs.get(label, last.first)) for label in labels]
 
 
 def precedent(last: Result | None, starter: Starter, labels: Sequence[Any]) -> Precedent | None:

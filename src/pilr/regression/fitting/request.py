@@ -1,17 +1,24 @@
-"""The estimator's options for tuning and solving, checked."""
+"""What a fit is asked for, which is the estimator's options once they are checked; and what it gives back."""
 
 import functools
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pilr import _checks
+from pilr._types import Array
+from pilr.equation import Matern
+from pilr.inference.data.measurements import Column
 from pilr.inference.fullspace.fitting import Settings
 from pilr.inference.fullspace.tuning import Candidates
 from pilr.inference.objective import SPARE_DIGITS, highest_order
+from pilr.linalg.newton import Outcome
+from pilr.linalg.route import Itinerary
 from pilr.linalg.solver import FAMILIES
+from pilr.regression.observing import columns_of
+from pilr.regression.results import Result
 from pilr.variety import Variety
 
 if TYPE_CHECKING:
@@ -36,7 +43,7 @@ def _listed(value: Any, name: str, read: Callable[[Any, str], Any]) -> list[Any]
     return values
 
 
-def candidates_of(model: "PILR") -> Candidates:
+def _candidates(model: "PILR") -> Candidates:
     if not isinstance(model.variety, Variety):
         raise ValueError(
             f"PILR takes a Variety, as in PILR(Variety(equation, basis)), got a {type(model.variety).__name__}"
@@ -55,16 +62,16 @@ def candidates_of(model: "PILR") -> Candidates:
     return Candidates(xi, nu, orders or [0])
 
 
-def settings_of(model: "PILR", request: Candidates) -> Settings:
+def _settings(model: "PILR", candidates: Candidates) -> Settings:
     if not isinstance(model.warm_start, bool | np.bool_):
         raise ValueError(f"warm_start must be True or False, got {model.warm_start!r}")
     solver = _checks.choice(model.solver, "solver", (*FAMILIES, "adam"))
     if solver == "adam":
         if (
-            request.xi is None
-            or request.nu is None
-            or math.inf in request.nu
-            or not (request.is_fixed or model.cv is not None)
+            candidates.xi is None
+            or candidates.nu is None
+            or math.inf in candidates.nu
+            or not (candidates.is_fixed or model.cv is not None)
         ):
             raise ValueError("solver='adam' needs a number for xi and a finite one for nu, or lists of them with cv")
         if model.variety.system.unknowns.size or model.radius is not None:
@@ -79,5 +86,46 @@ def settings_of(model: "PILR", request: Candidates) -> Settings:
         None if model.tol is None else _checks.number(model.tol, "tol", least=LEAST_TOLERANCE),
         model.solver_options,
         None if model.radius is None else _checks.number(model.radius, "radius", least=LEAST_RADIUS, allow_inf=True),
-        not request.is_exact,
     )
+
+
+class Request(NamedTuple):
+    variety: Variety
+    columns: Sequence[Column]
+    candidates: Candidates
+    settings: Settings
+    prior: Matern | Mapping[str, Matern] | None = None
+    norm_option: str | None = None  # one that was given, and asks for the smoothness norm
+    refit: bool = True
+    n_jobs: int | None = None
+    last: Result | None = None  # from which the fit is to start
+    may_step: bool = True  # False once stepping has lost the readings
+
+    @classmethod
+    def of(cls, model: "PILR", last: Result | None = None) -> "Request":
+        settings = _settings(model, candidates := _candidates(model))
+        prior = model.prior
+        priors = prior.values() if isinstance(prior, Mapping) else [] if prior is None else [prior]
+        if not all(isinstance(one, Matern) for one in priors):
+            raise ValueError(f"prior must be a Matern, or a dict of them by field, got {prior!r}")
+        options = {
+            "xi": candidates.xi is not None,
+            "smoothness": not isinstance(model.smoothness, str),
+            "a finite nu": not candidates.is_exact,
+            "a radius": model.radius is not None,
+            "a solver": model.solver not in ("auto", "reduced"),
+        }
+        option = next((name for name, is_given in options.items() if is_given), None)
+        columns = columns_of(model.variety.system, model.observe, model.noise)
+        return cls(model.variety, columns, candidates, settings, prior, option, model.refit, model.n_jobs, last)
+
+
+class Fitted(NamedTuple):
+    """A result, and how it was reached. `check` gives its warnings."""
+
+    result: Result
+    family: str
+    way: Itinerary | str
+    outcome: Outcome | None
+    scores: dict[str, Array] | None
+    check: Callable[[], None]

@@ -1,11 +1,11 @@
 """The estimator's fits in the free values: which fits those are, their validation and their checks."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import joblib
 import numpy as np
 
 from pilr import report
@@ -16,29 +16,23 @@ from pilr.discrete.fixed_values import fixed_values
 from pilr.equation import Matern
 from pilr.errors import AccuracyWarning
 from pilr.forward.model import is_steady
-from pilr.inference import defects
-from pilr.inference.data.measurements import Column, Readings, measurements_of
+from pilr.forward.steppable import stable_axis
+from pilr.inference.data.measurements import Readings
+from pilr.inference.data.units import Units
 from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fit import Fit
-from pilr.inference.fullspace import fitting
-from pilr.inference.fullspace.room import require_room
-from pilr.inference.fullspace.selection import relaxed_fit
 from pilr.inference.prior import is_classical
 from pilr.inference.problem import model_of
 from pilr.inference.starts import Precedent
 from pilr.inference.uncertainty import response
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace
 from pilr.linalg.newton import Outcome
-from pilr.regression.fitter import Declined, Fitter, Prepared
-from pilr.regression.options import candidates_of, settings_of
+from pilr.regression.fitting.prepared import Declined, Prepared
+from pilr.regression.fitting.request import Fitted, Request
+from pilr.regression.fitting.runs import check_runs
+from pilr.regression.fitting.validation import AROUND, Split, fold_errors, held_out_error, results_of, validated_runs
 from pilr.regression.results import Result, SeveralRuns
-from pilr.regression.runs import check_runs
-from pilr.regression.validation import AROUND, Split, as_completed, results_of, validated_runs
 from pilr.variety import Variety
-from pilr.variety.trajectories import stable_axis
-
-if TYPE_CHECKING:
-    from pilr.regression.estimator import PILR
 
 #: The name of this way in a report.
 ROUTE = "forward"
@@ -50,34 +44,14 @@ GRID_SHARE = 0.02
 MOSTLY = 0.5
 
 
-def _require_prior(prior: Any) -> None:
-    priors = prior.values() if isinstance(prior, Mapping) else [] if prior is None else [prior]
-    if not all(isinstance(one, Matern) for one in priors):
-        raise ValueError(f"prior must be a Matern, or a dict of them by field, got {prior!r}")
-
-
-def _given_option(model: "PILR") -> str | None:
-    """One that asks for the norm of the full space, if any does."""
-    request = candidates_of(model)
-    given = {
-        "xi": request.xi is not None,
-        "smoothness": not isinstance(model.smoothness, str),
-        "a finite nu": not request.is_exact,
-        "a radius": model.radius is not None,
-        "a solver": model.solver not in ("auto", "reduced"),
-    }
-    return next((f"{name} was given" for name, is_given in given.items() if is_given), None)
-
-
-def variety_of(model: "PILR") -> Variety:
+def variety_of(request: Request) -> Variety:
     """Its own, if that has a forward model and no option asks for the norm; or else it raises Declined.
 
     Central differences of an odd order in time have modes of their own, and give
     way to the midpoint rule; an ODE keeps those of a higher accuracy, since it costs little under the norm."""
-    _require_prior(model.prior)
-    if reason := _given_option(model):
-        raise Declined(reason)
-    stated, system, grid = model.variety, model.variety.system, model.variety.basis
+    if request.norm_option:
+        raise Declined(f"{request.norm_option} was given")
+    stated, system, grid = request.variety, request.variety.system, request.variety.basis
     is_ode = len(grid.axes) == 1 and not system.unknowns.functions
     try:
         if is_ode and is_steady(system):
@@ -101,65 +75,52 @@ def variety_of(model: "PILR") -> Variety:
     raise Declined(reason)
 
 
+def _fold_errors(
+    request: Request, data: Readings, like: Precedent, factors: Sequence[float], units: Units, split: Split, part: slice
+) -> list[float]:
+    prepared, test = Prepared(request, data.take(split[0]), None, lambda: None), data.take(split[1])
+    return [held_out_error(prepared(like, 1 / factor)[0].first, test, units) for factor in factors[part]]
+
+
 @report.stage("validation")
 def _validated(
-    model: "PILR", fitter: Fitter, data: Readings, splits: Sequence[Split], tick: Callable[[], object]
+    request: Request, data: Readings, splits: Sequence[Split], tick: Callable[[], object]
 ) -> tuple[Result, Fit, dict[str, Array]]:
     """Among multiples of the tuned prior's variance."""
-    fitted = Prepared(fitter, data, None, tick)
-    tuned, fit = fitted()
+    prepared = Prepared(request, data, None, tick)
+    tuned, fit = prepared()
     like, posterior = Precedent.of(fit.search), tuned.first.posterior
     factors = AROUND if like.prior.size else [1.0]
-    tasks = [joblib.delayed(fitter.fold_errors)(data, split, like, factors, posterior.error_units) for split in splits]
-    errors = np.nan_to_num([(found, tick())[0] for found in as_completed(tasks, model.n_jobs)], nan=np.inf).mean(axis=0)
+    of_fold = functools.partial(_fold_errors, request, data, like, factors, posterior.error_units)
+    errors = fold_errors(of_fold, len(factors), splits, request.n_jobs, tick)
     listed = [(tuned.first.xi * factor, math.inf, posterior.order) for factor in factors]
-    fitted = fitted if model.refit else Prepared(fitter, data.take(splits[0][0]), None, tick)
-    return *fitted(like, 1 / factors[int(errors.argmin())], candidates_of(model).nu is None), results_of(listed, errors)
+    prepared = prepared if request.refit else Prepared(request, data.take(splits[0][0]), None, tick)
+    return *prepared(like, 1 / factors[int(errors.argmin())], request.candidates.nu is None), results_of(listed, errors)
 
 
-def _fitted(
-    model: "PILR",
-    columns: Sequence[Column],
-    data: Readings,
-    runs: Any,
-    splits: Sequence[Split],
-    tick: Callable[[], object],
-    last: Result | None,
-) -> tuple[Result, Fit, dict[str, Array] | None]:
-    variety = variety_of(model)
-    request = candidates_of(model)
-    fitter, scores = Fitter(variety, columns, model.prior, settings_of(model, request), model.n_jobs, last), None
+def fitted(request: Request, data: Readings, runs: Any, splits: Sequence[Split], tick: Callable[[], object]) -> Fitted:
+    """Raises Declined if the fit is one for the full space."""
+    request, scores = request._replace(variety=variety_of(request)), None
     if splits and runs is None:
-        return _validated(model, fitter, data, splits, tick)
-    if splits:
+        result, fit, scores = _validated(request, data, splits, tick)
+    else:
+        if splits:
 
-        def several(data: Readings, runs: Any, _: object) -> SeveralRuns:
-            return cast(SeveralRuns, Prepared(fitter, data, runs, tick)()[0])
+            def several(data: Readings, runs: Any, _: object) -> Result:
+                return Prepared(request, data, runs, tick)()[0]
 
-        _, scores = validated_runs(several, data, runs, request, splits)
-        data, runs = (data, runs) if model.refit else (data.take(splits[0][0]), runs[splits[0][0]])
-    return *Prepared(fitter, data, runs, tick)(may_relax=request.nu is None and runs is None), scores
+            _, scores = validated_runs(several, data, runs, request.candidates, splits)
+            data, runs = (data, runs) if request.refit else (data.take(splits[0][0]), runs[splits[0][0]])
+        result, fit = Prepared(request, data, runs, tick)(may_relax=request.candidates.nu is None and runs is None)
+    return Fitted(result, "reduced", ROUTE, fit.outcome, scores, functools.partial(_check, result, fit.outcome))
 
 
-def fitted(
-    model: "PILR",
-    columns: Sequence[Column],
-    data: Readings,
-    runs: Any,
-    splits: Sequence[Split],
-    tick: Callable[[], object],
-    last: Result | None,
-) -> tuple[Result, Outcome, dict[str, Array] | None] | None:
-    """With the `cv_results_`, if any. None if the fit is one for the full space, and then it takes no prior."""
-    system = model.variety.system
-    try:
-        result, fit, scores = _fitted(model, columns, data, runs, splits, tick, last)
-        return result, fit.outcome, scores
-    except Declined as declined:
-        reason = str(declined)
-    if system.is_on_nodes and not _given_option(model):
+def hand_over(request: Request, reason: str) -> None:
+    """To the full space, unless the request holds what only a fit in the free values takes."""
+    system = request.variety.system
+    if system.is_on_nodes and not request.norm_option:
         report.current().passed_over[ROUTE] = reason
-    if model.prior is not None:
+    if request.prior is not None:
         raise ValueError(f"prior is for a self-tuned fit in the free values, and here {reason}; leave it out")
     for name, spec in system.unknowns.functions.items():
         if what := "a condition" * (name in fixed_values(system)) or "a prior" * (spec.prior != Matern()):
@@ -169,29 +130,6 @@ def fitted(
                 f"{name!r} has {spec.basis.size} coefficients. Only a self-tuned fit on a grid takes over "
                 f"{MOST_COEFFICIENTS}, and here {reason}"
             )
-    return None
-
-
-def relaxed(model: "PILR", exact: Result, data: Readings, tick: Callable[[], object]) -> fitting.Fit | None:
-    """That of a steady problem at a finite nu, if "auto" finds its equation contradicted. It is sought in the full
-    space."""
-    request, posterior = candidates_of(model), exact.first.posterior
-    system, settings = model.variety.system, settings_of(model, request)
-    is_in_norm = is_steady(exact.variety.system) and model.prior is None and not system.unknowns.functions
-    if (
-        request.nu is not None
-        or not is_in_norm
-        or isinstance(exact, SeveralRuns)
-        or not defects.is_suspect(posterior.objective, posterior.estimate)
-    ):
-        return None
-    try:
-        require_room(system, request)
-        fitter = fitting.Fitter.of(system, measurements_of(system, exact.columns, data), settings, True, math.inf, tick)
-        return relaxed_fit(fitter, request, posterior.estimate)
-    except MemoryError as error:
-        report.note(f"a finite nu was not tried: {error}")
-        return None
 
 
 def _at_the_brink(joint: Laplace) -> list[str]:
@@ -218,7 +156,7 @@ def _tell_of_windows(fit: Fit, count: int) -> None:
     )
 
 
-def check(result: Result, outcome: Outcome) -> None:
+def _check(result: Result, outcome: Outcome) -> None:
     """Gives the warnings and the notes, and then lets go of the search."""
     posterior = result.first.posterior
     assert isinstance(posterior, FreePosterior) and posterior.joint.fit is not None

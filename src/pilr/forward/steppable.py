@@ -1,23 +1,13 @@
-"""A variety's solutions as a function of its unknowns and of the initial values that it leaves free."""
+"""The nearest problem that can be stepped from its initial values. Its fit is a start for the stated one."""
 
-import numpy as np
-import scipy.linalg
-import scipy.sparse as sp
-
-from pilr._cached import cached_property
-from pilr._types import Array
 from pilr.bases import Axis, Grid
-from pilr.bases.points import as_dense, as_matrix
 from pilr.discrete.equations import Discretiser
-from pilr.discrete.forward import Forward
 from pilr.discrete.gridrows import highest_orders
-from pilr.discrete.initial import initial_rows
 from pilr.discrete.layout import end_of
 from pilr.discrete.pitfalls import high_index
 from pilr.discrete.structure import time_orders
 from pilr.discrete.system import System
 from pilr.equation import Condition
-from pilr.variety.stepper import Stepper
 
 #: An ODE on a smooth basis is stepped this many times, or this many for each function if that is more.
 STEPS = 1000
@@ -55,8 +45,8 @@ def initial_keys(system: System) -> list[Key]:
     return [(field, k) for field, order in zip(system.names, orders) for k in range(order)]
 
 
-def _split(system: System, time: int) -> tuple[list[Condition], list[Key]]:
-    """The conditions that stepping can meet, and the initial values that those leave free."""
+def _conditions(system: System, time: int) -> tuple[Condition, ...]:
+    """Those that stepping can meet."""
     axis = system.basis.axes[time]
     free = initial_keys(system)
     kept = []
@@ -69,11 +59,11 @@ def _split(system: System, time: int) -> tuple[list[Condition], list[Key]]:
             free.remove(max(keys, key=lambda key: key[1]))
         if (is_initial and keys) or (len(system.basis.axes) > 1 and (is_initial or axis not in condition.where)):
             kept.append(condition)
-    return kept, free
+    return tuple(kept)
 
 
 def steppable(stated: System) -> System:
-    """The system itself, or a twin with nearby solutions that can be stepped. Raises ValueError if it has none."""
+    """The system itself, or one with nearby solutions that can be stepped. Raises ValueError if it has none."""
     basis = stated.basis
     is_ode = len(basis.axes) == 1
     time = 0 if is_ode else stated.layout.time
@@ -87,63 +77,10 @@ def steppable(stated: System) -> System:
         or high_index(stated, time)
     ):
         raise ValueError("it cannot be stepped")
-    grid, conditions = _grid(stated, time), tuple(_split(stated, time)[0])
+    grid, conditions = _grid(stated, time), _conditions(stated, time)
     if grid is basis and stated.is_on_nodes and len(conditions) == len(stated.statement.conditions):
         return stated
     if "steppable" not in stated.shared:
         statement = stated.statement._replace(basis=grid, trials=None, conditions=conditions)
         stated.shared["steppable"] = Discretiser(statement, stated.layout.rules).system()
     return stated.shared["steppable"]
-
-
-class Trajectories:
-    """The steppable twin of a `stated` ODE. Its parameters are the unknowns, and then the `free` initial values.
-
-    It `is_exact` if it has just the stated solutions. Otherwise it has nearby ones, from which a fit can start.
-    """
-
-    def __init__(self, stated: System) -> None:
-        self.stated = stated
-        forward = Forward(twin := steppable(stated), 0)
-        self.grid = forward.grid
-        self.free = _split(stated, 0)[1]
-        self.system = forward.system
-        self.is_exact = twin is stated and len(self.system.terms) == len(twin.terms)
-        given = [initial_rows(forward, *key)[0] for key in self.free]
-        rows = sp.vstack([sp.csr_array((0, twin.width)), *given], format="csr")
-        blocks = [np.ones((one.shape[0], 1)) for one in given]
-        self.stepper = Stepper(forward, rows, scipy.linalg.block_diag(np.empty((0, 0)), *blocks))
-
-    @cached_property
-    def _projection(self) -> Array:
-        return np.linalg.pinv(as_dense(self.stated.basis.table(self.grid.mesh(), {})))
-
-    def on_stated_basis(self, w: Array) -> Array:
-        """A solution of the twin, as coefficients of the stated system."""
-        if isinstance(self.stated.basis, Grid):
-            return w
-        return (w.reshape(self.stated.fields, -1) @ self._projection.T).ravel()
-
-    def free_values(self, w: Array) -> Array:
-        """Those of a w of the stated system."""
-        basis = self.stated.basis
-        axis = basis.axes[0]
-        start = {axis: np.array([basis.domain[axis][0]])}
-        fields = dict(zip(self.stated.names, w.reshape(self.stated.fields, -1)))
-        rows = (as_matrix(basis.table(start, basis.orders({axis: order}))) for _, order in self.free)
-        return np.array([(row @ fields[field])[0] for row, (field, _) in zip(rows, self.free)])
-
-
-def _made(system: System) -> Trajectories | None:
-    try:
-        made = Trajectories(system)
-    except ValueError:  # also if the twin's scheme does not fit on these nodes, or meets a singular coefficient
-        return None
-    return made if made.stepper.serves else None
-
-
-def trajectories_of(system: System) -> Trajectories | None:
-    """None unless the system is an ODE that can be stepped."""
-    if "trajectories" not in system.shared:
-        system.shared["trajectories"] = _made(system) if len(system.basis.axes) == 1 else None
-    return system.shared["trajectories"]

@@ -1,0 +1,1 @@
+"""From checked readings to a result: in the free values where the problem allows, and else under the norm."""
