@@ -69,15 +69,6 @@ void bind_sparse(py::module_& m) {
         });
         return out;
     });
-    m.def("product", [](const Sparse& sparse, const Array<double>& x) {
-        const Csr a = checked(sparse);
-        require(x.ndim() == 2 && x.shape(0) == a.cols, "wrong shape");
-        const Index count = x.shape(1);
-        Array<double> out({a.rows, count});
-        double* sums = out.mutable_data();
-        released(1, [&](Team&) { product(a, x.data(), count, sums); });
-        return out;
-    });
     m.def("magnitudes", [](const Sparse& sparse, const Array<double>& x) {
         const Csr a = checked(sparse);
         require(x.size() == a.cols, "wrong size");

@@ -46,13 +46,13 @@ PILR_INLINE bool factor_with(const Dense& a, int pivots) {
     return true;
 }
 
-PILR_CLONES bool factor_small(const Dense& a, int pivots) {
-    return PILR_HAS_AVX512 ? factor_with<8, 4>(a, pivots) : factor_with<4, 3>(a, pivots);
+PILR_INLINE bool factor_small(const Dense& a, int pivots) {
+    return has_avx512() ? factor_with<8, 4>(a, pivots) : factor_with<4, 3>(a, pivots);
 }
 
 // Eliminates `pivots` columns of a symmetric matrix held in its upper triangle.
 bool factor_front(const Dense& a, int pivots) {
-    if (Index(pivots) * a.cols <= 40000) return factor_small(a, pivots);
+    if (Index(pivots) * a.cols <= 40000) return PILR_WIDEST(factor_small(a, pivots));
     int info = 0;
     const int rest = a.cols - pivots;
     blas::call(blas::dpotrf, 'L', pivots, a[0], a.stride, &info);
@@ -63,7 +63,7 @@ bool factor_front(const Dense& a, int pivots) {
 }
 
 // The child's Schur complement is its last rows and columns. They land in the parent as a few unbroken runs.
-PILR_CLONES void extend_add(const Dense& child, const std::vector<int>& into, int* run_end, Dense& parent) {
+PILR_INLINE void extend_add(const Dense& child, const std::vector<int>& into, int* run_end, Dense& parent) {
     const int size = int(into.size()), skip = child.cols - size;
     for (int j = size - 1; j >= 0; --j)
         run_end[j] = j + 1 < size && into[j + 1] == into[j] + 1 ? run_end[j + 1] : j + 1;
@@ -102,7 +102,7 @@ Frontal::Frontal(std::shared_ptr<const Tree> shared, const std::vector<Block>& b
         for (int child : front.child) {
             if (child < 0) continue;
             pieces_[child].into = tree->fronts[child].into;
-            extend_add(matrices[child], pieces_[child].into, piece.columns.data(), a);
+            PILR_WIDEST(extend_add(matrices[child], pieces_[child].into, piece.columns.data(), a));
             spare[worker].give(std::move(matrices[child].buffer));
         }
         if (!factor_front(a, front.own)) failed = true;

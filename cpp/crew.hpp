@@ -1,5 +1,7 @@
 // A team whose threads stay awake between many short rounds of tasks, for which starting them would take too long.
 #pragma once
+#include <algorithm>
+
 #include "parallel.hpp"
 
 namespace pilr {

@@ -20,7 +20,7 @@ PILR_INLINE double eliminate(const V z, const double* row, int first, int last, 
     return (both[0] + both[1] + both[2] + both[3]) / 4;
 }
 
-PILR_CLONES int accept(const Dense& r, int alive, int border, double tolerance, int nodes, V* probes, V* work) {
+PILR_INLINE int accept(const Dense& r, int alive, int border, double tolerance, int nodes, V* probes, V* work) {
     const int end = alive + border;
     // Averaging over the subtree alone gives a square of `nodes`. The tight limit is kept if it delays few columns. The
     // loose one lets the polynomial growth of a wave equation pass, where delays would pile up into one dense front.
@@ -54,7 +54,7 @@ Probes fresh_probes(int position) {
 int accept_pivots(const Dense& r, int alive, int border, double tolerance, int nodes, std::vector<Probes>& probes,
                   std::vector<Probes>& work) {
     work = probes;
-    return accept(r, alive, border, tolerance, nodes, (V*)probes.data(), (V*)work.data());
+    return PILR_WIDEST(accept(r, alive, border, tolerance, nodes, (V*)probes.data(), (V*)work.data()));
 }
 
 }  // namespace pilr

@@ -156,13 +156,13 @@ PILR_INLINE void update_with(Dense& a, const Panel* panels, int count, int j, in
 }
 
 // Applies the panels to the columns begin..end.
-PILR_CLONES void update(Dense& a, const Panel* panels, int count, int begin, int end, double* packed) {
-    PILR_HAS_AVX512 ? update_with<8, 3>(a, panels, count, begin, end, packed)
-                    : update_with<4, 1>(a, panels, count, begin, end, packed);
+PILR_INLINE void update(Dense& a, const Panel* panels, int count, int begin, int end, double* packed) {
+    has_avx512() ? update_with<8, 3>(a, panels, count, begin, end, packed)
+                 : update_with<4, 1>(a, panels, count, begin, end, packed);
 }
 
-PILR_CLONES void factor(Dense& a, Panel& panel) {
-    PILR_HAS_AVX512 ? factor_panel<8>(a, panel) : factor_panel<4>(a, panel);
+PILR_INLINE void factor(Dense& a, Panel& panel) {
+    has_avx512() ? factor_panel<8>(a, panel) : factor_panel<4>(a, panel);
 }
 
 // One reflection on a strip of the rows from `top` on, and the squared norms of the columns below `top`.
@@ -206,8 +206,8 @@ PILR_INLINE int pivot_with(Dense& a, double floor, int* order, double* left, dou
     return k;
 }
 
-PILR_CLONES int pivot(Dense& a, double floor, int* order, double* left, double* v) {
-    return PILR_HAS_AVX512 ? pivot_with<8>(a, floor, order, left, v) : pivot_with<4>(a, floor, order, left, v);
+PILR_INLINE int pivot(Dense& a, double floor, int* order, double* left, double* v) {
+    return has_avx512() ? pivot_with<8>(a, floor, order, left, v) : pivot_with<4>(a, floor, order, left, v);
 }
 
 }  // namespace
@@ -225,8 +225,8 @@ void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>&
             if (length < 2) continue;
             double* numbers = arena.take(64 + 8 * Index(length));
             panels[count] = {first, length, {}, numbers};
-            factor(a, panels[count]);
-            update(a, panels + count++, 1, first + 8, end, packed);
+            PILR_WIDEST(factor(a, panels[count]));
+            PILR_WIDEST(update(a, panels + count++, 1, first + 8, end, packed));
         }
         const Index height = count ? panels[count - 1].first + panels[count - 1].length - start : 0;
         const int threads = int(std::min<Index>(team.share(), height * (a.cols - end) / 40000));
@@ -235,17 +235,18 @@ void triangularize(Dense& a, const int* stair, Arena& arena, std::vector<Panel>&
             const Buffer strips(threads * 24 * height);
             Team(threads).run((a.cols - end + width - 1) / width, [&](Index k, int worker) {
                 const int from = end + int(k) * width;
-                update(a, panels, count, from, std::min(from + width, a.cols), strips.data() + worker * 24 * height);
+                PILR_WIDEST(update(a, panels, count, from, std::min(from + width, a.cols),
+                                   strips.data() + worker * 24 * height));
             });
         } else if (count) {
-            update(a, panels, count, end, a.cols, packed);
+            PILR_WIDEST(update(a, panels, count, end, a.cols, packed));
         }
         record.insert(record.end(), panels, panels + count);
         if (a.rows > 500) team.poll();
     }
 }
 
-PILR_CLONES void reflect(const std::vector<Panel>& panels, double* vector) {
+static PILR_INLINE void reflect_by(const std::vector<Panel>& panels, double* vector) {
     for (const Panel& panel : panels) {
         const double *t = panel.numbers, *v = t + 64;
         double *x = vector + panel.first, w[8] = {}, z[8];
@@ -256,11 +257,13 @@ PILR_CLONES void reflect(const std::vector<Panel>& panels, double* vector) {
     }
 }
 
+void reflect(const std::vector<Panel>& panels, double* x) { PILR_WIDEST(reflect_by(panels, x)); }
+
 int pivoted_qr(Dense& a, double floor, std::vector<int>& order, std::vector<double>& left) {
     order.resize(a.cols);
     std::iota(order.begin(), order.end(), 0);
     left.assign(a.stride + a.rows, 0.0);
-    return pivot(a, floor, order.data(), left.data(), left.data() + a.stride);
+    return PILR_WIDEST(pivot(a, floor, order.data(), left.data(), left.data() + a.stride));
 }
 
 }  // namespace pilr

@@ -161,13 +161,13 @@ PILR_INLINE void LevelFactors::backward(const double* pulls, int count, double s
     }
 }
 
-PILR_CLONES void LevelFactors::forward_group(const double* starts, const double* sides, int count, double share,
+PILR_INLINE void LevelFactors::forward_group(const double* starts, const double* sides, int count, double share,
                                              double* w, Team& team) const {
     count == 1 ? forward<double>(starts, sides, 1, share, w, team)
                : forward<Group>(starts, sides, count, share, w, team);
 }
 
-PILR_CLONES void LevelFactors::backward_group(const double* pulls, int count, double share, double* starts,
+PILR_INLINE void LevelFactors::backward_group(const double* pulls, int count, double share, double* starts,
                                               Team& team) const {
     count == 1 ? backward<double>(pulls, 1, share, starts, team) : backward<Group>(pulls, count, share, starts, team);
 }
@@ -176,16 +176,16 @@ void LevelFactors::sweep(const double* starts, const double* sides, Index count,
                          Team& team) const {
     team.run((count + group - 1) / group, [&](Index part, int) {
         const Index c = part * group;
-        forward_group(starts + c * width(), sides ? sides + c * levels->rows : nullptr,
-                      int(std::min<Index>(group, count - c)), share, w + c * levels->columns, team);
+        PILR_WIDEST(forward_group(starts + c * width(), sides ? sides + c * levels->rows : nullptr,
+                                  int(std::min<Index>(group, count - c)), share, w + c * levels->columns, team));
     });
 }
 
 void LevelFactors::sweep_back(const double* pulls, Index count, double share, double* starts, Team& team) const {
     team.run((count + group - 1) / group, [&](Index part, int) {
         const Index c = part * group;
-        backward_group(pulls + c * levels->columns, int(std::min<Index>(group, count - c)), share, starts + c * width(),
-                       team);
+        PILR_WIDEST(backward_group(pulls + c * levels->columns, int(std::min<Index>(group, count - c)), share,
+                                   starts + c * width(), team));
     });
 }
 

@@ -100,8 +100,8 @@ public:
             for (Index b = 0; b < blocks; ++b) {
                 const Index rows = l_ ? rows_.start[b + 1] - rows_.start[b] : 0;
                 const Index parts = std::min(parts_, (rows + chunk_rows - 1) / chunk_rows);
-                crew.run(panels_, [&](Index panel, int worker) { advance_panel(b, panel, worker); });
-                crew.run(parts, [&](Index part, int worker) { sum_part(b, part, parts, worker); });
+                crew.run(panels_, [&](Index panel, int worker) { PILR_WIDEST(advance_panel(b, panel, worker)); });
+                crew.run(parts, [&](Index part, int worker) { PILR_WIDEST(sum_part(b, part, parts, worker)); });
                 team_.poll();
             }
         });
@@ -202,16 +202,16 @@ private:
         }
     }
 
-    PILR_CLONES void advance_panel(Index block, Index panel, int worker) {
+    PILR_INLINE void advance_panel(Index block, Index panel, int worker) {
         double* work = work_.data() + worker * room_;
-        PILR_HAS_AVX512 ? advance(block, panel, reinterpret_cast<Panel<8>*>(work))
-                        : advance(block, panel, reinterpret_cast<Panel<4>*>(work));
+        has_avx512() ? advance(block, panel, reinterpret_cast<Panel<8>*>(work))
+                     : advance(block, panel, reinterpret_cast<Panel<4>*>(work));
     }
 
-    PILR_CLONES void sum_part(Index block, Index part, Index parts, int worker) {
+    PILR_INLINE void sum_part(Index block, Index part, Index parts, int worker) {
         double* work = work_.data() + worker * room_;
-        PILR_HAS_AVX512 ? sum<8>(block, part, parts, reinterpret_cast<Panel<8>*>(work))
-                        : sum<2>(block, part, parts, reinterpret_cast<Panel<4>*>(work));
+        has_avx512() ? sum<8>(block, part, parts, reinterpret_cast<Panel<8>*>(work))
+                     : sum<2>(block, part, parts, reinterpret_cast<Panel<4>*>(work));
     }
 
     const LevelFactors& factors_;

@@ -11,7 +11,7 @@ namespace {
 constexpr int few_pivots = 24;
 
 // The panel of m x n, by columns, with pivots from its first n rows.
-PILR_CLONES bool factor_panel(double* a, Index m, int n, int* exchanged) {
+PILR_INLINE bool factor_panel(double* a, Index m, int n, int* exchanged) {
     for (int k = 0; k < n; ++k) {
         double* column = a + k * m;
         for (int j = 0; j < k; ++j) axpy(-column[j], a + j * m + j + 1, column + j + 1, m - j - 1);
@@ -27,7 +27,7 @@ PILR_CLONES bool factor_panel(double* a, Index m, int n, int* exchanged) {
 }
 
 bool factor_left(double* a, Index m, int n, int* exchanged) {
-    if (n <= few_pivots) return factor_panel(a, m, n, exchanged);
+    if (n <= few_pivots) return PILR_WIDEST(factor_panel(a, m, n, exchanged));
     int info = 0;
     blas::call(blas::dgetrf, n, n, a, m, exchanged, &info);
     if (info) return false;
@@ -56,7 +56,7 @@ struct Substitution {
     double* x;
 
     // With L on the way up, or with U' for the transpose.
-    PILR_CLONES void up(bool transposed) const {
+    PILR_INLINE void up(bool transposed) const {
         const Index border = size - own;
         if (count == panel) {
             for (Index i = 0; i < size; ++i)
@@ -81,7 +81,7 @@ struct Substitution {
     }
 
     // With U on the way down, or with L'.
-    PILR_CLONES void down(bool transposed) const {
+    PILR_INLINE void down(bool transposed) const {
         const Index border = size - own;
         if (count == panel) {
             for (Index i = own - 1; i >= 0; --i) {
@@ -124,7 +124,7 @@ struct Parts {
 };
 
 // `into` ascends, so each column of the child falls first in the parent's own rows and then in the rest.
-PILR_CLONES void extend_add(const double* child, const std::vector<int>& into, const Parts& parent) {
+PILR_INLINE void extend_add(const double* child, const std::vector<int>& into, const Parts& parent) {
     const Index n = Index(into.size()), cut = std::lower_bound(into.begin(), into.end(), parent.own) - into.begin();
     for (Index j = 0; j < n; ++j, child += n) {
         if (cut) {
@@ -175,7 +175,7 @@ FrontalLU::FrontalLU(std::shared_ptr<const Tree> shared, const double* values, T
         }
         for (int child : front.child) {
             if (child < 0) continue;
-            extend_add(rests[child].data(), tree->fronts[child].into, parts);
+            PILR_WIDEST(extend_add(rests[child].data(), tree->fronts[child].into, parts));
             spare[worker].give(std::move(rests[child]));
         }
         piece.exchanged.resize(own);
@@ -216,7 +216,7 @@ void FrontalLU::solve(double* x, Index count, bool transposed, Team& all) const 
             std::vector<double>().swap(work[child]);
         }
         for (int i = 0; i < front.own && !transposed; ++i) here.exchange(i, pieces_[f].exchanged[i]);
-        here.up(transposed);
+        PILR_WIDEST(here.up(transposed));
         scatter(front, here.x);
     });
     work.assign(team.threads(), {});
@@ -226,7 +226,7 @@ void FrontalLU::solve(double* x, Index count, bool transposed, Team& all) const 
         double* next = here.x + front.own * count;
         for (const int position : front.border)
             for (Index c = 0; c < count; ++c) *next++ = x[tree->order[position] * count + c];
-        here.down(transposed);
+        PILR_WIDEST(here.down(transposed));
         for (int i = front.own - 1; i >= 0 && transposed; --i) here.exchange(i, pieces_[f].exchanged[i]);
         scatter(front, here.x);
     });

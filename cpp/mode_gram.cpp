@@ -101,7 +101,7 @@ PILR_INLINE void add_with(int size, Bands bands, Index group, Observed rows, Pac
     }
 }
 
-PILR_CLONES void add_group(int size, Bands bands, Index group, Observed rows, Pack* passed, double* out) {
+PILR_INLINE void add_group(int size, Bands bands, Index group, Observed rows, Pack* passed, double* out) {
     size == 2 ? add_with(2, bands, group, rows, passed, out) : add_with(size, bands, group, rows, passed, out);
 }
 
@@ -114,7 +114,7 @@ void gram_of_modes(Bands bands, const Complex* h, const Index* first, Index n, I
     std::vector<std::vector<Pack>> passed(parts);
     in_parts(bands, parts, team, [&](Index part, Index group) {
         sums[part].resize(n * n), passed[part].resize(n * size);
-        add_group(size, bands, group, {h, first, n, span}, passed[part].data(), sums[part].data());
+        PILR_WIDEST(add_group(size, bands, group, {h, first, n, span}, passed[part].data(), sums[part].data()));
     });
     for (Index j = 0; j < n; ++j)
         for (Index i = 0; i <= j; ++i) {

@@ -14,7 +14,7 @@ PILR_INLINE void back_substitute(Bands bands, Index group, Pack* x, Complex* out
     }
 }
 
-PILR_CLONES void solve_group(Bands bands, Index group, Pack* work, Complex* x) {
+PILR_INLINE void solve_group(Bands bands, Index group, Pack* work, Complex* x) {
     for (Index p = 0; p < bands.positions; ++p) {
         const Pack* row = bands.of(group) + p * bands.width;
         __builtin_prefetch(x + std::min(p + 16, bands.positions - 1) * bands.modes + group * lanes);
@@ -26,7 +26,7 @@ PILR_CLONES void solve_group(Bands bands, Index group, Pack* work, Complex* x) {
     back_substitute(bands, group, work, x);
 }
 
-PILR_CLONES void factor_group(Bands bands, Index group, const Complex* diagonal, Index fields,
+PILR_INLINE void factor_group(Bands bands, Index group, const Complex* diagonal, Index fields,
                               const std::vector<Repeated>& rows, Pack* sides, Complex* mean) {
     const Index width = bands.width, positions = bands.positions;
     Pack* r = bands.of(group);
@@ -66,7 +66,7 @@ void factor_modes(Bands bands, const Complex* diagonal, Index fields, const std:
     std::vector<std::vector<Pack>> sides(parts_for(bands, 10 * bands.positions * bands.width, 16));
     in_parts(bands, Index(sides.size()), team, [&](Index part, Index group) {
         sides[part].resize(mean ? bands.positions : 0);
-        factor_group(bands, group, diagonal, fields, rows, sides[part].data(), mean);
+        PILR_WIDEST(factor_group(bands, group, diagonal, fields, rows, sides[part].data(), mean));
     });
 }
 
@@ -74,7 +74,7 @@ void solve_modes(Bands bands, Complex* x, Team& team) {
     std::vector<Buffer> work(parts_for(bands, 2 * bands.positions * bands.width, std::min(team.threads(), 16)));
     in_parts(bands, Index(work.size()), team, [&](Index part, Index group) {
         work[part].reserve(2 * lanes * bands.positions);
-        solve_group(bands, group, reinterpret_cast<Pack*>(work[part].data()), x);
+        PILR_WIDEST(solve_group(bands, group, reinterpret_cast<Pack*>(work[part].data()), x));
     });
 }
 

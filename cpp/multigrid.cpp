@@ -57,14 +57,14 @@ std::pair<int, int> Rows::widths() const {
     return {below, above};
 }
 
-PILR_CLONES static bool factored(Band& band) { return band.factor(); }
+PILR_INLINE static bool factored(Band& band) { return band.factor(); }
 
 bool Rows::factor_into(Band& band) const {
     const auto [below, above] = widths();
     band.zero(size(), below, above);
     for (int i = 0; i < size(); ++i)
         for (int e = start[i]; e < start[i + 1]; ++e) band.row(i)[column[e]] = value[e];
-    return factored(band);
+    return PILR_WIDEST(factored(band));
 }
 
 bool Multigrid::factor_incompletely(Grid& grid, double returned) {

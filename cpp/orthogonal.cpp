@@ -18,7 +18,7 @@ namespace {
 constexpr double largest_weight = 4;
 
 // Rows first..last of r hold a triangle T, and S in their last `count` columns. Sets w to T^-1 S.
-PILR_CLONES void solve_triangle(const Dense& r, int first, int last, int count, Dense& w) {
+PILR_INLINE void solve_triangle(const Dense& r, int first, int last, int count, Dense& w) {
     w.shape(last - first, count);
     for (int i = last - 1; i >= first; --i) {
         double* row = w[i - first];
@@ -183,7 +183,7 @@ struct Eliminator {
         const int first = piece.constraints, spare = candidates - alive, offset = heavy.cols - spare;
         const auto begin = order.begin() + piece.passed, end = order.begin() + candidates;
         if (std::count_if(begin, end, [&](int j) { return j >= alive; }) < 8) return;
-        solve_triangle(heavy, first, alive, spare, weights);
+        PILR_WIDEST(solve_triangle(heavy, first, alive, spare, weights));
         const auto stop = std::stable_partition(begin, end, [&](int j) {
             for (int i = 0; j >= alive && i < weights.rows; ++i)
                 if (!(std::abs(weights[i][j - offset]) <= largest_weight)) return false;

@@ -13,14 +13,6 @@ inline void times(const double* x, const Csr& a, double* out) {
         for (Index e = a.start[i]; e < a.start[i + 1]; ++e) out[a.column[e]] += a.value[e] * x[i];
 }
 
-// out = Ax, for row-major x and out with `count` columns.
-PILR_CLONES static void product(const Csr& a, const double* x, Index count, double* out) {
-    for (Index i = 0; i < a.rows; ++i, out += count) {
-        std::fill_n(out, count, 0.0);
-        for (Index e = a.start[i]; e < a.start[i + 1]; ++e) axpy(a.value[e], x + a.column[e] * count, out, count);
-    }
-}
-
 // out = |A| |x|
 inline void magnitudes(const Csr& a, const double* x, double* out) {
     for (Index i = 0; i < a.rows; ++i) {

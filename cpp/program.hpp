@@ -55,17 +55,17 @@ public:
     }
 
     // Writes output k for the first `rows` of the block to out + k * stride. Meanwhile as many values are fetched
-    // from the address `ahead`, since the memory would be idle.
-    template <int W>
+    // from the address `ahead`, since the memory would be idle. A strip has N vectors of W values.
+    template <int W, int N = 8>
     PILR_INLINE void run(Index rows, double* out, Index stride, std::uintptr_t ahead) const {
         using V = typename Lanes<W>::Vector;
-        alignas(64) double values[8 * W];
-        for (Index first = 0; first < rows; first += 8 * W) {
-            V x[8] = {};
-            for (int i = 0; i < W; ++i) __builtin_prefetch((const void*)(ahead + 8 * (first + 8 * i)), 0, 3);
+        alignas(64) double values[N * W];
+        for (Index first = 0; first < rows; first += N * W) {
+            V x[N] = {};
+            for (int i = 0; i < N * W / 8; ++i) __builtin_prefetch((const void*)(ahead + 8 * (first + 8 * i)), 0, 3);
             for (const Step& step : steps_) {
                 const V *a = (const V*)step.a.at(first), *b = (const V*)step.b.at(first);
-#define PILR_EACH(statement) _Pragma("GCC unroll 8") for (int i = 0; i < 8; ++i) statement
+#define PILR_EACH(statement) _Pragma("GCC unroll 8") for (int i = 0; i < N; ++i) statement
                 if (!step.follows) PILR_EACH(x[i] = a[i]);
                 if (step.code == 2) {
                     PILR_EACH(x[i] *= b[i]);
@@ -81,7 +81,7 @@ public:
                     PILR_EACH(x[i] /= b[i]);
                 } else {
                     PILR_EACH(((V*)values)[i] = x[i]);
-                    each(step.code, values, (const double*)b, std::min<Index>(8 * W, rows - first));
+                    each(step.code, values, (const double*)b, std::min<Index>(N * W, rows - first));
                     PILR_EACH(x[i] = ((V*)values)[i]);
                 }
                 if (step.out) PILR_EACH(((V*)step.out)[i] = x[i]);
@@ -90,7 +90,7 @@ public:
                 const double* from = registers_[tape_.outputs[k]].at(first);
                 double* to = out + Index(k) * stride + first;
                 if (!ends_at_output_) PILR_EACH(x[i] = ((const V*)from)[i]);
-                if (rows - first >= 8 * W) {
+                if (rows - first >= N * W) {
                     PILR_EACH(((V*)to)[i] = x[i]);
                 } else {
                     PILR_EACH(((V*)values)[i] = x[i]);

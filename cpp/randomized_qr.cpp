@@ -12,7 +12,7 @@
 namespace pilr {
 namespace {
 
-PILR_CLONES void swap_columns(double* __restrict x, double* __restrict y, Index n) {
+PILR_INLINE void swap_columns(double* __restrict x, double* __restrict y, Index n) {
     for (Index i = 0; i < n; ++i) std::swap(x[i], y[i]);
 }
 
@@ -94,7 +94,7 @@ private:
         crew.run((m + rows - 1) / rows, [&](Index k, int) {
             double* top = a + k * rows;
             for (const auto& [left, right] : exchanges)
-                swap_columns(top + left * m, top + right * m, std::min(rows, m - k * rows));
+                PILR_WIDEST(swap_columns(top + left * m, top + right * m, std::min(rows, m - k * rows)));
         });
         const Index width = width_at(j);
         double* corner = a + j * m + j;

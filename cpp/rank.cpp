@@ -11,10 +11,10 @@ namespace {
 
 constexpr int probes = 8;
 
-PILR_CLONES double norm_of(const double* x, Index n) { return std::sqrt(dot(x, x, n)); }
+PILR_INLINE double norm_of(const double* x, Index n) { return std::sqrt(dot(x, x, n)); }
 
 double normalize(double* x, Index n) {
-    const double norm = norm_of(x, n);
+    const double norm = PILR_WIDEST(norm_of(x, n));
     for (Index i = 0; i < n && norm > 0; ++i) x[i] /= norm;
     return norm;
 }
@@ -36,10 +36,10 @@ std::pair<double, double> copy(View a, double* out, Index stride, Team& team) {
                 for (Index k = j; k < std::min(j + 8, a.cols); ++k) out[i * stride + k] = a(i, k);
         for (Index i = first; i < last; ++i) {
             if (a.row_major()) std::copy_n(a.data + i * a.row_step, a.cols, out + i * stride);
-            norms[i] = norm_of(out + i * stride, a.cols);
+            norms[i] = PILR_WIDEST(norm_of(out + i * stride, a.cols));
         }
     });
-    return {*std::max_element(norms.begin(), norms.end()), norm_of(norms.data(), a.rows)};
+    return {*std::max_element(norms.begin(), norms.end()), PILR_WIDEST(norm_of(norms.data(), a.rows))};
 }
 
 // A column-pivoted QR, complete or stopped early.
@@ -66,7 +66,7 @@ struct Pivoted {
         }
         r = {storage[0], sketch_pivoted_qr(storage[0], a.rows, a.cols, floor, order, random, team), a.cols, 1, a.rows};
         for (Index j = r.rows; j < a.cols; ++j)
-            unfactored += std::pow(norm_of(r.data + j * a.rows + r.rows, a.rows - r.rows), 2);
+            unfactored += std::pow(PILR_WIDEST(norm_of(r.data + j * a.rows + r.rows, a.rows - r.rows)), 2);
     }
 
     // BLAS sees a row-major matrix as its transpose.

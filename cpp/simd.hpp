@@ -1,23 +1,50 @@
-// Vector loops, compiled for several instruction sets and chosen when the module loads.
+// Vector loops, compiled for several instruction sets and chosen as they run.
 #pragma once
 #include <cstdint>
 #include <cstdlib>
 
-#if defined(PILR_NO_CLONES) && defined(__AVX512F__)  // one instruction set, for builds under sanitizers
-#define PILR_CLONES
-#define PILR_HAS_AVX512 true
-#elif !defined(PILR_NO_CLONES) && defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
-#define PILR_CLONES __attribute__((target_clones("avx512f", "fma", "default")))
-#define PILR_HAS_AVX512 __builtin_cpu_supports("avx512f")
-#else
-#define PILR_CLONES
-#define PILR_HAS_AVX512 false
-#endif
 #define PILR_INLINE inline __attribute__((always_inline))
+// A call of a PILR_INLINE function, compiled for each instruction set and run with the widest that the processor has.
+#define PILR_WIDEST(...) widest([&]() __attribute__((always_inline)) { return __VA_ARGS__; })
 
 namespace pilr {
 
 using Index = std::int64_t;
+
+#if defined(__x86_64__) && !defined(PILR_ONE_TARGET)
+inline bool has_avx512() { return __builtin_cpu_supports("avx512f"); }
+
+template <class Work>
+__attribute__((target("avx512f,fma"))) auto with_avx512(const Work& work) {
+    return work();
+}
+
+template <class Work>
+__attribute__((target("fma"))) auto with_fma(const Work& work) {
+    return work();
+}
+
+template <class Work>
+__attribute__((noinline)) auto with_baseline(const Work& work) {
+    return work();
+}
+
+template <class Work>
+PILR_INLINE auto widest(const Work& work) {
+    return has_avx512() ? with_avx512(work) : __builtin_cpu_supports("fma") ? with_fma(work) : with_baseline(work);
+}
+#else  // the compiler's own target, as in builds under sanitizers
+#ifdef __AVX512F__
+constexpr bool has_avx512() { return true; }
+#else
+constexpr bool has_avx512() { return false; }
+#endif
+
+template <class Work>
+auto widest(const Work& work) {
+    return work();
+}
+#endif
 
 template <int Width>
 struct Lanes {

@@ -17,7 +17,7 @@ struct Plan {
 
 // Adds blocks [first, last) of columns [left, right) to `out`, which is in the same memory order as the
 // matrix.
-PILR_CLONES double add_blocks(const Plan& plan, Index first, Index last, Index left, Index right, const Dense& out) {
+PILR_INLINE double add_blocks(const Plan& plan, Index first, Index last, Index left, Index right, const Dense& out) {
     const View& a = plan.a;
     const Index s = plan.height, width = right - left;
     double squares = 0;
@@ -75,8 +75,8 @@ double sketch(View a, Dense& out, Random& random, Team& team, double& stretch) {
     std::vector<double> squares(parts * strips);
     team.run(parts * strips, [&](Index task, int) {
         const Index part = task / strips, left = task % strips * width;
-        squares[task] = add_blocks(plan, blocks * part / parts, blocks * (part + 1) / parts, left,
-                                   std::min(left + width, a.cols), sums[part]);
+        squares[task] = PILR_WIDEST(add_blocks(plan, blocks * part / parts, blocks * (part + 1) / parts, left,
+                                               std::min(left + width, a.cols), sums[part]));
     });
     if (a.row_major()) {
         out = std::move(sums[0]);

@@ -224,18 +224,15 @@ PILR_INLINE void evaluate_with(const Evaluation& job, Pattern* patterns, Index f
                                      pattern_of(job, patterns, cursor.pattern() - cursor.segment + longest).highest() +
                                      Program::block
                                : 0;
-        job.program.run<W>(size, out + done, job.stride, std::uintptr_t(job.w.data) + 8 * std::uintptr_t(next));
+        const auto ahead = std::uintptr_t(job.w.data) + 8 * std::uintptr_t(next);
+        size > 2 ? job.program.run<W>(size, out + done, job.stride, ahead)
+                 : job.program.run<2, 1>(size, out + done, job.stride, ahead);  // a level of an ODE
     }
 }
 
-PILR_CLONES void evaluate_part(const Evaluation& job, Pattern* patterns, Index first, Index rows, double* out,
-                               std::exception_ptr& error) {
-    try {  // GCC lets no exception leave a function that has clones
-        PILR_HAS_AVX512 ? evaluate_with<8>(job, patterns, first, rows, out)
-                        : evaluate_with<4>(job, patterns, first, rows, out);
-    } catch (...) {
-        error = std::current_exception();
-    }
+PILR_INLINE void evaluate_part(const Evaluation& job, Pattern* patterns, Index first, Index rows, double* out) {
+    has_avx512() ? evaluate_with<8>(job, patterns, first, rows, out)
+                 : evaluate_with<4>(job, patterns, first, rows, out);
 }
 
 // Rows of a matrix from entry `at` on, where ends[k] closes row k.
@@ -327,10 +324,8 @@ Evaluator::~Evaluator() = default;
 
 void Evaluator::run(Span<double> w, Index first, Index rows, double* out, Index stride) {
     State& state = *state_;
-    std::exception_ptr error;
-    evaluate_part({state.stencil, state.known, state.replaced, state.jets, w, stride, state.program}, state.patterns,
-                  first, rows, out, error);
-    if (error) std::rethrow_exception(error);
+    const Evaluation job{state.stencil, state.known, state.replaced, state.jets, w, stride, state.program};
+    PILR_WIDEST(evaluate_part(job, state.patterns, first, rows, out));
 }
 
 void evaluate(const Stencil& stencil, const Tape& tape, const Packed& known, Index jets, Span<double> w, Index first,

@@ -12,7 +12,7 @@ namespace {
 using V = Lanes<4>::Vector;
 
 // Rows go four at a time: their small triangle, and then one pass over all the later columns.
-PILR_CLONES void forward_rows(const double* r, int pivots, Index size, double* x) {
+PILR_INLINE void forward_rows(const double* r, int pivots, Index size, double* x) {
     int i = 0;
     for (; i + 4 <= pivots; i += 4) {
         const double *a = r + i * size, *b = a + size, *c = b + size, *d = c + size;
@@ -29,7 +29,7 @@ PILR_CLONES void forward_rows(const double* r, int pivots, Index size, double* x
     for (; i < pivots; ++i) axpy(-(x[i] /= r[i * size + i]), r + i * size + i + 1, x + i + 1, size - i - 1);
 }
 
-PILR_CLONES void backward_rows(const double* r, int pivots, Index size, double* x) {
+PILR_INLINE void backward_rows(const double* r, int pivots, Index size, double* x) {
     int i = pivots - 1;
     for (; i % 4 != 3 && i >= 0; --i)
         x[i] = (x[i] - dot(r + i * size + i + 1, x + i + 1, size - i - 1)) / r[i * size + i];
@@ -69,7 +69,7 @@ void Frontal::forward(double* x, Index count, Team& all) const {
             for (int i = 0, j = piece.passed; i < piece.delayed; ++i, ++j)
                 axpy(-v[j] - global[piece.columns[j]], piece.w + Index(i) * piece.merged,
                      v + piece.passed - piece.merged, piece.merged);
-            forward_rows(piece.r, piece.pivots, size, v);
+            PILR_WIDEST(forward_rows(piece.r, piece.pivots, size, v));
             for (int i = 0; i < piece.passed; ++i) global[piece.columns[i]] = i < piece.pivots ? v[i] : 0.0;
         }
         for (int c = 0; c < 2 && front.child[c] >= 0; ++c) std::vector<double>().swap(work[front.child[c]]);
@@ -86,7 +86,7 @@ void Frontal::backward(double* x, Index count, Team& all) const {
         for (Index k = 0; k < count; ++k) {
             double* global = x + k * Index(tree->order.size());
             for (std::size_t j = 0; j < v.size(); ++j) v[j] = global[piece.columns[j]];
-            backward_rows(piece.r, piece.pivots, Index(v.size()), v.data());
+            PILR_WIDEST(backward_rows(piece.r, piece.pivots, Index(v.size()), v.data()));
             for (int i = 0; i < piece.pivots; ++i) global[piece.columns[i]] = v[i];
             for (int i = 0; i < piece.delayed; ++i)
                 global[piece.columns[piece.passed + i]] -=

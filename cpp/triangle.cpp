@@ -7,7 +7,7 @@ namespace pilr {
 namespace {
 
 // Powers of two that bring each column near size 1, so that no square overflows or vanishes.
-PILR_CLONES void column_scales(View a, double* __restrict scales) {
+PILR_INLINE void column_scales(View a, double* __restrict scales) {
     std::fill_n(scales, a.cols, 0.0);
     for (Index i = 0; i < a.rows && a.row_major(); ++i)
         for (Index j = 0; j < a.cols; ++j) scales[j] += std::abs(a.data[i * a.row_step + j]);
@@ -17,7 +17,7 @@ PILR_CLONES void column_scales(View a, double* __restrict scales) {
         scales[j] = std::isnormal(scales[j]) ? std::ldexp(1.0, -std::ilogb(scales[j])) : 1;
 }
 
-PILR_CLONES void copy_row(View a, Index i, const double* __restrict scales, double* __restrict out) {
+PILR_INLINE void copy_row(View a, Index i, const double* __restrict scales, double* __restrict out) {
     const double* row = a.data + i * a.row_step;
     if (a.row_major())
         for (Index j = 0; j < a.cols; ++j) out[j] = row[j] * scales[j];
@@ -30,7 +30,7 @@ PILR_CLONES void copy_row(View a, Index i, const double* __restrict scales, doub
 void triangle_of(View a, double* r, Team& team) {
     const int cols = int(a.cols), block = int(std::min<Index>(a.rows, std::max(384, 2 * cols)));
     std::vector<double> scales(cols);
-    column_scales(a, scales.data());
+    PILR_WIDEST(column_scales(a, scales.data()));
     Dense work;
     Arena arena;
     std::vector<Panel> panels;
@@ -40,7 +40,7 @@ void triangle_of(View a, double* r, Team& team) {
         const int count = int(std::min<Index>(block, a.rows - first));
         work.shape(count + held, cols);
         for (int i = 0; i < work.rows; ++i) {
-            if (i < count) copy_row(a, first + i, scales.data(), work[i]);
+            if (i < count) PILR_WIDEST(copy_row(a, first + i, scales.data(), work[i]));
             if (i >= count) std::copy_n(r + Index(i - count) * cols, cols, work[i]);
             std::fill(work[i] + cols, work[i] + work.stride, 0.0);
         }

@@ -11,7 +11,7 @@ constexpr Index strip = 512;
 
 // Takes the new differences, and adds their inner products. The first pair is the square of f.
 template <class T>
-PILR_CLONES void measure(typename Anderson<T>::History& v, T* x, const T* f, double scale, Index first, Index last,
+PILR_INLINE void measure(typename Anderson<T>::History& v, T* x, const T* f, double scale, Index first, Index last,
                          typename Anderson<T>::Pairs& sums) {
     T *last_change = v.changes[0].data(), *last_image = v.images[0].data();
     T *change = v.changes[v.kept].data(), *image = v.images[v.kept].data();
@@ -35,7 +35,7 @@ PILR_INLINE void subtract(const T share, const T* __restrict x, T* __restrict y,
 
 // Takes these shares of the differences from the latest one, and then from x.
 template <class T>
-PILR_CLONES void combine(typename Anderson<T>::History& v, T* x, const typename Anderson<T>::Pairs& shares, Index first,
+PILR_INLINE void combine(typename Anderson<T>::History& v, T* x, const typename Anderson<T>::Pairs& shares, Index first,
                          Index last) {
     for (Index a = first, n; a < last; a += n) {
         n = std::min(strip / width<T>, last - a);
@@ -59,7 +59,8 @@ void Anderson<T>::step(T* x, const T* f, const Metric& metric, Parts& parts) {
     std::vector<Pairs> sums(Parts::count(n));
     parts.run(nodes, n, [&](Index a, Index b, Index part) {
         Pairs own;
-        for (Index at = 0; at < n; at += nodes) measure(vectors_, x, f, metric.scales[at / nodes], at + a, at + b, own);
+        for (Index at = 0; at < n; at += nodes)
+            PILR_WIDEST(measure(vectors_, x, f, metric.scales[at / nodes], at + a, at + b, own));
         sums[part] = own;
     });
     if (!kept) return;
@@ -74,7 +75,7 @@ void Anderson<T>::step(T* x, const T* f, const Metric& metric, Parts& parts) {
     inverses_[kept] = reciprocal(larger(square, T{}) + dependent * (total.latest[kept] + total.f[0]));
     shares.f[kept] = inverses_[kept] * total.f[kept];
     parts.run(nodes, n, [&](Index a, Index b, Index) {
-        for (Index at = 0; at < n; at += nodes) combine(vectors_, x, shares, at + a, at + b);
+        for (Index at = 0; at < n; at += nodes) PILR_WIDEST(combine(vectors_, x, shares, at + a, at + b));
     });
 }
 

@@ -66,9 +66,9 @@ struct Model {
     Index values() const { return plan->geometry.fields * plan->geometry.nodes(); }
 
     forward::Request request(const Array<double>& theta, const Array<double>& sizes, double tolerance, Levels levels,
-                             Index sides) const {
+                             Index sides, Index runs = 1) const {
         require(!plan->stages.empty(), "the rows do not step");
-        require(theta.size() == plan->unknowns && sizes.size() == plan->geometry.fields && sides <= plan->sides,
+        require(theta.size() == runs * plan->unknowns && sizes.size() == plan->geometry.fields && sides <= plan->sides,
                 "wrong sizes");
         return {theta.data(), sizes.data(), tolerance, levels.first, levels.second, sides};
     }
@@ -107,6 +107,63 @@ bool derivatives(const Readings& readings, const Array<double>& theta, const Arr
                                    are_squared};
     return released(threads,
                     [&](Team& team) { return sweep(*model.plan, request, w.data(), readings.sorted, columns, team); });
+}
+
+// Each run has a row of theta, of the sides, of `near` and of w. False if one of them blows up.
+bool solve_runs(const Model& model, const Array<double>& theta, const Array<double>& sizes, double tolerance,
+                Index levels, const Array<double>& sides, const Array<double>& guess,
+                const std::optional<Array<double>>& near, Array<double> w, int threads) {
+    require(theta.ndim() == 2 && sides.ndim() == 2, "each run has a row");
+    const Index runs = theta.shape(0), unknowns = theta.shape(1), count = sides.shape(1), values = model.values();
+    const forward::Request first = model.request(theta, sizes, tolerance, {0, levels}, count, runs);
+    require(sides.shape(0) == runs && guess.size() == sizes.size() * model.plan->geometry.first_node[1] &&
+                w.size() == runs * values && (!near || near->size() == w.size()),
+            "wrong sizes");
+    double* out = w.mutable_data();
+    std::atomic<bool> is_solved = true;
+    released(threads, [&](Team& team) {
+        team.run(runs, [&](Index k, int) {
+            forward::Request request = first;
+            request.theta += k * unknowns;
+            const forward::Start start{guess.data(), near ? near->data() + k * values : nullptr, false};
+            if (is_solved &&
+                forward::solve(*model.plan, request, sides.data() + k * count, start, out + k * values, team).levels <
+                    levels)
+                is_solved = false;
+        });
+    });
+    return is_solved;
+}
+
+// The same columns of changes to each run. The changes of each one's rows follow those of the last.
+bool tangent_of_runs(const Model& model, const std::vector<const Readings*>& readings, const Array<double>& theta,
+                     const Array<double>& sizes, double tolerance, Index levels, const Array<double>& w,
+                     Array<double> by_theta, Array<double> by_side, Array<double> by_reading, int threads) {
+    require(by_theta.ndim() == 2 && by_side.ndim() == 2 && by_reading.ndim() == 2, "columns must be matrices");
+    const Index runs = Index(readings.size()), count = by_theta.shape(1), values = model.values();
+    std::vector<Index> firsts{0};
+    for (const Readings* one : readings) {
+        require(one && one->model.get() == &model, "the rows are another plan's");
+        firsts.push_back(firsts.back() + one->sorted.rows);
+    }
+    require(w.size() == runs * values && by_theta.shape(0) == model.plan->unknowns && by_side.shape(1) == count &&
+                by_reading.shape(0) == firsts.back() && by_reading.shape(1) == count &&
+                (count < forward::least_panel || count % forward::width<forward::Panel> == 0),
+            "wrong sizes");
+    const forward::Request first = model.request(theta, sizes, tolerance, {0, levels}, by_side.shape(0), runs);
+    const forward::Columns all{count, by_theta.mutable_data(), by_side.mutable_data(), by_reading.mutable_data(),
+                               nullptr};
+    std::atomic<bool> is_solved = true;
+    released(threads, [&](Team& team) {
+        team.run(runs, [&](Index k, int) {
+            forward::Request request = first;
+            forward::Columns columns = all;
+            request.theta += k * model.plan->unknowns, columns.readings += firsts[k] * count;
+            if (!forward::tangent(*model.plan, request, w.data() + k * values, readings[k]->sorted, columns, team))
+                is_solved = false;
+        });
+    });
+    return is_solved;
 }
 
 }  // namespace
@@ -149,6 +206,10 @@ void bind_forward(py::module_& m) {
                                  return forward::Step::at(*model->plan, request, w.data(), level);
                              })};
              })
+        .def("solve_runs", &solve_runs, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+             py::arg().noconvert(), py::arg())
+        .def("tangent_of_runs", &tangent_of_runs, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+             py::arg(), py::arg(), py::arg().noconvert(), py::arg())
         .def("sorted",
              [](std::shared_ptr<Model> model, const Sparse& sparse) {
                  const Csr rows = checked(sparse);

@@ -46,7 +46,7 @@ PILR_INLINE void hartley(const Circulant::Axis& axis, Lines* x, Lines* room) {
 }
 
 // x has the shape (outer, axis.size, inner), and so outer * inner lines. These groups of them are transformed.
-PILR_CLONES void transform_lines(const Circulant::Axis& axis, double* x, Index outer, Index inner, Index first,
+PILR_INLINE void transform_lines(const Circulant::Axis& axis, double* x, Index outer, Index inner, Index first,
                                  Index last, Lines* room) {
     const int n = axis.size;
     for (Index group = first; group < last; ++group) {
@@ -94,7 +94,7 @@ PILR_INLINE void multiply_with(const double* inverses, int blocks, Index nodes, 
 // Waves are multiplied by their blocks in strips of this many.
 constexpr Index strip = 64;
 
-PILR_CLONES void multiply(const double* inverses, int blocks, Index nodes, bool transposed, double* x, int lanes,
+PILR_INLINE void multiply(const double* inverses, int blocks, Index nodes, bool transposed, double* x, int lanes,
                           Index first, Index last, double* room) {
     for (Index at = first; at < last; at += strip) {
         const Index end = std::min(at + strip, last);
@@ -140,7 +140,7 @@ void Circulant::transform(double* x, Index blocks, int lanes, Parts& parts) cons
     for (const Axis& axis : axes_) {
         const Index inner = values / outer / axis.size;
         parts.run((outer * inner + lines - 1) / lines, values, [&](Index first, Index last, Index) {
-            transform_lines(axis, x, outer, inner, first, last, (Lines*)room_for(2 * lines * axis.size));
+            PILR_WIDEST(transform_lines(axis, x, outer, inner, first, last, (Lines*)room_for(2 * lines * axis.size)));
         });
         outer *= axis.size;
     }
@@ -225,8 +225,8 @@ void Circulant::solve(double* x, int lanes, bool transposed, Parts& parts) const
     mirror(x, lanes);
     transform(x, blocks_, lanes, parts);
     parts.run(nodes_, blocks_ * nodes_ * lanes, [&](Index first, Index last, Index) {
-        multiply(inverses_.data(), blocks_, nodes_, transposed, x, lanes, first, last,
-                 room_for(blocks_ * strip * lanes));
+        PILR_WIDEST(multiply(inverses_.data(), blocks_, nodes_, transposed, x, lanes, first, last,
+                             room_for(blocks_ * strip * lanes)));
     });
     transform(x, blocks_, lanes, parts);
     mirror(x, lanes);

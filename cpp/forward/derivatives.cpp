@@ -296,16 +296,6 @@ private:
 };
 
 template <class T, bool transposed>
-PILR_CLONES bool run(Group<T, transposed>& group, Team& team, std::exception_ptr& error) {
-    try {  // GCC lets no exception leave a function that has clones
-        return group.run(team);
-    } catch (...) {
-        error = std::current_exception();
-        return false;
-    }
-}
-
-template <class T, bool transposed>
 bool in_groups(const Plan& plan, const Request& request, const double* w, const Readings& readings, Columns columns,
                Team& team) {
     const Index count = columns.count / width<T>;
@@ -316,9 +306,7 @@ bool in_groups(const Plan& plan, const Request& request, const double* w, const 
     team.run(groups, [&](Index g, int) {
         const Index first = count * g / groups, last = count * (g + 1) / groups;
         Group<T, transposed> group(plan, request, w, readings, slots, columns, first * width<T>, last - first);
-        std::exception_ptr error;
-        if (!run(group, team, error)) is_solved = false;
-        if (error) std::rethrow_exception(error);
+        if (!PILR_WIDEST(group.run(team))) is_solved = false;
     });
     return is_solved;
 }

@@ -10,7 +10,7 @@ constexpr Index law_rows = 4096;
 // Settled rows go through a tape this many at a time, if a stage has under that many.
 constexpr Index tape_rows = 128, few_rows = 16;
 
-PILR_CLONES void keep_finite(double* x, Index n) {
+PILR_INLINE void keep_finite(double* x, Index n) {
     for (Index i = 0; i < n; ++i) x[i] = x[i] - x[i] == 0 ? x[i] : 0;
 }
 
@@ -80,7 +80,7 @@ void Jacobian::evaluate(std::vector<TermEvaluator>& tapes, Output output, std::v
             tapes[k].run(w_, stage->first_line[k] * term.stencil.length(), rows, &out[layout->first_row[k]],
                          layout->size);
     }
-    keep_finite(out.data(), Index(out.size()));
+    PILR_WIDEST(keep_finite(out.data(), Index(out.size())));
 }
 
 // Whether the next stage has the stencils of the present one, whichever way the sweep goes.
@@ -97,7 +97,7 @@ void Jacobian::linearise(const Stage& next) {
     evaluate(partials_, partials, slopes_);
     if (has_same_weights && plan_.is_linear && slopes_ == slopes_before_) return;
     values.resize(layout->entries);
-    assemble();
+    PILR_WIDEST(assemble());
     ++version;
 }
 
@@ -109,7 +109,7 @@ void Jacobian::linearise_inertia(const Stage& next) {
             if (double* slopes = &slopes_[jet * layout->size]; !plan_.terms[k].is_inertial[jet])
                 std::fill(slopes + layout->first_row[k], slopes + layout->first_row[k + 1], 0.0);
     values.resize(layout->entries);
-    assemble();
+    PILR_WIDEST(assemble());
     ++version;
 }
 
@@ -120,7 +120,7 @@ void Jacobian::blend(double share, const Jacobian& other) {
 
 void Jacobian::differentiate() { evaluate(by_unknown_, sensitivities, sensitivities_); }
 
-PILR_CLONES void Jacobian::assemble() {
+PILR_INLINE void Jacobian::assemble() {
     for (const Run& run : layout->runs) {
         const Stencil& s = plan_.terms[run.term].stencil;
         const Index pattern = s.line_class.data[stage->first_line[run.term] + run.line] * s.segments() + run.segment;

@@ -10,13 +10,13 @@ constexpr double faintest = 1e-9;
 // A pressure that only balances a force still leaves rounding in the velocities, as if this share of it drove them.
 constexpr double balanced = 1e-3;
 
-PILR_CLONES void subtract_from_zero(double* x, Index n) {
+PILR_INLINE void subtract_from_zero(double* x, Index n) {
     for (Index i = 0; i < n; ++i) x[i] = -x[i];
 }
 
 // x and w become the weighted sum of the `count` levels before w, which are `step` apart, plus what that sum misses in
 // a solution `near`.
-PILR_CLONES void extrapolated(double* __restrict x, double* w, const double* near, Index n, Index step, int count) {
+PILR_INLINE void extrapolated(double* __restrict x, double* w, const double* near, Index n, Index step, int count) {
     const double* weights = extrapolations[count - 1];
     for (Index i = 0; i < n; ++i) x[i] = weights[0] * w[i - step];
     for (int k = 1; k < count; ++k) axpy(weights[k], w - (k + 1) * step, x, n);
@@ -24,26 +24,11 @@ PILR_CLONES void extrapolated(double* __restrict x, double* w, const double* nea
     std::copy_n(x, n, w);
 }
 
-PILR_CLONES double square(double scale, const double* x, Index n) { return inner(scale, x, x, n); }
+PILR_INLINE double square(double scale, const double* x, Index n) { return inner(scale, x, x, n); }
 
-PILR_CLONES void add_and_copy(double share, const double* __restrict f, double* __restrict x, double* __restrict w,
+PILR_INLINE void add_and_copy(double share, const double* __restrict f, double* __restrict x, double* __restrict w,
                               Index n) {
     for (Index i = 0; i < n; ++i) w[i] = x[i] += share * f[i];
-}
-
-PILR_CLONES void apply(const Preconditioner& preconditioner, const double* r, double* x, std::vector<double>& room,
-                       Parts& parts) {
-    preconditioner.apply<false>(r, x, room, parts);
-}
-
-PILR_CLONES bool iterate(StageSolver<double>& solver, double* b, double* x, const Metric& metric, double tolerance,
-                         std::exception_ptr& error) {
-    try {  // GCC lets no exception leave a function that has clones
-        Progress<double> progress;
-        return solver.solve<false>(b, x, metric, tolerance, progress) >= 0;
-    } catch (...) {
-        return error = std::current_exception(), false;
-    }
 }
 
 }  // namespace
@@ -95,8 +80,9 @@ void Level::extrapolate(int levels, const double* near) {
     for (Index field = 0; field < plan.geometry.fields; ++field) {
         const double scale = metric.scales[field],
                      total = over_nodes(field, [&](Index at, double* w, Index n) {
-                         return extrapolated(&x[at], w, near ? near + (w - w_) : nullptr, n, metric.nodes, levels),
-                                square(scale, &x[at], n);
+                         return PILR_WIDEST(
+                                    extrapolated(&x[at], w, near ? near + (w - w_) : nullptr, n, metric.nodes, levels)),
+                                PILR_WIDEST(square(scale, &x[at], n));
                      });
         sizes_[field] = std::sqrt(total / metric.nodes) / scale;
     }
@@ -127,8 +113,9 @@ void Level::assign(const std::vector<double>& values) {
 
 void Level::move(double share) {
     for (Index field = 0; field < plan.geometry.fields; ++field)
-        over_nodes(field,
-                   [&](Index at, double* w, Index n) { return add_and_copy(share, &step[at], &x[at], w, n), 0.0; });
+        over_nodes(field, [&](Index at, double* w, Index n) {
+            return PILR_WIDEST(add_and_copy(share, &step[at], &x[at], w, n)), 0.0;
+        });
 }
 
 void Level::evaluate() {
@@ -141,28 +128,27 @@ void Level::evaluate() {
             const Index row = stage->first_line[k] * plan.terms[k].stencil.length() + first - layout.first_row[k];
             if (first < last) values_[part][k].run(w, row, last - first, &residual[first], 0);
         }
-        subtract_from_zero(&residual[a], b - a);
+        PILR_WIDEST(subtract_from_zero(&residual[a], b - a));
     };
     parts_.run(layout.size, std::min<Index>(layout.size, Index(values_.size()) * Parts::grain), evaluate_part);
     each_side(plan, *stage, request.sides, [&](Index row, Index side) { residual[row] += sides_[side]; });
 }
 
-void Level::precondition() { apply(preconditioner, residual.data(), step.data(), room_, parts_); }
+void Level::precondition() { PILR_WIDEST(preconditioner.apply<false>(residual.data(), step.data(), room_, parts_)); }
 
 bool Level::solve(double tolerance) {
     std::fill(step.begin(), step.end(), 0.0);
-    std::exception_ptr error;
-    const bool is_solved = iterate(linear_, residual.data(), step.data(), metric, tolerance, error);
-    if (error) std::rethrow_exception(error);
-    return is_solved;
+    Progress<double> progress;
+    return PILR_WIDEST(linear_.solve<false>(residual.data(), step.data(), metric, tolerance, progress)) >= 0;
 }
 
 double Level::size_of_step(Index but) {
     double total = 0;
     for (Index field = 0; field < plan.geometry.fields; ++field)
         if (field != but)
-            total += over_nodes(field,
-                                [&](Index at, double*, Index n) { return square(metric.scales[field], &step[at], n); });
+            total += over_nodes(field, [&](Index at, double*, Index n) {
+                return PILR_WIDEST(square(metric.scales[field], &step[at], n));
+            });
     return std::sqrt(total);
 }
 

@@ -163,13 +163,14 @@ bool Preconditioner::make(const Jacobian& jacobian) {
         if (kind_ == schur && geometry.saddle && prepare_blocks(jacobian)) return true;
         if (kind_ == frontal && factor_fronts(jacobian, most_entries)) return true;
         const double entries = double(layout.size) * (2 * layout.below + layout.above + 1);
-        if (kind_ == band && (is_narrow(layout) || entries <= most_entries) && factor_band(jacobian)) return true;
+        if (kind_ == band && (is_narrow(layout) || entries <= most_entries) && PILR_WIDEST(factor_band(jacobian)))
+            return true;
     }
     layout_ = nullptr;
     return false;
 }
 
-PILR_CLONES bool Preconditioner::factor_band(const Jacobian& jacobian) {
+PILR_INLINE bool Preconditioner::factor_band(const Jacobian& jacobian) {
     const Layout& layout = *layout_;
     const int *row = layout.slot_of_row.data(), *column = layout.slot_of_column.data();
     band_.zero(layout.size, layout.below, layout.above);

@@ -24,12 +24,12 @@ void invert(double* a, int n) {
 }
 
 template <class T>
-PILR_CLONES void cycle(const Multigrid& cycles, T* x, bool transposed) {
+PILR_INLINE void cycle(const Multigrid& cycles, T* x, bool transposed) {
     transposed ? cycles.precondition<true>(x) : cycles.precondition<false>(x);
 }
 
 template <class T>
-PILR_CLONES void subtract(const Rows& a, const T* x, T* y, bool transposed) {
+PILR_INLINE void subtract(const Rows& a, const T* x, T* y, bool transposed) {
     transposed ? a.add_product<true, -1>(x, y) : a.add_product<false, -1>(x, y);
 }
 
@@ -41,18 +41,18 @@ void Schur::precondition(T* x, bool transposed) const {
     T *u = x + size(), *viscous = u + n, *p = viscous + m, *other = p + cycle_room();
     for (Index i = 0; i < n; ++i) other[i] = x[own_[0][i]];
     for (Index i = 0; i < m; ++i) p[i] = x[own_[1][i]];
-    cycle(cycles_[0], other, transposed);
-    subtract(transposed ? gradient_ : divergence_, other, p, transposed);
+    PILR_WIDEST(cycle(cycles_[0], other, transposed));
+    PILR_WIDEST(subtract(transposed ? gradient_ : divergence_, other, p, transposed));
     std::copy_n(other, n, u);
     std::fill_n(viscous, m, T{});
     for (Index i = 0; i < m; ++i)
         for (Index l = 0, j = i - i % levels_; l < levels_; ++l, ++j)
             viscous[transposed ? j : i] += viscous_[i * levels_ + l] * p[transposed ? i : j];
-    cycle(cycles_[1], p, transposed);
+    PILR_WIDEST(cycle(cycles_[1], p, transposed));
     for (Index i = 0; i < m; ++i) x[own_[1][i]] = p[i] = p[i] + viscous[i];
     std::fill_n(other, n, T{});
-    subtract(transposed ? divergence_ : gradient_, p, other, transposed);
-    cycle(cycles_[0], other, transposed);
+    PILR_WIDEST(subtract(transposed ? divergence_ : gradient_, p, other, transposed));
+    PILR_WIDEST(cycle(cycles_[0], other, transposed));
     for (Index i = 0; i < n; ++i) x[own_[0][i]] = u[i] + other[i];
 }
 

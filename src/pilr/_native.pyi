@@ -98,7 +98,6 @@ class LevelFactors:
     def stream(self, starts: Array, design: _Sparse, root: _Sparse | None, threads: int, /) -> tuple[Array, Array]: ...
 
 def magnitudes(matrix: _Sparse, x: Array, /) -> Array: ...
-def product(matrix: _Sparse, x: Array, /) -> Array: ...
 
 class Tree:
     entries: float
@@ -180,4 +179,31 @@ class Plan:
         threads: int,
         /,
     ) -> tuple[int, int]: ...
+    def solve_runs(
+        self,
+        theta: Array,
+        sizes: Array,
+        tolerance: float,
+        levels: int,
+        sides: Array,
+        guess: Array,
+        near: Array | None,
+        w: Array,
+        threads: int,
+        /,
+    ) -> bool: ...
+    def tangent_of_runs(
+        self,
+        rows: Sequence[SortedRows],
+        theta: Array,
+        sizes: Array,
+        tolerance: float,
+        levels: int,
+        w: Array,
+        by_theta: Array,
+        by_side: Array,
+        by_reading: Array,
+        threads: int,
+        /,
+    ) -> bool: ...
     def step(self, theta: Array, sizes: Array, tolerance: float, level: int, w: Array, /) -> Step: ...

@@ -65,7 +65,7 @@ def test_a_solution_that_blows_up_tells_how_far_it_got():
     ("axes", "conditions"),
     [
         ({"t": clock(8, "central"), "x": ring(12)}, []),
-        ({"t": clock(), "x": ring(12)}, [Condition("u = 1", t=0.2)]),
+        ({"t": clock(16), "x": ring(12)}, [Condition("u = 1", t=0.2)]),  # longer than a first stage
         ({"t": clock(), "x": ring(12)}, [Condition("u = 1", x=0.5)]),
     ],
 )

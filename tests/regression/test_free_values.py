@@ -16,7 +16,7 @@ from pilr import PILR, AccuracyWarning, Axis, Condition, Equation, Grid, Matern,
 from pilr.forward.modes import Synthesis
 from pilr.inference import choice, mode, starts
 from pilr.inference.prior import CONSTANT, UNDERSMOOTHING
-from pilr.inference.problem import model_of
+from pilr.inference.sampler import model_of
 
 ON_THEIR_GRID = pytest.mark.filterwarnings("ignore:the grid is too coarse", "ignore:.*zigzags")
 

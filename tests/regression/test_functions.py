@@ -26,7 +26,7 @@ from pilr import (
     Variety,
 )
 from pilr.forward import steady
-from pilr.inference import problem
+from pilr.inference import sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the grid is too coarse", "ignore:.*barely determine")
 
@@ -109,7 +109,7 @@ def test_a_conductivity_is_mapped_from_several_runs(mapped):
 def test_rows_and_columns_give_one_jacobian(monkeypatch):
     found = []
     for cost in (0, 1e9):
-        monkeypatch.setattr(problem, "ADJOINT_COST", cost)
+        monkeypatch.setattr(sampler, "ADJOINT_COST", cost)
         found.append(fitted(*pumped(UnknownField(SPLINES, 5.0))).params_["a"].coefficients)
     assert found[0] == pytest.approx(found[1], rel=1e-6)
 

@@ -1,6 +1,7 @@
 """A PDE's levels, solved one after another by the kernels of cpp/forward, with the tangent and the adjoint."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ from pilr.linalg.matrices import csr, native
 MULTIGRID_NODES = 500
 #: The tolerance of a stage that is solved to rounding.
 ROUNDING = 1e-15
+SINGULAR_LEVEL = "a level of the linearised equation is singular, or too hard to solve"
 
 
 class Singular(ValueError):
@@ -204,6 +206,50 @@ class Stepping:
         found = self._plan.solve(inputs, sizes, tolerance, (0, levels), sides, guess, like, may_jump, w, self._threads)
         return Solution(self._finished(w, means, True), theta, sizes, *found)
 
+    def solve_runs(
+        self,
+        thetas: Array,
+        sides: Array,
+        guess: Array,
+        sizes: Array,
+        tolerance: float,
+        levels: int,
+        near: Sequence[Solution],
+    ) -> list[Solution] | None:
+        """The same for an ODE, with a row of theta and of the sides for each run. None if one blows up."""
+        _checks.require_memory(3 * 8.0 * self.system.width * len(thetas), "The solutions", "use a coarser grid")
+        w, levels = np.zeros((len(thetas), self.system.width)), levels or self.levels
+        like = np.array([one.w for one in near]) if near and near[0].levels >= levels else None
+        if not self._plan.solve_runs(thetas, sizes, tolerance, levels, sides, guess, like, w, self._threads):
+            return None
+        return [Solution(own, theta, sizes, levels) for own, theta in zip(w, thetas)]
+
+    def readers(self, rows: Matrix, cuts: Array) -> list[_native.SortedRows]:
+        """For the runs of an ODE, whose rows lie between these cuts."""
+        starts, columns, values, width = native(rows)
+        entries = zip(pairwise(cuts.tolist()), map(slice, starts[cuts], starts[cuts[1:]]))
+        return [
+            self._plan.sorted((starts[a : b + 1] - own.start, columns[own], values[own], width))
+            for (a, b), own in entries
+        ]
+
+    def tangent_of_runs(
+        self,
+        at: Sequence[Solution],
+        readers: Sequence[_native.SortedRows],
+        by_theta: Array,
+        by_side: Array,
+        tolerance: float,
+    ) -> Array:
+        """How the rows of each run change in turn, for columns of changes that are the same in all."""
+        width, (thetas, w) = self._room(by_theta.shape[1]), (np.array([one[k] for one in at]) for k in (1, 0))
+        columns = _padded(by_theta, width), _padded(by_side, width), np.zeros((sum(one.rows for one in readers), width))
+        if width and not self._plan.tangent_of_runs(
+            readers, thetas, at[0].sizes, tolerance, at[0].levels, w, *columns, self._threads
+        ):
+            raise Singular(SINGULAR_LEVEL)
+        return columns[2][:, : by_theta.shape[1]]
+
     def _finished(self, w: Array, means: Array, is_centred: bool) -> Array:
         w = self.numbering.from_kernels(w)
         if self._completion is not None:
@@ -272,7 +318,7 @@ class Stepping:
         for done, span in enumerate(spans):
             restart(done, history[:, :count])
             if count and not sweep(inputs, at.sizes, tolerance, span, w, *padded, history, threads):
-                raise Singular("a level of the linearised equation is singular, or too hard to solve")
+                raise Singular(SINGULAR_LEVEL)
         restart(len(spans), history[:, :count])
         return [one[:, :count] for one in padded]
 

@@ -20,10 +20,10 @@ from pilr.inference.ladder import Ladder
 from pilr.inference.mode import converge, is_saturated
 from pilr.inference.objective import OWN_FREEDOM, Estimate, Objective
 from pilr.inference.optimise import Chaotic, Search
-from pilr.inference.problem import Trial, units_of
+from pilr.inference.problem import Trial
 from pilr.inference.residuals import highest_score
+from pilr.inference.sampler import units_of
 from pilr.inference.starts import FIRST_HORIZON, Precedent, Start, Starter
-from pilr.linalg.matrices import row_norms
 from pilr.linalg.newton import Status
 
 #: A fit is in doubt if neighbouring residuals correlate by this many standard errors, if it leaves over that share of
@@ -121,8 +121,10 @@ def _refitted_z(search: Search, theta: Array) -> Array:
     problem, z = search.problem, search.trial.z
     if (trial := search.solved(search.trial.grid, theta, z)) is None:
         return z
-    J = problem.whitened(trial, 0, trial.states[0].jacobian(search.prior.modes, search.tolerance)[:, len(theta) :])
-    r = problem.residuals(trial)[0] / np.sqrt(problem.by_row(0, problem.variances))
+    J = problem.whitened(
+        trial, trial.grid.jacobian(trial.states, search.prior.modes, search.tolerance)[:, len(theta) :]
+    )
+    r = problem.residuals(trial) / np.sqrt(problem.variances)[problem.column]
     return z - np.linalg.lstsq(J, r)[0] if np.isfinite(J).all() else z
 
 
@@ -242,7 +244,7 @@ class Chooser:
     def _compared(self, own: Search, fit: Fit, first: Start) -> list[Optimum]:
         """The optima of a search and of the other starts, with the best first. While they are lost, one that meets
         chaos shows why: the others have only damped it."""
-        starter, is_lost, errors = self.starter, _is_lost(fit), row_norms(fit.weak.theta_root)
+        starter, is_lost, errors = self.starter, _is_lost(fit), fit.weak.theta_errors
         is_scored = own.trial.grid is fit.search.trial.grid and not self.is_classical
         found = [Optimum(fit.mode.deviance, own) if is_scored else self._optimum(own)]
         grid = self.ladder.above(None) if self.is_classical else own.coarse
@@ -293,7 +295,7 @@ class Chooser:
     def _doubts(self, best: Fit, found: list[Optimum]) -> tuple[list[Array], float]:
         """Other unknowns that fit as well, and the share of the variance that is left if that is large and the starts
         disagree."""
-        problem, errors = best.search.problem, row_norms(best.weak.theta_root)
+        problem, errors = best.search.problem, best.weak.theta_errors
         units, slots = units_of(problem.runs[0].system.unknowns), problem.slots[0]
 
         def is_apart(one: Search) -> bool:
@@ -319,7 +321,7 @@ class Chooser:
         with report.stage("start"):
             if self._is_in_doubt(fit):
                 own.trial = own.trial if own.trial.grid is grid else own.solved(grid, *own.trial[:2]) or own.trial
-                grid.offsets = [0.0] * len(own.problem.runs)
+                grid.offsets = 0.0
                 found = self._compared(own, fit, first)
             else:
                 found = [Optimum(0.0, own)]

@@ -18,8 +18,8 @@ from pilr.inference.mode import Mode, converge
 from pilr.inference.objective import Estimate, Objective
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.prior import Prior
-from pilr.inference.problem import units_of
 from pilr.inference.residuals import correlations
+from pilr.inference.sampler import units_of
 from pilr.inference.starts import FIRST_MODES, STARTS, Starter
 from pilr.linalg.matrices import row_norms
 
@@ -126,7 +126,7 @@ def tightened(loose: Fit, starter: Starter) -> Search | None:
     is_kept = np.isin(np.arange(search.prior.size), np.concatenate([[], *(one.modes.entries for one in spectra)]))
     problem.runs, prior = starter.problem.runs, Prior(search.prior.keeping(is_kept).spectra[: len(spectra)])
     grid = next(one for one in starter.ladder if one.model is search.coarse.model)
-    grid.offsets = [0.0]
+    grid.offsets = 0.0
     if (trial := problem.solved(grid, prior.modes, search.trial.theta, search.trial.z[:, is_kept])) is None:
         return None
     problem.variances = np.where(

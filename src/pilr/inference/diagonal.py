@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.hessian import Cholesky, Hessian
+from pilr.inference.cholesky import Arrow, Cholesky, transposed
+from pilr.inference.hessian import Hessian
 
 _NONE = np.empty(0, int)
 
 
 class Diagonal(NamedTuple):
-    """A matrix, with the methods of a Cholesky."""
+    """A matrix for each run, with the methods of a Cholesky."""
 
     entries: Array
 
@@ -20,7 +21,7 @@ class Diagonal(NamedTuple):
         return float(np.log(self.entries).sum())
 
     def solve(self, b: Array) -> Array:
-        return (b.T / self.entries).T
+        return b / (self.entries if b.ndim == self.entries.ndim else self.entries[..., None])
 
 
 class DiagonalGram(NamedTuple):
@@ -55,9 +56,8 @@ class DiagonalHessian(Hessian):
         self.grams, self.slots, self.is_held = grams, slots, is_held  # type: ignore[assignment]
         self.precision, self.theta_precision = np.broadcast_to(precision, grams.entries.shape), theta_precision
         self.own, self.common = np.arange(grams.entries.shape[1]), _NONE
-        self.factors = list(map(Diagonal, grams.entries + self.precision))  # type: ignore[arg-type]
-        self.couplings = list(grams.follows)
+        self.factors = Diagonal(grams.entries + self.precision)  # type: ignore[assignment]
+        self.couplings = grams.follows
         self.common_factor, self.drift = Cholesky(np.empty((0, 0))), np.empty((0, len(is_held)))
-        self.schur = np.diag(theta_precision)
-        for own, local, follows, row in zip(slots, grams.local, grams.follows, self.precision):
-            self.schur[np.ix_(own, own)] += local + follows.T * row @ follows
+        blocks = grams.local + transposed(grams.follows * self.precision[..., None]) @ grams.follows
+        self.schur = Arrow(blocks, slots, theta_precision)

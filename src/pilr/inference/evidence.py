@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
+from pilr.inference.cholesky import diagonals
 from pilr.inference.diagonal import DiagonalGram
 from pilr.inference.hessian import Gram
 from pilr.inference.objective import FIRST_NOISE, NONE_LEFT, OWN_FREEDOM
@@ -26,15 +27,15 @@ TRUSTED = 1e-4
 
 
 class Linearisation(NamedTuple):
-    """At some z. For each column of y: J'J, J'r in each run's x, r'r and its count. `product` takes a run, columns and
-    the noise's variances to those columns times the run's own J'J."""
+    """At some z. For each column of y: J'J, J'r in each run's x, r'r and its count. `product` takes columns for each
+    run and the noise's variances to those columns times the run's own J'J."""
 
     z: Array
     grams: Gram
     gradients: Array
     squares: Array
     counts: Array
-    product: Callable[[int, Array, Array], Array]
+    product: Callable[[Array, Array], Array]
 
 
 class Unknowns(NamedTuple):
@@ -71,7 +72,8 @@ class Evidence:
         self.grams = at.grams.combined(variances) if grams is None else grams
         slots, precision = unknowns.slots, prior.precision
         self.hessian = self.grams.hessian(slots, precision, unknowns.precision, unknowns.is_held)
-        by_theta, by_z = np.split(combined(at.gradients, variances), [slots.shape[1]], axis=1)
+        by_x = combined(at.gradients, variances)
+        by_theta, by_z = by_x[:, : slots.shape[1]], by_x[:, slots.shape[1] :]
         by_theta = unknowns.gradient + np.bincount(slots.ravel(), by_theta.ravel(), len(unknowns.gradient))
         by_z = by_z + prior.shares * precision * at.z
         theta_step, z_step = self.hessian.step(by_theta, by_z, unknowns.room)
@@ -110,26 +112,24 @@ class Evidence:
         self.information = np.zeros((len(prior.hyper),) * 2)
 
         def add(gram: Array, covariance: Array, rows: Array, columns: Array) -> None:
-            """One block of the symmetric whole. Its first rows and columns may be those of the unknowns."""
+            """One block of the symmetric whole, for each run. Its first rows and columns may be the unknowns'."""
             count = 1 if rows is columns else 2
-            self.freedoms += count * np.einsum("cij,ij->c", gram, covariance) / self.variances
-            block = covariance[len(covariance) - len(rows) :, covariance.shape[1] - len(columns) :]
-            diagonal = 1 - block.diagonal() * prior.precision[rows] if rows is columns else None
-            squares = np.square(block, out=block)
+            self.freedoms += count * (gram.reshape(len(gram), -1) @ covariance.ravel()) / self.variances
+            block = covariance[:, covariance.shape[1] - len(rows) :, covariance.shape[2] - len(columns) :]
+            squares = np.einsum("kij,kij->ij", block, block)
             left, right = (prior.slopes[index] * prior.precision[index, None] for index in (rows, columns))
-            if diagonal is not None:
-                self.resolution[rows] += diagonal
-                np.fill_diagonal(squares, (diagonal / prior.precision[rows]) ** 2)
+            if rows is columns:
+                resolved = 1 - diagonals(block) * prior.precision[rows]
+                self.resolution[rows] += resolved.sum(axis=0)
+                np.fill_diagonal(squares, np.sum((resolved / prior.precision[rows]) ** 2, axis=0))
             information = left.T @ (squares @ right)
             self.information += count * (information + information.T) / 2
 
-        shared, by_run = self.hessian.covariances()
-        for k, (local, cross) in enumerate(by_run):
-            add(grams.local[:, k], local, own, own)
-            if cross.size:
-                add(grams.cross[:, k], cross, own, common)
+        local, cross, shared = self.hessian.covariances()
+        add(grams.local, local, own, own)
         if shared.size:
-            add(grams.shared, shared, common, common)
+            add(grams.cross, cross, own, common)
+            add(grams.shared, shared[None], common, common)
 
 
 def noise_variances(squares: Array, counts: Array, freedoms: Array, present: Array) -> Array:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
+from pilr.inference.cholesky import transposed
 from pilr.inference.evidence import Evidence, noise_variances
 from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.inequalities import within_bounds
@@ -24,8 +25,9 @@ from pilr.inference.ladder import Ladder, serving
 from pilr.inference.mode import Mode, Rules, converge, missed_modes
 from pilr.inference.optimise import GRADIENT, Search
 from pilr.inference.prior import is_classical
-from pilr.inference.problem import SOLVED, Discretisation, Trial, settled
-from pilr.linalg.matrices import reciprocal, row_norms
+from pilr.inference.problem import SOLVED, Discretisation, Trial
+from pilr.inference.sampler import settled
+from pilr.linalg.matrices import reciprocal
 from pilr.linalg.newton import Outcome, Status
 
 #: The defaults of a search: its turns, and the square of its last step in standard errors, which step 4 then
@@ -78,27 +80,24 @@ def _hessians(search: Search, mode: Mode, grams: Gram) -> tuple[Hessian, Hessian
     return tuned, grams.hessian(slots, search.prior.weakened.precision, precision, is_held) if slots.size else tuned
 
 
-def _by_readings(search: Search, k: int, changes: Array, tolerance: float = GRADIENT) -> Array:
-    """What columns of changes to the predictions of run k add to half the gradient of the misfit."""
-    problem = search.problem
-    cotangents = problem.weighted(search.trial, k, changes) / problem.by_row(k, problem.variances)[:, None]
-    return search.pulled_back(k, cotangents, tolerance)
+def _by_readings(search: Search, changes: Array, tolerance: float = GRADIENT) -> Array:
+    """What columns of changes to the predictions add to half the gradient of the misfit, in each run's x."""
+    return search.adjoint(search.problem.cotangents(search.trial, changes, search.problem.variances), tolerance)
 
 
-def _correct(search: Search, mode: Mode, weak: Hessian, grams: Gram, updates: list[list[tuple[Array, Array]]]) -> None:
+def _correct(search: Search, mode: Mode, weak: Hessian, grams: Gram, updates: list[tuple[Array, Array]]) -> None:
     """Makes the Gram matrices exact on the trial's grid along the directions of the unknowns (a block BFGS update).
-    Each run's `updates` so far are products of two factors."""
-    problem, trial = search.problem, search.trial
-    for k, (state, own) in enumerate(zip(trial.states, updates)):
-        directions = weak.directions(k)[:, ~weak.is_held[problem.slots[k]]]
-        exact = _by_readings(search, k, state.slopes.tangent(search.prior.modes, directions, PRODUCT), PRODUCT)
-        rough = mode.evidence.at.product(k, directions, mode.evidence.variances)
-        rough += sum(left @ (right.T @ directions) for left, right in own)
-        for sign, products in ((-1, rough), (1, exact)):
-            units = reciprocal(np.sqrt(np.abs(np.sum(directions * products, axis=0))))
-            inner = (directions * units).T @ (products := products * units)
-            own.append((sign * products @ np.linalg.pinv((inner + inner.T) / 2, DEPENDENT, hermitian=True), products))
-            grams.add(k, *own[-1])
+    The `updates` so far are products of two factors."""
+    directions = weak.directions()
+    exact = _by_readings(search, search.trial.tangent(search.prior.modes, directions, PRODUCT), PRODUCT)
+    rough = mode.evidence.at.product(directions, mode.evidence.variances)
+    rough += sum(left @ (transposed(right) @ directions) for left, right in updates)
+    for sign, products in ((-1, rough), (1, exact)):
+        units = reciprocal(np.sqrt(np.abs(np.sum(directions * products, axis=1, keepdims=True))))
+        inner = transposed(directions * units) @ (products := products * units)
+        inverse = np.linalg.pinv((inner + transposed(inner)) / 2, DEPENDENT, hermitian=True)
+        updates.append((sign * products @ inverse, products))
+        grams.add(*updates[-1])
 
 
 def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
@@ -108,12 +107,12 @@ def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
     tuned, weak = _hessians(search, mode, mode.evidence.grams)
     if search.is_at_jacobians or weak.is_held.all():
         return tuned, weak
-    grams, updates = copy.deepcopy(mode.evidence.grams), list[list[tuple[Array, Array]]]([] for _ in search.trial.z)
+    grams, updates = copy.deepcopy(mode.evidence.grams), list[tuple[Array, Array]]()
     for _ in range(CORRECTIONS):
-        before = row_norms(weak.theta_root)
+        before = weak.theta_errors
         _correct(search, mode, weak, grams, updates)
         tuned, weak = _hessians(search, mode, grams)
-        if np.allclose(row_norms(weak.theta_root), before, SAME_ERROR, 0):
+        if np.allclose(weak.theta_errors, before, SAME_ERROR, 0):
             break
     return tuned, weak
 
@@ -132,21 +131,18 @@ def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Arra
     return search.moved(step, z_step)
 
 
-def response(search: Search, tuned: Hessian, weak: Hessian, changes: list[Array]) -> tuple[Array, float]:
-    """If the predictions of each run changed so, how far the fit would move, to first order: each unknown in standard
+def response(search: Search, tuned: Hessian, weak: Hessian, changes: Array) -> tuple[Array, float]:
+    """If the predictions changed so, how far the fit would move, to first order: each unknown in standard
     errors, and all of it in the norm of the Hessian."""
-    problem = search.problem
-    by_data = search.trial.grid.each_run(lambda k: _by_readings(search, k, changes[k][:, None])[:, 0])
-    by_theta, by_z = np.split(np.array(by_data), [problem.slots.shape[1]], axis=1)
-    gradients = problem.gathered(by_theta), by_z
+    gradients = search.problem.gradients(_by_readings(search, changes[:, None])[..., 0])
     square = min(-np.append(*gradients) @ np.append(*tuned.step(*gradients)), size_of(search, changes) ** 2)
-    return weak.theta_step(*gradients) * reciprocal(row_norms(weak.theta_root)), math.sqrt(max(square, 0))
+    return weak.theta_step(*gradients) * reciprocal(weak.theta_errors), math.sqrt(max(square, 0))
 
 
-def offset(search: Search, own: Trial, exact: Trial) -> list[Array]:
+def offset(search: Search, own: Trial, exact: Trial) -> Array:
     """Makes the grid of its `own` trial give the readings of the `exact` one at that point. Returns the changes."""
-    changes = [wanted - got for wanted, got in zip(exact.predicted, own.predicted)]
-    own.grid.offsets = [before + change for before, change in zip(own.grid.offsets, changes)]
+    changes = exact.predicted - own.predicted
+    own.grid.offsets = own.grid.offsets + changes
     return changes
 
 
@@ -170,13 +166,12 @@ def _carrying(search: Search, ladder: Ladder, grid: Discretisation) -> bool:
     return _move_up(search, ladder, grid, grid if ladder.is_below(search.trial.grid, grid) else search.trial.grid)
 
 
-def size_of(search: Search, changes: list[Array]) -> float:
+def size_of(search: Search, changes: Array) -> float:
     """The norm of changes to the readings, in units of their noise."""
-    whitened = (search.problem.whitened(search.trial, k, one[:, None]) for k, one in enumerate(changes))
-    return math.sqrt(sum(np.sum(one**2) for one in whitened))
+    return float(np.linalg.norm(search.problem.whitened(search.trial, changes[:, None])))
 
 
-def _agrees(search: Search, fit: Fit, changes: list[Array]) -> bool:
+def _agrees(search: Search, fit: Fit, changes: Array) -> bool:
     """Whether a correction of the coarse readings by these changes leaves the fit where it is."""
     if size_of(search, changes) < AGREED:
         return True
@@ -190,7 +185,7 @@ def _approach(search: Search, rules: Rules, ladder: Ladder) -> None:
     problem, before, is_cut = search.problem, math.inf, False
     while (own := search.trial).grid is not ladder.stated and (exact := search.solved(ladder.stated, *own[:2])):
         changes = offset(search, own, exact)
-        errors = problem.squares([problem.weighted(own, k, one[:, None])[:, 0] for k, one in enumerate(changes)])
+        errors = problem.squares(problem.weighted(own, changes[:, None])[:, 0])
         errors /= np.maximum(problem.counts, 1)
         if before < math.inf and not is_cut and (errors < problem.variances / SHRINKING**2).all():
             return
@@ -251,8 +246,8 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         is_same = before == (search.coarse, search.trial.grid) and not is_rough
         if search.trial.grid is not stated:
             own = own if own and own.grid is search.trial.grid else search.solved(search.trial.grid, *exact[:2])
-            changes = own and offset(search, own, exact)
-            is_same = is_same and (not changes or _agrees(search, fit, changes))
+            changes = offset(search, own, exact) if own else None
+            is_same = is_same and (changes is None or _agrees(search, fit, changes))
         if not is_same:
             continue
         examined = exact if stated.model.system.width <= CHEAP and search.trial.grid is not stated else search.trial

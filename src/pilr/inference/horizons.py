@@ -11,7 +11,8 @@ from pilr.inference.objective import FIRST_NOISE
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.parameters import Parameters
 from pilr.inference.prior import LINEAR, Prior
-from pilr.inference.problem import Discretisation, Problem, model_of
+from pilr.inference.problem import Discretisation, Problem
+from pilr.inference.sampler import model_of
 
 #: The shares of the readings that are fitted in turn.
 HORIZONS = (1 / 8, 1 / 4, 1 / 2, 1)
@@ -58,15 +59,15 @@ def fit_horizon(search: Search, stated: Parameters) -> Parameters:
         if descent.has_stalled or descent.first < GAIN * before:
             break
     trial, search.is_rough = search.trial, False
-    seen = [np.ones(len(state.predicted)) if state.seen is None else 1.0 * state.seen for state in trial.states]
-    variances = problem.squares(problem.residuals(trial)) / np.maximum(problem.squares(seen), 1)
+    counts = problem.squares(np.ones(len(trial.own)) * trial.seen)
+    variances = problem.squares(problem.residuals(trial)) / np.maximum(counts, 1)
     problem.variances = np.maximum(variances, LEAST_NOISE**2)
     return stated
 
 
 def horizon_of(grid: Discretisation, share: float) -> int:
     """The levels that this share of the readings needs; 0 for all the levels."""
-    levels = np.concatenate([sampler.last_levels for sampler in grid.samplers])
+    levels = grid.last_levels
     rank = math.ceil(share * len(levels)) - 1
     return (int(np.partition(levels, rank)[rank]) + 1) % grid.model.levels * (share < 1)
 

@@ -82,5 +82,5 @@ def within_bounds(
         is_kept[:fixed] = True
         G, h, change = G[is_kept], h[is_kept], by_theta @ y[:count]
         common = root[:, count:] @ y[count:]
-        moved = theta + change, z + [hessian.moves(k, change, common)[p:] for k in range(len(z))]
+        moved = theta + change, z + hessian.moves(change[:, None], common[:, None])[:, p:, 0]
     return moved

@@ -7,7 +7,7 @@ import numpy as np
 from pilr._types import Array
 from pilr.forward.model import ForwardModel
 from pilr.inference.prior import Prior
-from pilr.inference.problem import Run
+from pilr.inference.sampler import Run
 from pilr.linalg.matrices import norm
 
 #: Initial values are guessed from this many of the earliest readings, or this share of them if that is more.

@@ -123,34 +123,39 @@ class IterativeSearch(Search):
         return cls(search.problem, search.parameters, prior, other, search.tick)
 
     def _differentiate(self) -> Jacobians:
-        trial, p = self.trial, self.problem.slots.shape[1]
         self.tick()
-        columns = np.eye(p + self.prior.size, p)
-        return Jacobians(trial, [state.slopes.tangent(self.prior.modes, columns, PRODUCT) for state in trial.states])
+        return Jacobians(self.trial, self.trial.tangent(self.prior.modes, self._unknowns(), PRODUCT))
 
-    def pulled_back(self, k: int, cotangents: Array, tolerance: float = PRODUCT) -> Array:
-        cotangents = self.problem.unweighted(self.trial, k, cotangents)
-        return self.trial.states[k].slopes.adjoint(self.prior.modes, cotangents, tolerance)
+    def _unknowns(self) -> Array:
+        """Columns that move each run's unknowns alone."""
+        runs, p = self.problem.slots.shape
+        return np.tile(np.eye(p + self.prior.size, p), (runs, 1, 1))
 
-    def _diagonal(self, k: int) -> Array:
-        """For each column of y."""
-        problem, p = self.problem, self.problem.slots.shape[1]
-        column = problem.by_row(k, np.arange(len(problem.counts)))
-        draws = np.random.default_rng(0).choice([-1.0, 1.0], (len(column), PROBES))
-        found = np.zeros((len(problem.counts), self.prior.size))
-        for c in np.unique(column):
-            found[c] = np.mean(self.pulled_back(k, draws * (column == c)[:, None])[p:] ** 2, axis=1)
+    def adjoint(self, cotangents: Array, tolerance: float = PRODUCT) -> Array:
+        return self.trial.adjoint(self.prior.modes, cotangents, tolerance)
+
+    def _in_z(self, residuals: Array) -> Array:
+        """J' times columns like the residuals."""
+        return self.adjoint(self.problem.unweighted(self.trial, residuals))[:, self.problem.slots.shape[1] :]
+
+    def _diagonal(self) -> Array:
+        """For each column of y, and each run."""
+        problem = self.problem
+        draws = np.random.default_rng(0).choice([-1.0, 1.0], (len(problem.column), PROBES))
+        found = np.zeros((len(problem.counts), *self.trial.z.shape))
+        for c in np.flatnonzero(problem.counts):
+            found[c] = np.mean(self._in_z(draws * (problem.column == c)[:, None]) ** 2, axis=2)
+        rows = found.reshape(-1, self.prior.size)
         for one in self.prior.spectra:
-            found[:, one.modes.entries] = _smoothed(one, found[:, one.modes.entries])
+            rows[:, one.modes.entries] = _smoothed(one, rows[:, one.modes.entries])
         return found
 
     def _grams_of(self, jacobians: Jacobians) -> Gram:
-        if not (self._grams and self._grams[0] is jacobians.matrices):
-            runs, p = self.problem.slots.shape
-            local = [[J.T @ J for J in self._weighted_rows(k, J)] for k, J in enumerate(jacobians.matrices)]
-            entries = np.swapaxes([self._diagonal(k) for k in range(runs)], 0, 1)
-            grams = DiagonalGram(np.swapaxes(local, 0, 1), entries, np.zeros((runs, self.prior.size, p)))
-            self._grams = (jacobians.matrices, None, grams)  # type: ignore[assignment]
+        if not (self._grams and self._grams[0] is jacobians.matrix):
+            problem = self.problem
+            local = Gram.of(problem.weighted(self.trial, jacobians.matrix), problem.cuts, np.empty(0, bool)).local
+            grams = DiagonalGram(local, self._diagonal(), np.zeros((*self.trial.z.shape, problem.slots.shape[1])))
+            self._grams = (jacobians.matrix, None, grams)  # type: ignore[assignment]
         return self._grams[2]  # type: ignore[index]
 
     def linearised(self) -> Linearisation:
@@ -173,19 +178,17 @@ class IterativeSearch(Search):
         null = np.eye(len(is_held))[:, is_held]
         return Degeneracy(null, np.zeros((*self.trial.z.shape, null.shape[1])), is_held, 1.0)
 
-    def _product(self, k: int, columns: Array, variances: Array) -> Array:
-        """J'J times columns of run k's x."""
-        changes = self.trial.states[k].slopes.tangent(self.prior.modes, columns, PRODUCT)
+    def _product(self, columns: Array, variances: Array) -> Array:
+        """J'J times columns of each run's x."""
+        changes = self.trial.tangent(self.prior.modes, columns, PRODUCT)
         self.tick()
-        return self.pulled_back(
-            k, self.problem.weighted(self.trial, k, changes) / self.problem.by_row(k, variances)[:, None]
-        )
+        return self.adjoint(self.problem.cotangents(self.trial, changes, variances))
 
     def newton_step(
         self, hessian: DiagonalHessian, by_theta: Array, by_z: Array, room: Array | None = None
     ) -> tuple[Array, Array]:
         """The exact one under that Hessian's priors. An unknown that presses on a bound stays there."""
-        problem, p = self.problem, self.problem.slots.shape[1]
+        problem = self.problem
         if room is not None and (is_pressed := np.where(by_theta > 0, room[0], room[1]) == 0).any():
             hessian = hessian.grams.hessian(
                 hessian.slots, hessian.precision, hessian.theta_precision, hessian.is_held | is_pressed
@@ -193,10 +196,10 @@ class IterativeSearch(Search):
 
         def product(x: Array) -> Array:
             theta, z = self._split(x[:, 0])
-            runs = enumerate(np.hstack([theta[problem.slots], z])[..., None])
-            found = np.array([self._product(k, own, problem.variances)[:, 0] for k, own in runs])
-            by_theta = problem.gathered(found[:, :p]) + hessian.theta_precision * theta
-            return np.append(by_theta, found[:, p:] + hessian.precision * z)[:, None]
+            by_theta, by_z = problem.gradients(
+                self._product(problem.x_of(theta, z)[..., None], problem.variances)[..., 0]
+            )
+            return np.append(by_theta + hessian.theta_precision * theta, by_z + hessian.precision * z)[:, None]
 
         def solve(r: Array) -> Array:
             return -np.append(*hessian.step(*self._split(r[:, 0])))[:, None]
@@ -210,53 +213,57 @@ class IterativeSearch(Search):
         assert isinstance(hessian, DiagonalHessian)
         return np.append(*self.newton_step(hessian, *self._split(gradient), self.parameters.bounds - self.trial.theta))
 
+    def _z_product(self, precision: Array, z: Array) -> Array:
+        """The Hessian in z times columns that hold the z of each run in turn."""
+        p, z = self.problem.slots.shape[1], z.reshape(*self.trial.z.shape, -1)
+        found = (
+            self._product(np.pad(z, ((0, 0), (p, 0), (0, 0))), self.problem.variances)[:, p:] + precision[:, None] * z
+        )
+        return found.reshape(-1, z.shape[2])
+
     def _solved_in_z(
-        self, k: int, hessian: Hessian, precision: Array, sides: Array, is_done: Callable[[Array, Array], Array]
+        self, hessian: Hessian, precision: Array, sides: Array, is_done: Callable[[Array, Array], Array]
     ) -> Array:
-        p = self.problem.slots.shape[1]
+        def solve(r: Array) -> Array:
+            return hessian.factors.solve(r.reshape(sides.shape)).reshape(r.shape)
 
-        def product(z: Array) -> Array:
-            return self._product(k, np.pad(z, ((p, 0), (0, 0))), self.problem.variances)[p:] + precision[:, None] * z
-
-        return conjugate_gradients(product, hessian.factors[k].solve, sides, is_done)
+        product = functools.partial(self._z_product, precision)
+        return conjugate_gradients(product, solve, sides.reshape(-1, sides.shape[2]), is_done).reshape(sides.shape)
 
     def hessians(self, is_held: Array) -> tuple[Hessian, Hessian]:
         """Under the tuned prior and the weak one, which tells how z follows the unknowns in both."""
         problem, weak, p = self.problem, self.prior.weakened.precision, self.problem.slots.shape[1]
-        grams = self.grams().combined(problem.variances)
+        grams, moves = self.grams().combined(problem.variances), self._unknowns()
         rough = grams.hessian(problem.slots, weak, self.parameters.precision, is_held)
-        local, follows = np.zeros((len(problem.slots), p, p)), np.zeros((*self.trial.z.shape, p))
-        for k in range(len(local) if p else 0):
-            own, cross = np.split(self._product(k, np.eye(p + self.prior.size, p), problem.variances), [p])
-
-            follows[k] = self._solved_in_z(k, rough, weak, -cross, functools.partial(_leaves, own.diagonal()))
-            changes = self.trial.states[k].slopes.tangent(self.prior.modes, np.vstack([np.eye(p), follows[k]]), PRODUCT)
-            local[k] = (changes := problem.whitened(self.trial, k, changes)).T @ changes
+        local, follows = np.zeros((len(problem.slots), p, p)), moves[:, p:]
+        if p:
+            products = self._product(moves, problem.variances)
+            is_done = functools.partial(_leaves, products[:, :p].sum(axis=0).diagonal())
+            follows[:] = self._solved_in_z(rough, weak, -products[:, p:], is_done)
+            changes = problem.whitened(self.trial, self.trial.tangent(self.prior.modes, moves, PRODUCT))
+            local = self.trial.grid.transposed(changes, changes)
         exact = DiagonalGram(local, grams.diagonal()[:, p:], follows)
         precisions = self.prior.precision, weak
         return tuple(exact.hessian(problem.slots, one, self.parameters.precision, is_held) for one in precisions)  # type: ignore[return-value]
 
-    def draws(self, k: int) -> Array:
-        """A root of the covariance of run k's z given theta, from fits of random readings under random priors."""
+    def draws(self) -> Array:
+        """A root of the covariance of each run's z given theta, from fits of random readings under random priors."""
         problem, precision, rng = self.problem, self.prior.precision, np.random.default_rng(0)
-        noise = rng.standard_normal((len(self.trial.states[k].predicted), DRAWS))
-        sides = self.pulled_back(k, noise / np.sqrt(problem.by_row(k, problem.variances))[:, None])[
-            problem.slots.shape[1] :
-        ]
+        sides = self._in_z(
+            rng.standard_normal((len(problem.column), DRAWS)) / np.sqrt(problem.variances)[problem.column, None]
+        )
         sides += np.sqrt(precision)[:, None] * rng.standard_normal(sides.shape)
-        found = self._solved_in_z(k, self.hessian(), precision, sides, lambda last, whole: last <= ERROR_GAIN * whole)
+        found = self._solved_in_z(self.hessian(), precision, sides, lambda last, whole: last <= ERROR_GAIN * whole)
         return found / math.sqrt(DRAWS)
 
-    def logdet_beyond(self, hessian: Hessian, k: int) -> float:
-        """What the exact Hessian in run k's z adds to the log-determinant of this diagonal one, by stochastic Lanczos
+    def logdet_beyond(self, hessian: Hessian) -> float:
+        """What the exact Hessian in z adds to the log-determinant of this diagonal one, by stochastic Lanczos
         quadrature (Ubaru, Chen and Saad, 2017)."""
-        p, precision = self.problem.slots.shape[1], self.prior.precision[:, None]
-        units = np.sqrt(hessian.factors[k].solve(np.ones((len(precision), 1))))
+        units = np.sqrt(hessian.factors.solve(np.ones(self.trial.z.shape))).reshape(-1, 1)
         vectors = np.random.default_rng(0).choice([-1.0, 1.0], (len(units), PROBES)) / math.sqrt(len(units))
         before, tridiagonals, found = 0 * vectors, np.zeros((PROBES, ITERATIONS + 1, ITERATIONS + 1)), math.inf
         for done in range(ITERATIONS):
-            z = units * vectors
-            image = units * (self._product(k, np.pad(z, ((p, 0), (0, 0))), self.problem.variances)[p:] + precision * z)
+            image = units * self._z_product(self.prior.precision, units * vectors)
             tridiagonals[:, done, done] = along = np.sum(vectors * image, axis=0)
             image -= along * vectors + tridiagonals[:, done, done - 1] * before
             tridiagonals[:, done + 1, done] = sizes = np.linalg.norm(image, axis=0)

@@ -18,11 +18,13 @@ from pilr.forward.joined import chosen_pins, closure
 from pilr.forward.model import SteppedModel
 from pilr.forward.stepping import Singular, Solution
 from pilr.forward.windows import CLOSING, Windowed, Windows, lead_of
+from pilr.inference.cholesky import diagonals
 from pilr.inference.evidence import Evidence, noise_variances, tuned
 from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.mode import SCORING_STEPS, Rules
 from pilr.inference.optimise import Chaotic, Search
-from pilr.inference.problem import Discretisation, Problem, Run, Trial
+from pilr.inference.problem import Discretisation, Problem, Trial
+from pilr.inference.sampler import Run
 from pilr.inference.tracking import Track, tracked
 
 #: A mode is released if the earliest readings resolve this share of it.
@@ -99,25 +101,25 @@ def _ridge(trial: Trial) -> float:
 
 def _as_runs(search: Search) -> tuple[Hessian, tuple[Array, Array]]:
     """The Hessian and the gradients of all the windows, in theta and in how much of its basis each holds."""
-    problem, trial, rows, slots, gradients = search.problem, search.trial, [], [], []
-    for k, (state, residuals) in enumerate(zip(trial.states, problem.residuals(trial))):
-        model, p = state.sampler.model, problem.slots.shape[1]
+    problem, trial, p = search.problem, search.trial, search.problem.slots.shape[1]
+    blocks, windows, slots = [], [], list[Array]()
+    for state, own in zip(trial.states, problem.slots):
+        model = state.sampler.model
         assert isinstance(model, Windowed)
         by_theta, held = np.split(np.eye(p + model.count), [p])
         moves = state.sampler.units[:, None] * by_theta, np.zeros((len(model.released), p + model.count))
         J = model.swept(
             model.march_of(state.solution), state.slopes.reader, moves, np.tile(held, (len(model.spans), 1, 1)), CLOSING
         )[0]
-        J = problem.whitened(trial, k, J if state.slopes.direct is None else J + state.slopes.direct @ moves[0])
-        residuals = residuals / np.sqrt(problem.by_row(k, problem.variances))
-        windows = model.joints.searchsorted(state.sampler.middle_levels, "right")
-        for own in np.split(windows.argsort(), np.bincount(windows, minlength=len(model.spans)).cumsum()[:-1]):
-            rows.append([J[own]])
-            slots.append(problem.slots[k])
-            gradients.append(residuals[own] @ J[own])
-    by_theta, by_held = np.split(np.array(gradients), [p], axis=1)
-    unknowns, places = search.unknowns(), np.array(slots)
-    grams = Gram.of(rows, np.zeros(by_held.shape[1], bool)).combined(np.ones(1))
+        blocks.append(J if state.slopes.direct is None else J + state.slopes.direct @ moves[0])
+        windows.append(len(slots) + model.joints.searchsorted(state.sampler.middle_levels, "right"))
+        slots += [own] * len(model.spans)
+    order, places = (window := np.concatenate(windows)).argsort(kind="stable"), np.array(slots)
+    J = problem.whitened(trial, np.vstack(blocks))[order]
+    residuals = (problem.residuals(trial) / np.sqrt(problem.variances)[problem.column])[order]
+    cuts = window[order].searchsorted(np.arange(len(slots))[:, None] + [0, 1])
+    by_theta, by_held = np.hsplit(np.array([residuals[a:b] @ J[a:b] for a, b in cuts]), [p])
+    unknowns, grams = search.unknowns(), Gram.of(J, cuts, np.zeros(by_held.shape[1], bool)).combined(np.ones(1))
     precision = np.full(by_held.shape[1], _ridge(trial))
     hessian = Hessian(grams, places, precision, unknowns.precision, unknowns.is_held)
     return hessian, (unknowns.gradient + np.bincount(places.ravel(), by_theta.ravel(), problem.unknowns), by_held)
@@ -161,9 +163,7 @@ def _apart(search: Search, is_known: Array) -> Search:
         if before - search.merit(search.trial) < len(gradients[1]):
             break
     problem = search.problem
-    spent = sum(
-        np.sum(1 - np.diag(factor.inverse()) * _ridge(search.trial)) for factor in hessian.factors[len(problem.runs) :]
-    )
+    spent = np.sum(1 - diagonals(hessian.factors.inverse()[len(problem.runs) :]) * _ridge(search.trial))
     search.spent = spent * problem.counts / problem.n
     squares = problem.misfits(problem.residuals(search.trial))
     problem.variances = np.where(

@@ -10,7 +10,8 @@ from pilr._types import Array
 from pilr.forward.grids import coarse_axes, coarsened
 from pilr.inference.hessian import Hessian
 from pilr.inference.optimise import Search
-from pilr.inference.problem import Discretisation, Run, Trial
+from pilr.inference.problem import Discretisation, Trial
+from pilr.inference.sampler import Run
 
 #: A grid serves for the Hessian if its tangents are right to these shares, along theta and along z; and for the
 #: gradient if to those. The gradient's error moves each by about so many standard errors.
@@ -66,16 +67,15 @@ class Ladder:
         return self.rung(grid) < self.rung(other)
 
 
-def _probes(hessian: Hessian) -> list[Array]:
+def _probes(hessian: Hessian) -> Array:
     """For each run, two draws from the posterior: one of the unknowns with z following them, and one of z alone."""
     rng = np.random.default_rng(0)
-    by_theta = hessian.theta_root @ rng.choice([-1, 1], hessian.theta_root.shape[1])
+    by_theta = hessian.theta_factor.root() @ rng.choice([-1, 1], (len(hessian.is_held), 1))
     common = hessian.common_factor.spread(rng.choice([-1.0, 1], len(hessian.common)))
-    draws = [factor.spread(rng.choice([-1.0, 1], len(hessian.own))) for factor in hessian.factors]
-    return [
-        np.column_stack([hessian.moves(k, by_theta), hessian.moves(k, 0 * by_theta, common, own)])
-        for k, own in enumerate(draws)
-    ]
+    own = hessian.factors.spread(rng.choice([-1.0, 1], (len(hessian.slots), len(hessian.own))))
+    return np.concatenate(
+        [hessian.moves(by_theta), hessian.moves(0 * by_theta, common[:, None], own[..., None])], axis=2
+    )
 
 
 def serving(search: Search, hessian: Hessian, exact: Trial, ladder: Ladder) -> tuple[Discretisation, Trial]:
@@ -85,8 +85,7 @@ def serving(search: Search, hessian: Hessian, exact: Trial, ladder: Ladder) -> t
     probes = _probes(hessian)
 
     def tangents(trial: Trial) -> Array:
-        found = trial.grid.each_run(lambda k: trial.states[k].slopes.tangent(search.prior.modes, probes[k], PROBED))
-        return np.vstack([problem.whitened(trial, k, changes) for k, changes in enumerate(found)])
+        return problem.whitened(trial, trial.tangent(search.prior.modes, probes, PROBED))
 
     wanted = tangents(exact)
     sizes = np.maximum(np.linalg.norm(wanted, axis=0), 1)

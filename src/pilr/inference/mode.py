@@ -209,14 +209,9 @@ def missed_modes(search: Search, mode: Mode, trial: Trial) -> dict[int, Array]:
     if (wide := prior.with_modes(further)).size == prior.size:
         return {}
     p = problem.slots.shape[1]
-    residuals, effects = problem.residuals(trial), mode.evidence.grams.diagonal()
-
-    def slopes(k: int) -> Array:
-        cotangents = problem.unweighted(trial, k, problem.by_column(k, residuals[k]))
-        by_column = trial.states[k].slopes.adjoint(wide.modes, cotangents, GRADIENT)[p:]
-        return by_column @ (1 / problem.variances[problem.counts > 0])
-
-    gradients, scores = np.array(trial.grid.each_run(slopes)), np.zeros(wide.size)
+    cotangents = problem.unweighted(trial, problem.by_column(problem.residuals(trial)))
+    gradients = trial.adjoint(wide.modes, cotangents, GRADIENT)[:, p:] @ (1 / problem.variances[problem.counts > 0])
+    effects, scores = mode.evidence.grams.diagonal(), np.zeros(wide.size)
     for one, widened in zip(prior.spectra, wide.spectra):
         if len(new := widened.modes.entries[len(one.modes.entries) :]):
             own, effect = gradients[:, new], effects[:, p + one.roughest()].mean(axis=1, keepdims=True)

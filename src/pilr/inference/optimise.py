@@ -5,24 +5,20 @@ undamped, their secants correct it (L-BFGS).
 """
 
 import copy
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-import joblib
 import numpy as np
 
 from pilr import _native, report
-from pilr._threads import blas_work
 from pilr._types import Array
-from pilr.forward.modes import Modes
 from pilr.inference.evidence import Linearisation, Unknowns, combined
 from pilr.inference.hessian import Gram, Hessian
 from pilr.inference.inequalities import Bounded, within_bounds
 from pilr.inference.parameters import NO_EFFECT, Degeneracy, Parameters, degeneracy
 from pilr.inference.prior import Prior
-from pilr.inference.problem import SOLVED, Discretisation, Problem, State, Trial
+from pilr.inference.problem import SOLVED, Discretisation, Problem, Trial
 
 #: The tolerance of a level in a sweep for a gradient. For a Jacobian it is the noise, as a share of the readings' size,
 #: but no more than that, and all the levels share it.
@@ -56,10 +52,10 @@ class Chaotic(Exception):
 
 
 class Jacobians(NamedTuple):
-    """Those of each run's readings in its x, at a trial."""
+    """That of the readings, at a trial."""
 
     trial: Trial
-    matrices: list[Array]
+    matrix: Array
 
 
 class Descent(NamedTuple):
@@ -68,21 +64,6 @@ class Descent(NamedTuple):
     first: float
     left: float
     has_stalled: bool = False
-
-
-def _in_worker(states: Sequence[State], modes: Sequence[Modes], tolerance: float) -> list[Array]:
-    with blas_work(False), np.errstate(all="ignore"):
-        return [state.jacobian(modes, tolerance) for state in states]
-
-
-def _jacobians(trial: Trial, modes: Sequence[Modes], tolerance: float, n_jobs: int | None) -> list[Array]:
-    """On our threads, unless joblib has workers."""
-    states = trial.states
-    if len(states) == 1 or (workers := min(joblib.effective_n_jobs(n_jobs), len(states))) == 1:
-        return trial.grid.each_run(lambda k: states[k].jacobian(modes, tolerance), trial.z.shape[1] + 1)
-    parts = (states[len(states) * k // workers : len(states) * (k + 1) // workers] for k in range(workers))
-    found = joblib.Parallel(n_jobs)(joblib.delayed(_in_worker)(part, modes, tolerance) for part in parts)
-    return [J for part in found for J in part]
 
 
 class Search:
@@ -166,17 +147,15 @@ class Search:
         self.coarse = trial.grid
         self.jacobians = None  # they are large
         self.tick()
-        return Jacobians(trial, _jacobians(trial, self.prior.modes, self.tolerance, self.problem.n_jobs))
+        return Jacobians(
+            trial, trial.grid.jacobian(trial.states, self.prior.modes, self.tolerance, self.problem.n_jobs)
+        )
 
     def differentiated(self) -> Jacobians:
         """The last ones, if they still serve."""
         if self.jacobians is None or self._is_stale():
             self.jacobians = self._differentiate()
         return self.jacobians
-
-    def _weighted_rows(self, k: int, J: Array) -> list[Array]:
-        J, seen = self.problem.weighted(self.trial, k, J), self.trial.states[k].seen
-        return [J[rows] if seen is None else J[rows][seen[rows]] for rows in self.problem.runs[k].parts]
 
     def _growth(self, grams: Gram) -> float:
         problem, z = self.problem, self.trial.z
@@ -190,26 +169,23 @@ class Search:
     def _grams_of(self, jacobians: Jacobians) -> Gram:
         problem = self.problem
         is_fixed = all(one.noise.is_linear for one in problem.runs[0].measurements)
-        if not (is_fixed and self._grams and self._grams[0] is jacobians.matrices and self._grams[1] is problem.runs):
-            grams = Gram.of(
-                itertools.starmap(self._weighted_rows, enumerate(jacobians.matrices)), self.prior.sharers > 0
-            )
+        if not (is_fixed and self._grams and self._grams[0] is jacobians.matrix and self._grams[1] is problem.runs):
+            grams = Gram.of(problem.weighted(self.trial, jacobians.matrix), problem.cuts, self.prior.sharers > 0)
             self.growth = self._growth(grams)
             if not self.growth < CHAOTIC:
                 raise Chaotic
-            self._grams = (jacobians.matrices, problem.runs, grams)
+            self._grams = (jacobians.matrix, problem.runs, grams)
         return self._grams[2]
 
     def grams(self) -> Gram:
         """For each column of y."""
         return self._grams_of(self.differentiated())
 
-    def pulled_back(self, k: int, cotangents: Array, tolerance: float = GRADIENT) -> Array:
-        """J' times columns like run k's residuals, on the trial's grid."""
-        cotangents = self.problem.unweighted(self.trial, k, cotangents)
+    def adjoint(self, cotangents: Array, tolerance: float = GRADIENT) -> Array:
+        """J' times columns like the readings, on the trial's grid."""
         if self.jacobians and self.is_at_jacobians and (self.is_rough or self.coarse.is_direct):
-            return self.jacobians.matrices[k].T @ cotangents
-        return self.trial.states[k].slopes.adjoint(self.prior.modes, cotangents, tolerance)
+            return self.trial.grid.transposed(self.jacobians.matrix, cotangents)
+        return self.trial.adjoint(self.prior.modes, cotangents, tolerance)
 
     @property
     def is_at_jacobians(self) -> bool:
@@ -221,9 +197,8 @@ class Search:
         problem, trial = self.problem, self.trial
         key = (trial.states, trial.z, trial.grid.offsets, problem.runs, self.is_rough)
         if self._slopes is None or any(a is not b for a, b in zip(key, self._slopes[0])):
-            residuals = problem.residuals(trial)
-            found = trial.grid.each_run(lambda k: self.pulled_back(k, problem.by_column(k, residuals[k])).T)
-            self._slopes = (key, np.array(found))
+            cotangents = problem.unweighted(trial, problem.by_column(problem.residuals(trial)))
+            self._slopes = (key, self.adjoint(cotangents).swapaxes(1, 2))
         return combined(self._slopes[1], problem.variances[problem.counts > 0])
 
     def linearised(self) -> Linearisation:
@@ -231,15 +206,14 @@ class Search:
         jacobians = self.differentiated()
         problem, trial = copy.copy(self.problem), self.trial
         grams, residuals = self._grams_of(jacobians), problem.residuals(self.trial)
-        gradients = np.zeros((len(residuals), len(problem.counts), jacobians.matrices[0].shape[1]))
-        for k, (J, r) in enumerate(zip(jacobians.matrices, residuals)):
-            gradients[k, problem.counts > 0] = problem.unweighted(self.trial, k, problem.by_column(k, r)).T @ J
+        J, grid = jacobians.matrix, trial.grid
+        gradients = np.zeros((len(trial.z), len(problem.counts), J.shape[1]))
+        gradients[:, problem.counts > 0] = grid.transposed(
+            J, problem.unweighted(trial, problem.by_column(residuals))
+        ).swapaxes(1, 2)
 
-        def product(k: int, columns: Array, variances: Array) -> Array:
-            changes = (
-                problem.weighted(trial, k, jacobians.matrices[k] @ columns) / problem.by_row(k, variances)[:, None]
-            )
-            return jacobians.matrices[k].T @ problem.unweighted(trial, k, changes)
+        def product(columns: Array, variances: Array) -> Array:
+            return grid.transposed(J, problem.cotangents(trial, grid.times(J, columns), variances))
 
         return Linearisation(trial.z, grams, gradients, problem.misfits(residuals), problem.counts, product)
 
@@ -248,7 +222,7 @@ class Search:
         problem, parameters, trial = self.problem, self.parameters, self.trial
         least = NO_EFFECT * (problem.counts @ (1 / problem.variances)) / parameters.reach(trial.theta) ** 2
         precision = parameters.precision + parameters.is_fixed * least / NO_EFFECT
-        found = degeneracy(grams, problem.slots, list(map(self.prior.absorbed, trial.z)), precision, least)
+        found = degeneracy(grams, problem.slots, self.prior.absorbed(trial.z), precision, least)
         if not (self.coarse.is_direct or trial.horizon) and found.weakest < DISTINCT * self.tolerance**2:
             self.roughest = min(problem.noise, self.roughest) / DISTINCT
             self.jacobians = None
@@ -282,10 +256,9 @@ class Search:
 
     def gradients(self, precision: Array) -> tuple[Array, Array]:
         """Half those of the merit in theta and in z, under a prior of this precision."""
-        by_theta, by_z = np.split(self._data_gradients(), [self.problem.slots.shape[1]], axis=1)
-        return self.problem.gathered(
-            by_theta
-        ) + self.unknowns().gradient, by_z + self.prior.shares * precision * self.trial.z
+        by_theta, by_z = self.problem.gradients(self._data_gradients())
+        by_theta += self.parameters.precision * (self.trial.theta - self.parameters.centre)
+        return by_theta, by_z + self.prior.shares * precision * self.trial.z
 
     def _split(self, x: Array) -> tuple[Array, Array]:
         return x[: len(self.trial.theta)], x[len(self.trial.theta) :].reshape(self.trial.z.shape)
@@ -317,14 +290,10 @@ class Search:
         """What the residuals at the end of a step add to the gradient, beyond their linear part."""
         problem, trial = self.problem, self.trial
         assert self.jacobians is not None
-        by_theta, by_z = self._split(step)
-        by_x = []
-        for k, (J, before, after) in enumerate(zip(self.jacobians.matrices, *map(problem.residuals, (trial, found)))):
-            linear = problem.weighted(trial, k, J @ np.append(by_theta[problem.slots[k]], by_z[k])[:, None])
-            bent = ((after - before)[:, None] - linear) / problem.by_row(k, problem.variances)[:, None]
-            by_x.append(problem.unweighted(trial, k, bent)[:, 0] @ J)
-        by_theta, by_z = np.split(np.array(by_x), [problem.slots.shape[1]], axis=1)
-        return np.append(problem.gathered(by_theta), by_z)
+        J = self.jacobians.matrix
+        linear = problem.weighted(trial, trial.grid.times(J, problem.x_of(*self._split(step))[..., None]))[:, 0]
+        bent = (problem.residuals(found) - problem.residuals(trial) - linear) / problem.variances[problem.column]
+        return np.append(*problem.gradients(trial.grid.transposed(J, problem.unweighted(trial, bent[:, None])[:, 0])))
 
     def _tried(self, step: Array) -> tuple[Trial | None, float]:
         """With its gain."""

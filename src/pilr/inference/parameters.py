@@ -8,10 +8,11 @@ import scipy.linalg
 from pilr._types import TINY, Array
 from pilr.discrete.system import System
 from pilr.discrete.unknowns import Unknowns
+from pilr.inference.cholesky import Arrow, diagonals, transposed
 from pilr.inference.functions import signs_of
 from pilr.inference.hessian import Gram
 from pilr.inference.prior import LINEAR
-from pilr.inference.problem import units_of
+from pilr.inference.sampler import units_of
 from pilr.linalg.matrices import reciprocal
 
 #: An unknown has no effect if doubling it moves the readings by under this share of their size, in squares.
@@ -92,42 +93,59 @@ class Degeneracy(NamedTuple):
 
 
 def _follows(gram: Array, cross: Array) -> Array:
-    """The least-squares moves along some columns, from their Gram matrix and their products with others."""
-    units = reciprocal(np.sqrt(gram.diagonal().clip(0)))[:, None]
-    return -units * np.linalg.pinv(gram * units * units.T, DEPENDENT, hermitian=True) @ (units * cross)
+    """The least-squares moves along some columns, from their Gram matrices and their products with others."""
+    if not cross.size:
+        return cross
+    units = reciprocal(np.sqrt(diagonals(gram).clip(0)))[..., None]
+    return -units * np.linalg.pinv(gram * units * transposed(units), DEPENDENT, hermitian=True) @ (units * cross)
 
 
-def degeneracy(grams: Gram, slots: Array, absorbed: list[Array], precision: Array, least: Array) -> Degeneracy:
+def _null_space(arrow: Arrow) -> tuple[Array, float]:
+    """Unit columns that span its directions under DEPENDENT, and the least eigenvalue of the rest."""
+    shared, own, inner, cross = arrow.parts()
+    diagonals(inner)[:] += arrow.diagonal[own]
+    own_values, own_vectors = np.linalg.eigh(inner)
+    inverse = own_vectors / np.where(own_values > DEPENDENT, own_values, np.inf)[:, None] @ transposed(own_vectors)
+    follows = -inverse @ cross
+    values, vectors = np.linalg.eigh(
+        arrow.eliminated(shared, transposed(cross) @ follows) + np.diag(arrow.diagonal[shared])
+    )
+    whole = np.zeros((len(arrow.diagonal), len(shared)))
+    whole[shared] = vectors
+    whole[own] = follows @ whole[arrow.slots[:, ~arrow.is_own]]
+    lengths = np.linalg.norm(whole, axis=0)
+    runs, which = np.nonzero(own_values <= DEPENDENT)
+    alone = np.zeros((len(whole), len(runs)))
+    alone[own[runs], np.arange(len(runs))[:, None]] = own_vectors[runs, :, which]
+    values = np.append(values / lengths**2, own_values)
+    null = np.hstack([(whole / lengths)[:, values[: len(shared)] <= DEPENDENT], alone])
+    return null, float(values[values > DEPENDENT].min(initial=1))
+
+
+def degeneracy(grams: Gram, slots: Array, absorbed: Array, precision: Array, least: Array) -> Degeneracy:
     """Each run's z may follow along its columns that are `absorbed`. An effect under the `least` is rounding."""
-    p, size = slots.shape[1], len(precision)
+    p, size, local = slots.shape[1], len(precision), grams.local
     if not size:
         return Degeneracy(np.empty((0, 0)), np.empty(0), np.empty(0, bool), 1.0)
-    common = absorbed[0][grams.common]
-    common = common[:, common.any(axis=0)]
-    reduced = scipy.linalg.block_diag(np.diag(precision), np.zeros((common.shape[1],) * 2))
-    reduced[size:, size:] = common.T @ grams.shared @ common
-    effects, couplings, places = precision.copy(), [], []
-    for local, cross, own, columns in zip(grams.local, grams.cross, slots, absorbed):
-        columns, cross = columns[grams.own][:, columns[grams.own].any(axis=0)], cross @ common
-        products = columns.T @ np.hstack([local[p:, :p], cross[p:]])
-        follows = _follows(columns.T @ local[p:, p:] @ columns, products)
-        block = products.T @ follows
-        block[:p] += np.hstack([local[:p, :p], cross[:p]])
-        block[p:, :p] += cross[:p].T
-        places.append(np.append(own, np.arange(size, len(reduced))))
-        reduced[np.ix_(places[-1], places[-1])] += block
-        couplings.append(columns @ follows)
-        effects[own] += local.diagonal()[:p]
-    drift = _follows(reduced[size:, size:], reduced[size:, :size])
-    reduced = reduced[:size, :size] + reduced[:size, size:] @ drift
+    common, columns = absorbed[0, grams.common], absorbed[:, grams.own]
+    common, columns = common[:, common.any(axis=0)], columns[..., columns.any(axis=(0, 1))]
+    cross = grams.cross @ common
+    products = transposed(columns) @ np.concatenate([local[:, p:, :p], cross[:, p:]], axis=2)
+    follows = _follows(transposed(columns) @ local[:, p:, p:] @ columns, products)
+    blocks = transposed(products) @ follows
+    mixed = np.zeros((size, common.shape[1]))
+    np.add.at(mixed, slots, blocks[:, :p, p:] + cross[:, :p])
+    drift = _follows(common.T @ grams.shared @ common + blocks[:, p:, p:].sum(axis=0), mixed.T)
+    effects = precision + np.bincount(slots.ravel(), diagonals(local)[:, :p].ravel(), size)
     units = np.maximum(effects, TINY) ** -0.5 * (effects > least)
-    values, vectors = np.linalg.eigh(reduced * units * units[:, None])
-    null = vectors[:, values <= DEPENDENT]
+    reduced = Arrow(blocks[:, :p, :p] + local[:, :p, :p], slots, precision, mixed @ drift if mixed.size else None)
+    null, weakest = _null_space(reduced.scaled(units))
     is_held = np.zeros(size, bool)
     if null.size:
         is_held[scipy.linalg.qr(null.T, mode="r", pivoting=True)[1][: null.shape[1]]] = True
-    null = null * (np.linalg.norm(null, axis=1) > INVOLVED)[:, None] * np.where(units, units, 1)[:, None]
-    moves, null_z = np.vstack([null, drift @ null]), np.empty((len(slots), len(absorbed[0]), null.shape[1]))
-    null_z[:, grams.common] = common @ moves[size:]
-    null_z[:, grams.own] = [coupling @ moves[own] for coupling, own in zip(couplings, places)]
-    return Degeneracy(null, null_z, is_held, float(values[values > DEPENDENT].min(initial=1)))
+    is_involved = np.abs(null) > INVOLVED * np.abs(null).max(axis=0, initial=0)
+    null = null * is_involved.any(axis=1, keepdims=True) * np.where(units, units, 1)[:, None]
+    null_z = np.empty((*absorbed.shape[:2], null.shape[1]))
+    null_z[:, grams.common] = common @ (moved := drift @ null)
+    null_z[:, grams.own] = columns @ (follows[..., :p] @ null[slots] + follows[..., p:] @ moved)
+    return Degeneracy(null, null_z, is_held, weakest)

@@ -1,6 +1,7 @@
 """From the user's readings to a Problem. The runs share each column's noise."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ from pilr.inference.data.measurements import (
 from pilr.inference.data.noise import Adaptive, Gaussian
 from pilr.inference.data.units import field_sizes, relative_units
 from pilr.inference.objective import Objective
-from pilr.inference.problem import Problem, Run, Trial
+from pilr.inference.problem import Problem, Trial, cuts_of
+from pilr.inference.sampler import Run
 from pilr.linalg.matrices import row_norms
 
 
@@ -103,15 +105,16 @@ class Pooled(NamedTuple):
 
         return [run._replace(measurements=[some(run.system, one) for one in run.measurements]) for run in self.runs]
 
-    def within(self, is_kept: Sequence[Array]) -> list[Run]:
-        """With those of each run's readings."""
+    def within(self, is_kept: Array) -> list[Run]:
+        """With those of the readings."""
         return [
             run._replace(
                 measurements=[
-                    _part(run.system, one, np.flatnonzero(own[rows])) for one, rows in zip(run.measurements, run.parts)
+                    _part(run.system, one, np.flatnonzero(is_kept[a:b]))
+                    for one, (a, b) in zip(run.measurements, pairwise(cuts))
                 ]
             )
-            for run, own in zip(self.runs, is_kept)
+            for run, cuts in zip(self.runs, cuts_of(self.runs))
         ]
 
     def problem(self, coarse: System) -> Problem:
@@ -135,8 +138,7 @@ class Pooled(NamedTuple):
         for c, whole in enumerate(self.whole):
             if isinstance(whole.noise, Adaptive):
                 predicted = np.empty(len(whole.values))
-                for run, own, rows in zip(problem.runs, trial.predicted, self.rows):
-                    predicted[rows[c]] = own[run.parts[c]]
+                predicted[np.concatenate([rows[c] for rows in self.rows])] = trial.predicted[problem.column == c]
                 noise = whole.noise.following(predicted, whole.values, freedoms[c])
                 for measurements, rows in zip(runs, self.rows):
                     if len(rows[c]):

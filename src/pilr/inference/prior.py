@@ -457,10 +457,11 @@ class Prior:
         return all((one.modes.indices < one.counts_on(grid)).all() for one in self.spectra)
 
     def absorbed(self, z: Array) -> Array:
-        """Columns: the changes to z that tuning makes free, which are the constant and the scale of each function."""
-        columns = np.zeros((self.size, 2 * len(self.spectra)))
+        """For each run, columns: the changes to z that tuning makes free, which are the constant and the scale of each
+        function."""
+        columns = np.zeros((*z.shape, 2 * len(self.spectra)))
         for k, one in enumerate(self.spectra):
             is_constant = ~one.modes.indices.any(axis=1)
-            columns[one.modes.entries, 2 * k] = is_constant
-            columns[one.modes.entries, 2 * k + 1] = z[one.modes.entries] * ~is_constant * one.is_tuned[0]
-        return columns[:, columns.any(axis=0)]
+            columns[:, one.modes.entries, 2 * k] = is_constant
+            columns[:, one.modes.entries, 2 * k + 1] = z[:, one.modes.entries] * ~is_constant * one.is_tuned[0]
+        return columns

@@ -68,11 +68,11 @@ def grid_for(ladder: Ladder) -> Discretisation:
 def leaves_a_pattern(search: Search) -> bool:
     """Whether it does so among the earliest readings of its first run."""
     run, model = search.problem.runs[0], search.trial.grid.model
-    for one, rows in zip(run.measurements, run.parts):
+    for one, first in zip(run.measurements, search.problem.cuts[0]):
         if one.witness and len(one.values) > DENSE[0]:
             times = one.witness[0][model.grid.axes[model.time or 0]]
             if len(early := np.flatnonzero(times <= np.quantile(times, FIRST_SHARE))[: DENSE[1]]) > DENSE[0]:
-                residuals = (search.trial.predicted_in(0)[rows] - one.values)[early]
+                residuals = search.trial.predicted[first + early] - one.values[early]
                 found = correlation(model.grid, {axis: x[early] for axis, x in one.witness[0].items()}, residuals)
                 if found and found.size > PATTERNED:
                     return True
@@ -89,7 +89,7 @@ class Resolver:
         self.whole = whole
         self.ladder = ladder
         self.grid = grid_for(ladder)
-        self.grid.offsets = [0.0] * len(whole.runs)
+        self.grid.offsets = 0.0
         self.rules = rules._replace(follow=None)
         self.tick = tick
 
@@ -98,9 +98,9 @@ class Resolver:
         whole, grid = self.whole, self.grid
         if share >= 1:
             return whole, grid, 0
-        levels = [sampler.last_levels for sampler in grid.samplers]
+        levels = [grid.last_levels[rows] for rows in grid.rows]
         lasts = [np.quantile(own, share, method="higher") for own in levels]
-        runs = self.pooled.within([own <= last for own, last in zip(levels, lasts)])
+        runs = self.pooled.within(np.concatenate([own <= last for own, last in zip(levels, lasts)]))
         problem = Problem(runs, whole.means, whole.sizes, whole.scales, whole.variances)
         return problem, grid.for_runs(runs), (max(int(max(lasts)) + 1, lead_of(grid.model))) % grid.model.levels
 
@@ -236,9 +236,9 @@ class Resolver:
             if not search.prior.is_carried_by(grid.grid):
                 continue
             own = grid.for_runs(problem.runs)
-            horizon = max(lead_of(own.model), *(int(one.last_levels.max()) + 1 for one in own.samplers))
+            horizon = max(lead_of(own.model), int(own.last_levels.max()) + 1)
             if other := problem.solved(own, search.prior.modes, *trial[:2], horizon):
-                changes = [a - b for a, b in zip(*map(problem.residuals, (other, trial)))]
+                changes = problem.residuals(other) - problem.residuals(trial)
                 if problem.squares(changes) @ (1 / problem.variances) < ALIKE**2 * problem.n:
                     self.grid = grid
                     return Search(problem, search.parameters, search.prior, other, self.tick)

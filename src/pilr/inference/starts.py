@@ -26,8 +26,9 @@ from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.parameters import Parameters
 from pilr.inference.pooled import Pooled
 from pilr.inference.prior import Prior, is_classical
-from pilr.inference.problem import Discretisation, Problem, State, Trial, units_of
+from pilr.inference.problem import Discretisation, Problem, Trial
 from pilr.inference.resolving import Resolver, leaves_a_pattern
+from pilr.inference.sampler import State, units_of
 
 #: A search begins with this many modes of a function of one, two or more axes.
 FIRST_MODES = (9, 29, 57)
@@ -275,7 +276,7 @@ class Starter:
         problem.n_jobs = whole.n_jobs
 
         def sampled(one: Discretisation) -> Discretisation:
-            one.offsets = [0.0] * len(problem.runs)
+            one.offsets = 0.0
             if problem.n < whole.n and one not in self._sampled:
                 self._sampled[one] = one.for_runs(self._sample)
             return self._sampled.get(one, one)
@@ -309,11 +310,8 @@ class Starter:
                 return None
         whole.variances = np.where(self.rules.is_known, whole.variances, found.problem.variances)
         own = next(one for one in self.ladder if one.model is found.coarse.model)
-        states = [
-            State(sampler, state.solution, state.values, None)
-            for sampler, state in zip(own.samplers, found.trial.states)
-        ]
-        search = Search(whole, found.parameters, prior, found.trial._replace(grid=own, states=states), self.tick)
+        states = [State(sampler, one.solution, one.values) for sampler, one in zip(own.samplers, found.trial.states)]
+        search = Search(whole, found.parameters, prior, Trial.of(*found.trial[:2], own, states), self.tick)
         search.growth = found.growth
         return search
 
@@ -384,7 +382,7 @@ class Starter:
         ladder = Ladder(problem.runs, self.ladder.stated.for_runs(problem.runs)) if other.windows[0] else self.ladder
         ladder = ladder.for_runs(problem.runs) if other.is_relaxed else ladder
         grid = next(one for one in ladder if one.grid.size >= other.coarse_nodes)
-        grid.offsets = [0.0] * len(problem.runs)
+        grid.offsets = 0.0
         trial = problem.solved(grid, prior.modes, other.theta, other.z)
         return trial and (other.kind(problem, other.parameters, prior, trial, self.tick), ladder)
 

@@ -14,9 +14,10 @@ from pilr._types import Array
 from pilr.forward.model import SteppedModel
 from pilr.forward.stepping import Singular, Solution, Spans
 from pilr.forward.windows import lead_of, state_units
-from pilr.inference.hessian import Cholesky
+from pilr.inference.cholesky import Cholesky
 from pilr.inference.optimise import GRADIENT, Search
-from pilr.inference.problem import Problem, Sampler
+from pilr.inference.problem import Problem
+from pilr.inference.sampler import Sampler
 
 #: A window ends where the forecasts of its readings have or show this error on average, as a share of their size; or
 #: that many times the error of its first state, up to their noise. The next has up to so many times its levels.
@@ -75,15 +76,16 @@ class _Filter:
         self.order = sampler.last_levels.argsort(kind="stable")
         self.levels = sampler.last_levels[self.order]
         self.values = np.concatenate([one.values for one in measurements])
-        self.weights = problem.by_row(k, problem.scales) * np.concatenate([one.noise.factors for one in measurements])  # type: ignore[attr-defined]
-        self.noise = problem.by_row(k, np.sqrt(search.problem.variances).clip(LEAST_NOISE))
+        self.column = problem.column[problem.cuts[k, 0] : problem.cuts[k, -1]]
+        self.weights = problem.scales[self.column] * np.concatenate([one.noise.factors for one in measurements])  # type: ignore[attr-defined]
+        self.noise = np.sqrt(search.problem.variances).clip(LEAST_NOISE)[self.column]
 
         first = self._history_of(sampler.synthesis(modes).changes(np.diag(search.prior.spread)), lead_of(self.model))
         self.fresh = first * (FRESH * self.noise.min() / np.linalg.norm(self.units * first))
         hessian = search.hessian()
         moves = (
-            hessian.directions(k) @ theta_root[slots],
-            hessian.moves(k, np.zeros((len(theta), len(hessian.own))), 0.0, hessian.factors[k].root()),
+            hessian.directions()[k] @ theta_root[slots],
+            hessian.moves(np.zeros((len(theta), len(hessian.own))), 0.0, hessian.factors[k].root())[k],
         )
         by_theta, by_z = np.split(np.hstack(moves), [len(slots)])
         self.root = np.vstack(
@@ -210,5 +212,5 @@ def tracked(
     except (Singular, np.linalg.LinAlgError):
         return None
     residuals = (sampler.predicted(own.at) - own.values) * own.weights
-    squares = np.array([residuals[rows] @ residuals[rows] for rows in problem.runs[k].parts])
+    squares = np.bincount(own.column, residuals**2, len(problem.counts))
     return Track(own.at.w, joints, own.theta, own.root[: len(own.theta)], squares)

@@ -283,7 +283,7 @@ def _with_functions(entries: Sequence[Entry], of_numbers: Array, joint: Laplace)
     for row, (_, one, k) in zip(numbers, itertools.compress(entries, is_number)):
         posterior = cast(FreePosterior, one.posterior)
         j = posterior.spanned.searchsorted(k)
-        row[:] = posterior.units[j] * joint.gaussian.theta_root[posterior.slots[j]]
+        row[:] = posterior.units[j] * joint.gaussian.theta_root[posterior.slots[j : j + 1]].toarray()[0]
     cross = numbers @ root[:, : numbers.shape[1]].T * np.isfinite(of_numbers.diagonal())[:, None]
     order = np.argsort(~is_number, kind="stable").argsort()
     return np.block([[of_numbers, cross], [cross.T, block]])[np.ix_(order, order)]

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from pilr import _checks
-from pilr._types import Array
+from pilr._types import Array, Matrix
 from pilr.bases import Basis
 from pilr.discrete.unknowns import Unknowns
 from pilr.forward.functions import spaces_of
@@ -14,7 +15,8 @@ from pilr.forward.modes import Link, Modes, Waves
 from pilr.forward.windows import Pins, Windows
 from pilr.inference.parameters import Parameters
 from pilr.inference.prior import Prior, Spectrum
-from pilr.inference.problem import Problem, Run, model_of
+from pilr.inference.problem import Problem
+from pilr.inference.sampler import Run, model_of
 from pilr.inference.uncertainty.laplace import Gaussian, Laplace
 from pilr.storage.codec import shaped
 
@@ -132,6 +134,13 @@ def _in_windows(fields: Fields | None, run: Run, w: Array, prior: Prior) -> Run:
     return run._replace(windows=windows)
 
 
+def _sparse(value: Any, rows: int) -> Matrix:
+    matrix = value if sp.issparse(value) else sp.csr_array(shaped(value, "its errors", rows, None))
+    if matrix.shape[0] != rows or matrix.shape[1] > rows:
+        raise ValueError("its errors do not match its variety")
+    return matrix
+
+
 def rebuild(fields: Fields, runs: Sequence[Run], solutions: Sequence[Array], unknowns: Unknowns) -> Laplace:
     """Each run has a solution, and these unknowns. The fields come from a file, so each is checked."""
     model = model_of(runs[0].system)
@@ -161,7 +170,7 @@ def rebuild(fields: Fields, runs: Sequence[Run], solutions: Sequence[Array], unk
     gaussian = Gaussian(
         read("unknowns", problem.unknowns),
         read("amplitudes", count, prior.size),
-        read("unknowns_root", problem.unknowns, None),
+        _sparse(fields["unknowns_root"], problem.unknowns),
         read("null", problem.unknowns, None),
         read("drift", common, problem.unknowns) if common else np.empty((0, problem.unknowns)),
         read("common_root", common, None) if common else np.empty((0, 0)),

@@ -26,7 +26,7 @@ from pilr.inference.data.units import Units
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
 from pilr.inference.pooled import slots_of
-from pilr.inference.problem import Run
+from pilr.inference.sampler import Run
 from pilr.inference.uncertainty.laplace import FreePosterior
 from pilr.inference.uncertainty.posterior import Posterior
 from pilr.linalg.solver import FAMILIES

@@ -7,6 +7,7 @@ follow the fit until it stands still (iteratively reweighted least squares). So 
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -64,6 +65,13 @@ class Noise(ABC):
         """With its factors times the gain."""
         other = copy.copy(self)
         vars(other).update({name: gain * vars(self)[name] for name in ("given", "factors") if name in vars(self)})
+        return other
+
+    def joined(self, parts: Sequence[Self]) -> Self:
+        """That of the readings of all these, one after another. It is the first of them."""
+        other = copy.copy(self)
+        for name in vars(self).keys() & {"given", "factors", "working", "values"} if len(parts) > 1 else ():
+            setattr(other, name, np.concatenate([getattr(one, name) for one in parts]))
         return other
 
     def part(self, rows: Array, gain: float) -> "Noise":
@@ -281,6 +289,14 @@ class Correlated(Adaptive):
         links = self.link[rows][self.link[rows] >= 0]
         other.later, other.earlier = np.searchsorted(rows, [self.later[links], self.earlier[links]])
         other.lags = self.lags[links]
+        return other
+
+    def joined(self, parts: Sequence[Self]) -> Self:
+        other, firsts = super().joined(parts), np.cumsum([0, *(len(one.given) for one in parts)])
+        other.later, other.earlier = np.hstack(
+            [first + np.array([one.later, one.earlier]) for first, one in zip(firsts, parts)]
+        )
+        other.lags = np.concatenate([one.lags for one in parts])
         return other
 
     def _whitening(self, time: float) -> Matrix:

@@ -11,14 +11,14 @@ import math
 import numpy as np
 
 from pilr import report
-from pilr._types import Array
+from pilr._types import Array, Matrix
 from pilr.forward.stepping import Singular
 from pilr.inference.fit import Fit
 from pilr.inference.hessian import Hessian
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.prior import is_classical
 from pilr.inference.uncertainty.response import refitted
-from pilr.linalg.matrices import norm
+from pilr.linalg.matrices import csr, norm
 
 #: The profile is taken at multiples of this many standard errors, at up to so many on each side, until it is that high.
 STRIDE = 4.0
@@ -36,18 +36,12 @@ NOTABLE = 1.4
 
 def _bend(search: Search, hessian: Hessian, by_theta: Array, by_z: Array) -> float:
     """The part of a move's effect that is neither linear nor within reach of the fit, in units of the noise."""
-    problem, (at, matrices) = search.problem, search.differentiated()
+    problem, (at, J) = search.problem, search.differentiated()
     if (there := search.solved(at.grid, at.theta + by_theta, at.z + by_z, near=at)) is None:
         return 0.0
-    square, gradients = 0.0, []
-    for k, J in enumerate(matrices):
-        rest = there.predicted_in(k) - at.predicted_in(k) - J @ np.append(by_theta[problem.slots[k]], by_z[k])
-        weighted = problem.weighted(search.trial, k, rest[:, None])
-        cotangents = weighted / problem.by_row(k, problem.variances)[:, None]
-        square += float(np.vdot(weighted, cotangents))
-        gradients.append(J.T @ problem.unweighted(search.trial, k, cotangents)[:, 0])
-    in_theta, in_z = np.hsplit(np.array(gradients), [problem.slots.shape[1]])
-    gradient = problem.gathered(in_theta), in_z
+    rest = there.predicted - at.predicted - at.grid.times(J, problem.x_of(by_theta, by_z))
+    cotangents = problem.cotangents(search.trial, rest[:, None], problem.variances)[:, 0]
+    square, gradient = rest @ cotangents, problem.gradients(at.grid.transposed(J, cotangents))
     return math.sqrt(max(square + np.append(*gradient) @ np.append(*hessian.step(*gradient)), 0))
 
 
@@ -84,14 +78,15 @@ def _factor(search: Search, slot: int, by_theta: Array, by_z: Array) -> float:
     return factor
 
 
-def theta_root(fit: Fit) -> Array:
+def theta_root(fit: Fit) -> Matrix:
     """A root of the unknowns' covariance: the Hessian's, stretched along each shared unknown whose profile is wider."""
-    search, root = fit.search, fit.weak.theta_root
+    search = fit.search
     run, slots = search.problem.runs[0], search.problem.slots
     is_special = search.is_iterative or run.windows or run.is_relaxed or run.system.unknowns.functions
     is_plain = search.parameters.is_straight or is_classical(fit.exact.grid.model)
-    if is_special or is_plain or not (root.size and fit.outcome.converged):
-        return root
+    if is_special or is_plain or not (slots.size and fit.outcome.converged):
+        return fit.weak.theta_factor.root()
+    root = fit.weak.theta_root
     reach, hessian = search.parameters.reach(search.trial.theta), search.hessian(fit.tuned.is_held)
     for name, slot in zip(run.system.unknowns.numbers.specs, slots[0]):
         is_shared = (slots == slot).any(axis=1).all()
@@ -106,4 +101,4 @@ def theta_root(fit: Fit) -> Array:
             report.note(
                 f"the likelihood of {name!r} is far from quadratic, so its error was widened {factor:.1f} times"
             )
-    return root
+    return csr(root)

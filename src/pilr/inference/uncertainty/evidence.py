@@ -33,7 +33,7 @@ def deviance_of(joint: Laplace) -> float:
     hessian = grams.hessian(problem.slots, precision, stated.precision, is_flat)
     logdet = hessian.logdet - np.sum(prior.shares * np.log(precision)) - np.log(stated.precision[~is_flat]).sum()
     if isinstance(search, IterativeSearch):
-        logdet += sum(search.logdet_beyond(hessian, k) for k in range(len(z)))
+        logdet += search.logdet_beyond(hessian)
     by_run = np.array([run.n for run in problem.runs], float)
     by_unknown = problem.gathered(np.repeat(by_run, problem.slots.shape[1]))
     spent = [
@@ -44,10 +44,11 @@ def deviance_of(joint: Laplace) -> float:
         prior.is_flat.sum() + np.array(spent)
     )
     priors = np.sum(prior.shares * prior.precision * z**2) + stated.precision @ (theta - stated.centre) ** 2
+    predicted = search.trial.predicted
     readings = (
-        one.deviance(predicted[rows], math.sqrt(variance) / scale)
-        for run, predicted in zip(problem.runs, search.trial.predicted)
-        for one, rows, variance, scale in zip(run.measurements, run.parts, problem.variances, problem.scales)
+        one.deviance(predicted[first : first + len(one.values)], math.sqrt(variance) / scale)
+        for run, cuts in zip(problem.runs, problem.cuts)
+        for one, first, variance, scale in zip(run.measurements, cuts, problem.variances, problem.scales)
         if len(one.values)
     )
     return float(sum(readings) + priors + logdet)

@@ -18,16 +18,18 @@ from pilr.equation import Matern
 from pilr.forward.functions import spaces_of
 from pilr.forward.grids import halved
 from pilr.forward.stepping import Solution
+from pilr.inference.cholesky import Cholesky
 from pilr.inference.data.units import Units
 from pilr.inference.fit import Fit
-from pilr.inference.hessian import Cholesky, Hessian
+from pilr.inference.hessian import Hessian
 from pilr.inference.iterative import IterativeSearch
 from pilr.inference.ladder import Ladder
 from pilr.inference.objective import SPARE_DIGITS, Estimate, Objective, highest_order
 from pilr.inference.optimise import Search
 from pilr.inference.parameters import INVOLVED, Degeneracy, Parameters
 from pilr.inference.prior import Prior
-from pilr.inference.problem import Discretisation, Problem, Sampler, Slopes, model_of, units_of
+from pilr.inference.problem import Discretisation, Problem
+from pilr.inference.sampler import Sampler, Slopes, model_of, units_of
 from pilr.inference.uncertainty import curvature, response
 from pilr.inference.uncertainty.functions import FunctionPosterior
 from pilr.inference.uncertainty.posterior import FINEST, Errors, Posterior, Seeds, has_converged, normals
@@ -64,7 +66,7 @@ class Gaussian(NamedTuple):
 
     theta: Array
     z: Array
-    theta_root: Array
+    theta_root: Matrix  # sparse
     null: Array
     drift: Array
     common_root: Array
@@ -78,7 +80,7 @@ class Gaussian(NamedTuple):
 def _degeneracy(fit: Fit) -> Degeneracy:
     """The directions that nothing determines turn with theta, so they are found again at the answer itself."""
     search, before = fit.search.copy(), fit.mode.degeneracy
-    if not (before.null.size or (row_norms(fit.weak.theta_root) > search.parameters.reach(fit.exact.theta)).any()):
+    if not (before.null.size or (fit.weak.theta_errors > search.parameters.reach(fit.exact.theta)).any()):
         return before
     search.trial, search.jacobians = fit.exact, None
     found = search.degeneracy(search.linearised().grams.combined(search.problem.variances))
@@ -107,11 +109,13 @@ def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
     tuned, by_hyper, p = fit.tuned, Cholesky(evidence.information / 2).root(), fit.tuned.slots.shape[1]
     pulls = (prior.shares * prior.precision * fit.exact.z)[..., None] * (prior.slopes @ by_hyper)
     common_root = _common_root(fit, by_hyper, pulls) if len(tuned.common) else np.empty((0, 0))
-    roots = [
-        own[:, :0] if fit.search.is_iterative else np.hstack([factor.root(), factor.solve(own)])
-        for factor, own in zip(tuned.factors, pulls[:, tuned.own])
-    ]
-    drift, couplings, (null, null_z, *_) = tuned.drift, np.array(tuned.couplings), _degeneracy(fit)
+    own = pulls[:, tuned.own]
+    roots = (
+        own[..., :0]
+        if fit.search.is_iterative
+        else np.concatenate([tuned.factors.root(), tuned.factors.solve(own)], axis=2)
+    )
+    drift, couplings, (null, null_z, *_) = tuned.drift, tuned.couplings.copy(), _degeneracy(fit)
     if null.size:  # along those directions the prior holds nothing back
         held, common = null * fit.weak.is_held[:, None], null_z[0, tuned.common]
         drift = drift + (common - drift @ null) @ np.linalg.pinv(held)
@@ -121,7 +125,7 @@ def gaussian_of(fit: Fit, ladder: Ladder) -> Gaussian:
     for run, root in zip(fit.search.problem.runs, roots):
         if run.windows and run.is_apart:  # the same sides move all its windows, whose errors are their own
             root[run.windows.entries] *= math.sqrt(len(run.windows.joints) + 1)
-    parts = curvature.theta_root(fit), null, drift, common_root, couplings, np.array(roots), by_hyper
+    parts = curvature.theta_root(fit), null, drift, common_root, couplings, roots, by_hyper
     return Gaussian(*fit.exact[:2], *parts, freedoms, ladder.rung(fit.search.coarse))
 
 
@@ -154,9 +158,10 @@ class Laplace:
     def kind(self) -> type[Search]:
         return IterativeSearch if self.is_iterative else Search
 
-    def root(self, k: int) -> Array:
-        """That of run k's own z."""
-        return cast(IterativeSearch, self.search()).draws(k) if self.is_iterative else self.gaussian.roots[k]
+    @cached_property
+    def roots(self) -> Array:
+        """That of each run's own z."""
+        return cast(IterativeSearch, self.search()).draws() if self.is_iterative else self.gaussian.roots
 
     @property
     def priors(self) -> dict[str, Matern]:
@@ -230,7 +235,7 @@ class Laplace:
         )
         return [{name: found[name] for name in unknowns.specs} for found in by_run]
 
-    @property
+    @cached_property
     def noise(self) -> Array:
         """For each column, that of a reading of average weight, or the one that was stated."""
         problem = self.problem
@@ -346,10 +351,10 @@ class FreePosterior(Posterior):
         slots, root = self.joint.problem.slots, self.joint.gaussian.theta_root
         unit = self.null * reciprocal(row_norms(self.null))[:, None] if self.null.size else self.null
         lost = np.abs(unit @ unit.T) > INVOLVED
+        own = root[self.slots].toarray()
         if len(slots) == 1:
-            return self.units[:, None] * np.pad(root, ((0, 0), (0, len(root) - root.shape[1]))), lost
-        own = root[self.slots]
-        shared = root[slots[0][slots[0] == slots[1]]]
+            return self.units[:, None] * np.pad(own, ((0, 0), (0, len(own) - own.shape[1]))), lost
+        shared = own[slots[0] == slots[1]]
         shared = shared[shared.any(axis=1)]
         common = own @ np.linalg.qr(shared.T)[0]
         rest = _root_of(own @ own.T - common @ common.T, row_norms(own)) if len(own) else own
@@ -362,7 +367,10 @@ class FreePosterior(Posterior):
         drift, root = gaussian.drift[:, self.slots], gaussian.common_root
         if not (is_other.any() and len(drift)):
             return drift, root
-        own, others = gaussian.theta_root[self.slots], gaussian.drift[:, is_other] @ gaussian.theta_root[is_other]
+        own, others = (
+            gaussian.theta_root[self.slots].toarray(),
+            gaussian.drift[:, is_other] @ gaussian.theta_root[is_other],
+        )
         regression = others @ np.linalg.pinv(own)
         return drift + regression, np.hstack([root, others - regression @ own])
 
@@ -371,7 +379,7 @@ class FreePosterior(Posterior):
         """Moves of x: one for each unknown, with z following it, and then those of a root of z's covariance. The
         prior has the further modes that they take."""
         prior, gaussian, p = self.joint.prior, self.joint.gaussian, len(self.slots)
-        (drift, common), own, coupling = self._common, self.joint.root(self.run), gaussian.couplings[self.run]
+        (drift, common), own, coupling = self._common, self.joint.roots[self.run], gaussian.couplings[self.run]
         moves = np.zeros((prior.size, p + common.shape[1] + own.shape[1]))
         shared = moves[prior.sharers > 0, : p + common.shape[1]] = np.hstack([drift, common])
         moves[prior.sharers == 0] = np.hstack([coupling @ np.vstack([np.eye(p, shared.shape[1]), shared]), own])
@@ -395,7 +403,7 @@ class FreePosterior(Posterior):
         gaussian, (wide, columns), p = self.joint.gaussian, self._columns, len(self.slots)
         ends = p + np.array([0, gaussian.common_root.shape[1], self._common[1].shape[1]])
         by_theta, common, by_others, own = np.hsplit(columns, ends)
-        by_theta = by_theta @ gaussian.theta_root[self.slots] + (by_others if by_others.size else 0)
+        by_theta = by_theta @ gaussian.theta_root[self.slots].toarray() + (by_others if by_others.size else 0)
         own, further = np.hsplit(own, [own.shape[1] - np.count_nonzero(wide.sharers[self.joint.prior.size :])])
         return np.hstack([by_theta, common, further]), own
 

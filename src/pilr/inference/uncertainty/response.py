@@ -13,8 +13,8 @@ from pilr.discrete.accuracy import term_changes
 from pilr.discrete.system import System
 from pilr.forward.grids import doubled, halved
 from pilr.forward.steady import Factor
+from pilr.inference.cholesky import Cholesky
 from pilr.inference.fit import Fit, debiased, hessians, response, size_of
-from pilr.inference.hessian import Cholesky
 from pilr.inference.mode import Mode, Rules, converge
 from pilr.inference.optimise import GRADIENT, Chaotic, Search
 from pilr.inference.prior import is_classical
@@ -57,9 +57,9 @@ def _shifts(fit: Fit, restated: Callable[[System], System], is_final: bool) -> t
     search = fit.search
     with contextlib.suppress(ValueError, MemoryError, Chaotic):
         if other := search.solved(Discretisation(search.problem.runs, restated), *fit.exact[:2]):
-            changes = [there - here for there, here in zip(other.predicted, fit.exact.predicted)]
+            changes = other.predicted - fit.exact.predicted
             shifts, moved = response(search, fit.tuned, fit.weak, changes)
-            errors = row_norms(fit.weak.theta_root)
+            errors = fit.weak.theta_errors
             if is_classical(other.grid.model) or search.problem.runs[0].windows:  # x is no part of what it fits
                 moved = math.sqrt(max(size_of(search, changes) ** 2 - moved**2, 0))
             if is_final and search.coarse is fit.exact.grid and (np.abs(shifts) > UNKNOWN_SHIFT).any():
@@ -109,19 +109,15 @@ def grid_error(fit: Fit) -> float:
     finer = Discretisation(problem.runs, functools.partial(halved, along=fit.exact.grid.grid.axes))
     if (other := search.solved(finer, *fit.exact[:2], near=fit.exact)) is None:
         return math.inf
-    changes = (
-        problem.whitened(other, k, (a - b)[:, None])
-        for k, (a, b) in enumerate(zip(other.predicted, fit.exact.predicted))
-    )
-    return float(np.median(np.abs(np.vstack(list(changes)))))
+    return float(np.median(np.abs(problem.whitened(other, (other.predicted - fit.exact.predicted)[:, None]))))
 
 
 def hat_root(fit: Fit, k: int) -> Array:
     """K with K K' the hat matrix of run k."""
     search, hessian = fit.search, fit.mode.evidence.hessian
-    J = search.problem.whitened(search.trial, k, search.differentiated().matrices[k])
-    p, theta, common = hessian.slots.shape[1], hessian.theta_root, hessian.common_factor.root()
-    moves = hessian.moves(k, theta), hessian.moves(k, np.zeros((len(theta), len(common))), common)
+    J = search.problem.whitened(search.trial, search.differentiated().matrix)[search.trial.grid.rows[k]]
+    p, theta, common = hessian.slots.shape[1], hessian.theta_factor.rows(), hessian.common_factor.root()
+    moves = hessian.moves(theta)[k], hessian.moves(np.zeros((len(theta), len(common))), common)[k]
     by_own = (J[:, p + hessian.own] if len(common) else J[:, p:]) @ hessian.factors[k].root()
     return np.hstack([J @ np.hstack(moves), by_own])
 
@@ -140,9 +136,11 @@ def chance_of_terms(fit: Fit, k: int) -> float:
         [np.pad(block, ((0, 0), (end - block.shape[1], ends[-1] - end))) for block, end in zip(blocks, ends)]
     )
     changes = model.tangent(solution, state.slopes.reader, np.zeros((len(solution.theta), ends[-1])), sides, GRADIENT)
-    added, J = problem.whitened(search.trial, k, changes), problem.whitened(search.trial, k, at.matrices[k])
+    rows, every = search.trial.grid.rows[k], np.zeros((len(problem.column), ends[-1]))
+    every[rows] = changes
+    added, J = problem.whitened(search.trial, every)[rows], problem.whitened(search.trial, at.matrix)[rows]
     added *= reciprocal(row_norms(added.T))
-    r = problem.residuals(search.trial)[k] / np.sqrt(problem.by_row(k, problem.variances))
+    r = (problem.residuals(search.trial) / np.sqrt(problem.variances)[problem.column])[rows]
     precision = np.append(fit.mode.evidence.unknowns.precision[problem.slots[k]], search.prior.precision)
     followed = Cholesky(J.T @ J, precision).solve(J.T @ added)
     values, vectors = np.linalg.eigh(added.T @ (added - J @ followed))

@@ -22,7 +22,7 @@ from pilr.inference.data.units import Units
 from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fit import Fit
 from pilr.inference.prior import is_classical
-from pilr.inference.problem import model_of
+from pilr.inference.sampler import model_of
 from pilr.inference.starts import Precedent
 from pilr.inference.uncertainty import response
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace

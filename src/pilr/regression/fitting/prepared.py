@@ -17,8 +17,7 @@ from pilr.inference.data.measurements import Column, Readings, rows_by_run
 from pilr.inference.fit import CLASSICAL_LIMITS, LIMITS, Fit
 from pilr.inference.optimise import Chaotic
 from pilr.inference.pooled import Pooled
-from pilr.inference.prior import is_classical
-from pilr.inference.problem import model_of
+from pilr.inference.sampler import model_of
 from pilr.inference.starts import Precedent, Starter
 from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
 from pilr.regression.fitting import warm
@@ -28,8 +27,6 @@ from pilr.regression.labels import shared_entries
 from pilr.regression.results import OneRun, Result, SeveralRuns
 from pilr.variety import Variety
 
-#: The covariance of all the unknowns is dense. Past so many of the runs' own, the full space is quicker for an ODE.
-MOST_OWN = 1000
 #: A pilot predicts this many readings at a time.
 BATCH = 2**15
 
@@ -66,11 +63,8 @@ class Prepared:
         variety = request.variety
         _, run, self.labels, self.varieties = Labelled.of(variety, data, runs)
         self.is_shared = shared_entries(variety)[variety.system.unknowns.is_number]
-        model = model_of(variety.system)
-        if np.count_nonzero(~self.is_shared) * len(self.varieties) > MOST_OWN and is_classical(model):
-            raise Declined(f"its runs have over {MOST_OWN} unknowns of their own")
         with report.stage("reading"):
-            self.bins = Bins.of(model.grid, request.columns, data, run)
+            self.bins = Bins.of(model_of(variety.system).grid, request.columns, data, run)
             self.starter = self._starter(self.bins.means() if self.bins else Binned(data, run))
         tol, usual = request.settings.tol, CLASSICAL_LIMITS if self.starter.is_classical else LIMITS
         self.limits = (request.settings.max_iter or usual[0], usual[1] if tol is None else tol * self.starter.problem.n)

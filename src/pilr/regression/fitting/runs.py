@@ -70,7 +70,7 @@ def check_runs(fitted: SeveralRuns, is_tuned: bool, of_basis: Callable[[Any], st
     chosen = [
         max(posteriors, key=lambda label: posteriors[label].objective.n),
         max(posteriors, key=lambda label: posteriors[label].misfit),
-        *[label for label, one in posteriors.items() if np.isinf(one.theta_root).any()][:1],
+        *[label for label, one in posteriors.items() if one.null.size][:1],
     ]
     warned = set()
     for label in dict.fromkeys(chosen):

@@ -9,7 +9,7 @@ from pilr import report
 from pilr._types import Array
 from pilr.discrete.system import System
 from pilr.inference.objective import Estimate
-from pilr.inference.problem import model_of, units_of
+from pilr.inference.sampler import model_of, units_of
 from pilr.inference.starts import Precedent, Starter
 from pilr.inference.uncertainty.laplace import FreePosterior
 from pilr.regression.results import OneRun, Result, SeveralRuns

@@ -30,8 +30,8 @@ from pilr.inference.iterative import IterativeSearch
 from pilr.inference.objective import Objective
 from pilr.inference.optimise import Chaotic, Search
 from pilr.inference.pooled import slots_of
-from pilr.inference.problem import units_of
 from pilr.inference.restating import restated
+from pilr.inference.sampler import units_of
 from pilr.linalg.decompositions import span
 from pilr.linalg.matrices import norm
 from pilr.regression.estimator import PILR
@@ -164,7 +164,7 @@ class Forward(Route):
             )
         system, (by_theta, by_z) = problem.runs[0].system, search.gradients(search.prior.precision)
         units[problem.slots] = units_of(system.unknowns)
-        precision = hessian.schur / units / units[:, None]
+        precision = hessian.schur.toarray() / units / units[:, None]
         counts = [run.n for run in problem.runs]
         slope = hessian.reduced(by_theta - search.unknowns().gradient, by_z) / units
         return _quadratic(system, problem.slots, counts, units * theta, precision, slope)
