@@ -25,6 +25,7 @@ from pilr.forward.gauges import Gauge, Levelling, Reader
 from pilr.forward.stepping import ROUNDING, Singular, Solution
 from pilr.linalg.contract import Unsuitable
 from pilr.linalg.factors.lu import LU
+from pilr.linalg.factors.separable import Separable
 from pilr.linalg.matrices import csr
 from pilr.linalg.newton import Step, damped_newton
 
@@ -125,6 +126,13 @@ class Steady:
         every = np.concatenate([*homes, *(home for _, home in tables)])
         self._homes = every if len(every) == rows.width and every.min() >= 0 else None
         self.factoriser = Factoriser()
+
+    def separable(self) -> Separable:
+        """The factor of linear rows by transforms. Raises Unsuitable unless they have one."""
+        grid = self.forward.grid
+        if self._homes is None or self.rows.size != math.prod(grid.shape) or self.rows.width != self.rows.size:
+            raise Unsuitable("it is not one field on a box")
+        return Separable(self.rows.jacobian(None), grid.shape, self._homes)
 
     def factor(self, rows: System, w: Array) -> Factor:
         """That of its rows at some theta. Raises Unsuitable or ValueError if the matrix is singular or not finite."""

@@ -25,6 +25,8 @@ from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.forward.gauges import floating, with_spare_pins
 from pilr.forward.steady import Steady
 from pilr.linalg.contract import Prior, Unsuitable
+from pilr.linalg.factors.lu import LU
+from pilr.linalg.factors.separable import Separable
 from pilr.linalg.matrices import dense
 from pilr.linalg.newton import TRIES, Step, damped_newton
 from pilr.linalg.plain import solve as least_squares
@@ -69,7 +71,8 @@ class _Linearised:
     def __init__(self, forward: Forward, square: Steady | None, w: Array) -> None:
         self.forward = forward
         self.w = w
-        self.rows, self.lu = forward.system, None
+        self.rows = forward.system
+        self.lu: LU | Separable | None = None
         with contextlib.suppress(Unsuitable):
             if square:
                 lu = square.factor(square.rows, w).lu
@@ -105,7 +108,16 @@ class _Linearised:
             )
 
 
+def _by_transforms(forward: Forward, square: Steady) -> tuple[Array, _Linearised]:
+    at = _Linearised(forward, None, w := np.zeros(forward.system.width))
+    at.rows, at.lu = square.rows, square.separable()
+    return w if (b := at.rows.rhs()) is None else at.lu.refined(b), at
+
+
 def _linear(forward: Forward, square: Steady | None) -> tuple[Array, _Linearised]:
+    with contextlib.suppress(Unsuitable):
+        if square:
+            return _by_transforms(forward, square)
     at = _Linearised(forward, square, w := np.zeros(forward.system.width))
     if (b := at.rows.rhs()) is not None:
         w = at.solved(b)  # before the count, since a large QR keeps no Q for a later solve
