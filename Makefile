@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INCLUDES = $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 SANITIZE := -Og -g1 -fPIC -pthread -march=native -DPILR_ONE_TARGET -D_GLIBCXX_ASSERTIONS -Wno-psabi \
 	-fsanitize=address,undefined -fno-sanitize-recover=all
-CPP := $(wildcard cpp/*.?pp cpp/*/*.?pp)
+CPP := $(wildcard cpp/*/*.?pp)
 LOWEST := $(VENV)-lowest
 BOUNDS := $(abspath $(LOWEST))/bounds.txt
 TRIAL := PATH="$$trial/bin" PYTHONPATH= "$$trial/bin/python"

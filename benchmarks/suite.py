@@ -8,6 +8,8 @@ import math
 import re
 import statistics
 import time
+import warnings
+from collections import Counter
 from pathlib import Path
 
 from .cases import CASES
@@ -21,6 +23,13 @@ TURN = 0.25
 ROUNDS = 3
 #: BLAS's idle threads spin for about this long, against whoever runs next.
 SPIN = 0.12
+WARNINGS = Path(__file__).parents[1] / ".asv" / "warnings.txt"
+#: For work at three sizes or more, its cases from the size 1000 up.
+SERIES = {
+    work: [name for name, case in CASES.items() if case.work == work and case.size >= 1000]
+    for work, count in Counter(case.work for case in CASES.values()).items()
+    if count >= 3
+}
 
 
 def _resident(key):
@@ -49,10 +58,13 @@ def _turn(run):
 
 
 def measure(case):
-    """The median seconds of each contender, pilr's peak memory, and the figure of quality."""
+    """The median seconds of each contender, the figure of quality, and pilr's peak memory and warnings."""
     work = case.prepare()
     runs = {who: work.runs[who] for who in ("pilr", *case.peers) if is_installed(who)}
-    first = {who: _watched(run) for who, run in runs.items()}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        first = {"pilr": _watched(runs["pilr"])}
+    first |= {who: _watched(run) for who, run in runs.items() if who != "pilr"}
     # A first run loads modules and kernels, or in JAX compiles, which is no part of the work.
     quick = {who: run for who, run in runs.items() if first[who][1] < SLOW or who == "JAX"}
     times = {who: [] for who in runs}
@@ -63,7 +75,12 @@ def measure(case):
             times[who] += _turn(run)
     memory = (_watched(runs["pilr"]) if "pilr" in quick else first["pilr"])[2]
     error = float(work.check({who: result for who, (result, *_) in first.items()}))
-    return {"seconds": {who: statistics.median(each) for who, each in times.items()}, "memory": memory, "error": error}
+    return {
+        "seconds": {who: statistics.median(each) for who, each in times.items()},
+        "memory": memory,
+        "error": error,
+        "warnings": list(dict.fromkeys(str(one.message) for one in caught)),
+    }
 
 
 class _Measured:
@@ -75,7 +92,8 @@ class _Measured:
     def load(self, name):
         path = Path(f"{list(CASES).index(name)}.json")
         if not path.exists():
-            path.write_text(json.dumps(measure(CASES[name])))
+            with warnings.catch_warnings(action="ignore"):
+                path.write_text(json.dumps(measure(CASES[name])))
         self.found = json.loads(path.read_text())
 
 
@@ -111,3 +129,27 @@ class Quality(_Measured):
         return self.found["memory"]
 
     track_peak_memory.unit = "bytes"
+
+    def track_warnings(self, name):
+        """asv keeps only numbers, so their texts go to a file beside its results."""
+        WARNINGS.parent.mkdir(exist_ok=True)
+        with WARNINGS.open("a") as file:
+            file.writelines(f"{name}: {text}\n" for text in self.found["warnings"])
+        return len(self.found["warnings"])
+
+    track_warnings.unit = "warnings"
+
+
+class Scaling(_Measured):
+    params = list(SERIES)
+    param_names = ["work"]
+
+    def track_exponent(self, work):
+        """The slope of log time on log size."""
+        points = []
+        for name in SERIES[work]:
+            self.load(name)
+            points.append((math.log(CASES[name].size), math.log(self.found["seconds"]["pilr"])))
+        return statistics.linear_regression(*zip(*points)).slope
+
+    track_exponent.unit = "exponent"

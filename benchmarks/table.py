@@ -6,14 +6,12 @@ import json
 import math
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
-
-import numpy as np
 
 from .cases import CASES
 from .cases.registry import NEEDS, SPECIALISTS, is_installed
 from .scaling import draw
+from .suite import WARNINGS
 
 
 def measure(pattern):
@@ -26,6 +24,7 @@ def measure(pattern):
     picked = [f"--bench={each}" for each in (pattern, r"track_seconds\('(copy|fresh copy|dgemm),")] if pattern else []
     for stale in Path(".asv/results").glob(f"*/{commit[:8]}-*.json"):  # asv would merge them with the new results
         stale.unlink()
+    WARNINGS.unlink(missing_ok=True)
     status = subprocess.run(
         [*asv, "run", "--python=same", "--launch-method=forkserver", "--set-commit-hash", commit, *picked],
         stdout=sys.stderr,
@@ -73,24 +72,20 @@ def rows(results, flop_rate, bandwidth):
             f"{case.size:,.0f}",
             seconds(ours),
             *beside(peer, ours),
-            f"{case.target:g}" + " missed" * (peer[0] / ours < case.target) if peer and case.target else "",
             *beside(specialist, ours),
             whole(max(memory[name], 0) // 1e6) if name in memory else "",
             f"{share:.0%}" if share else "",
             verdict,
+            f"{results.get('track_warnings', {}).get(name) or ''}",
         ]
 
 
-def exponents(times):
-    """The slope of log time on log size, from 1000 up where that leaves two sizes, for work at three or more."""
-    series = defaultdict(list)
+def missed_aims(times):
+    """Each aim is the least ratio to the fastest general peer that we want."""
     for name, case in CASES.items():
-        series[case.work] += [(case.size, times[f"{name}: pilr"])] if f"{name}: pilr" in times else []
-    return {
-        work: np.polyfit(*np.log([p for p in pairs if p[0] >= 1000]).T, 1)[0]
-        for work, pairs in series.items()
-        if len(pairs) >= 3
-    }
+        peers = [times[key] for who in case.peers if who not in SPECIALISTS and (key := f"{name}: {who}") in times]
+        if case.target and peers and (ratio := min(peers) / times[f"{name}: pilr"]) < case.target:
+            yield f"{name}: {whole(ratio)} of {case.target:g}"
 
 
 def main():
@@ -113,16 +108,21 @@ def show(results):
         for name, case in CASES.items()
         if case.area == "limits"
     }
-    header = ["work", "size", "pilr", "peer", "ratio", "aim", "specialist", "ratio", "peak MB", "of limit", "check"]
+    header = ["work", "size", "pilr", "peer", "ratio", "specialist", "ratio", "peak MB", "of limit", "check", "warns"]
     table = list(rows(results, limits["dgemm"], limits["copy"]))
     for row in [header, ["---"] * len(header), *table]:
         print("| " + " | ".join(row) + " |")
     dgemm, copy, fresh = (limits[name] / 1e9 for name in ("dgemm", "copy", "fresh copy"))
     print(f"\nLimits: dgemm {dgemm:.0f} Gflop/s, copy {copy:.0f} GB/s, copy into fresh memory {fresh:.0f} GB/s.")
-    print("Scaling exponents: " + "; ".join(f"{work} {slope:.2f}" for work, slope in exponents(times).items()) + ".")
+    if exponents := results.get("track_exponent"):
+        print("Scaling exponents: " + "; ".join(f"{work} {slope:.2f}" for work, slope in exponents.items()) + ".")
+    if WARNINGS.exists():
+        print("\nWarnings:", *WARNINGS.read_text().splitlines(), sep="\n- ")
+    if missed := list(missed_aims(times)):
+        print("\nMissed aims:", *missed, sep="\n- ")
     if skipped := [peer for peer in NEEDS if not is_installed(peer)]:
         print(f"Skipped peers: {', '.join(skipped)}.")
-    return not any("WRONG" in row[-1] for row in table)
+    return not any("WRONG" in row[-2] for row in table)
 
 
 if __name__ == "__main__":

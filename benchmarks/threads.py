@@ -20,7 +20,7 @@ KERNELS = {
     "batched ranks, tall": "ranks of 64 Burgers Jacobians, 5000 rows, 200",
     "streamed QR": "streamed fit, 101 functions, 1e+07",
     "frontal Cholesky": "Laplace fit, nu = xi, 262144",
-    "frontal LU": "Poisson solve with a drift, 262144",
+    "frontal LU": "Poisson solve, not separable, 262144",
     "frontal QR": "exact Laplace fit, 65536",
     "banded modes": "heat fit, nu = xi, 1e+07",
     "forward, KdV": "KdV from a cosine, 25728",

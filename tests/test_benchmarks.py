@@ -3,6 +3,7 @@
 import importlib
 import math
 import pkgutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -137,3 +138,17 @@ def test_the_adjoint_peer_maps_the_aquifer(table):
 def test_asv_can_import_every_module_without_the_optional_peers(table):
     found = pkgutil.walk_packages(importlib.import_module("benchmarks").__path__, "benchmarks.")
     assert len([importlib.import_module(one.name) for one in found]) > 10
+
+
+def test_every_check_has_a_finite_bound(table):
+    assert all(0 <= case.bound < math.inf for case in table.CASES.values())
+
+
+def test_a_case_keeps_its_warnings(table, monkeypatch):
+    suite, registry = (importlib.import_module(f"benchmarks.{name}") for name in ("suite", "cases.registry"))
+    monkeypatch.setattr(suite, "ROUNDS", 1)
+    monkeypatch.setattr(suite, "TURN", 1e-9)
+    work = registry.Work({"pilr": lambda: warnings.warn("too coarse", stacklevel=1)}, lambda found: 0)
+    with pytest.warns(UserWarning, match="too coarse"):
+        found = suite.measure(registry.Case("solves", "work", 1, (), None, 0, 0, 0, lambda: work))
+    assert found["warnings"] == ["too coarse"]

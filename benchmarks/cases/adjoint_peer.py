@@ -28,7 +28,7 @@ class Prior:
         amplitudes[self.kept] = self.sizes * z
         return self.mean + self.waves(nodes) @ amplitudes @ self.waves(nodes).T
 
-    def pulled_back(self, nodes, slopes):
+    def adjoint(self, nodes, slopes):
         return self.sizes * (self.waves(nodes).T @ slopes @ self.waves(nodes))[..., *self.kept]
 
     def function(self, z):
@@ -84,9 +84,7 @@ class Diffusion:
         slopes = [-(G.T @ sp.diags_array(flux) @ self.means) for flux in self.fluxes.T]
         if self.reader.shape[0] < len(prior.sizes):
             adjoints = self.factor.solve(self.reader.T.toarray())
-            return np.vstack(
-                [prior.pulled_back(self.nodes, (S.T @ adjoints).T.reshape(-1, cells, cells)) for S in slopes]
-            )
+            return np.vstack([prior.adjoint(self.nodes, (S.T @ adjoints).T.reshape(-1, cells, cells)) for S in slopes])
         x, y = (prior.waves(self.nodes)[:, index] for index in prior.kept)
         modes = (x[:, None] * y * prior.sizes).reshape(cells**2, -1)
         return np.vstack([self.reader @ self.factor.solve(S @ modes) for S in slopes])
@@ -119,7 +117,7 @@ def quasi_newton(model, prior, y, noise):
 
     def merit(z):
         residual = (model.readings(prior.on_grid(model.nodes, z)) - y) / noise
-        return residual @ residual + z @ z, 2 * (prior.pulled_back(model.nodes, model.adjoint(residual / noise)) + z)
+        return residual @ residual + z @ z, 2 * (prior.adjoint(model.nodes, model.adjoint(residual / noise)) + z)
 
     def stop(intermediate_result):
         merits.append(intermediate_result.fun)

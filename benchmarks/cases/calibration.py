@@ -1,7 +1,5 @@
 """Self-tuned fits of small ODEs with unknowns, against CasADi with IPOPT. The data sets are read from PILR_DATA."""
 
-import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -120,8 +118,7 @@ def calibration(make, peer):
     problem = make()
 
     def fit():
-        with warnings.catch_warnings(action="ignore"):
-            model = PILR(Variety(problem.equation, Grid(t=problem.axis))).fit(problem.t[:, None], problem.y)
+        model = PILR(Variety(problem.equation, Grid(t=problem.axis))).fit(problem.t[:, None], problem.y)
         return model, np.array(list(model.params_.values())), np.array(list(model.params_std_.values()))
 
     model, _, errors = fit()
@@ -132,9 +129,9 @@ def calibration(make, peer):
 
 
 for name, size, make in (("pendulum", 918, pendulum), ("lynx and hare", 802, lynx_and_hare), ("Lorenz", 4503, lorenz)):
-    # The midpoint rule is many errors off on the pendulum's nodes, where our scheme is of the fourth order.
-    same = math.inf if make is pendulum else 0.2
-    options = {"peers": ["CasADi"], "target": 3}
+    # The midpoint rule is eight errors off on the pendulum's nodes, where our scheme is of the fourth order.
+    same = 10 if make is pendulum else 0.2
+    options = {"peers": ["CasADi"], "target": 2}
     add("calibration", f"{name}, peer on our grid", size, calibration, make, on_the_grid, bound=same, **options)
     add("calibration", f"{name}, peer shooting", size, calibration, make, multiple_shooting, bound=0.2, **options)
 
@@ -153,8 +150,7 @@ def many_runs(count):
 
     def fit():
         variety = Variety(equation, Grid(t=Axis(0, 24, 240, scheme="midpoint")), conditions=first)
-        with warnings.catch_warnings(action="ignore"):
-            return PILR(variety, observe={"conc": "A/V"}).fit(t, y, runs=run).params_
+        return PILR(variety, observe={"conc": "A/V"}).fit(t, y, runs=run).params_
 
     return Work({"pilr": fit}, lambda found: max(abs(found["pilr"][k] / x - 1) for k, x in (("ke", 0.1), ("V", 0.5))))
 

@@ -76,8 +76,8 @@ def _boundary_solver(size, Phi, xi):
     def transform(values):
         return np.r_[scipy.fft.dst(values[:-4].reshape(4, side), 1, norm="ortho").ravel(), values[-4:]]
 
-    return nodes, lambda pulls: transform(
-        blas.dtrsv(root, blas.dtrsv(root, transform(pulls), lower=1), lower=1, trans=1)
+    return nodes, lambda cotangents: transform(
+        blas.dtrsv(root, blas.dtrsv(root, transform(cotangents), lower=1), lower=1, trans=1)
     )
 
 

@@ -137,8 +137,8 @@ def _by_kernel(a, b, levels, transform, Phi, y, xi, nu):
     taps = np.arange(len(level))
     sums = sp.csr_array((np.ones(len(level)), (reading, taps)))
     weights = np.linalg.solve(sums @ (sums @ K).T + len(y) * np.eye(len(y)), y)
-    pulls = sp.csr_array((weights[reading], (level, taps)), shape=(levels, len(level))) @ modes
-    return transform(prior.solver()(pulls))
+    cotangents = sp.csr_array((weights[reading], (level, taps)), shape=(levels, len(level))) @ modes
+    return transform(prior.solver()(cotangents))
 
 
 def _by_iteration(a, b, levels, transform, Phi, y, xi, nu):

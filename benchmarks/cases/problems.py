@@ -33,8 +33,7 @@ class Problem(NamedTuple):
 
     def fit(self):
         """The model, from the statement on. A fit that does not converge raises."""
-        with warnings.catch_warnings(action="ignore"):
-            warnings.simplefilter("error", ConvergenceWarning)
+        with warnings.catch_warnings(action="error", category=ConvergenceWarning):
             return PILR(Variety(self.equation, self.grid)).fit(self.X, self.y)
 
     def miss(self, params):

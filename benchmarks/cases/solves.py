@@ -141,13 +141,14 @@ def exact_laplace(size):
     return Work(work.runs, lambda found: disagreement({"pilr": found["pilr"].coef_, "stiff": stiff().coef_}))
 
 
-def poisson(size, drift):
+def poisson(size, drift, decay="0", axes="xy"):
     """The peer is given the interior's own matrix, which is symmetric without a drift."""
     axis = Axis(0, 1, size - 1)
 
     def make():
-        equation = Equation("u_xx + u_yy - c*u_x = -exp(x)*sin(5*y)", {"c": drift})
-        return Variety(equation, Grid(x=axis, y=axis), conditions=Condition("u = 0", on="boundary"))
+        laplacian = " + ".join(f"u_{name}{name}" for name in axes)
+        equation = Equation(f"{laplacian} - c*u_x - {decay}*u = -exp(x)*sin(5*y)", {"c": drift})
+        return Variety(equation, Grid(**dict.fromkeys(axes, axis)), conditions=Condition("u = 0", on="boundary"))
 
     variety = make()
     inside = np.flatnonzero(~variety.basis.boundary())
@@ -157,7 +158,7 @@ def poisson(size, drift):
     def cholmod():
         from sksparse.cholmod import cholesky
 
-        return cholesky(A, ordering_method="amd")(b)
+        return cholesky(A, ordering_method="amd" if len(axes) == 2 else "metis")(b)
 
     def superlu():
         return scipy.sparse.linalg.splu(A, "MMD_AT_PLUS_A", options={"SymmetricMode": True}).solve(b)
@@ -340,11 +341,14 @@ for size in (8020, 1e6):
     add_heat("varying heat", "1e14 xi", size, [*BOTH * (size < 1e6), "Kalman"], target=1)
 for size in (32, 512):
     peers = ["CHOLMOD", "SuperLU", "PyAMG", "FFT"]
-    add("solves", "Poisson solve", size**2, poisson, size, 0, peers=peers, target=1 if size == 512 else None)
+    add("solves", "Poisson solve", size**2, poisson, size, 0, peers=peers, target=15 if size == 512 else None)
 add("solves", "Poisson solve with a drift", 512**2, poisson, 512, 30, peers=["SuperLU", "PyAMG", "FFT"])
+peers = ["CHOLMOD", "PyAMG"]
+add("solves", "Poisson solve, not separable", 512**2, poisson, 512, 0, "50*x*y", peers=peers)
+add("solves", "Poisson solve in a cube", 48**3, poisson, 48, 0, "0", "xyz", peers=peers, bound=1e-8)
 add("solves", "exact Laplace fit", 256**2, exact_laplace, 256, peers=CHOLMOD, bound=1e-6)
 peers = ["CHOLMOD", "PyAMG", "FFT"]
-add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, by_boundary, peers=peers, target=6, bound=1e-3)
+add("solves", "Laplace fit, nu = xi", 512**2, fit, laplace, 1, 2000, by_boundary, peers=peers, target=10, bound=1e-3)
 for name, make, size, peers in (
     ("heat between walls", walls, 201000, BOTH),
     ("heat on a torus", torus, 79879, [*CHOLMOD, "FFT"]),

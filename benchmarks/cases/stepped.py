@@ -13,7 +13,7 @@ def fitted(make):
     return Work({"pilr": problem.fit}, lambda found: problem.error(found["pilr"]))
 
 
-def against_jax(name):
+def against_jax(name, is_told):
     """The figure is the worse of the two."""
     problem = getattr(problems, name)()
 
@@ -21,22 +21,37 @@ def against_jax(name):
     def peer():
         from . import jax_peer
 
-        return getattr(jax_peer, name)(problem)
+        return getattr(jax_peer, name)(problem, is_told)
 
     def check(found):
-        errors = [problem.error(result) if who == "pilr" else problem.miss(result) for who, result in found.items()]
-        return float(np.max(errors))
+        params, errors = found.get("JAX", (problem.truth, 0))
+        return np.max([problem.error(found["pilr"]), problem.miss(params)]) if np.isfinite(errors).all() else np.inf
 
     return Work({"pilr": problem.fit, "JAX": lambda: peer()()}, check)
 
 
-add("stepped", "KdV from a cosine", 25728, against_jax, "kdv", peers=["JAX"], bound=0.003)
+def add_with_jax(area, work, size, name, bound, target=None):
+    add(area, work, size, against_jax, name, False, peers=["JAX"], bound=bound)
+    add(
+        area,
+        f"{work}, peer told when to stop",
+        size,
+        against_jax,
+        name,
+        True,
+        peers=["JAX"],
+        target=target,
+        bound=bound,
+    )
+
+
+add_with_jax("stepped", "KdV from a cosine", 25728, "kdv", 0.003)
 add("stepped", "Burgers with a shock", 102000, fitted, problems.burgers, bound=0.015)
 for change, options in problems.HEAT_CHANGES.items():
     heat = functools.partial(problems.heat, **options)
     add("stepped", f"self-tuned midpoint heat, {change}", 128200, fitted, heat, bound=0.02)
 add("stepped", "Lorenz over 27 Lyapunov times", 90003, fitted, problems.chaos, bound=0.01)
-add("stepped", "fronts in the plane", 33792, against_jax, "fronts", peers=["JAX"], target=1, bound=0.02)
+add_with_jax("stepped", "fronts in the plane", 33792, "fronts", 0.02, target=1)
 add("stepped", "fronts in the plane", 135168, fitted, functools.partial(problems.fronts, 64), bound=0.02)
 add("stepped", "fronts with open edges", 15625, fitted, problems.open_fronts, bound=0.05)
 add("stepped", "fronts on central time", 33792, fitted, problems.fronts_on_central_time, bound=0.02)
@@ -53,4 +68,4 @@ add("large", "Kuramoto-Sivashinsky", 64256, fitted, problems.kuramoto_sivashinsk
 add("large", "Gray-Scott from 21 frames", 335872, fitted, problems.frames, bound=0.03)
 add("large", "fronts in the plane", 1064960, fitted, problems.fronts_at_a_million, bound=0.02)
 add("large", "fronts in the plane", 100925440, fitted, problems.fronts_at_a_hundred_million, bound=0.02)
-add("large", "Navier-Stokes", 532480, against_jax, "navier_stokes", peers=["JAX"], target=1, bound=0.02)
+add_with_jax("large", "Navier-Stokes", 532480, "navier_stokes", 0.02, target=1)

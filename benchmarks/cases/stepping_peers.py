@@ -148,7 +148,7 @@ def _node_terms(Phi, y, xi, width):
 def in_stepped_basis(explicit, Phi, y, xi):
     """nu = inf, with steps that differ and readings of single nodes: step the identity, and solve a dense ridge fit."""
     steps, width = explicit.steps, explicit.steps[0].shape[0]
-    weights, pulls = _node_terms(Phi, y, xi, width)
+    weights, cotangents = _node_terms(Phi, y, xi, width)
     held = np.empty((min(BLOCK // width**2 + 1, len(weights)), width, width))
     normal, gradient, basis = np.zeros((width, width)), np.zeros(width), np.eye(width)
     with threads_for(width):
@@ -157,7 +157,7 @@ def in_stepped_basis(explicit, Phi, y, xi):
             for k in range(a, a + len(block)):
                 block[k - a] = basis = steps[k - 1] @ basis if k else basis
             rows = block.reshape(-1, width)
-            gradient += pulls[a : a + len(block)].ravel() @ rows
+            gradient += cotangents[a : a + len(block)].ravel() @ rows
             rows *= np.sqrt(weights[a : a + len(block)]).reshape(-1, 1)
             normal += rows.T @ rows
         w = np.empty_like(weights)
@@ -173,8 +173,8 @@ def kalman(explicit, Phi, y, xi, nu):
     The term in xi reads every node as 0, so each level is read in full, with a diagonal noise.
     """
     steps, width = explicit.steps, explicit.steps[0].shape[0]
-    weights, pulls = _node_terms(Phi, y, xi, width)
-    noise, readings, disturbance = 1 / weights, pulls / weights, 1 / (nu * explicit.rate**2)
+    weights, cotangents = _node_terms(Phi, y, xi, width)
+    noise, readings, disturbance = 1 / weights, cotangents / weights, 1 / (nu * explicit.rate**2)
     inverses, innovations = np.empty((len(steps), width, width)), np.empty((len(steps), width))
     mean, covariance = readings[0], np.diag(noise[0])  # the first level has no prior
     with threads_for(width):

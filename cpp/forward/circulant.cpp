@@ -10,13 +10,13 @@ using Lines = Vectors<2>;
 constexpr int lines = width<Lines>;
 
 // Bracewell's recursion, from transforms of the odd size. `x` has been read in the axis's order.
-PILR_INLINE void hartley(const Circulant::Axis& axis, Lines* x, Lines* room) {
+PILR_INLINE void hartley(const Circulant::Axis& axis, Lines* x, Lines* scratch) {
     const int n = axis.size, m = axis.odd;
     for (int first = 0; first < n && m > 1; first += m) {
-        std::copy_n(x + first, m, room);
+        std::copy_n(x + first, m, scratch);
         for (int k = 0; k < m; ++k) {
             Lines sum;
-            for (int j = 0; j < m; ++j) sum += axis.base[k * m + j] * room[j];
+            for (int j = 0; j < m; ++j) sum += axis.base[k * m + j] * scratch[j];
             x[first + k] = sum;
         }
     }
@@ -47,7 +47,7 @@ PILR_INLINE void hartley(const Circulant::Axis& axis, Lines* x, Lines* room) {
 
 // x has the shape (outer, axis.size, inner), and so outer * inner lines. These groups of them are transformed.
 PILR_INLINE void transform_lines(const Circulant::Axis& axis, double* x, Index outer, Index inner, Index first,
-                                 Index last, Lines* room) {
+                                 Index last, Lines* scratch) {
     const int n = axis.size;
     for (Index group = first; group < last; ++group) {
         double* start[lines];
@@ -57,37 +57,37 @@ PILR_INLINE void transform_lines(const Circulant::Axis& axis, double* x, Index o
         }
         const bool are_adjacent = inner >= lines && start[lines - 1] == start[0] + lines - 1;
         if (are_adjacent)
-            for (int j = 0; j < n; ++j) room[j] = Lines::load(start[0] + axis.order[j] * inner);
+            for (int j = 0; j < n; ++j) scratch[j] = Lines::load(start[0] + axis.order[j] * inner);
         else
             for (int j = 0; j < n; ++j) {
                 const Index at = axis.order[j] * inner;
                 for (int k = 0; k < lines; k += 4)
-                    room[j].part[k / 4] =
+                    scratch[j].part[k / 4] =
                         Lanes<4>::Vector{start[k][at], start[k + 1][at], start[k + 2][at], start[k + 3][at]};
             }
-        hartley(axis, room, room + n);
+        hartley(axis, scratch, scratch + n);
         if (are_adjacent)
-            for (int j = 0; j < n; ++j) room[j].store(start[0] + j * inner);
+            for (int j = 0; j < n; ++j) scratch[j].store(start[0] + j * inner);
         else
             for (int j = 0; j < n; ++j)
-                for (int k = 0; k < lines; ++k) start[k][j * inner] = room[j].part[k / 4][k % 4];
+                for (int k = 0; k < lines; ++k) start[k][j * inner] = scratch[j].part[k / 4][k % 4];
     }
 }
 
 template <class T>
 PILR_INLINE void multiply_with(const double* inverses, int blocks, Index nodes, bool transposed, T* x, Index first,
-                               Index last, T* room) {
+                               Index last, T* scratch) {
     if (blocks == 1) {
         for (Index k = first; k < last; ++k) x[k] = inverses[k] * x[k];
         return;
     }
     const Index count = last - first;
-    for (int b = 0; b < blocks; ++b) std::copy_n(x + b * nodes + first, count, room + b * count);
+    for (int b = 0; b < blocks; ++b) std::copy_n(x + b * nodes + first, count, scratch + b * count);
     for (int a = 0; a < blocks; ++a)
         for (int b = 0; b < blocks; ++b) {
             const double* entry = inverses + (transposed ? b * blocks + a : a * blocks + b) * nodes + first;
             T* to = x + a * nodes + first;
-            for (Index k = 0; k < count; ++k) to[k] = (b ? to[k] : T{}) + entry[k] * room[b * count + k];
+            for (Index k = 0; k < count; ++k) to[k] = (b ? to[k] : T{}) + entry[k] * scratch[b * count + k];
         }
 }
 
@@ -95,20 +95,20 @@ PILR_INLINE void multiply_with(const double* inverses, int blocks, Index nodes, 
 constexpr Index strip = 64;
 
 PILR_INLINE void multiply(const double* inverses, int blocks, Index nodes, bool transposed, double* x, int lanes,
-                          Index first, Index last, double* room) {
+                          Index first, Index last, double* scratch) {
     for (Index at = first; at < last; at += strip) {
         const Index end = std::min(at + strip, last);
         if (lanes == 1)
-            multiply_with(inverses, blocks, nodes, transposed, x, at, end, room);
+            multiply_with(inverses, blocks, nodes, transposed, x, at, end, scratch);
         else
-            multiply_with(inverses, blocks, nodes, transposed, (Panel*)x, at, end, (Panel*)room);
+            multiply_with(inverses, blocks, nodes, transposed, (Panel*)x, at, end, (Panel*)scratch);
     }
 }
 
 double* room_for(Index doubles) {
-    thread_local Buffer room;
-    room.reserve(doubles);
-    return room.data();
+    thread_local Buffer scratch;
+    scratch.reserve(doubles);
+    return scratch.data();
 }
 
 }  // namespace

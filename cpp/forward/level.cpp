@@ -134,7 +134,7 @@ void Level::evaluate() {
     each_side(plan, *stage, request.sides, [&](Index row, Index side) { residual[row] += sides_[side]; });
 }
 
-void Level::precondition() { PILR_WIDEST(preconditioner.apply<false>(residual.data(), step.data(), room_, parts_)); }
+void Level::precondition() { PILR_WIDEST(preconditioner.apply<false>(residual.data(), step.data(), scratch_, parts_)); }
 
 bool Level::solve(double tolerance) {
     std::fill(step.begin(), step.end(), 0.0);

@@ -63,7 +63,7 @@ private:
     double* w_;
     std::vector<std::vector<TermEvaluator>> values_;  // for each part
     StageSolver<double> linear_;
-    std::vector<double> sizes_, room_;  // the first are those of the fields at this stage
+    std::vector<double> sizes_, scratch_;  // the first are those of the fields at this stage
 };
 
 }  // namespace pilr::forward

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "../simd.hpp"
+#include "../common/simd.hpp"
 
 namespace pilr::forward {
 

@@ -1,6 +1,6 @@
 // Loops over a wide level, in parts that depend on its size alone, so that sums do not depend on the threads.
 #pragma once
-#include "../crew.hpp"
+#include "../common/crew.hpp"
 
 namespace pilr::forward {
 

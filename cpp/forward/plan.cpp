@@ -3,7 +3,7 @@
 #include <climits>
 #include <numeric>
 
-#include "../levels.hpp"
+#include "../levels/levels.hpp"
 
 namespace pilr::forward {
 namespace {

@@ -8,9 +8,9 @@
 #include <memory>
 #include <vector>
 
-#include "../multigrid.hpp"
-#include "../stencil.hpp"
-#include "../tree.hpp"
+#include "../sparse/multigrid.hpp"
+#include "../sparse/tree.hpp"
+#include "../stencil/stencil.hpp"
 
 namespace pilr::forward {
 

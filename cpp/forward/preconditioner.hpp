@@ -3,7 +3,7 @@
 #pragma once
 #include <optional>
 
-#include "../lu.hpp"
+#include "../sparse/lu.hpp"
 #include "circulant.hpp"
 #include "schur.hpp"
 
@@ -42,16 +42,16 @@ public:
     // factored if that takes little room.
     void count(const Jacobian& jacobian, int iterations, int solves);
 
-    // x = M^-1 r takes rows to columns, and its transpose takes columns to rows. `room` grows as needed. Neither heeds
-    // the level of a gauge, or the source in its rows.
+    // x = M^-1 r takes rows to columns, and its transpose takes columns to rows. `scratch` grows as needed. Neither
+    // heeds the level of a gauge, or the source in its rows.
     template <bool transposed, class T>
-    PILR_INLINE void apply(const T* r, T* x, std::vector<T>& room, Parts& parts) const {
+    PILR_INLINE void apply(const T* r, T* x, std::vector<T>& scratch, Parts& parts) const {
         const Layout& layout = *layout_;
         const int n = layout.size;
         const bool is_circulant = kind_ == circulant;
         const int* place_of_row = is_circulant ? column_of_row_.data() : layout.slot_of_row.data();
-        room.resize(kind_ == multigrid ? cycles_.room() : kind_ == schur ? schur_.room() : n);
-        T* y = is_circulant && !transposed ? x : room.data();
+        scratch.resize(kind_ == multigrid ? cycles_.scratch() : kind_ == schur ? schur_.scratch() : n);
+        T* y = is_circulant && !transposed ? x : scratch.data();
         if (transposed && !layout.gauges.empty()) std::copy_n(r, n, x), remove_levels(layout, x), r = x;
         if (is_circulant && transposed)
             std::copy_n(r, n, y);

@@ -38,7 +38,7 @@ PILR_INLINE void subtract(const Rows& a, const T* x, T* y, bool transposed) {
 template <class T>
 void Schur::precondition(T* x, bool transposed) const {
     const Index n = own_[0].size(), m = own_[1].size();
-    T *u = x + size(), *viscous = u + n, *p = viscous + m, *other = p + cycle_room();
+    T *u = x + size(), *viscous = u + n, *p = viscous + m, *other = p + cycle_scratch();
     for (Index i = 0; i < n; ++i) other[i] = x[own_[0][i]];
     for (Index i = 0; i < m; ++i) p[i] = x[own_[1][i]];
     PILR_WIDEST(cycle(cycles_[0], other, transposed));

@@ -4,7 +4,7 @@
 #pragma once
 #include <functional>
 
-#include "../multigrid.hpp"
+#include "../sparse/multigrid.hpp"
 #include "panel.hpp"
 
 namespace pilr::forward {
@@ -16,8 +16,8 @@ public:
     bool prepare(const Rows& a, const std::vector<int>& field, int multiplier, int levels,
                  const std::function<std::vector<Csr>(int values)>& coarser);
 
-    // The room that `precondition` needs, with its input.
-    Index room() const { return 2 * size() + 2 * cycle_room(); }
+    // The scratch space that `precondition` needs, with its input.
+    Index scratch() const { return 2 * size() + 2 * cycle_scratch(); }
 
     // In place, for the first values of x, with `lanes` columns side by side.
     void precondition(double* x, int lanes, bool transposed) const;
@@ -26,7 +26,7 @@ private:
     template <class T>
     void precondition(T* x, bool transposed) const;
     Index size() const { return own_[0].size() + own_[1].size(); }
-    Index cycle_room() const { return std::max(cycles_[0].room(), cycles_[1].room()); }
+    Index cycle_scratch() const { return std::max(cycles_[0].scratch(), cycles_[1].scratch()); }
 
     std::vector<int> own_[2];  // the places of the velocities, with any other fields, and of the multiplier
     Multigrid cycles_[2];

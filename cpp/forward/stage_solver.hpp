@@ -83,7 +83,7 @@ public:
         for (;;) {
             const bool is_fresh = preconditioner_.is_fresh(jacobian_);
             if (is_fresh && (preconditioner_.is_exact() || (proven_ == jacobian_.version && error_ < tolerance))) {
-                preconditioner_.apply<transposed>(b, x, room_, parts_);
+                preconditioner_.apply<transposed>(b, x, scratch_, parts_);
                 return 1;
             }
             const int iterations = iterate<transposed>(b, x, metric, tolerance, progress);
@@ -115,11 +115,11 @@ private:
         anderson_.restart();
         const T before = progress.peak;
         for (T size = metric(y, y), scale{};;) {
-            if (transposed) preconditioner_.apply<true>(y, x, room_, parts_);
+            if (transposed) preconditioner_.apply<true>(y, x, scratch_, parts_);
             std::copy_n(b, n, r);
             jacobian_.subtract_product<transposed, true>(x, r);
             if (transposed) remove_levels(*jacobian_.layout, r);
-            if (!transposed) preconditioner_.apply<false>(r, f, room_, parts_);
+            if (!transposed) preconditioner_.apply<false>(r, f, scratch_, parts_);
             const T change = metric(f, f);
             if (!iterations.count()) {
                 size = larger(size, change);
@@ -139,7 +139,7 @@ private:
             else
                 for (Index i = 0; i < n; ++i) y[i] += f[i];
             if (!is_last) continue;
-            if (transposed) preconditioner_.apply<true>(y, x, room_, parts_);
+            if (transposed) preconditioner_.apply<true>(y, x, scratch_, parts_);
             return iterations.count();
         }
     }
@@ -150,7 +150,7 @@ private:
     Anderson<T> anderson_;
     Index proven_ = -1;  // the version of the Jacobian whose factor leaves this share of error
     double error_ = 0;
-    std::vector<T> residual_, other_, room_;
+    std::vector<T> residual_, other_, scratch_;
 };
 
 }  // namespace pilr::forward

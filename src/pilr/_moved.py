@@ -7,6 +7,19 @@ from typing import Any
 
 #: For each former module, where each of its stored classes is now.
 MOVED = {
+    **{
+        f"discrete.{old}": {name: f"discrete.{new}.{name}" for name in names}
+        for old, new, names in (
+            ("gridrows", "grid.rows", ["GridRows"]),
+            ("jumps", "inputs.jumps", ["Jumps"]),
+            ("known", "inputs.expansion", ["Expansion"]),
+            ("laws", "inputs.laws", ["Called", "Spanned", "LawInputs"]),
+            ("layout", "grid.layout", ["Layout"]),
+            ("logged", "inputs.logged", ["Logged"]),
+            ("quantities", "terms.quantities", ["FieldRows", "PointValues", "Sums"]),
+            ("unknowns", "inputs.unknowns", ["Unknowns"]),
+        )
+    },
     "inference.measurements": {
         name: f"inference.data.measurements.{name}" for name in ("Column", "Measurement", "Summary")
     },
@@ -33,10 +46,10 @@ MOVED = {
     },
     "variety.block": {"Block": "storage.stand_ins.Block"},
     "variety.gridrows": {"GridRows": "storage.stand_ins.GridRows"},
-    "variety.known": {"Expansion": "discrete.known.Expansion"},
+    "variety.known": {"Expansion": "discrete.inputs.expansion.Expansion"},
     "variety.placement": {"Scattered": "discrete.placement.Scattered"},
     "variety.rows": {"DenseRows": "discrete.rows.DenseRows", "SparseRows": "discrete.rows.SparseRows"},
-    "variety.system": {"System": "storage.stand_ins.System", "Unknowns": "discrete.unknowns.Unknowns"},
+    "variety.system": {"System": "storage.stand_ins.System", "Unknowns": "discrete.inputs.unknowns.Unknowns"},
 }
 
 

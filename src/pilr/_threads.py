@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from pilr import _cgroups
 
-#: OpenBLAS has 128 buffers and corrupts the heap when they run out. Its own pool may hold 64, and `cpp/blas.hpp` seats
-#: 48 callers from C++, which leaves this many for Python's threads.
+#: OpenBLAS has 128 buffers and corrupts the heap when they run out. Its own pool may hold 64, and `cpp/common/blas.hpp`
+#: seats 48 callers from C++, which leaves this many for Python's threads.
 SEATS = 16
 #: After this many seconds without a vacancy, one more thread is let in: those seated may need a lock that it holds.
 PATIENCE = 5.0

@@ -8,7 +8,7 @@ from reference import error
 from scipy.linalg import block_diag
 
 from pilr import Axis, BSpline, Chebyshev, Condition, Equation, Grid, Unknown, Variety
-from pilr.discrete.quantities import expression_term
+from pilr.discrete.terms.quantities import expression_term
 from pilr.equation.scope import scope_of
 from pilr.inference.data.measurements import Column, Measurement, Readings, measurements_of
 from pilr.inference.data.noise import Noise

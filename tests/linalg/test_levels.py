@@ -32,9 +32,9 @@ def test_sweeps_match_dense_solves(seed):
         return np.abs(found - expected).max(initial=0) <= 1e-9 * np.abs(expected).max(initial=0)
 
     for count in (1, 3, 37):
-        starts, sides, pulls = (rng.standard_normal((count, n)) for n in (len(levels.free), len(D), size))
+        starts, sides, cotangents = (rng.standard_normal((count, n)) for n in (len(levels.free), len(D), size))
         assert close(factors.sweep(starts, sides, 1, 2), np.hstack([starts, sides]) @ inverse.T)
-        assert close(factors.sweep_back(pulls, 1, 2), pulls @ N)
+        assert close(factors.adjoint(cotangents, 1, 2), cotangents @ N)
         A, L = (sp.random_array((rows, size), density=0.2, format="csr", rng=rng) for rows in (7, 300))
         seen, gram = factors.stream(starts, native(A), native(L), 2)
         assert close(seen, A @ N @ starts.T) and close(gram, (L @ N @ starts.T).T @ (L @ N @ starts.T))
@@ -75,18 +75,20 @@ def test_wide_levels_are_solved_by_cycles_with_an_exact_transpose(name):
     rng = np.random.default_rng(0)
     D = penalty.constraints
     starts = steps.allowed(np.linalg.qr(rng.standard_normal((len(steps.free), 20)))[0].T)
-    N = steps.swept(starts)
+    N = steps.tangent(starts)
     assert np.abs(D @ N.T).max() < 1e-10 * abs(D).max() * np.abs(N).max()
     assert np.abs(steps.plan.levels.start_of(N[0]) - starts[0]).max() < 1e-12
     sides = (D @ rng.standard_normal((penalty.size, 2))).T.copy()
     assert np.abs(D @ steps.particular(sides)[1].T - sides.T).max() < 1e-8 * np.abs(sides).max()
-    pulls = rng.standard_normal((5, penalty.size))
+    cotangents = rng.standard_normal((5, penalty.size))
     for share in (1, 0.2):
-        expected = pulls @ steps.swept(starts, None, share).T
-        assert np.abs(steps.swept_back(pulls, share) @ starts.T - expected).max() < 1e-12 * np.abs(expected).max()
-    seen, gram = steps.streamed(starts, sp.csr_array(pulls), penalty.root)
+        expected = cotangents @ steps.tangent(starts, None, share).T
+        assert np.abs(steps.adjoint(cotangents, share) @ starts.T - expected).max() < 1e-12 * np.abs(expected).max()
+    seen, gram = steps.streamed(starts, sp.csr_array(cotangents), penalty.root)
     rough = penalty.root @ N.T
-    assert seen == pytest.approx(pulls @ N.T, abs=1e-10) and np.abs(gram - rough.T @ rough).max() < 1e-11 * gram.max()
+    assert (
+        seen == pytest.approx(cotangents @ N.T, abs=1e-10) and np.abs(gram - rough.T @ rough).max() < 1e-11 * gram.max()
+    )
 
 
 @pytest.mark.parametrize("name", ["no flux", "a gauge"])
@@ -94,14 +96,14 @@ def test_sources_are_orthonormal_sides_and_have_a_transpose(name):
     penalty, steps = steps_of(*WIDE[name][:-1])
     penalty.modes = 81
     sources = penalty.sources(steps.plan.spare)
-    steps = steps.with_sources(sources)
+    steps = steps.with_model_error(sources)
     starts = np.eye(steps.width)[len(steps.free) + sources.kept[:40]]
-    N = steps.swept(starts)
+    N = steps.tangent(starts)
     defects = np.delete(penalty.constraints @ N.T, steps.plan.spare, axis=0)
     assert np.abs(defects.T @ defects - np.eye(40)).max() < 1e-7
-    pulls = np.random.default_rng(0).standard_normal((5, penalty.size))
-    for found in (steps.swept_back(pulls) @ starts.T, steps.streamed(starts, sp.csr_array(pulls))[0]):
-        assert np.abs(found - pulls @ N.T).max() < 1e-11 * np.abs(found).max()
+    cotangents = np.random.default_rng(0).standard_normal((5, penalty.size))
+    for found in (steps.adjoint(cotangents) @ starts.T, steps.streamed(starts, sp.csr_array(cotangents))[0]):
+        assert np.abs(found - cotangents @ N.T).max() < 1e-11 * np.abs(found).max()
 
 
 def test_a_stream_does_not_depend_on_the_threads():

@@ -19,7 +19,7 @@ def test_it_agrees_with_a_dense_assignment(seed):
 
 
 def test_many_paths_that_all_fail_take_no_longer():
-    """A search that forgets its dead ends would try 2^200 paths through this ladder."""
-    ladder = sp.kron(sp.eye_array(200, k=1), sp.csr_array(np.ones((2, 2)))) + 0.5 * sp.eye_array(400)
-    A = sp.block_diag([sp.vstack([ladder, sp.eye_array(1, 400)]), sp.csr_array(np.ones((1, 2)))], "csr")
+    """A search that forgets its dead ends would try 2^200 paths through this hierarchy."""
+    hierarchy = sp.kron(sp.eye_array(200, k=1), sp.csr_array(np.ones((2, 2)))) + 0.5 * sp.eye_array(400)
+    A = sp.block_diag([sp.vstack([hierarchy, sp.eye_array(1, 400)]), sp.csr_array(np.ones((1, 2)))], "csr")
     assert A.shape == (402, 402) and matched_rows(A) is None

@@ -13,7 +13,7 @@ class Root(Step):
 
     def __init__(self, f, slope, x):
         self.f, self.start, self.direction = f, x, -f(x) / slope(x)
-        self.merit = self.promise = abs(f(x))
+        self.merit = self.predicted_reduction = abs(f(x))
 
     def trial(self, length):
         x = self.start + length * self.direction

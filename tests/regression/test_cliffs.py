@@ -10,8 +10,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 import pilr
 from pilr import PILR, AccuracyWarning, Axis, Condition, Equation, Grid, Unknown, Variety
-from pilr.inference import iterative, optimise, starts
 from pilr.inference.data import bins, cells
+from pilr.inference.optimise import iterative
+from pilr.inference.optimise import search as optimise
+from pilr.inference.starts import starter as starts
 
 pytestmark = pytest.mark.filterwarnings("ignore:the grid is too coarse")
 

@@ -14,9 +14,11 @@ from stepped_problems import CASES, Case, clock, line, ring
 import pilr
 from pilr import PILR, AccuracyWarning, Axis, Condition, Equation, Grid, Matern, PerRun, Unknown, Variety
 from pilr.forward.modes import Synthesis
-from pilr.inference import choice, mode, starts
+from pilr.inference import choice
+from pilr.inference.optimise import mode
 from pilr.inference.prior import CONSTANT, UNDERSMOOTHING
-from pilr.inference.sampler import model_of
+from pilr.inference.problem.sampler import model_of
+from pilr.inference.starts import starter as starts
 
 ON_THEIR_GRID = pytest.mark.filterwarnings("ignore:the grid is too coarse", "ignore:.*zigzags")
 

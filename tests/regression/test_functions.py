@@ -26,7 +26,7 @@ from pilr import (
     Variety,
 )
 from pilr.forward import steady
-from pilr.inference import sampler
+from pilr.inference.problem import sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the grid is too coarse", "ignore:.*barely determine")
 

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import pilr
 from pilr import PILR, gallery, report
-from pilr.inference.optimise import Search
+from pilr.inference.optimise.search import Search
 from pilr.regression.fitting import progress
 
 PROBLEM = gallery.nonlinear_diffusion(20, 6)

@@ -7,11 +7,11 @@ import pytest
 
 import pilr
 from pilr import PILR, Axis, BSpline, Condition, Equation, Grid, Unknown, UnknownField, Variety, _checks
-from pilr.discrete.modes import level_modes
+from pilr.discrete.grid.modes import level_modes
 from pilr.inference.data.measurements import Column, measurements_of
 from pilr.inference.data.units import units_of
 from pilr.inference.fullspace import fitting, relaxation, truncation
-from pilr.inference.fullspace.twins import coarse_problem
+from pilr.inference.fullspace.coarse import coarse_problem
 from pilr.inference.objective import Estimate, Objective
 from pilr.linalg.routes import sweep
 from pilr.regression.reading import read

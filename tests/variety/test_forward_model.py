@@ -71,11 +71,11 @@ def made(name):
 def test_the_tangent_is_the_derivative_and_the_adjoint_is_its_transpose(name):
     _, _, f, x = made(name)
     rng, J = np.random.default_rng(1), f.jacobian(x)
-    moves, pulls = rng.normal(size=(len(x), 6)), rng.normal(size=(f.shape[0], 6))
+    moves, cotangents = rng.normal(size=(len(x), 6)), rng.normal(size=(f.shape[0], 6))
     differences = (f(x + 1e-5 * moves[:, 0]) - f(x - 1e-5 * moves[:, 0])) / 2e-5
     assert J @ moves[:, 0] == pytest.approx(differences, abs=1e-5 * np.abs(differences).max())
-    assert pulls.T @ (J @ moves) == pytest.approx((J.T @ pulls).T @ moves, abs=1e-8 * np.abs(J @ moves).max())
-    assert J.T @ pulls[:, 0] == pytest.approx((J.T @ pulls)[:, 0], abs=1e-8 * np.abs(J.T @ pulls).max())
+    assert cotangents.T @ (J @ moves) == pytest.approx((J.T @ cotangents).T @ moves, abs=1e-8 * np.abs(J @ moves).max())
+    assert J.T @ cotangents[:, 0] == pytest.approx((J.T @ cotangents)[:, 0], abs=1e-8 * np.abs(J.T @ cotangents).max())
 
 
 @each_case

@@ -9,9 +9,9 @@ from scipy.interpolate import interp1d
 
 import pilr
 from pilr import PILR, Axis, BSpline, Chebyshev, Condition, Equation, Grid, Indicator, Unknown, UnknownField, Variety
-from pilr.discrete import slopes
-from pilr.discrete.expansion import Expansion
-from pilr.discrete.observed import term_of
+from pilr.discrete.inputs import slopes
+from pilr.discrete.inputs.expansion import Expansion
+from pilr.discrete.terms.observed import term_of
 from pilr.linalg.matrices import dense
 
 BASES = {

@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 import pilr
 from pilr import PILR, Axis, Chebyshev, Condition, Equation, Grid, Unknown, Variety
-from pilr.discrete.accuracy import on_basis
+from pilr.discrete.grid.accuracy import on_basis
 
 KNOTS = np.array([-1.0, 0.5, 1.0, 2.5, 4.0, 6.0])
 VALUES = np.array([2.0, -1.0, 3.0, 0.0, 1.0, 7.0])

@@ -104,19 +104,19 @@ def _penalty(
     problem: Problem, forms: tuple[Pointwise, ...], w: Array, work: Array, rows: int, gradient: Array
 ) -> float:
     """nu |W F(Bw)|^2; half its gradient replaces `gradient`."""
-    jets, values, pull = work[2 * rows :], work[:rows], work[rows : 2 * rows]
+    jets, values, cotangent = work[2 * rows :], work[:rows], work[rows : 2 * rows]
     jets.fill(0.0)
     _add_product(problem.B, np.bool_(False), w, jets)
     _values(forms, jets, values)
     if problem.has_weights:
-        pull.fill(0.0)
-        squares = _misfit(problem.W, values, values[:0], pull)
+        cotangent.fill(0.0)
+        squares = _misfit(problem.W, values, values[:0], cotangent)
     else:
-        pull, squares = values, _squares(values)
+        cotangent, squares = values, _squares(values)
     first = row = 0
     for form in forms:
         for _ in range(len(form.outputs) - 1):
-            part, factors = jets[first:], pull[row:]
+            part, factors = jets[first:], cotangent[row:]
             for i in range(form.rows):
                 part[i] *= problem.nu * factors[i]
             first += form.rows

@@ -1,4 +1,4 @@
-"""The table of row patterns from which cpp/stencil.cpp makes the residuals and CSR Jacobians of local bases.
+"""The table of row patterns from which cpp/stencil/stencil.cpp makes the residuals and CSR Jacobians of local bases.
 
 Rows form `lines` of equal length, and each line is cut into the same segments. All rows of a segment,
 in all lines of one class, have the same pattern: the same weights at the same offsets from the row's

@@ -1,7 +1,7 @@
 """Pointwise functions as tapes: lists of array operations, so that a new equation needs no compiler.
 
-`broadcast` interprets one with NumPy. The C++ stencils and stepper read it through cpp/tape.hpp, and Numba's kernels
-through `interpreter`.
+`broadcast` interprets one with NumPy. The C++ stencils and stepper read it through cpp/stencil/tape.hpp, and Numba's
+kernels through `interpreter`.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What cpp/windows.cpp takes to find finite-difference and interpolation weights at any position on a grid."""
+"""What cpp/stencil/windows.cpp takes to find finite-difference and interpolation weights at any position on a grid."""
 
 from typing import NamedTuple
 

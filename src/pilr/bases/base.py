@@ -365,8 +365,8 @@ class OneAxis(Basis):
         return None
 
     def mean_square_root(self, axis: str | None, order: int) -> Matrix:
-        twin = self.on_unit_interval() if is_extreme(self.length, ORDINARY_LENGTH) else None
-        return twin.mean_square_root(axis, order) if twin else super().mean_square_root(axis, order)
+        unit = self.on_unit_interval() if is_extreme(self.length, ORDINARY_LENGTH) else None
+        return unit.mean_square_root(axis, order) if unit else super().mean_square_root(axis, order)
 
     def collocation(self, order: int, tight: bool) -> Array:
         """The default points for an equation of this order."""

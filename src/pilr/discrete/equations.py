@@ -8,18 +8,20 @@ from pilr._kernels.tape import Tape
 from pilr._types import Array
 from pilr.bases import Axis, Basis, Grid
 from pilr.bases.points import Points, tensor
-from pilr.discrete import corners, jumps, probes
-from pilr.discrete.coordinates import in_coordinates
-from pilr.discrete.expansion import Expansion
-from pilr.discrete.gridrows import GridRows, highest_orders, spanned_axes
-from pilr.discrete.layout import AT_END, layout_of
+from pilr.discrete import probes
+from pilr.discrete.boundaries import corners
+from pilr.discrete.boundaries.closing import Closing, Terms
+from pilr.discrete.grid.layout import AT_END, layout_of
+from pilr.discrete.grid.rows import GridRows, highest_orders, spanned_axes
+from pilr.discrete.grid.saddle import Constraining, saddle_of
+from pilr.discrete.inputs import jumps
+from pilr.discrete.inputs.coordinates import in_coordinates
+from pilr.discrete.inputs.expansion import Expansion
 from pilr.discrete.placement import ROW, Scattered, array_on_grid
 from pilr.discrete.rules import Rules
-from pilr.discrete.saddle import Constraining, saddle_of
 from pilr.discrete.system import Statement, System
-from pilr.discrete.terms import FormTerm, form_of
-from pilr.discrete.volumes.closing import Closing, Terms
-from pilr.discrete.weak import weak_term
+from pilr.discrete.terms.term import FormTerm, form_of
+from pilr.discrete.terms.weak import weak_term
 from pilr.equation import Condition, UnknownField, dates, syntax
 from pilr.equation.differencing import Differencing
 from pilr.equation.form import Form, compile_form

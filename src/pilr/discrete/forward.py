@@ -11,14 +11,15 @@ import numpy as np
 from pilr._cached import cached_property
 from pilr._types import TINY, Array
 from pilr.bases import Grid
-from pilr.discrete import corners, probes
+from pilr.discrete import probes
+from pilr.discrete.boundaries import corners
+from pilr.discrete.boundaries.balances import WallRows
+from pilr.discrete.boundaries.outflow import Opening
 from pilr.discrete.equations import Discretiser
-from pilr.discrete.gridrows import GridRows, edge_of, highest_orders
-from pilr.discrete.outflow import Opening
+from pilr.discrete.grid.rows import GridRows, edge_of, highest_orders
 from pilr.discrete.structure import multipliers, paired_fields, time_orders
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm
-from pilr.discrete.volumes.rows import WallRows
 from pilr.equation import Condition
 from pilr.equation.form import Form
 

@@ -8,7 +8,7 @@ from pilr._types import Array
 from pilr.bases.points import Points
 from pilr.discrete.placement import Scattered
 from pilr.discrete.system import System
-from pilr.discrete.terms import FormTerm, form_of
+from pilr.discrete.terms.term import FormTerm, form_of
 from pilr.equation.scope import scope_of
 
 

@@ -9,14 +9,14 @@ import numpy as np
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases import Grid
-from pilr.discrete.levels import recurrence_of
-from pilr.discrete.modes import free_levels, free_modes
-from pilr.discrete.slots import coarsenings, labels
-from pilr.discrete.sources import source_count, sources
+from pilr.discrete.grid.levels import recurrence_of
+from pilr.discrete.grid.model_error import model_error, model_error_count
+from pilr.discrete.grid.modes import free_levels, free_modes
+from pilr.discrete.grid.slots import coarsenings, labels
 from pilr.discrete.system import System
 from pilr.linalg.contract import remembered
 from pilr.linalg.matrices import csr, scaled
-from pilr.linalg.penalty import Labels, Penalty, Sources
+from pilr.linalg.penalty import Labels, ModelError, Penalty
 from pilr.linalg.recurrence import Recurrence
 
 
@@ -122,14 +122,16 @@ class SystemPenalty(Penalty):
         return free if self.modes is None else min(free, round(self.modes * free_levels(self.system)))
 
     @property
-    def kept_sources(self) -> int:
+    def model_error_size(self) -> int:
         assert self.modes is not None
-        return source_count(self.system, self.modes)
+        return model_error_count(self.system, self.modes)
 
-    def sources(self, without: Array) -> Sources | None:
+    def model_error(self, without: Array) -> ModelError | None:
         count = self.modes
         assert count is not None
-        return remembered(self.ordering, ("sources", self.count, count), lambda: sources(self.system, without, count))
+        return remembered(
+            self.ordering, ("model error", self.count, count), lambda: model_error(self.system, without, count)
+        )
 
     def levels(self) -> Labels:
         return labels(self.system, self._time)

@@ -8,8 +8,8 @@ import numpy as np
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete import probes
-from pilr.discrete.gridrows import GridRows, highest_orders
-from pilr.discrete.laws import Spanned
+from pilr.discrete.grid.rows import GridRows, highest_orders
+from pilr.discrete.inputs.laws import Spanned
 from pilr.discrete.structure import differential_index
 from pilr.discrete.system import System
 from pilr.equation import syntax

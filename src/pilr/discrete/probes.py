@@ -12,9 +12,9 @@ from pilr._types import Array
 from pilr.bases import Basis
 from pilr.bases.points import Points
 from pilr.bases.sampling import axes_taken, call
-from pilr.discrete import jumps
-from pilr.discrete.expansion import Expansion
-from pilr.discrete.laws import Called, with_laws
+from pilr.discrete.inputs import jumps
+from pilr.discrete.inputs.expansion import Expansion
+from pilr.discrete.inputs.laws import Called, with_laws
 from pilr.equation import Unknown
 from pilr.equation.form import Form
 from pilr.equation.scope import Atom

@@ -12,9 +12,9 @@ from pilr._cached import cached_property
 from pilr._types import TINY, Array, Matrix
 from pilr.bases import Basis, Grid
 from pilr.bases.base import stack
-from pilr.discrete.layout import Layout
+from pilr.discrete.grid.layout import Layout
+from pilr.discrete.inputs.unknowns import Unknowns
 from pilr.discrete.terms import FormTerm
-from pilr.discrete.unknowns import Unknowns
 from pilr.equation import Condition, Equation
 from pilr.equation.form import Form, compile_form
 from pilr.equation.scope import scope_of

@@ -13,9 +13,9 @@ import numpy as np
 from pilr._types import Array
 from pilr.bases.grid import stencils
 from pilr.bases.points import Local
+from pilr.discrete.boundaries.initial import columns_of, initial_table
 from pilr.discrete.forward import Forward
-from pilr.discrete.gridrows import GridRows
-from pilr.discrete.initial import columns_of, initial_table
+from pilr.discrete.grid.rows import GridRows
 from pilr.discrete.structure import paired_fields
 from pilr.forward.gauges import Gauge, floating, with_spare_pins
 

@@ -14,7 +14,7 @@ from pilr._types import Array, Matrix
 from pilr.bases import Axis, Basis, Grid
 from pilr.bases.base import factors_of
 from pilr.bases.points import Points, as_matrix
-from pilr.discrete.fixed_values import FixedValues, fixed_values
+from pilr.discrete.inputs.fixed_values import FixedValues, fixed_values
 from pilr.discrete.system import System
 from pilr.forward.modes import Modes, Waves, along_each
 from pilr.linalg.matrices import identity

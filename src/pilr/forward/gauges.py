@@ -15,7 +15,7 @@ from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases.base import stack
 from pilr.discrete.forward import Forward
-from pilr.discrete.saddle import is_pin
+from pilr.discrete.grid.saddle import is_pin
 from pilr.discrete.structure import is_level, paired_fields
 from pilr.discrete.system import System
 from pilr.equation.syntax import quoted
@@ -23,7 +23,7 @@ from pilr.linalg.matrices import csr, reciprocal, scaled
 
 #: A row does not feel a level if its weights cancel to this share.
 CANCELLED = 1e-9
-#: Sources and fluxes may fail to add up by this share of their sizes, as a quadrature does.
+#: ModelError and fluxes may fail to add up by this share of their sizes, as a quadrature does.
 BALANCED = 1e-2
 #: A field is mere rounding under this share of the size that the others give it.
 ROUNDING = 1e-8

@@ -9,9 +9,9 @@ import numpy as np
 from pilr._types import Array
 from pilr.bases import Axis, Basis, Grid
 from pilr.bases.points import as_matrix
-from pilr.discrete.fixed_values import fixed_values
-from pilr.discrete.gridrows import highest_orders
-from pilr.discrete.regridding import axis_like, on_grid
+from pilr.discrete.grid.regridding import axis_like, on_grid
+from pilr.discrete.grid.rows import highest_orders
+from pilr.discrete.inputs.fixed_values import fixed_values
 from pilr.discrete.system import System
 from pilr.equation import UnknownField
 

@@ -101,19 +101,19 @@ class Joined(Windowed):
         by_side, wanted = np.split(by_side, [-self.count])
         held = np.zeros((len(self.spans), *wanted.shape))
         if by_theta.any() or by_side.any() or gaps is not None:
-            read, arrived, _ = self.swept(march, pins, (by_theta, by_side), held, tolerance, gaps)
+            read, arrived, _ = self.held_tangent(march, pins, (by_theta, by_side), held, tolerance, gaps)
             held[:-1], wanted = arrived, wanted - sums @ read
         held[-1] = wanted
         held = march.lu.solve(held.reshape(-1, held.shape[2])).reshape(held.shape)
-        return self.swept(march, reader, (by_theta, by_side), held, tolerance, gaps)[0]
+        return self.held_tangent(march, reader, (by_theta, by_side), held, tolerance, gaps)[0]
 
     def adjoint(  # type: ignore[override]
         self, at: Solution, reader: Reader, cotangents: Array, tolerance: float
     ) -> list[Array]:
         march, (_, pins, sums, _) = self.march_of(at), self._pins
-        by_theta, by_side, held = self.swept_back(march, reader, cotangents, tolerance)
+        by_theta, by_side, held = self.held_adjoint(march, reader, cotangents, tolerance)
         slopes = march.lu.solve(held.reshape(-1, held.shape[2]), "T").reshape(held.shape)
-        more = self.swept_back(march, pins, -(sums.T @ slopes[-1]), tolerance, slopes[:-1])
+        more = self.held_adjoint(march, pins, -(sums.T @ slopes[-1]), tolerance, slopes[:-1])
         return [by_theta + more[0], np.vstack([by_side + more[1], slopes[-1]])]
 
     def origin(self, at: Solution) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from pilr._cached import cached_property
 from pilr._types import Array
 from pilr.discrete.forward import Forward
-from pilr.discrete.layout import end_of
+from pilr.discrete.grid.layout import end_of
 from pilr.discrete.system import System
 from pilr.forward.free_values import FreeValues
 from pilr.forward.steady import SteadyModel

@@ -15,8 +15,8 @@ from pilr._types import TINY, Array, Matrix
 from pilr.bases import Grid
 from pilr.bases.base import stack
 from pilr.bases.points import Local, as_matrix
+from pilr.discrete.boundaries.initial import columns_of
 from pilr.discrete.forward import Forward
-from pilr.discrete.initial import columns_of
 from pilr.discrete.rows import SparseRows
 from pilr.discrete.structure import leading_fields
 from pilr.discrete.system import System
@@ -85,7 +85,7 @@ class _Correction(Step[Array]):
         self.direction = self.left = self._step(w)
         reached = np.abs(w + self.direction).reshape(len(sizes), -1).max(axis=1)
         self.weights = np.repeat(1 / np.maximum(np.maximum(sizes, reached), TINY), len(w) // len(sizes))
-        self.merit = self.promise = float(np.linalg.norm(self.weights * self.direction))
+        self.merit = self.predicted_reduction = float(np.linalg.norm(self.weights * self.direction))
         self.tolerance, self.longest = ROUNDING, LAST_STEP
 
     def _step(self, w: Array) -> Array:

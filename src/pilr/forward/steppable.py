@@ -2,8 +2,8 @@
 
 from pilr.bases import Axis, Grid
 from pilr.discrete.equations import Discretiser
-from pilr.discrete.gridrows import highest_orders
-from pilr.discrete.layout import end_of
+from pilr.discrete.grid.layout import end_of
+from pilr.discrete.grid.rows import highest_orders
 from pilr.discrete.pitfalls import high_index
 from pilr.discrete.structure import time_orders
 from pilr.discrete.system import System

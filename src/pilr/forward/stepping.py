@@ -15,10 +15,10 @@ from pilr.bases.base import stack
 from pilr.bases.points import Local
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
-from pilr.discrete.gridrows import highest_orders
-from pilr.discrete.levels import rank_at
-from pilr.discrete.saddle import Constraining
-from pilr.discrete.slots import coarsenings
+from pilr.discrete.grid.levels import rank_at
+from pilr.discrete.grid.rows import highest_orders
+from pilr.discrete.grid.saddle import Constraining
+from pilr.discrete.grid.slots import coarsenings
 from pilr.discrete.structure import multipliers, paired_fields
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm
@@ -242,7 +242,7 @@ class Stepping:
         tolerance: float,
     ) -> Array:
         """How the rows of each run change in turn, for columns of changes that are the same in all."""
-        width, (thetas, w) = self._room(by_theta.shape[1]), (np.array([one[k] for one in at]) for k in (1, 0))
+        width, (thetas, w) = self._padded_width(by_theta.shape[1]), (np.array([one[k] for one in at]) for k in (1, 0))
         columns = _padded(by_theta, width), _padded(by_side, width), np.zeros((sum(one.rows for one in readers), width))
         if width and not self._plan.tangent_of_runs(
             readers, thetas, at[0].sizes, tolerance, at[0].levels, w, *columns, self._threads
@@ -303,16 +303,18 @@ class Stepping:
         rows = [-change if order is None else -change[order] for change, order in zip(changes, self._orders)]
         return np.pad(np.vstack(rows), ((0, self._plan.sides + self.levelling.sides - sum(map(len, rows))), (0, 0)))
 
-    def _room(self, count: int) -> int:
+    def _padded_width(self, count: int) -> int:
         """The columns that a sweep of so many takes."""
         is_alone = count < (_native.LEAST_PANEL if len(self.grid.axes) > 1 else 2)
         return count if is_alone else -(-count // _native.PANEL) * _native.PANEL
 
-    def _swept(self, sweep: Any, at: Solution, tolerance: float, parts: Spans | None, *columns: Array) -> list[Array]:
-        room = self._room(count := max(one.shape[1] for one in columns))
-        _checks.require_memory(8.0 * room * sum(map(len, columns)), "The Jacobian", "use fewer readings")
-        padded = [_padded(one, room) for one in columns]
-        history = np.zeros((self.system.fields * self._plan.depth * bool(parts), room))
+    def _in_panels(
+        self, sweep: Any, at: Solution, tolerance: float, parts: Spans | None, *columns: Array
+    ) -> list[Array]:
+        width = self._padded_width(count := max(one.shape[1] for one in columns))
+        _checks.require_memory(8.0 * width * sum(map(len, columns)), "The Jacobian", "use fewer readings")
+        padded = [_padded(one, width) for one in columns]
+        history = np.zeros((self.system.fields * self._plan.depth * bool(parts), width))
         w, inputs, threads = self.numbering.to_kernels(at.w), self._inputs.of(at.theta), self._threads
         spans, restart = parts or ([(0, at.levels)], lambda *_: None)
         for done, span in enumerate(spans):
@@ -334,18 +336,18 @@ class Stepping:
         """How the rows change, for each column of changes to theta and to the sides."""
         by_side, by_mean = self.levelling.split(by_side)
         columns = self._inputs.of(by_theta), by_side, np.empty((reader.rows.rows, 0))
-        changes = self._swept(reader.rows.tangent, at, tolerance, parts, *columns)[2]
+        changes = self._in_panels(reader.rows.tangent, at, tolerance, parts, *columns)[2]
         return self.levelling.tangent(reader, changes, by_mean)
 
     def tangent_squares(self, at: Solution, reader: Reader, by_theta: Array, by_side: Array, tolerance: float) -> Array:
         """The sums of squares along the rows of `tangent`, which is never held. The rows must feel no gauge."""
-        room = self._room(by_theta.shape[1])
-        squares = np.zeros((room // _native.PANEL or room, reader.rows.rows))
+        width = self._padded_width(by_theta.shape[1])
+        squares = np.zeros((width // _native.PANEL or width, reader.rows.rows))
 
         def sweep(*arguments: Any) -> bool:
             return reader.rows.tangent_squares(*arguments[:-2], squares, *arguments[-2:])
 
-        self._swept(sweep, at, tolerance, None, self._inputs.of(by_theta), self.levelling.split(by_side)[0])
+        self._in_panels(sweep, at, tolerance, None, self._inputs.of(by_theta), self.levelling.split(by_side)[0])
         return squares.sum(axis=0)
 
     def adjoint(
@@ -354,7 +356,7 @@ class Stepping:
         """The transpose of `tangent`: the slopes of cotangents.T @ rows @ w in theta, and in the sides."""
         cotangents, by_mean = self.levelling.adjoint(reader, cotangents)
         outputs = np.empty((self._inputs.size, 0)), np.empty((self.sides - len(by_mean), 0))
-        by_input, by_side, _ = self._swept(reader.rows.adjoint, at, tolerance, parts, *outputs, cotangents)
+        by_input, by_side, _ = self._in_panels(reader.rows.adjoint, at, tolerance, parts, *outputs, cotangents)
         return [self._inputs.transposed(by_input), np.vstack([by_side, by_mean]) if len(by_mean) else by_side]
 
     @property

@@ -16,11 +16,11 @@ from pilr.bases import Grid
 from pilr.bases.base import stack
 from pilr.bases.points import Local
 from pilr.discrete.forward import Forward
-from pilr.discrete.gridrows import GridRows
-from pilr.discrete.laws import Spanned, with_laws
+from pilr.discrete.grid.rows import GridRows
+from pilr.discrete.inputs.laws import Spanned, with_laws
+from pilr.discrete.inputs.unknowns import Unknowns
 from pilr.discrete.rows import SparseRows
 from pilr.discrete.terms import FormTerm
-from pilr.discrete.unknowns import Unknowns
 from pilr.linalg.matrices import identity, widened
 
 _NO_OPERATIONS = np.empty((0, 3), np.int64)

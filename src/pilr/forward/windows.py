@@ -133,7 +133,7 @@ class Windowed(SteppedModel):
             self.orthogonalised(march, self.reader(identity(self.system.width)[:0]))
         return march
 
-    def swept(
+    def held_tangent(
         self,
         march: March,
         reader: Reader,
@@ -163,7 +163,7 @@ class Windowed(SteppedModel):
 
     def moved(self, at: Solution, moves: tuple[Array, Array], held: Array) -> Array:
         """The w to shoot from, after one such column."""
-        changes, _, starts = self.swept(march := self.march_of(at), self.whole, moves, held, CLOSING)
+        changes, _, starts = self.held_tangent(march := self.march_of(at), self.whole, moves, held, CLOSING)
         changes[self._histories] = starts
         return march.at.w + changes[:, 0]
 
@@ -175,7 +175,7 @@ class Windowed(SteppedModel):
         """The w to shoot from, after one column of changes."""
         return self.moved(near, *self._held(by_theta, by_side))
 
-    def swept_back(
+    def held_adjoint(
         self, march: March, reader: Reader, cotangents: Array, tolerance: float, arrived: Array | None = None
     ) -> tuple[Array, Array, Array]:
         """The transpose of that: the slopes in theta, in the sides and in what is held."""
@@ -196,13 +196,13 @@ class Windowed(SteppedModel):
     def tangent(  # type: ignore[override]
         self, at: Solution, reader: Reader, by_theta: Array, by_side: Array, tolerance: float
     ) -> Array:
-        return self.swept(self.march_of(at), reader, *self._held(by_theta, by_side), tolerance)[0]
+        return self.held_tangent(self.march_of(at), reader, *self._held(by_theta, by_side), tolerance)[0]
 
     def adjoint(  # type: ignore[override]
         self, at: Solution, reader: Reader, cotangents: Array, tolerance: float
     ) -> list[Array]:
         assert self.windows.follows is not None
-        by_theta, by_side, held = self.swept_back(self.march_of(at), reader, cotangents, tolerance)
+        by_theta, by_side, held = self.held_adjoint(self.march_of(at), reader, cotangents, tolerance)
         more, own = np.split(np.tensordot(self.windows.follows, held, ((0, 1), (0, 1))), [len(by_theta)])
         return [by_theta + more, np.vstack([by_side, own])]
 

@@ -14,16 +14,16 @@ from pilr.forward.stepping import Singular
 from pilr.inference import defects
 from pilr.inference.evidence import LEAST_NOISE
 from pilr.inference.fit import Fit, finished
-from pilr.inference.horizons import UNEXPLAINED, horizon_of
-from pilr.inference.iterative import IterativeSearch
-from pilr.inference.ladder import Ladder
-from pilr.inference.mode import converge, is_saturated
+from pilr.inference.hierarchy import GridHierarchy
 from pilr.inference.objective import OWN_FREEDOM, Estimate, Objective
-from pilr.inference.optimise import Chaotic, Search
-from pilr.inference.problem import Trial
+from pilr.inference.optimise.iterative import IterativeSearch
+from pilr.inference.optimise.mode import converge, is_saturated
+from pilr.inference.optimise.search import Chaotic, Search
+from pilr.inference.problem.runs import Trial
+from pilr.inference.problem.sampler import units_of
 from pilr.inference.residuals import highest_score
-from pilr.inference.sampler import units_of
-from pilr.inference.starts import FIRST_HORIZON, Precedent, Start, Starter
+from pilr.inference.starts.horizons import UNEXPLAINED, horizon_of
+from pilr.inference.starts.starter import FIRST_HORIZON, Precedent, Start, Starter
 from pilr.linalg.newton import Status
 
 #: A fit is in doubt if neighbouring residuals correlate by this many standard errors, if it leaves over that share of
@@ -36,14 +36,14 @@ TELLING = 400
 #: Otherwise it is in none if it leaves under this share.
 FEW_READINGS = (20, 10)
 CLOSE = 0.01
-#: Starts are compared after up to so many turns, to this tolerance; those of an ODE to the second.
+#: Starts are compared after up to so many iterations, to this tolerance; those of an ODE to the second.
 COMPARED = (12, 0.5)
 COMPARED_IF_CLASSICAL = (8, 0.01)
-#: A fit that may be relaxed is examined after this many turns. If it can be, it is compared with up to that many other
-#: starts, after as many turns each.
+#: A fit that may be relaxed is examined after this many iterations. If it can be, it is compared with up to that many
+#: other starts, after as many iterations each.
 EXAMINED = 5
 RIVALS = 3
-#: With an unknown function, whose turns are cautious, the first start gets this many times as many.
+#: With an unknown function, whose iterations are cautious, the first start gets this many times as many.
 PATIENCE = 3
 #: A run has at most this many modes. Past it, tuning takes minutes.
 MOST_MODES = 2500
@@ -129,11 +129,11 @@ def _refitted_z(search: Search, theta: Array) -> Array:
 
 
 class Chooser:
-    """A fit gets many turns and modes only once it is known to be the likeliest."""
+    """A fit gets many iterations and modes only once it is known to be the likeliest."""
 
     def __init__(self, starter: Starter, limits: tuple[int, float]) -> None:
         self.starter = starter
-        self.ladder = starter.ladder
+        self.hierarchy = starter.hierarchy
         self.is_classical = starter.is_classical
         self.limits = limits
         #: Where each start has led, before its fit.
@@ -145,8 +145,8 @@ class Chooser:
         assert search.problem.runs[0].windows is not None
         count = len(search.problem.runs[0].windows.joints) + 1
         self.starter.tell(start._replace(words=f"{start.words}, in {count} windows"), search)
-        self.ladder = Ladder(search.problem.runs, search.trial.grid)
-        return finished(search, self.starter.rules, self.ladder, self.limits)
+        self.hierarchy = GridHierarchy(search.problem.runs, search.trial.grid)
+        return finished(search, self.starter.rules, self.hierarchy, self.limits)
 
     def _last_hope(self, first: Start) -> Fit:
         """Chaotic readings may be followed in windows under an equation that is not. Hidden fields could mislead those
@@ -162,7 +162,7 @@ class Chooser:
     def first_fit(self, limits: tuple[int, float], starts: Sequence[Start] = ()) -> tuple[Fit, Start] | None:
         """From the first start that can be solved, on the coarsest grid that leads to the stated one."""
         starter = self.starter
-        for grid in self.ladder:
+        for grid in self.hierarchy:
             for start in starts or starter.starts():
                 with report.stage("start"):
                     search = starter.following(start, grid)
@@ -171,7 +171,7 @@ class Chooser:
                 if search:
                     self.begun.append(search.copy())
                     limits = (1, limits[1]) if self._is_hopeless(search) else limits
-                fit = None if search is None else finished(search, starter.rules, self.ladder, limits)
+                fit = None if search is None else finished(search, starter.rules, self.hierarchy, limits)
                 starter.tell(start, fit.search if fit else None)
                 if fit:
                     return fit, start
@@ -247,7 +247,7 @@ class Chooser:
         starter, is_lost, errors = self.starter, _is_lost(fit), fit.weak.theta_errors
         is_scored = own.trial.grid is fit.search.trial.grid and not self.is_classical
         found = [Optimum(fit.mode.deviance, own) if is_scored else self._optimum(own)]
-        grid = self.ladder.above(None) if self.is_classical else own.coarse
+        grid = self.hierarchy.above(None) if self.is_classical else own.coarse
         known = [(self.begun[-1], found[0])]
         for tried, start in enumerate((one for one in starter.starts() if one is not first), 2):
             try:
@@ -261,7 +261,7 @@ class Chooser:
                 search = None
             starter.tell(start, search)
             best, noise = found[0], found[0].search.problem.noise
-            may_slip = self.ladder.stated.model.time is not None and noise > (
+            may_slip = self.hierarchy.stated.model.time is not None and noise > (
                 UNEXPLAINED if self.is_classical else ROUGH
             )
             is_early = self._has_few_readings(fit) and tried < FEW_READINGS[1]
@@ -328,7 +328,7 @@ class Chooser:
             if self.is_classical and len(own.problem.runs) == 1:
                 found = self._best_first([*found, *self._images(found[0])])
         is_new = found[0].search is not own or (self.is_classical and not fit.outcome.converged)
-        other = finished(found[0].search, self.starter.rules, self.ladder, self.brief) if is_new else None
+        other = finished(found[0].search, self.starter.rules, self.hierarchy, self.brief) if is_new else None
         if other and (other.outcome.converged or not fit.outcome.converged or self.is_classical):
             return other._replace(doubts=self._doubts(other, found))
         for one, before in offsets:
@@ -363,7 +363,7 @@ class Chooser:
     def best(self, may_relax: bool) -> Fit | None:
         """Under a wrong equation an exact fit is slow and of no use, so that is found out first."""
         starter = self.starter
-        may_relax = may_relax and defects.may_serve(self.ladder.stated.model)
+        may_relax = may_relax and defects.may_serve(self.hierarchy.stated.model)
         limits = (min(self.brief[0], EXAMINED), self.brief[1]) if may_relax else self.brief
         if (begun := self.first_fit(limits)) is None:
             return None
@@ -371,9 +371,9 @@ class Chooser:
         if may_relax and (loose := relaxed(fit, starter)):
             if starter.is_linear or (rival := self._rival(fit, first, loose)) is None:
                 return loose
-            fit = finished(rival, starter.rules, self.ladder, self.brief) or fit
+            fit = finished(rival, starter.rules, self.hierarchy, self.brief) or fit
         elif limits != self.brief and not self.is_classical and fit.outcome.status is Status.OUT_OF_STEPS:
-            fit = finished(fit.search, starter.rules, self.ladder, self.brief) or fit
+            fit = finished(fit.search, starter.rules, self.hierarchy, self.brief) or fit
         if not (starter.is_linear or fit.search.is_iterative or fit.search.problem.runs[0].windows):
             try:
                 fit = self._likeliest(fit, first)
@@ -382,7 +382,7 @@ class Chooser:
         return self._completed(fit)
 
     def _completed(self, fit: Fit) -> Fit | None:
-        """With all the turns and the modes that it needs."""
+        """With all the iterations and the modes that it needs."""
         search, rules = fit.search, self.starter.rules
         is_cut = (fit.mode.is_cut or search.prior.size >= rules.most_modes) and not search.is_iterative
         if not (is_cut or (fit.outcome.status is Status.OUT_OF_STEPS and self.brief != self.limits)):
@@ -391,9 +391,9 @@ class Chooser:
         most = min(MOST_MODES, int(MOST_ENTRIES / search.problem.n)) if may_iterate else MOST_MODES
         whole: Fit | None = fit
         if not (may_iterate and is_saturated(search, fit.mode)):
-            whole = finished(search, rules._replace(most_modes=most), self.ladder, self.limits)
+            whole = finished(search, rules._replace(most_modes=most), self.hierarchy, self.limits)
             may_iterate &= bool(whole and whole.mode.is_cut and (most < MOST_MODES or is_saturated(search, whole.mode)))
         if whole and may_iterate:
             search.trial = whole.exact
-            whole = finished(IterativeSearch.after(search), rules, self.ladder, self.limits)
+            whole = finished(IterativeSearch.after(search), rules, self.hierarchy, self.limits)
         return whole and whole._replace(doubts=fit.doubts)

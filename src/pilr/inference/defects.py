@@ -7,20 +7,20 @@ import math
 import numpy as np
 
 from pilr._types import TINY, Array
-from pilr.discrete.accuracy import term_changes
+from pilr.discrete.grid.accuracy import term_changes
 from pilr.forward.model import ForwardModel
 from pilr.forward.stepping import Singular
 from pilr.inference.evidence import Evidence, noise_variances
 from pilr.inference.fit import Fit, finished
-from pilr.inference.horizons import fit_horizon
-from pilr.inference.ladder import Ladder
-from pilr.inference.mode import Mode, converge
+from pilr.inference.hierarchy import GridHierarchy
 from pilr.inference.objective import Estimate, Objective
-from pilr.inference.optimise import Chaotic, Search
+from pilr.inference.optimise.mode import Mode, converge
+from pilr.inference.optimise.search import Chaotic, Search
 from pilr.inference.prior import Prior
+from pilr.inference.problem.sampler import units_of
 from pilr.inference.residuals import correlations
-from pilr.inference.sampler import units_of
-from pilr.inference.starts import FIRST_MODES, STARTS, Starter
+from pilr.inference.starts.horizons import fit_horizon
+from pilr.inference.starts.starter import FIRST_MODES, STARTS, Starter
 from pilr.linalg.matrices import row_norms
 
 #: It is considered if neighbouring residuals correlate by this much, and by this many standard errors.
@@ -55,15 +55,15 @@ def may_serve(model: ForwardModel) -> bool:
     return model.time is not None and not unknowns.functions and not (len(model.grid.axes) == 1 and unknowns.size)
 
 
-def _begun(exact: Fit, starter: Starter) -> tuple[Search, Ladder] | None:
+def _begun(exact: Fit, starter: Starter) -> tuple[Search, GridHierarchy] | None:
     """From the given starts and a few modes, since the exact fit has bent its own to make up for the equation. A defect
     can make up for an unknown in turn, so those are held loosely there."""
     before, problem = exact.search, copy.copy(exact.search.problem)
     problem.runs = [run._replace(is_relaxed=True) for run in problem.runs]
-    ladder, solution = starter.ladder.for_runs(problem.runs), exact.exact.states[0].solution
-    model = ladder.stated.samplers[0].model
+    hierarchy, solution = starter.hierarchy.for_runs(problem.runs), exact.exact.states[0].solution
+    model = hierarchy.stated.samplers[0].model
     count, own = FIRST_MODES[min(len(model.grid.axes), len(FIRST_MODES)) - 1], len(before.prior.spectra)
-    for grid in ladder:
+    for grid in hierarchy:
         prior = starter.first_prior(problem, grid, 1)
         theta, z = starter.point(STARTS[0], prior)
         terms = model.system.at(units_of(model.system.unknowns) * theta).terms[: model.system.equations]
@@ -77,7 +77,7 @@ def _begun(exact: Fit, starter: Starter) -> tuple[Search, Ladder] | None:
             if not before.parameters.is_straight:
                 search.parameters = fit_horizon(search, before.parameters).held_near(theta)
             search.problem.variances = np.where(starter.rules.is_known, starter.rules.least, search.problem.variances)
-            return search, ladder
+            return search, hierarchy
     return None
 
 
@@ -111,9 +111,9 @@ def relaxed(exact: Fit, starter: Starter) -> Fit | None:
     with contextlib.suppress(Chaotic, Singular):
         if (begun := _begun(exact, starter)) is None:
             return None
-        search, ladder = begun
+        search, hierarchy = begun
         mode = converge(search, rules, *FIRST_LIMITS)
-        fit = finished(search, rules, ladder, LIMITS) if mode.is_cut or drop(search, mode) < PROMISING_DROP else None
+        fit = finished(search, rules, hierarchy, LIMITS) if mode.is_cut or drop(search, mode) < PROMISING_DROP else None
         if fit and drop(fit.search, fit.mode) < NOISE_DROP and fit.mode.deviance < exact.mode.deviance - GAIN:
             return fit
     return None
@@ -125,7 +125,7 @@ def tightened(loose: Fit, starter: Starter) -> Search | None:
     spectra = [one for one in search.prior.spectra if not one.is_defect]
     is_kept = np.isin(np.arange(search.prior.size), np.concatenate([[], *(one.modes.entries for one in spectra)]))
     problem.runs, prior = starter.problem.runs, Prior(search.prior.keeping(is_kept).spectra[: len(spectra)])
-    grid = next(one for one in starter.ladder if one.model is search.coarse.model)
+    grid = next(one for one in starter.hierarchy if one.model is search.coarse.model)
     grid.offsets = 0.0
     if (trial := problem.solved(grid, prior.modes, search.trial.theta, search.trial.z[:, is_kept])) is None:
         return None

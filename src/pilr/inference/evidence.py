@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.cholesky import diagonals
-from pilr.inference.diagonal import DiagonalGram
-from pilr.inference.hessian import Gram
+from pilr.inference.hessian.cholesky import diagonals
+from pilr.inference.hessian.diagonal import DiagonalGram
+from pilr.inference.hessian.schur import Gram
 from pilr.inference.objective import FIRST_NOISE, NONE_LEFT, OWN_FREEDOM
 from pilr.inference.prior import Prior
 
@@ -40,13 +40,13 @@ class Linearisation(NamedTuple):
 
 class Unknowns(NamedTuple):
     """What the Hessian must know of theta: each run's `slots`, the precision and the gradient of all but the readings,
-    which are held, and the `room` that their bounds leave."""
+    which are held, and the `step_bounds` that their bounds leave."""
 
     slots: Array
     precision: Array
     gradient: Array
     is_held: Array
-    room: Array
+    step_bounds: Array
 
 
 def combined(by_column: Array, variances: Array) -> Array:
@@ -76,7 +76,7 @@ class Evidence:
         by_theta, by_z = by_x[:, : slots.shape[1]], by_x[:, slots.shape[1] :]
         by_theta = unknowns.gradient + np.bincount(slots.ravel(), by_theta.ravel(), len(unknowns.gradient))
         by_z = by_z + prior.shares * precision * at.z
-        theta_step, z_step = self.hessian.step(by_theta, by_z, unknowns.room)
+        theta_step, z_step = self.hessian.step(by_theta, by_z, unknowns.step_bounds)
         #: Its step, with the square of that in standard errors.
         self.theta_step, self.z = theta_step, at.z + z_step
         self.gain = -float(by_theta @ theta_step + np.vdot(by_z, z_step))

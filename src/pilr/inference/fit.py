@@ -15,22 +15,22 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
-from pilr.inference.cholesky import transposed
+from pilr.inference.chaos.joining import last_step
 from pilr.inference.evidence import Evidence, noise_variances
-from pilr.inference.hessian import Gram, Hessian
-from pilr.inference.inequalities import within_bounds
-from pilr.inference.iterative import IterativeSearch
-from pilr.inference.joining import last_step
-from pilr.inference.ladder import Ladder, serving
-from pilr.inference.mode import Mode, Rules, converge, missed_modes
-from pilr.inference.optimise import GRADIENT, Search
+from pilr.inference.hessian.cholesky import transposed
+from pilr.inference.hessian.inequalities import within_bounds
+from pilr.inference.hessian.schur import Gram, Hessian
+from pilr.inference.hierarchy import GridHierarchy, serving
+from pilr.inference.optimise.iterative import IterativeSearch
+from pilr.inference.optimise.mode import Mode, Rules, converge, missed_modes
+from pilr.inference.optimise.search import GRADIENT, Search
 from pilr.inference.prior import is_classical
-from pilr.inference.problem import SOLVED, Discretisation, Trial
-from pilr.inference.sampler import settled
+from pilr.inference.problem.runs import SOLVED, Discretisation, Trial
+from pilr.inference.problem.sampler import settled
 from pilr.linalg.matrices import reciprocal
 from pilr.linalg.newton import Outcome, Status
 
-#: The defaults of a search: its turns, and the square of its last step in standard errors, which step 4 then
+#: The defaults of a search: its iterations, and the square of its last step in standard errors, which step 4 then
 #: takes. A grid that has not been verified gets the second pair.
 LIMITS = (100, 0.04)
 ROUGH_LIMITS = (15, 1.0)
@@ -44,7 +44,7 @@ AGREED = 0.04
 GROSS = 0.5
 #: On the way to an unknown function, a search between two corrections has these limits. A coarse grid serves while
 #: its corrections shrink by that factor, in squares; and that many times more makes them small beside the noise.
-APPROACH_LIMITS = (6, 1.0)
+CONTINUATION_LIMITS = (6, 1.0)
 SHRINKING = 4.0
 #: They are verified again once the noise has changed by this factor.
 SAME_NOISE = 1.5
@@ -120,11 +120,11 @@ def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
 def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Array]:
     """theta and z after step 4. An unknown that is on a bound stays there."""
     trial, parameters = search.trial, search.parameters
-    room = np.where((parameters.bounds == trial.theta).any(axis=0), 0, parameters.bounds - trial.theta)
+    step_bounds = np.where((parameters.bounds == trial.theta).any(axis=0), 0, parameters.bounds - trial.theta)
     gradients, bounded = search.gradients(search.prior.weakened.precision), search.bounded
-    step = weak.theta_step(*gradients, room)
+    step = weak.theta_step(*gradients, step_bounds)
     if bounded and len(step):
-        step = within_bounds(weak, bounded, *weak.step(*gradients), room)[0]
+        step = within_bounds(weak, bounded, *weak.step(*gradients), step_bounds)[0]
     step /= max(np.abs(step / parameters.reach(trial.theta)).max(initial=0), 1)
     z_step = tuned.z_step(search.gradients(search.prior.precision)[1] * (not search.is_iterative), step)
     z_step = within_bounds(tuned, bounded, step, z_step, None)[1] if bounded else z_step
@@ -146,24 +146,24 @@ def offset(search: Search, own: Trial, exact: Trial) -> Array:
     return changes
 
 
-def _move_up(search: Search, ladder: Ladder, coarse: Discretisation, fine: Discretisation) -> bool:
+def _move_up(search: Search, hierarchy: GridHierarchy, coarse: Discretisation, fine: Discretisation) -> bool:
     """To these grids, or the next that can be solved. False if none can."""
     while fine is not search.trial.grid:
-        if not ladder.is_below(fine, coarse) and (trial := search.solved(fine, search.trial.theta, search.trial.z)):
+        if not hierarchy.is_below(fine, coarse) and (trial := search.solved(fine, search.trial.theta, search.trial.z)):
             search.trial = trial
-        elif fine is ladder.stated:
+        elif fine is hierarchy.stated:
             return False
         else:
-            fine = ladder.above(fine)
+            fine = hierarchy.above(fine)
     search.coarse = coarse
     return True
 
 
-def _carrying(search: Search, ladder: Ladder, grid: Discretisation) -> bool:
+def _carrying(search: Search, hierarchy: GridHierarchy, grid: Discretisation) -> bool:
     """Moves the Jacobian to this grid, or the next that carries the modes."""
-    while grid is not ladder.stated and not search.prior.is_carried_by(grid.grid):
-        grid = ladder.above(grid)
-    return _move_up(search, ladder, grid, grid if ladder.is_below(search.trial.grid, grid) else search.trial.grid)
+    while grid is not hierarchy.stated and not search.prior.is_carried_by(grid.grid):
+        grid = hierarchy.above(grid)
+    return _move_up(search, hierarchy, grid, grid if hierarchy.is_below(search.trial.grid, grid) else search.trial.grid)
 
 
 def size_of(search: Search, changes: Array) -> float:
@@ -179,28 +179,28 @@ def _agrees(search: Search, fit: Fit, changes: Array) -> bool:
     return max(np.abs(shifts).max(initial=0), moved / math.sqrt(max(fit.mode.evidence.freedoms.sum(), 1))) < AGREED
 
 
-def _approach(search: Search, rules: Rules, ladder: Ladder) -> None:
+def _continuation(search: Search, rules: Rules, hierarchy: GridHierarchy) -> None:
     """An unknown function would take up the error of a coarse grid. So the readings are trusted no
     further than that grid agrees with the stated one. It gives way to the next once its corrections stop shrinking."""
     problem, before, is_cut = search.problem, math.inf, False
-    while (own := search.trial).grid is not ladder.stated and (exact := search.solved(ladder.stated, *own[:2])):
+    while (own := search.trial).grid is not hierarchy.stated and (exact := search.solved(hierarchy.stated, *own[:2])):
         changes = offset(search, own, exact)
         errors = problem.squares(problem.weighted(own, changes[:, None])[:, 0])
         errors /= np.maximum(problem.counts, 1)
         if before < math.inf and not is_cut and (errors < problem.variances / SHRINKING**2).all():
             return
         if is_cut or errors.max() > before / SHRINKING:
-            finer, before, is_cut = ladder.above(own.grid), math.inf, False
-            if not _move_up(search, ladder, finer, finer):
+            finer, before, is_cut = hierarchy.above(own.grid), math.inf, False
+            if not _move_up(search, hierarchy, finer, finer):
                 return
             continue
         before = max(errors.max(), problem.variances.max())
-        mode = converge(search, rules._replace(least=np.maximum(errors, rules.least)), *APPROACH_LIMITS)
-        is_cut = mode.is_cut and mode.outcome.steps < APPROACH_LIMITS[0] and search.prior.size < rules.most_modes
+        mode = converge(search, rules._replace(least=np.maximum(errors, rules.least)), *CONTINUATION_LIMITS)
+        is_cut = mode.is_cut and mode.outcome.steps < CONTINUATION_LIMITS[0] and search.prior.size < rules.most_modes
 
 
-def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float]) -> Fit | None:
-    problem, stated = search.problem, ladder.stated
+def _rounds(search: Search, rules: Rules, hierarchy: GridHierarchy, limits: tuple[int, float]) -> Fit | None:
+    problem, stated = search.problem, hierarchy.stated
     is_relaxed = problem.runs[0].is_relaxed
     verified = None  # the modes and the noise for which the grids were
     fit = None
@@ -208,7 +208,7 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         is_rough = verified is None and search.trial.grid is not stated
         mode = converge(search, rules, *((min(ROUGH_LIMITS[0], limits[0]), ROUGH_LIMITS[1]) if is_rough else limits))
         if mode.is_cut and search.coarse is not stated and search.prior.size < rules.most_modes and not is_rough:
-            if not _carrying(search, ladder, ladder.above(search.coarse)):
+            if not _carrying(search, hierarchy, hierarchy.above(search.coarse)):
                 return fit
             continue
         tuned, weak = _hessians(search, mode, mode.evidence.grams) if is_rough else hessians(search, mode)
@@ -221,8 +221,8 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         ):
             exact = search.solved(stated, *search.trial[:2], error, near)
         if exact is None:
-            finer = search.trial.grid is not stated and ladder.above(search.trial.grid)
-            if not (finer and _move_up(search, ladder, search.coarse, finer)):
+            finer = search.trial.grid is not stated and hierarchy.above(search.trial.grid)
+            if not (finer and _move_up(search, hierarchy, search.coarse, finer)):
                 return fit
             continue
         fit = Fit(search, mode, tuned, weak, exact, mode.outcome)
@@ -239,9 +239,9 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
         if is_relaxed:  # its defects would take up what the coarse slopes miss
             verified = search.prior.size, problem.noise
         elif not (is_verified or search.coarse is stated):
-            coarse, own = serving(search, weak, exact, ladder)
+            coarse, own = serving(search, weak, exact, hierarchy)
             verified = search.prior.size, problem.noise
-            if not _move_up(search, ladder, coarse, own.grid):
+            if not _move_up(search, hierarchy, coarse, own.grid):
                 return fit
         is_same = before == (search.coarse, search.trial.grid) and not is_rough
         if search.trial.grid is not stated:
@@ -256,7 +256,7 @@ def _rounds(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, flo
             return fit
         search.prior = search.prior.reaching(missed, rules.most_modes)
         search.trial = search.trial.widened(search.prior.size)
-        if not _carrying(search, ladder, search.coarse):
+        if not _carrying(search, hierarchy, search.coarse):
             return fit
     return fit and fit._replace(outcome=Outcome(Status.OUT_OF_STEPS, ROUNDS))
 
@@ -273,23 +273,25 @@ def _counted(fit: Fit, rules: Rules) -> Fit:
     return fit._replace(mode=fit.mode._replace(evidence=evidence))
 
 
-def finished(search: Search, rules: Rules, ladder: Ladder, limits: tuple[int, float] = LIMITS) -> Fit | None:
+def finished(search: Search, rules: Rules, hierarchy: GridHierarchy, limits: tuple[int, float] = LIMITS) -> Fit | None:
     """Steps 2 to 4 from a start. None if the stated grid cannot be solved from where the coarse ones lead."""
     if search.problem.runs[0].is_apart:  # its windows have been fitted, and only need their errors
         rules, limits = rules._replace(is_tuned=False, follow=None), (1, math.inf)
     elif search.problem.runs[0].windows:  # its merit is too rough to judge a smaller step
         limits = (limits[0], max(limits[1], last_step(search.problem)))
     if search.prior.sharers.any() and rules.is_tuned and not search.parameters.is_straight:
-        _approach(search, rules, ladder)
-    if (fit := _rounds(search, rules, ladder, limits)) is None:
+        _continuation(search, rules, hierarchy)
+    if (fit := _rounds(search, rules, hierarchy, limits)) is None:
         return None
     if search.parameters.is_straight and fit.outcome.converged:  # its corrections all belong to one Newton step
         fit = fit._replace(outcome=fit.outcome._replace(steps=1))
-    if rules.is_tuned and fit.outcome.converged and is_classical(ladder.stated.model):
+    if rules.is_tuned and fit.outcome.converged and is_classical(hierarchy.stated.model):
         fit = _counted(fit, rules)
     rounded = fit.exact.widened(search.prior.size)
-    is_rounded = search.problem.runs[0].windows or (ladder.stated.is_direct and ladder.stated.model.system.is_linear)
-    exact = rounded if is_rounded else search.solved(ladder.stated, *rounded[:2], 0, rounded) or rounded
+    is_rounded = search.problem.runs[0].windows or (
+        hierarchy.stated.is_direct and hierarchy.stated.model.system.is_linear
+    )
+    exact = rounded if is_rounded else search.solved(hierarchy.stated, *rounded[:2], 0, rounded) or rounded
     if search.problem.runs[0].windows:
         search.problem.runs = list(map(settled, search.problem.runs, exact.states))
     return fit._replace(exact=exact)

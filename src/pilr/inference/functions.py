@@ -14,8 +14,8 @@ from pilr.equation import Matern, UnknownField
 from pilr.forward.functions import FunctionSpace, spaces_of
 from pilr.forward.modes import Link
 from pilr.inference.prior import Spectrum, stated_modes
-from pilr.inference.problem import Discretisation, Problem
-from pilr.inference.sampler import model_of
+from pilr.inference.problem.runs import Discretisation, Problem
+from pilr.inference.problem.sampler import model_of
 from pilr.linalg.matrices import norm
 from pilr.variety.sampling import smooth_fields
 

@@ -5,8 +5,8 @@ import numpy as np
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Points, as_matrix
-from pilr.discrete.quantities import FieldRows
 from pilr.discrete.system import System
+from pilr.discrete.terms.quantities import FieldRows
 from pilr.inference.data.measurements import Measurement
 from pilr.inference.objective import Objective
 from pilr.linalg.matrices import csr

@@ -13,7 +13,7 @@ from pilr._types import Array, Matrix
 from pilr.linalg.contract import Unsuitable, remembered
 from pilr.linalg.decompositions import svd
 from pilr.linalg.matrices import apply, csr, native, reciprocal, row_norms, scaled, times
-from pilr.linalg.penalty import Penalty, Sources
+from pilr.linalg.penalty import ModelError, Penalty
 
 #: Conditions and one-sided stencils may tie up to this many first levels together.
 HEAD_LEVELS = 4
@@ -71,17 +71,17 @@ class Steps:
         if len(self.plan.spare):
             self._restrict(D[self.plan.spare])
 
-    def with_sources(self, sources: Sources) -> "Steps":
+    def with_model_error(self, model_error: ModelError) -> "Steps":
         """With starts that end in the amplitudes of these sides, and that nothing restricts."""
         other = copy.copy(self)
-        tables = _native.Sources(sources.tables, sources.of_row)
-        other.factors = self.factors.with_sources(tables)
+        tables = _native.ModelError(model_error.tables, model_error.of_row)
+        other.factors = self.factors.with_model_error(tables)
         other.width += tables.size
         other.restricted = np.empty((0, other.width))
         return other
 
     @property
-    def has_sources(self) -> bool:
+    def has_model_error(self) -> bool:
         return self.width > len(self.free)
 
     def _restrict(self, rows: Matrix) -> None:
@@ -90,7 +90,7 @@ class Steps:
         self.spare_rows = scaled(rows, factors)
         for size in MIXTURES:
             mixing = np.eye(count) if count <= size else np.random.default_rng(0).standard_normal((size, count))
-            felt = self.swept_back(times(mixing, self.spare_rows))
+            felt = self.adjoint(times(mixing, self.spare_rows))
             if not np.isfinite(felt).all():
                 raise Unsuitable("solutions grow too much along the levels")
             left, values, right = svd(felt)
@@ -118,13 +118,13 @@ class Steps:
         stacked = np.vstack([self.restricted, starts])[: len(self.free)]
         return np.ascontiguousarray(scipy.linalg.qr(stacked.T, mode="economic")[0].T[len(self.restricted) :])
 
-    def swept(self, starts: Array, sides: Array | None = None, share: float = 1.0) -> Array:
+    def tangent(self, starts: Array, sides: Array | None = None, share: float = 1.0) -> Array:
         """The w from each start, with Dw = sides but for the spare rows. Wide levels get this share of the digits."""
         return self.factors.sweep(starts, sides, share, get_threads())
 
-    def swept_back(self, pulls: Array, share: float = 1.0) -> Array:
-        """The transpose of `swept`."""
-        return self.factors.sweep_back(pulls, share, get_threads())
+    def adjoint(self, cotangents: Array, share: float = 1.0) -> Array:
+        """The transpose of `tangent`."""
+        return self.factors.adjoint(cotangents, share, get_threads())
 
     def streamed(self, starts: Array, rows: Matrix, root: Matrix | None = None) -> tuple[Array, Array]:
         """For the matrix N with a column swept from each start, rows @ N and the Gram matrix of root @ N."""
@@ -133,10 +133,10 @@ class Steps:
     def particular(self, sides: Array, share: float = 1.0) -> tuple[Array, Array]:
         """For each side, the least start that meets the spare rows too, and its w."""
         starts = np.zeros((len(sides), self.width))
-        w = self.swept(starts, sides, share)
+        w = self.tangent(starts, sides, share)
         if len(self.restricted):
             starts = (sides[:, self.plan.spare] * self._sides - apply(self.spare_rows, w)) @ self._remedy
-            w = self.swept(starts, sides, share)
+            w = self.tangent(starts, sides, share)
         if not np.isfinite(w).all():
             raise Unsuitable("solutions grow too much along the levels")
         return starts, w

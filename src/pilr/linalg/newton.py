@@ -45,10 +45,10 @@ class Step(ABC, Generic[Place]):
     start: Place
     #: What the search lowers, at `start`; and by how much the full step would lower it if the model were exact.
     merit: float
-    promise: float
-    #: The share of its promise that a step must keep (Armijo's rule).
+    predicted_reduction: float
+    #: The share of that reduction that a step must keep (Armijo's rule).
     demand: float
-    #: How many lengths are worth a try. It is fewer than TRIES where the promise is lost in rounding.
+    #: How many lengths are worth a try. It is fewer than TRIES where that reduction is lost in rounding.
     tries = TRIES
 
     @abstractmethod
@@ -75,7 +75,7 @@ def damped_newton(propose: Callable[[Place], Step[Place] | None], place: Place, 
         for length in SHRINK ** np.arange(step.tries):
             with np.errstate(all="ignore"):
                 trial, merit = step.trial(length)
-            if merit <= step.merit - step.demand * length * step.promise:
+            if merit <= step.merit - step.demand * length * step.predicted_reduction:
                 place = trial
                 taken = length
                 break

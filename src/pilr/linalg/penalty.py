@@ -27,7 +27,7 @@ class Labels(NamedTuple):
     home: Array  # the rank of the column that the row should set, or -1 if other rows probably imply it
 
 
-class Sources(NamedTuple):
+class ModelError(NamedTuple):
     """Orthonormal smooth sides. Each group of rows has a table of functions of time and one of shapes, as columns.
     Their products are numbered by group, then by function and then by shape."""
 
@@ -94,11 +94,11 @@ class Penalty:
         return max(self.size - self.count, 0)
 
     @property
-    def kept_sources(self) -> int:
-        """About how many `sources` there are."""
+    def model_error_size(self) -> int:
+        """About how many sides `model_error` keeps."""
         raise NotImplementedError
 
-    def sources(self, without: Array) -> Sources | None:
+    def model_error(self, without: Array) -> ModelError | None:
         """Those that go with its `modes`, in all rows but these; None unless each level has the same rows."""
         raise NotImplementedError
 

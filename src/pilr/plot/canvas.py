@@ -8,7 +8,7 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.bases import Basis, Grid
-from pilr.discrete.layout import TIME_NAMES
+from pilr.discrete.grid.layout import TIME_NAMES
 
 #: A row of panels has at most so many, each this many inches wide and high.
 COLUMNS = 4

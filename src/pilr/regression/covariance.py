@@ -9,7 +9,7 @@ import numpy as np
 from pilr import _checks
 from pilr._types import Array, Seed
 from pilr.bases.points import Points, count_of
-from pilr.discrete.observed import Quantity
+from pilr.discrete.terms.observed import Quantity
 from pilr.equation import Unknown
 from pilr.inference.uncertainty.posterior import Errors
 from pilr.regression.results import OneRun, Result, SeveralRuns, runs_of

@@ -14,7 +14,7 @@ from pilr._threads import blas_threads
 from pilr._types import Array, Seed
 from pilr.equation import Matern
 from pilr.inference.data.measurements import Readings
-from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.free import FreePosterior
 from pilr.inference.uncertainty.profile import quantile
 from pilr.linalg.newton import Outcome, Status
 from pilr.regression import covariance, design, labelled, results

@@ -8,7 +8,7 @@ import numpy as np
 from pilr import _checks, _tables
 from pilr._types import Array
 from pilr.bases import Axis, Basis, Grid
-from pilr.discrete.labelled import coordinates_of
+from pilr.discrete.inputs.labelled import coordinates_of
 from pilr.regression.results import Result, SeveralRuns, params_of, runs_of
 
 #: The dimension of the runs.

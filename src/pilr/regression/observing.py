@@ -5,8 +5,8 @@ from numbers import Real
 from typing import Any
 
 from pilr import _checks
-from pilr.discrete.observed import quantities_of
 from pilr.discrete.system import System
+from pilr.discrete.terms.observed import quantities_of
 from pilr.inference.data.measurements import Column
 from pilr.inference.data.noise import ADAPTIVE
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.bases.points import Points, as_matrix, count_of
-from pilr.discrete.observed import Quantity, field_of, points_for, quantity_of, read_points, term_of
-from pilr.discrete.quantities import FieldRows
 from pilr.discrete.terms import Term
+from pilr.discrete.terms.observed import Quantity, field_of, points_for, quantity_of, read_points, term_of
+from pilr.discrete.terms.quantities import FieldRows
 from pilr.equation import Integral, dates
 from pilr.inference.data.measurements import Column
 from pilr.inference.uncertainty.forecast import Forecast

@@ -9,7 +9,7 @@ from pilr import _checks, _tables, report
 from pilr._types import Array
 from pilr.bases import Basis
 from pilr.bases.points import Points, count_of
-from pilr.discrete.observed import points_for, read_points
+from pilr.discrete.terms.observed import points_for, read_points
 from pilr.equation import dates
 from pilr.inference.data.measurements import Column, Readings
 from pilr.inference.data.noise import ADAPTIVE

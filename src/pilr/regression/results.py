@@ -12,7 +12,7 @@ from pilr import _checks
 from pilr._cached import cached_property
 from pilr._types import Array
 from pilr.bases.points import count_of
-from pilr.discrete.unknowns import Unknowns
+from pilr.discrete.inputs.unknowns import Unknowns
 from pilr.equation import PerRun, syntax
 from pilr.equation.perrun import label_of
 from pilr.inference.data.measurements import Column, rows_by_run
@@ -22,7 +22,8 @@ from pilr.inference.fullspace.refinement import grid_shifts
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.uncertainty.derived import derived
 from pilr.inference.uncertainty.evidence import deviance_of
-from pilr.inference.uncertainty.laplace import FreePosterior, Laplace
+from pilr.inference.uncertainty.free import FreePosterior
+from pilr.inference.uncertainty.laplace import Laplace
 from pilr.inference.uncertainty.posterior import Posterior
 from pilr.inference.uncertainty.profile import FreeProfile, Profile
 from pilr.linalg.matrices import reciprocal, row_norms

@@ -15,7 +15,7 @@ from pilr.inference.data.measurements import Column
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.residuals import LEAST_READINGS, correlations
 from pilr.inference.restating import witnessed
-from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.free import FreePosterior
 from pilr.inference.uncertainty.posterior import PRECISE, Posterior
 from pilr.inference.uncertainty.profile import quantile
 from pilr.regression.results import OneRun, Result, SeveralRuns, errors_of, freedom_left, freedom_of_noise

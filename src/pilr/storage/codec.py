@@ -19,7 +19,7 @@ from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Axis, BSpline, Chebyshev, Exponential, Fourier, Functions, Grid, Indicator, RandomFeatures
 from pilr.bases.base import Product, Sum
-from pilr.discrete.expansion import Expansion
+from pilr.discrete.inputs.expansion import Expansion
 from pilr.equation import Condition, Equation, Integral, Matern, PerRun, Unknown, UnknownField
 from pilr.equation.dates import Dates, date
 from pilr.equation.series import Series

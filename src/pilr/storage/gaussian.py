@@ -9,14 +9,14 @@ import scipy.sparse as sp
 from pilr import _checks
 from pilr._types import Array, Matrix
 from pilr.bases import Basis
-from pilr.discrete.unknowns import Unknowns
+from pilr.discrete.inputs.unknowns import Unknowns
 from pilr.forward.functions import spaces_of
 from pilr.forward.modes import Link, Modes, Waves
 from pilr.forward.windows import Pins, Windows
-from pilr.inference.parameters import Parameters
+from pilr.inference.optimise.parameters import Parameters
 from pilr.inference.prior import Prior, Spectrum
-from pilr.inference.problem import Problem
-from pilr.inference.sampler import Run, model_of
+from pilr.inference.problem.runs import Problem
+from pilr.inference.problem.sampler import Run, model_of
 from pilr.inference.uncertainty.laplace import Gaussian, Laplace
 from pilr.storage.codec import shaped
 
@@ -73,7 +73,7 @@ def describe(joint: Laplace) -> Fields:
         "amplitudes_roots": gaussian.roots,
         "hyperparameters_root": gaussian.hyper_root,
         "freedoms": gaussian.freedoms,
-        "rung": gaussian.rung,
+        "rung": gaussian.position,
         "relaxed": problem.runs[0].is_relaxed,
         "windows": list(map(_windows, problem.runs)),
         "grid_shifts": shifts and {"unknowns": shifts[0], "fit": shifts[1]},

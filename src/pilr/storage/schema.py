@@ -13,11 +13,11 @@ import scipy.sparse as sp
 from pilr import _checks
 from pilr._types import Array
 from pilr.bases import Grid
-from pilr.discrete.modes import mode_counts
-from pilr.discrete.observed import field_of, term_of
-from pilr.discrete.quantities import FieldRows, PointValues
+from pilr.discrete.grid.modes import mode_counts
 from pilr.discrete.rules import Rules
 from pilr.discrete.system import Statement
+from pilr.discrete.terms.observed import field_of, term_of
+from pilr.discrete.terms.quantities import FieldRows, PointValues
 from pilr.equation import Condition
 from pilr.equation.perrun import label_of
 from pilr.inference.data.measurements import Column, Measurement, Summary, places_of, unevenness_of
@@ -25,9 +25,9 @@ from pilr.inference.data.noise import ADAPTIVE, Adaptive, Gaussian
 from pilr.inference.data.units import Units
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
-from pilr.inference.pooled import slots_of
-from pilr.inference.sampler import Run
-from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.problem.pooled import slots_of
+from pilr.inference.problem.sampler import Run
+from pilr.inference.uncertainty.free import FreePosterior
 from pilr.inference.uncertainty.posterior import Posterior
 from pilr.linalg.solver import FAMILIES
 from pilr.regression import PILR

@@ -5,10 +5,12 @@
 
 from typing import Any, NamedTuple
 
-from pilr.discrete import gridrows, system, terms
-from pilr.discrete.layout import layout_of
-from pilr.discrete.quantities import FieldRows
+from pilr.discrete import system
+from pilr.discrete.grid import rows as gridrows
+from pilr.discrete.grid.layout import layout_of
 from pilr.discrete.rules import Rules
+from pilr.discrete.terms import term as terms
+from pilr.discrete.terms.quantities import FieldRows
 from pilr.inference.data.measurements import Measurement, Summary
 from pilr.inference.data.noise import Gaussian
 from pilr.inference.data.units import Units

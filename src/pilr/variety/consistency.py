@@ -14,8 +14,8 @@ from pilr import report
 from pilr._types import Array, Matrix
 from pilr.bases import Grid
 from pilr.bases.base import factors_of
-from pilr.discrete.accuracy import at_accuracy, finer, on_basis
 from pilr.discrete.equations import Discretiser
+from pilr.discrete.grid.accuracy import at_accuracy, finer, on_basis
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.errors import InconsistentError

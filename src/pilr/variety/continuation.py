@@ -12,13 +12,13 @@ from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases import Axis, Basis, Grid
 from pilr.bases.points import as_matrix
-from pilr.discrete.accuracy import more_accurate
+from pilr.discrete.boundaries.initial import initial_rows
 from pilr.discrete.equations import Discretiser
 from pilr.discrete.forward import Forward
-from pilr.discrete.initial import initial_rows
+from pilr.discrete.grid.accuracy import more_accurate
+from pilr.discrete.grid.regridding import axis_like, statement_on
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.pitfalls import strays
-from pilr.discrete.regridding import axis_like, statement_on
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning
 from pilr.forward.steppable import initial_keys, stable_axis
@@ -196,7 +196,7 @@ class Continuation:
             defect = np.nan_to_num(finer.residual(self.w) - system.residual(self.w), posinf=0, neginf=0)
         return self._linearised.response(defect)
 
-    def pulled_back(self, rows: Matrix) -> tuple[Matrix, Array]:
+    def adjoint(self, rows: Matrix) -> tuple[Matrix, Array]:
         """To first order, rows @ (this w) as rows on the stated coefficients and slopes in theta."""
         by_start, by_theta = self._linearised.slopes(rows)
         return csr(by_start @ self._overlap), by_theta
@@ -221,7 +221,7 @@ class _Levels:
         if steps.width < rows.shape[0]:
             felt = steps.streamed(np.eye(steps.width), rows)[0]
         else:
-            felt = np.vstack([steps.swept_back(rows[a : a + batch].toarray()) for a in range(0, rows.shape[0], batch)])
+            felt = np.vstack([steps.adjoint(rows[a : a + batch].toarray()) for a in range(0, rows.shape[0], batch)])
         return csr(felt) @ identity(rows.shape[1])[steps.free], rows @ self.tangents.T
 
 

@@ -12,12 +12,12 @@ from pilr._pickling import pickles
 from pilr._types import Array, Matrix, Seed
 from pilr.bases import Basis, Grid
 from pilr.discrete.equations import Discretiser
-from pilr.discrete.fixed_values import fixed_values
-from pilr.discrete.labelled import with_arrays_placed
-from pilr.discrete.observed import quantities_of, read_points
+from pilr.discrete.inputs.fixed_values import fixed_values
+from pilr.discrete.inputs.labelled import with_arrays_placed
 from pilr.discrete.pitfalls import pitfalls
 from pilr.discrete.rules import TODAY, Rules
 from pilr.discrete.system import Statement, System
+from pilr.discrete.terms.observed import quantities_of, read_points
 from pilr.equation import Condition, Equation, UnknownField
 from pilr.errors import AccuracyWarning
 from pilr.linalg.matrices import dense

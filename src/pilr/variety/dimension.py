@@ -10,8 +10,8 @@ import scipy.sparse as sp
 
 from pilr import _checks, report
 from pilr._types import EPS, Array, Matrix, Seed
-from pilr.discrete.fixed_values import fixed_values
-from pilr.discrete.levels import recurrence_of
+from pilr.discrete.grid.levels import recurrence_of
+from pilr.discrete.inputs.fixed_values import fixed_values
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, AmbiguousRankWarning

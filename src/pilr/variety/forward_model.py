@@ -12,9 +12,9 @@ from pilr._types import Array
 from pilr.bases.base import stack
 from pilr.bases.points import Points, count_of
 from pilr.bases.sampling import call
-from pilr.discrete.expansion import Expansion
-from pilr.discrete.logged import as_values
-from pilr.discrete.observed import Quantity, points_for, term_of
+from pilr.discrete.inputs.expansion import Expansion
+from pilr.discrete.inputs.logged import as_values
+from pilr.discrete.terms.observed import Quantity, points_for, term_of
 from pilr.forward.free_values import Block
 from pilr.forward.model import forward_model
 from pilr.forward.stepping import Solution

@@ -7,8 +7,8 @@ import scipy.sparse as sp
 
 from pilr._types import Array
 from pilr.bases.points import Local
+from pilr.discrete.boundaries.initial import columns_of, initial_nodes, initial_table
 from pilr.discrete.forward import Forward
-from pilr.discrete.initial import columns_of, initial_nodes, initial_table
 from pilr.discrete.pitfalls import high_index
 from pilr.discrete.system import System
 from pilr.forward.stepping import Stepping

@@ -24,7 +24,7 @@ SLIDING_STEPS = 200
 #: the second share still counts as that.
 AT_REST = 1e-7
 NEARLY_AT_REST = 1e-5
-#: Both kinds of step must keep a quarter of their promise. One that overshoots more would only zigzag.
+#: Both kinds of step must keep a quarter of their predicted reduction. One that overshoots more would only zigzag.
 DEMAND = 0.25
 
 
@@ -45,7 +45,7 @@ class _Restoring(Step[Array]):
         self.rows = reciprocal(row_norms(self.penalty.constraints))
         residual = self.penalty.side(system.residual(w))
         (self.direction,) = prior.mean(-residual[None])
-        self.merit = self.promise = float(np.linalg.norm(self.rows * residual))
+        self.merit = self.predicted_reduction = float(np.linalg.norm(self.rows * residual))
         if np.abs(self.direction).max() <= NEGLIGIBLE * np.abs(w).max():
             self.tries = 0
 
@@ -79,8 +79,8 @@ class _Sliding(Step[Array]):
         self.start = w
         (self.direction,) = _tangent(system, w)[1].inverse((target - w)[None])
         self.merit = float(np.sum((target - w) ** 2))
-        self.promise = float(np.sum(self.direction**2))
-        if self.promise <= max(AT_REST**2 * self.merit, NEGLIGIBLE**2 * np.sum(w**2)):
+        self.predicted_reduction = float(np.sum(self.direction**2))
+        if self.predicted_reduction <= max(AT_REST**2 * self.merit, NEGLIGIBLE**2 * np.sum(w**2)):
             self.tries = 0
 
     def trial(self, length: float) -> tuple[Array, float]:
@@ -88,7 +88,7 @@ class _Sliding(Step[Array]):
         return (self.start, math.inf) if w is None else (w, float(np.sum((self.target - w) ** 2)))
 
     def is_last(self, length: float) -> bool:
-        return not self.tries or (not length and self.promise <= NEARLY_AT_REST**2 * self.merit)
+        return not self.tries or (not length and self.predicted_reduction <= NEARLY_AT_REST**2 * self.merit)
 
 
 def _nearest(system: System, target: Array) -> tuple[Array, Outcome]:

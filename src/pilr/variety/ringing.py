@@ -10,7 +10,7 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.discrete.forward import Forward
 from pilr.discrete.frozen import Frozen
-from pilr.discrete.gridrows import GridRows
+from pilr.discrete.grid.rows import GridRows
 from pilr.discrete.probes import GENERIC, GENERIC_STEP
 from pilr.discrete.structure import paired_fields
 from pilr.discrete.system import System

@@ -11,9 +11,9 @@ from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Local
 from pilr.bases.sampling import call
+from pilr.discrete.boundaries.initial import columns_of, initial_nodes, initial_table
 from pilr.discrete.forward import Forward
-from pilr.discrete.initial import columns_of, initial_nodes, initial_table
-from pilr.discrete.logged import as_values
+from pilr.discrete.inputs.logged import as_values
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, InconsistentError, StabilityWarning

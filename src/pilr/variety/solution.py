@@ -14,10 +14,10 @@ from pilr._types import TINY, Array
 from pilr.bases import Basis, Grid
 from pilr.bases.points import as_matrix
 from pilr.bases.sampling import call
-from pilr.discrete.accuracy import at_accuracy
 from pilr.discrete.forward import Forward
-from pilr.discrete.gridrows import highest_orders
-from pilr.discrete.layout import end_of
+from pilr.discrete.grid.accuracy import at_accuracy
+from pilr.discrete.grid.layout import end_of
+from pilr.discrete.grid.rows import highest_orders
 from pilr.discrete.penalty import SystemPenalty
 from pilr.discrete.pitfalls import strays
 from pilr.discrete.system import System
@@ -147,7 +147,7 @@ class _Correction(Step[Array]):
         self.direction = self._step(w)
         sizes = np.maximum(np.abs(w), np.abs(w + self.direction)).reshape(system.fields, -1).max(axis=1)
         self.weights = np.repeat(1 / np.maximum(sizes, max(FAINTEST * sizes.max(), TINY)), system.basis.size)
-        self.merit = self.promise = float(np.linalg.norm(self.weights * self.direction))
+        self.merit = self.predicted_reduction = float(np.linalg.norm(self.weights * self.direction))
         self.share = np.abs(self.weights * self.direction).max()
 
     def _step(self, w: Array) -> Array:

@@ -12,11 +12,11 @@ from pilr import _checks
 from pilr._types import TINY, Array
 from pilr.bases import Basis
 from pilr.bases.points import Local, Points, as_matrix, count_of
-from pilr.discrete.observed import Quantity, field_of, term_of
-from pilr.discrete.quantities import FieldRows, PointValues
+from pilr.discrete.inputs.unknowns import Unknowns
 from pilr.discrete.system import System
 from pilr.discrete.terms import FormTerm, Term
-from pilr.discrete.unknowns import Unknowns
+from pilr.discrete.terms.observed import Quantity, field_of, term_of
+from pilr.discrete.terms.quantities import FieldRows, PointValues
 from pilr.inference.data.cells import by_cells
 from pilr.inference.data.noise import ADAPTIVE, Adaptive, Gaussian, Noise
 from pilr.linalg.streaming import compress_rows

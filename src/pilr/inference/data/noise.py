@@ -1,7 +1,7 @@
 """Noise models. Each turns the predictions of a measurement into rows whose squares the fit sums.
 
-Those that are not Gaussian are fitted by turns: they stand in as Gaussian noise with working weights and values, which
-follow the fit until it stands still (iteratively reweighted least squares). So every route serves them.
+Those that are not Gaussian are fitted by reweighting: they stand in as Gaussian noise with working weights and values,
+which follow the fit until it stands still (iteratively reweighted least squares). So every route serves them.
 """
 
 import copy
@@ -27,7 +27,7 @@ FIRST_SHARE = 0.1
 DEGREES = 4
 #: Its scale takes this many steps of expectation and maximisation, from the median residual.
 SCALE_STEPS = 30
-#: The working residuals are stretched by no more than this, under which the turns still converge.
+#: The working residuals are stretched by no more than this, under which reweighting still converges.
 MOST_STRETCH = 1.5
 #: Before any fit, a reading is compared with the median of this many of the nearest, itself included.
 NEAREST = 7
@@ -336,5 +336,5 @@ class Correlated(Adaptive):
         self.time = math.exp(scipy.optimize.minimize_scalar(deviance, bounds=bounds, method="bounded").x)
 
 
-#: By name. "gaussian" is the default, and needs no turns.
+#: By name. "gaussian" is the default, and needs no reweighting.
 ADAPTIVE: dict[str, type[Adaptive]] = {kind.name: kind for kind in (Lognormal, Poisson, Robust, Correlated)}

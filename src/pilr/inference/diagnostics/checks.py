@@ -8,7 +8,7 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array
-from pilr.discrete.corners import AGREE
+from pilr.discrete.boundaries.corners import AGREE
 from pilr.discrete.pitfalls import high_index, strays
 from pilr.errors import AccuracyWarning
 from pilr.inference.uncertainty.posterior import Posterior

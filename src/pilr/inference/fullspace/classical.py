@@ -9,7 +9,7 @@ from pilr.discrete.system import System
 from pilr.forward.steppable import initial_keys, steppable
 from pilr.inference.data.units import term_weights
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
-from pilr.inference.sampler import model_of
+from pilr.inference.problem.sampler import model_of
 
 #: The norm that holds a scheme's own modes costs the solution itself this share of one reading's variance. At a high
 #: order it costs a mode that alternates from node to node far more than the data could gain by it.

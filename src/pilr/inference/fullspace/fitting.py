@@ -161,7 +161,7 @@ class Fitter:
         return self.given(last.hypers, runs, last.estimates)._replace(tuned=last.tuned)
 
     def reweighted(self, fit: Fit, refit: Callable[[Runs, Fit, int], Fit] | None = None) -> Fit:
-        """The fit once the weights have followed it (iteratively reweighted least squares): those of noise that is not
+        """The fit once its weights have settled (iteratively reweighted least squares): those of noise that is not
         Gaussian, of columns, and of priors. refit(runs, the last fit, the rounds so far) may tune it again."""
         fit.runs.pool(fit.posteriors)
         for done in range(REWEIGHTINGS):

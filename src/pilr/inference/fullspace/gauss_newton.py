@@ -166,10 +166,13 @@ class FitStep(Step[Estimates]):
             violation = runs.gains**-2 @ [one.violation * one.is_exact for one in parts]
             self.penalty = max(self.penalty, max(PENALTY * (then[0] - now[0]), least) / violation)
         self.merit = self._merit(now)
-        self.promise = self.merit - self._merit(then)
-        if self.promise < 0 and not before.steps and any(one.is_held and not one.is_exact for one in parts):
-            self.merit, self.promise = self.merit - 2 * self.promise, -self.promise  # the start had such defects
-        self.gain = abs(self.promise) / (self.merit or 1)
+        self.predicted_reduction = self.merit - self._merit(then)
+        if self.predicted_reduction < 0 and not before.steps and any(one.is_held and not one.is_exact for one in parts):
+            self.merit, self.predicted_reduction = (
+                self.merit - 2 * self.predicted_reduction,
+                -self.predicted_reduction,
+            )  # the start had such defects
+        self.gain = abs(self.predicted_reduction) / (self.merit or 1)
         self.tries = self.tries if self.gain > TINY_GAIN else 1
         self.length = 0.0  # that of the latest trial
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pilr.inference.deviances import with_deviance
+from pilr.inference.data.deviances import with_deviance
 from pilr.inference.fullspace.fitting import STEPS, lowered, weakened
 from pilr.inference.fullspace.gauss_newton import Estimates, GaussNewton
 from pilr.inference.fullspace.posterior import FullPosterior

@@ -16,9 +16,9 @@ from pilr._types import Array
 from pilr.bases import Basis, BSpline
 from pilr.bases.base import factors_of
 from pilr.bases.points import as_matrix
-from pilr.discrete.accuracy import finer, on_basis, rough_smooth_error
-from pilr.discrete.observed import term_of
+from pilr.discrete.grid.accuracy import finer, on_basis, rough_smooth_error
 from pilr.discrete.system import System
+from pilr.discrete.terms.observed import term_of
 from pilr.inference.data.measurements import Measurement
 from pilr.inference.data.noise import Adaptive, Gaussian
 from pilr.inference.diagnostics.diagnosis import largest_shift

@@ -8,9 +8,9 @@ import numpy as np
 
 from pilr._types import Array
 from pilr.bases import Grid
-from pilr.discrete.accuracy import more_accurate, rough_error, term_changes
-from pilr.discrete.observed import term_of
+from pilr.discrete.grid.accuracy import more_accurate, rough_error, term_changes
 from pilr.discrete.system import System
+from pilr.discrete.terms.observed import term_of
 from pilr.inference.fullspace import unknowns
 from pilr.inference.objective import Hyperparameters
 from pilr.inference.uncertainty.posterior import PRECISE, VALUE_SHIFT, chance_of_gain

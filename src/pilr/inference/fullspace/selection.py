@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from pilr import report
-from pilr.discrete.modes import mode_counts
+from pilr.discrete.grid.modes import mode_counts
 from pilr.inference.defects import is_suspect
 from pilr.inference.fullspace import classical
 from pilr.inference.fullspace.fitting import Fit, Fitter, lowered

@@ -9,10 +9,10 @@ from pilr import report
 from pilr._cached import cached_property
 from pilr.inference.data.units import units_of
 from pilr.inference.diagnostics.checks import Doubts
+from pilr.inference.fullspace.coarse import coarse_problem
 from pilr.inference.fullspace.gauss_newton import Estimates
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.starts import continued
-from pilr.inference.fullspace.twins import coarse_problem
 from pilr.inference.objective import Objective
 
 #: The smooth curve is tightened on a grid of at most this many nodes, by the number of its axes; or on one with that

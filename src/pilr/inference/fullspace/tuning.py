@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pilr.inference.fullspace.scans import descend, minimize
+from pilr.inference.fullspace.scalar_search import descend, minimize
 from pilr.inference.objective import Hyperparameters, Linearization
 from pilr.linalg.problem import SAME_RATIO
 

@@ -12,9 +12,9 @@ import numpy as np
 import scipy.optimize
 
 from pilr._types import TINY, Array
-from pilr.discrete.unknowns import Unknowns
+from pilr.discrete.inputs.unknowns import Unknowns
 from pilr.equation import UnknownField
-from pilr.inference.fullspace.scans import minimize
+from pilr.inference.fullspace.scalar_search import minimize
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization
 from pilr.linalg.contract import Factor
 from pilr.linalg.decompositions import DEPENDENT, span, svd, triangle

@@ -14,8 +14,8 @@ from pilr import report
 from pilr._types import Array, Matrix
 from pilr.forward.stepping import Singular
 from pilr.inference.fit import Fit
-from pilr.inference.hessian import Hessian
-from pilr.inference.optimise import Chaotic, Search
+from pilr.inference.hessian.schur import Hessian
+from pilr.inference.optimise.search import Chaotic, Search
 from pilr.inference.prior import is_classical
 from pilr.inference.uncertainty.response import refitted
 from pilr.linalg.matrices import csr, norm

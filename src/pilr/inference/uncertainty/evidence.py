@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from pilr.inference.iterative import IterativeSearch
+from pilr.inference.optimise.iterative import IterativeSearch
 from pilr.inference.uncertainty.laplace import Laplace
 
 #: A prior with this many times the readings' precision holds a value.

@@ -10,9 +10,9 @@ from pilr import report
 from pilr._types import Array
 from pilr.bases import Grid
 from pilr.bases.points import Points, count_of
-from pilr.discrete.observed import Quantity, term_of
-from pilr.discrete.regridding import axis_like
+from pilr.discrete.grid.regridding import axis_like
 from pilr.discrete.system import System
+from pilr.discrete.terms.observed import Quantity, term_of
 from pilr.equation import Integral, dates
 from pilr.errors import AccuracyWarning
 from pilr.forward.stepping import Singular
@@ -72,7 +72,7 @@ class Forecast:
         for a in range(0, count_of(points), batch):
             some = rows[a : a + batch]
             try:
-                by_state, by_unknowns = self.ahead.pulled_back(csr(some @ self.from_ahead))
+                by_state, by_unknowns = self.ahead.adjoint(csr(some @ self.from_ahead))
             except Unsuitable as error:
                 raise ValueError(f"its uncertainty cannot be carried along, since {error.reason}") from error
             by_state = by_state + some @ self.from_past

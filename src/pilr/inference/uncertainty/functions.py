@@ -13,7 +13,7 @@ from pilr._types import Array, Matrix
 from pilr.bases import Grid
 from pilr.forward.functions import FunctionValue
 from pilr.inference.prior import Spectrum
-from pilr.inference.sampler import ADJOINT_COST, ENTRIES
+from pilr.inference.problem.sampler import ADJOINT_COST, ENTRIES
 from pilr.inference.uncertainty.posterior import Band
 from pilr.linalg.matrices import dense, row_norms, scaled
 

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from pilr import report
 from pilr._cached import cached_property
 from pilr._types import Array, Matrix
-from pilr.discrete.expansion import Expansion
+from pilr.discrete.inputs.expansion import Expansion
 from pilr.discrete.terms import Term
 from pilr.equation import Unknown
 from pilr.errors import AccuracyWarning

@@ -10,10 +10,10 @@ import scipy.special
 from pilr import _checks, report
 from pilr.equation import Unknown
 from pilr.errors import AccuracyWarning
-from pilr.inference.deviances import with_deviance
+from pilr.inference.data.deviances import with_deviance
 from pilr.inference.objective import NONE_LEFT
-from pilr.inference.optimise import Chaotic, Search
-from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.optimise.search import Chaotic, Search
+from pilr.inference.uncertainty.free import FreePosterior
 from pilr.inference.uncertainty.posterior import Posterior
 from pilr.inference.uncertainty.response import refitted
 from pilr.linalg.contract import Unsuitable

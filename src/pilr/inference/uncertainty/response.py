@@ -9,20 +9,20 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array
-from pilr.discrete.accuracy import term_changes
+from pilr.discrete.grid.accuracy import term_changes
 from pilr.discrete.system import System
 from pilr.forward.grids import doubled, halved
 from pilr.forward.steady import Factor
-from pilr.inference.cholesky import Cholesky
 from pilr.inference.fit import Fit, debiased, hessians, response, size_of
-from pilr.inference.mode import Mode, Rules, converge
-from pilr.inference.optimise import GRADIENT, Chaotic, Search
+from pilr.inference.hessian.cholesky import Cholesky
+from pilr.inference.optimise.mode import Mode, Rules, converge
+from pilr.inference.optimise.search import GRADIENT, Chaotic, Search
 from pilr.inference.prior import is_classical
-from pilr.inference.problem import Discretisation
+from pilr.inference.problem.runs import Discretisation
 from pilr.inference.uncertainty.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, chance_of_gain
 from pilr.linalg.matrices import reciprocal, row_norms
 
-#: A fit at a given prior takes up to so many turns, until the square of its step is this small in standard errors.
+#: A fit at a given prior takes up to so many iterations, until the square of its step is this small in standard errors.
 #: One for a warning gets the second pair.
 LIMITS = (30, 1e-4)
 ROUGH_LIMITS = (3, 0.01)
@@ -142,12 +142,12 @@ def chance_of_terms(fit: Fit, k: int) -> float:
     added *= reciprocal(row_norms(added.T))
     r = (problem.residuals(search.trial) / np.sqrt(problem.variances)[problem.column])[rows]
     precision = np.append(fit.mode.evidence.unknowns.precision[problem.slots[k]], search.prior.precision)
-    followed = Cholesky(J.T @ J, precision).solve(J.T @ added)
-    values, vectors = np.linalg.eigh(added.T @ (added - J @ followed))
+    absorbed = Cholesky(J.T @ J, precision).solve(J.T @ added)
+    values, vectors = np.linalg.eigh(added.T @ (added - J @ absorbed))
     is_new = values > max(NEW, (3 * search.tolerance) ** 2 * (not at.trial.grid.is_direct))
     # At the mode, the residuals and the prior balance along every move of x.
     priors = precision * np.append(np.zeros(p := problem.slots.shape[1]), search.trial.z[k])
-    scores = ((added - J @ followed).T @ r - followed.T @ priors) @ vectors[:, is_new]
+    scores = ((added - J @ absorbed).T @ r - absorbed.T @ priors) @ vectors[:, is_new]
     # These are as many squares as there are readings. A prior that was stated too wide makes them smaller.
     before = max(float(r @ r + search.prior.precision @ search.trial.z[k] ** 2), len(r) - p)
     left = len(r) - p - len(search.prior.spectra) - is_new.sum()

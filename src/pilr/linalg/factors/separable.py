@@ -90,7 +90,7 @@ class Separable:
             raise Unsuitable(_NOT_SEPARABLE)
         operators = [self._operator(k) for k in range(len(shape))]
         #: The norms of the rows, and the factor by which each row of A is that of the sum.
-        self.norms = _outer(np.add, [abs(one).sum(axis=1) for one in operators])
+        self.norms = _outer(np.add, [np.asarray(abs(one).sum(axis=1)) for one in operators])
         self.scales = self._scales(operators)
         try:
             with blas_threads(self.rows.size > WORTH_A_THREAD):

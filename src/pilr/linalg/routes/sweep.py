@@ -12,7 +12,7 @@ import scipy.linalg
 from pilr._types import Array
 from pilr.linalg.contract import Factor, Prior, Unsuitable, remembered
 from pilr.linalg.factors.basis import BasisRoute
-from pilr.linalg.factors.swept import RelaxedPrior, SweptPrior, SweptRidge
+from pilr.linalg.factors.stepped import RelaxedPrior, SteppedPrior, SteppedRidge
 from pilr.linalg.levels import HEAD_LEVELS, Steps
 from pilr.linalg.limits import SECONDS_PER_FLOP
 from pilr.linalg.penalty import Penalty
@@ -40,7 +40,7 @@ def _free_modes(steps: Steps, penalty: Penalty, count: int) -> Array:
     return modes
 
 
-def _exact(problem: LeastSquares, steps: Steps) -> SweptPrior:
+def _exact(problem: LeastSquares, steps: Steps) -> SteppedPrior:
     penalty = problem.penalty
     if penalty.modes is None:
         _few(len(steps.free))
@@ -50,23 +50,23 @@ def _exact(problem: LeastSquares, steps: Steps) -> SweptPrior:
     else:
         starts = _free_modes(steps, penalty, penalty.modes)
         starts = steps.allowed(starts) if len(steps.restricted) else starts
-    return SweptPrior(problem.design, penalty, steps, starts)
+    return SteppedPrior(problem.design, penalty, steps, starts)
 
 
-def _with_sources(problem: LeastSquares, steps: Steps) -> tuple[SweptPrior, Array]:
+def _with_model_error(problem: LeastSquares, steps: Steps) -> tuple[SteppedPrior, Array]:
     """The prior of the norm alone, and its spare rows. Both kinds of mode are spread evenly from smooth to rough."""
     penalty = problem.penalty
     assert penalty.modes is not None
-    if (sources := penalty.sources(steps.plan.spare)) is None:
+    if (model_error := penalty.model_error(steps.plan.spare)) is None:
         raise Unsuitable("the rows move from level to level")
-    steps = steps.with_sources(sources)
+    steps = steps.with_model_error(model_error)
     modes = _free_modes(steps, penalty, penalty.modes)
-    _few(len(modes) + len(sources.kept))
-    amplitudes = np.zeros((len(sources.kept), steps.width - len(steps.free)))
-    amplitudes[np.arange(len(amplitudes)), sources.kept] = 1
+    _few(len(modes) + len(model_error.kept))
+    amplitudes = np.zeros((len(model_error.kept), steps.width - len(steps.free)))
+    amplitudes[np.arange(len(amplitudes)), model_error.kept] = 1
     places = np.concatenate([np.arange(len(part)) / max(len(part), 1) for part in (modes, amplitudes)])
     starts = scipy.linalg.block_diag(modes, amplitudes)[places.argsort(kind="stable")]
-    prior = SweptPrior(problem.design, penalty, steps, starts)
+    prior = SteppedPrior(problem.design, penalty, steps, starts)
     spare = steps.constraints[steps.plan.spare]
     return prior, prior.whiten(spare) if spare.shape[0] else np.empty((0, len(starts)))
 
@@ -86,7 +86,7 @@ class Sweep(BasisRoute):
             return "nu is finite"
         if penalty.level_count <= HEAD_LEVELS or not penalty.count:
             return "the rows do not step along an axis of a grid"
-        if (free := penalty.kept_freedom + (penalty.kept_sources if is_relaxed else 0)) > MOST_COLUMNS:
+        if (free := penalty.kept_freedom + (penalty.model_error_size if is_relaxed else 0)) > MOST_COLUMNS:
             return f"{free} free values are too many"
         if is_relaxed:  # one pass serves every ratio, where each would take a sparse factor
             return SETUP_SECONDS + problem.size * NODE_SECONDS
@@ -98,7 +98,9 @@ class Sweep(BasisRoute):
         steps = remembered(penalty.shared, "steps", lambda: Steps(penalty))
         if ratio == math.inf:
             return _exact(problem, steps)
-        return RelaxedPrior(*remembered(problem.shared, "sources", lambda: _with_sources(problem, steps)), ratio)
+        return RelaxedPrior(
+            *remembered(problem.shared, "model error", lambda: _with_model_error(problem, steps)), ratio
+        )
 
     def factor(self, problem: LeastSquares, need: Need) -> Factor:
-        return SweptRidge(self.kept_prior(problem, need.ratio), need.xi)
+        return SteppedRidge(self.kept_prior(problem, need.ratio), need.xi)

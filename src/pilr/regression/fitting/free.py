@@ -12,7 +12,7 @@ from pilr import report
 from pilr._threads import blas_work
 from pilr._types import Array
 from pilr.bases import Grid
-from pilr.discrete.fixed_values import fixed_values
+from pilr.discrete.inputs.fixed_values import fixed_values
 from pilr.equation import Matern
 from pilr.errors import AccuracyWarning
 from pilr.forward.model import is_steady
@@ -22,10 +22,11 @@ from pilr.inference.data.units import Units
 from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fit import Fit
 from pilr.inference.prior import is_classical
-from pilr.inference.sampler import model_of
-from pilr.inference.starts import Precedent
+from pilr.inference.problem.sampler import model_of
+from pilr.inference.starts.starter import Precedent
 from pilr.inference.uncertainty import response
-from pilr.inference.uncertainty.laplace import FreePosterior, Laplace
+from pilr.inference.uncertainty.free import FreePosterior
+from pilr.inference.uncertainty.laplace import Laplace
 from pilr.linalg.newton import Outcome
 from pilr.regression.fitting.prepared import Declined, Prepared
 from pilr.regression.fitting.request import Fitted, Request
@@ -64,14 +65,14 @@ def variety_of(request: Request) -> Variety:
         name, axis = list(grid.axis.items())[time]
         if axis.scheme == "central" and not (is_ode and axis.accuracy > 2):
             with contextlib.suppress(ValueError):
-                twin = stated._on(grid.with_axis(name, clock := stable_axis(system, time, axis)))
-                if clock is not axis and not (is_ode and is_steady(twin.system)):
-                    model_of(twin.system)
+                steppable = stated._on(grid.with_axis(name, clock := stable_axis(system, time, axis)))
+                if clock is not axis and not (is_ode and is_steady(steppable.system)):
+                    model_of(steppable.system)
                     report.note(
                         f"central differences cannot be stepped along {name}, so the fit and variety_ have "
                         f"scheme={clock.scheme!r} and accuracy={clock.accuracy} there"
                     )
-                    return twin
+                    return steppable
     raise Declined(reason)
 
 

@@ -21,9 +21,9 @@ from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fullspace import constraints
 from pilr.inference.fullspace.fitting import Fit, Fitter, Settings
 from pilr.inference.fullspace.gauss_newton import Estimates
+from pilr.inference.fullspace.memory import require_grid_memory
 from pilr.inference.fullspace.radius import within_radius
 from pilr.inference.fullspace.resolution import too_few_functions
-from pilr.inference.fullspace.room import require_room
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.selection import tuned_fit
 from pilr.inference.fullspace.starter import Starter, Trajectory
@@ -191,7 +191,7 @@ def fitted(request: Request, data: Readings, runs: Any, splits: Sequence[Split],
     """Several runs keep an "auto" nu infinite."""
     candidates, settings, scores = request.candidates, request.settings, None
     if settings.solver != "adam":
-        require_room(request.variety.system, candidates)
+        require_grid_memory(request.variety.system, candidates)
     if runs is not None and (settings.radius is not None or settings.solver == "adam"):
         raise ValueError("runs take no radius or solver='adam'; leave those at their defaults")
     request = request._replace(last=None) if splits else request  # that fit has seen the readings that are held out
@@ -222,7 +222,7 @@ def relaxed(request: Request, exact: Fitted, data: Readings, tick: Callable[[], 
     if not defects.is_suspect(posterior.objective, posterior.estimate):
         return None
     try:
-        require_room(system, request.candidates)
+        require_grid_memory(system, request.candidates)
         labelled = Labelled.of(request.variety, data, None)
         fitter = _fitter(request, data, labelled, math.inf, tick, [posterior.estimate])
         fit = tuned_fit(fitter, request.candidates)

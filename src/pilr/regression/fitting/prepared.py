@@ -9,17 +9,18 @@ from pilr import report
 from pilr._threads import blas_work
 from pilr._types import Array
 from pilr.bases.points import Points
-from pilr.discrete.observed import term_of
+from pilr.discrete.terms.observed import term_of
 from pilr.forward.stepping import Singular
 from pilr.inference.choice import Chooser, Lost, relaxed
 from pilr.inference.data.bins import Binned, Bins
 from pilr.inference.data.measurements import Column, Readings, rows_by_run
 from pilr.inference.fit import CLASSICAL_LIMITS, LIMITS, Fit
-from pilr.inference.optimise import Chaotic
-from pilr.inference.pooled import Pooled
-from pilr.inference.sampler import model_of
-from pilr.inference.starts import Precedent, Starter
-from pilr.inference.uncertainty.laplace import FreePosterior, Laplace, gaussian_of
+from pilr.inference.optimise.search import Chaotic
+from pilr.inference.problem.pooled import Pooled
+from pilr.inference.problem.sampler import model_of
+from pilr.inference.starts.starter import Precedent, Starter
+from pilr.inference.uncertainty.free import FreePosterior
+from pilr.inference.uncertainty.laplace import Laplace, gaussian_of
 from pilr.regression.fitting import warm
 from pilr.regression.fitting.request import Request
 from pilr.regression.fitting.runs import Labelled
@@ -121,7 +122,7 @@ class Prepared:
     def result(self, fit: Fit) -> tuple[Result, Fit]:
         search, unknowns = fit.search, self.request.variety.system.unknowns
         with blas_work(False), np.errstate(all="ignore"):
-            gaussian = gaussian_of(fit, self.starter.ladder)
+            gaussian = gaussian_of(fit, self.starter.hierarchy)
         joint = Laplace(search.problem, unknowns, search.parameters, search.prior, gaussian, fit)
         solutions = [state.solution.w for state in fit.exact.states]
         return result_of(self.request.variety, self.request.columns, joint, self.labels, self.varieties, solutions), fit

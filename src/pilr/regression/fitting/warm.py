@@ -9,9 +9,9 @@ from pilr import report
 from pilr._types import Array
 from pilr.discrete.system import System
 from pilr.inference.objective import Estimate
-from pilr.inference.sampler import model_of, units_of
-from pilr.inference.starts import Precedent, Starter
-from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.problem.sampler import model_of, units_of
+from pilr.inference.starts.starter import Precedent, Starter
+from pilr.inference.uncertainty.free import FreePosterior
 from pilr.regression.results import OneRun, Result, SeveralRuns
 
 
@@ -65,7 +65,7 @@ def precedent(last: Result | None, starter: Starter, labels: Sequence[Any]) -> P
         _declined("it had other fields, or was under the norm")
         return None
     joint, problem, before = posterior.joint, posterior.joint.problem, _by_label(last)
-    fresh = starter.first_prior(starter.problem, starter.ladder.stated, 0)
+    fresh = starter.first_prior(starter.problem, starter.hierarchy.stated, 0)
     has_same_runs = (
         list(labels) == list(before) and model_of(system).grid.shape == model_of(last.variety.system).grid.shape
     )
@@ -93,7 +93,7 @@ def precedent(last: Result | None, starter: Starter, labels: Sequence[Any]) -> P
         problem.means,
         problem.sizes,
         problem.reading_noise,
-        starter.ladder.at_rung(joint.gaussian.rung).grid.size,
+        starter.hierarchy.at_position(joint.gaussian.position).grid.size,
         [problem.runs[k].windows for k in numbers],
         False,
         joint.kind,

@@ -26,12 +26,12 @@ from pilr.inference.fullspace import starter, unknowns
 from pilr.inference.fullspace.posterior import FullPosterior
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.starts import continued, smooth_curve
-from pilr.inference.iterative import IterativeSearch
 from pilr.inference.objective import Objective
-from pilr.inference.optimise import Chaotic, Search
-from pilr.inference.pooled import slots_of
+from pilr.inference.optimise.iterative import IterativeSearch
+from pilr.inference.optimise.search import Chaotic, Search
+from pilr.inference.problem.pooled import slots_of
+from pilr.inference.problem.sampler import units_of
 from pilr.inference.restating import restated
-from pilr.inference.sampler import units_of
 from pilr.linalg.decompositions import span
 from pilr.linalg.matrices import norm
 from pilr.regression.estimator import PILR
@@ -44,11 +44,11 @@ from pilr.regression.results import Result, SeveralRuns, runs_of
 from pilr.regression.selection.subsets import Quadratic
 from pilr.variety import Variety
 
-#: The fit of all the candidates takes up to so many turns, to this tolerance, from each of up to that many starts.
+#: The fit of all the candidates takes up to so many iterations, to this tolerance, from each of up to that many starts.
 ROUGH_LIMITS = (4, 1.0)
 STARTS = 4
 #: A fit of some of them takes up to so many.
-TURNS = 15
+ITERATIONS = 15
 #: A smooth curve is drawn through up to this many runs.
 CURVES = 3
 #: A weak form has a B-spline of this degree for so many readings. That many along each axis count as one.
@@ -141,10 +141,10 @@ class Route(ABC):
 
 class Forward(Route):
     def __init__(self, request: Request, variety: Variety, data: Readings, runs: Any) -> None:
-        self.request = request._replace(settings=request.settings._replace(max_iter=TURNS))
+        self.request = request._replace(settings=request.settings._replace(max_iter=ITERATIONS))
         self.readings = data, runs
         own = self._prepared(variety).starter
-        own.first_prior(own.problem, own.ladder.stated, 0)  # a bad prior is an error, and no failed fit
+        own.first_prior(own.problem, own.hierarchy.stated, 0)  # a bad prior is an error, and no failed fit
         self.least_beginnings = 2 if len(variety.basis.axes) == 2 else 1
 
     def _prepared(self, variety: Variety) -> Prepared:

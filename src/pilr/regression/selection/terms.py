@@ -13,7 +13,7 @@ from pilr._threads import blas_threads
 from pilr.equation import Unknown
 from pilr.errors import AccuracyWarning
 from pilr.inference.defects import is_suspect
-from pilr.inference.uncertainty.laplace import FreePosterior
+from pilr.inference.uncertainty.free import FreePosterior
 from pilr.linalg.matrices import row_norms
 from pilr.regression.estimator import PILR
 from pilr.regression.fitting import free

@@ -1,0 +1,1 @@
+"""The edges of the domain: corners, outflows, initial values, and finite volumes on walls."""

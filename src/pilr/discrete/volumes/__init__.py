@@ -1,1 +1,0 @@
-"""Finite volumes around a grid's nodes, by which an equation conserves what passes its walls."""

@@ -1,0 +1,1 @@
+"""Windows that follow a chaotic solution, and their joining."""

@@ -1,0 +1,1 @@
+"""The Gauss-Newton Hessian, and steps under it."""

@@ -1,0 +1,1 @@
+"""Levenberg-Marquardt, and the loop of tuning and reweighting around it."""
