@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 
 import numpy as np
 
@@ -29,6 +30,7 @@ def _peer(width, is_whole):
 
 def main(seeds=20, *names):
     """PySINDy gets a lattice of as many readings, and then the whole solution; each at its best width in a pilot."""
+    warnings.simplefilter("ignore")
     for name in names or PROBLEMS:
         tallies = {"pilr": _tally(name, int(seeds), by_pilr)}
         for who, is_whole in (("PySINDy, as many readings", False), ("PySINDy, every node", True)):

@@ -66,10 +66,10 @@ def measure(case):
         first = {"pilr": _watched(runs["pilr"])}
     first |= {who: _watched(run) for who, run in runs.items() if who != "pilr"}
     # A first run loads modules and kernels, or in JAX compiles, which is no part of the work.
-    quick = {who: run for who, run in runs.items() if first[who][1] < SLOW or who == "JAX"}
+    quick = {who: run for who, run in runs.items() if first[who][1] < SLOW}
     times = {who: [] for who in runs}
     for who in [who for who in runs if who not in quick]:
-        times[who] = _turn(runs[who]) if first[who][1] < VERY_SLOW else [first[who][1]]
+        times[who] = _turn(runs[who]) if first[who][1] < VERY_SLOW or who == "JAX" else [first[who][1]]
     for _ in range(ROUNDS):
         for who, run in quick.items():
             times[who] += _turn(run)

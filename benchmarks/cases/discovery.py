@@ -118,9 +118,7 @@ def by_pilr(problem, rng):
     model, X, y, names = scattered(problem, rng)
 
     def run():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return {names[name] for name in pilr.select_terms(model, X, y).params_}
+        return {names[name] for name in pilr.select_terms(model, X, y).params_}
 
     return run
 

@@ -11,12 +11,13 @@ runs to convergence, and is given only the noise.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 import scipy.optimize
-from scipy.sparse.linalg import LinearOperator, cg
 
 with contextlib.suppress(ModuleNotFoundError):  # asv imports every module, also those of peers that it then skips
     import jax
@@ -28,7 +29,7 @@ with contextlib.suppress(ModuleNotFoundError):  # asv imports every module, also
 #: may be right only in passing.
 FOLLOWS = 2
 #: The limits of the optimisers, past which the check fails, and the corrections that L-BFGS keeps.
-ITERATIONS = 5000
+ITERATIONS = 500
 MEMORY = 30
 #: The loss of a trial that blows up. It is far over that of any start, which is about 1.
 BLOWN_UP = 1e3
@@ -36,11 +37,10 @@ BLOWN_UP = 1e3
 #: last is left when a step gains less than ROUGH of the loss.
 WINDOWS = (0.35, 1)
 ROUGH = 0.1
-#: Untold, L-BFGS has converged once so many iterations lower chi-square by under this, which is a move of a third of a
-#: standard error. Conjugate gradients for a variance stop once as many add under that share to it.
-PATIENCE = 10
+#: Untold, Gauss-Newton has converged once a step lowers chi-square by under this: a third of a standard error.
 SETTLED = 0.1
-VARIANCE_SHARE = 0.02
+#: In the plane it then fits the initial field up to this wavenumber.
+WAVES = 5
 
 
 class Settings(NamedTuple):
@@ -88,15 +88,14 @@ class Shooting:
         return dict(zip(self.problem.starts, self.theta(z)))
 
     def is_done(self, z, loss):
-        follows = loss <= FOLLOWS**2 * self.noise
-        return self.is_told and follows and self.problem.miss(self.params(z)) <= self.problem.bound
+        return loss <= FOLLOWS**2 * self.noise and self.problem.miss(self.params(z)) <= self.problem.bound
 
-    def result(self, z, variances):
-        """`variances` gives the first of the diagonal of the inverse of half the loss's Hessian."""
-        if self.is_told:
+    def result(self, z, jacobian=None):
+        """The Jacobian is that of residuals whose squares add up to the loss."""
+        if jacobian is None:
             return self.params(z), np.zeros(len(self.starts))
-        steps = np.sqrt(variances() * self.noise / len(self.y))
-        return self.params(z), np.abs(self.theta(steps) - self.starts)
+        variances = np.linalg.inv(jacobian.T @ jacobian).diagonal() * self.noise / len(self.y)
+        return self.params(z), np.abs(self.theta(np.sqrt(variances)) - self.starts)
 
     def levels(self, forcing, rates, initial, steps):
         """The states of u' = rates * u + forcing(u), from the initial one on."""
@@ -109,61 +108,51 @@ class Shooting:
 
         return jnp.concatenate([initial[None], jax.lax.scan(step, initial, None, steps)[1]])
 
-    @property
-    def damping(self):
-        return 1 + (self.k[:, None] ** 2 + self.k**2) / self.settings.smooth**2
-
     def modes_in_the_plane(self, z):
         """Those of the initial field, by `rfft2`."""
+        damping = 1 + (self.k[:, None] ** 2 + self.k[: self.nodes // 2 + 1] ** 2) / self.settings.smooth**2
         changes = z[len(self.starts) :].reshape(self.nodes, self.nodes)
-        modes = jnp.fft.rfft2(self.y.mean() + self.y.std() * self.nodes * changes)
-        return modes / self.damping[:, : self.nodes // 2 + 1]
+        return jnp.fft.rfft2(self.y.mean() + self.y.std() * self.nodes * changes) / damping
 
-    def by_lbfgs(self, predict):
-        """A fit in the plane, of every value of the initial field. Those are too many to converge without a prior, so
-        untold it has one, under which the field has the readings' spread."""
-        count, unit = len(self.starts), self.noise / len(self.y)
-        ridge = np.repeat([0, 0 if self.is_told else unit * np.sum(self.damping**-2.0)], [count, self.nodes**2])
+    def in_the_plane(self, predict):
+        """L-BFGS on every value of the initial field. Untold, that ends once it follows the readings. Gauss-Newton on
+        the first waves then converges, several times sooner than L-BFGS would under a prior, and gives the errors."""
+        count, x = len(self.starts), np.arange(self.nodes) * 2 * np.pi / self.nodes
+        pairs = itertools.product(np.fft.fftfreq(self.nodes, 1 / self.nodes), repeat=2)
+        phases = np.array([np.add.outer(a * x, b * x).ravel() for a, b in pairs if np.hypot(a, b) <= WAVES])
+        basis = scipy.linalg.block_diag(np.eye(count), (np.cos(phases) + np.sin(phases)) / self.nodes)
 
         def residuals(z):
             return (predict(z) - self.y) / (self.y.std() * len(self.y) ** 0.5)
 
-        compiled = jax.jit(jax.value_and_grad(lambda z: jnp.sum(residuals(z) ** 2) + ridge @ z**2))
+        def in_waves(amplitudes):
+            return residuals(amplitudes @ basis)
 
-        @jax.jit
-        def product(z, direction):
-            tangent = jax.linearize(residuals, z)[1]
-            return jax.linear_transpose(tangent, z)(tangent(direction))[0] + ridge * direction
+        compiled = jax.jit(jax.value_and_grad(lambda z: jnp.sum(residuals(z) ** 2)))
+        residual, jacobian = jax.jit(in_waves), jax.jit(jax.jacfwd(in_waves))
 
         def loss(z):
             value, slope = compiled(z)
             return (float(value), np.asarray(slope)) if value < BLOWN_UP else (BLOWN_UP, 0 * z)
 
-        def variance(z, k):
-            found = []
-
-            def stop(x):
-                found.append(x[k])
-                if len(found) > PATIENCE and x[k] - found[-1 - PATIENCE] < VARIANCE_SHARE * x[k]:
-                    raise StopIteration
-
-            hessian = LinearOperator((len(z), len(z)), lambda v: np.array(product(z, v)), dtype=float)
-            with contextlib.suppress(StopIteration):
-                cg(hessian, np.eye(1, len(z), k)[0], maxiter=ITERATIONS, callback=stop)
-            return found[-1]
+        def stop(intermediate_result):
+            z, value = intermediate_result.x, intermediate_result.fun
+            if self.is_done(z, value) if self.is_told else value <= FOLLOWS**2 * self.noise:
+                raise StopIteration
 
         def fit():
-            losses = []
-
-            def stop(intermediate_result):
-                losses.append(value := intermediate_result.fun)
-                is_settled = len(losses) > PATIENCE and losses[-1 - PATIENCE] - value < SETTLED * unit
-                if is_settled or self.is_done(intermediate_result.x, value):
-                    raise StopIteration
-
+            z = np.zeros(count + self.nodes**2)
             options = {"maxcor": MEMORY, "maxiter": ITERATIONS, "ftol": 0, "gtol": 0}
-            z = scipy.optimize.minimize(loss, 0 * ridge, method="L-BFGS-B", jac=True, callback=stop, options=options).x
-            return self.result(z, lambda: np.array([variance(z, k) for k in range(count)]))
+            z = scipy.optimize.minimize(loss, z, method="L-BFGS-B", jac=True, callback=stop, options=options).x
+            if self.is_told:
+                return self.result(z)
+            amplitudes = basis @ z
+            for _ in range(ITERATIONS):
+                J, r = np.asarray(jacobian(amplitudes)), np.asarray(residual(amplitudes))
+                amplitudes -= (step := np.linalg.solve(J.T @ J, J.T @ r))
+                if not step @ (J.T @ r) > SETTLED * self.noise / len(self.y):
+                    break
+            return self.result(amplitudes, J)
 
         return fit
 
@@ -187,7 +176,7 @@ def fronts(problem, is_told, settings=FRONTS):
         level, i, j = shooting.seen
         return jnp.sum((u @ refine.T)[level, :, j] * refine[i], axis=1)
 
-    return shooting.by_lbfgs(predict)
+    return shooting.in_the_plane(predict)
 
 
 def navier_stokes(problem, is_told, settings=NAVIER_STOKES):
@@ -205,7 +194,7 @@ def navier_stokes(problem, is_told, settings=NAVIER_STOKES):
         w = shooting.levels(carried, -shooting.theta(z)[0] * squares, shooting.modes_in_the_plane(z), settings.steps)
         return jnp.fft.irfft2(w)[shooting.seen]
 
-    return shooting.by_lbfgs(predict)
+    return shooting.in_the_plane(predict)
 
 
 def kdv(problem, is_told, settings=KDV):
@@ -231,7 +220,7 @@ def kdv(problem, is_told, settings=KDV):
     whole = compiled[-1][0]
 
     def stop(intermediate_result):
-        if shooting.is_done(intermediate_result.x, 2 * intermediate_result.cost):
+        if is_told and shooting.is_done(intermediate_result.x, 2 * intermediate_result.cost):
             raise StopIteration
 
     def fit():
@@ -239,8 +228,9 @@ def kdv(problem, is_told, settings=KDV):
         for residual, jacobian in compiled:
             gain = ROUGH if residual is not whole else None if is_told else SETTLED / len(shooting.y)
             found = scipy.optimize.least_squares(residual, z, jacobian, ftol=gain, max_nfev=ITERATIONS, callback=stop)
-            if shooting.is_done(z := found.x, np.sum(np.square(whole(z)))):
+            z = found.x
+            if is_told and shooting.is_done(z, np.sum(np.square(whole(z)))):
                 break
-        return shooting.result(z, lambda: np.linalg.inv(found.jac.T @ found.jac).diagonal()[:2])
+        return shooting.result(z, None if is_told else found.jac)
 
     return fit

@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from pilr import PILR, Axis, Equation, Grid, Variety, gallery
 
@@ -93,8 +94,7 @@ def inverse_problem(name, options):
     variety, X, y, truth = waves.problem(name, data_file(waves.FILES[name]), seed=0)
 
     def run():
-        with warnings.catch_warnings(action="error"):
-            warnings.filterwarnings("ignore", "the grid is too coarse")
+        with warnings.catch_warnings(action="error", category=ConvergenceWarning):
             return PILR(variety, **options).fit(X, y).params_
 
     return Work({"pilr": run}, lambda found: max(abs(found["pilr"][key] / truth[key] - 1) for key in truth))
