@@ -92,12 +92,12 @@ def test_wide_levels_are_solved_by_cycles_with_an_exact_transpose(name):
 
 
 @pytest.mark.parametrize("name", ["no flux", "a gauge"])
-def test_sources_are_orthonormal_sides_and_have_a_transpose(name):
+def test_the_model_error_is_orthonormal_sides_and_has_a_transpose(name):
     penalty, steps = steps_of(*WIDE[name][:-1])
     penalty.modes = 81
-    sources = penalty.sources(steps.plan.spare)
-    steps = steps.with_model_error(sources)
-    starts = np.eye(steps.width)[len(steps.free) + sources.kept[:40]]
+    error = penalty.model_error(steps.plan.spare)
+    steps = steps.with_model_error(error)
+    starts = np.eye(steps.width)[len(steps.free) + error.kept[:40]]
     N = steps.tangent(starts)
     defects = np.delete(penalty.constraints @ N.T, steps.plan.spare, axis=0)
     assert np.abs(defects.T @ defects - np.eye(40)).max() < 1e-7
