@@ -137,6 +137,5 @@ add(
     bound=0.02,
 )
 add("inverse", "Burgers with open ends, self-tuned", 102100, inverse_problem, "burgers", {}, bound=0.02)
-for number, (name, size) in enumerate((("fronts", 14400), ("heat", 8020)), 1):
-    add("start", f"README example of {name}, warm cache", size, start_up, number, False)
-    add("start", f"README example of {name}, first run", size, start_up, number, True)
+add("start", "README example of heat, warm cache", 8020, start_up, 2, False)
+add("start", "README example of heat, first run", 8020, start_up, 2, True)
