@@ -143,7 +143,7 @@ class Synthesis:
             self._parts.append(_Part(function, one, tables))
         self._pinned = model.pinned if isinstance(model, SteppedModel) else None
         self._matrix: Array | None = None
-        if self.free.count * self.size <= SMALL:
+        if max(self.free.count, self.size) * self.size <= SMALL:
             self._matrix = self.changes(np.eye(self.size))
 
     def sides(self, z: Array) -> Array:
