@@ -1,6 +1,6 @@
 """Pointwise functions as tapes: lists of array operations, so that a new equation needs no compiler.
 
-`broadcast` interprets one with NumPy. The C++ stencils and stepper read it through cpp/stencil/tape.hpp, and Numba's
+`broadcast` interprets one with NumPy. The C++ stencils read it through cpp/stencil/tape.hpp, and Numba's
 kernels through `interpreter`.
 """
 

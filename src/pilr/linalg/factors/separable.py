@@ -123,7 +123,7 @@ class Separable:
             ratios = _outer(np.add, [one @ vector / vector for one, vector in zip(operators, vectors)])
             return (self.matrix @ x.ravel())[self.rows] / x[self.box], ratios
 
-        scales = np.divide(*images([(-1.0) ** np.arange(size) for size in self.rows.shape]))
+        scales = np.divide(*images([np.resize([1.0, -1.0], size) for size in self.rows.shape]))
         rng = np.random.default_rng(0)
         found, expected = images([rng.uniform(1, 2, size) for size in self.rows.shape])
         if not (np.isfinite(scales) & (np.abs(found / scales - expected) <= EQUAL * self.norms)).all():
