@@ -125,7 +125,7 @@ class Separable:
 
         scales = np.divide(*images([np.resize([1.0, -1.0], size) for size in self.rows.shape]))
         rng = np.random.default_rng(0)
-        found, expected = images([rng.uniform(1, 2, size) for size in self.rows.shape])
+        found, expected = images([1 + rng.random((size,)) for size in self.rows.shape])
         if not (np.isfinite(scales) & (np.abs(found / scales - expected) <= EQUAL * self.norms)).all():
             raise Unsuitable(_NOT_SEPARABLE)
         return scales
