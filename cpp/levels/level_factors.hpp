@@ -24,7 +24,7 @@ public:
     LevelFactors(std::shared_ptr<const Levels> levels, const Csr& d, const std::vector<Csr>& coarser, double most,
                  Team& team);
 
-    // The same factors, with starts that end in the amplitudes of these model_error.
+    // The same factors, with starts that end in the amplitudes of this model error.
     LevelFactors with_model_error(std::shared_ptr<const ModelError> model_error) const;
 
     // The length of a start.

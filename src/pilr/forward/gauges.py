@@ -23,7 +23,7 @@ from pilr.linalg.matrices import csr, reciprocal, scaled
 
 #: A row does not feel a level if its weights cancel to this share.
 CANCELLED = 1e-9
-#: ModelError and fluxes may fail to add up by this share of their sizes, as a quadrature does.
+#: Sources and fluxes may fail to add up by this share of their sizes, as a quadrature does.
 BALANCED = 1e-2
 #: A field is mere rounding under this share of the size that the others give it.
 ROUNDING = 1e-8

@@ -168,10 +168,8 @@ class FitStep(Step[Estimates]):
         self.merit = self._merit(now)
         self.predicted_reduction = self.merit - self._merit(then)
         if self.predicted_reduction < 0 and not before.steps and any(one.is_held and not one.is_exact for one in parts):
-            self.merit, self.predicted_reduction = (
-                self.merit - 2 * self.predicted_reduction,
-                -self.predicted_reduction,
-            )  # the start had such defects
+            self.merit -= 2 * self.predicted_reduction  # the start had such defects
+            self.predicted_reduction = -self.predicted_reduction
         self.gain = abs(self.predicted_reduction) / (self.merit or 1)
         self.tries = self.tries if self.gain > TINY_GAIN else 1
         self.length = 0.0  # that of the latest trial

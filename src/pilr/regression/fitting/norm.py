@@ -47,8 +47,9 @@ def _trajectory(request: Request, data: Readings, runs: Any, tick: Callable[[], 
     stated, system = request.variety, request.variety.system
     with report.recording() as account:
         try:
-            near = steppable(system).statement._replace(equation=stated.equation)
-            variety = stated if steppable(system) is system else Variety._under(near, system.layout.rules, None)
+            near = steppable(system)
+            statement = near.statement._replace(equation=stated.equation)
+            variety = stated if near is system else Variety._under(statement, system.layout.rules, None)
             fit = Prepared(Request(variety, request.columns, request.candidates, Settings()), data, runs, tick).fit()
         except (ValueError, Declined):
             fit = None
