@@ -1,6 +1,7 @@
-// The bindings for rows that repeat in time: the bands of Fourier modes, and the links of cyclic reduction.
+// The bindings for rows that repeat: the bands of Fourier and other modes, and the links of cyclic reduction.
 #include "../levels/cyclic.hpp"
 #include "../levels/modes.hpp"
+#include "../levels/tridiagonal.hpp"
 #include "bindings.hpp"
 
 namespace pilr {
@@ -31,6 +32,16 @@ Array<double> gram_of_links(const Eliminations& listed, Array<double> rows, Arra
     return out;
 }
 
+template <class T>
+void solve_tridiagonals(const Array<double>& below, const Array<double>& diagonal, const Array<double>& above,
+                        const Array<T>& shifts, Array<T> x) {
+    const Index rows = diagonal.size(), columns = shifts.size();
+    require(below.size() == rows - 1 && above.size() == rows - 1 && x.size() == rows * columns, "wrong sizes");
+    T* values = x.mutable_data();
+    const Unlocked unlocked;
+    solve_shifted(below.data(), diagonal.data(), above.data(), rows, shifts.data(), columns, values);
+}
+
 }  // namespace
 
 void bind_links(py::module_& m) { m.def("gram_of_links", gram_of_links); }
@@ -38,6 +49,10 @@ void bind_links(py::module_& m) { m.def("gram_of_links", gram_of_links); }
 void bind_modes(py::module_& m) {
     using Rows = std::vector<std::tuple<Array<Complex>, Index, Index, std::optional<Array<Complex>>>>;
     m.attr("lanes") = lanes;
+    m.def("solve_tridiagonals", solve_tridiagonals<double>, py::arg(), py::arg(), py::arg(), py::arg().noconvert(),
+          py::arg().noconvert());
+    m.def("solve_tridiagonals", solve_tridiagonals<Complex>, py::arg(), py::arg(), py::arg(), py::arg(),
+          py::arg().noconvert());
     m.def(
         "factor_modes",
         [](Array<double> r, const Array<Complex>& diagonal, const Rows& listed, bool with_mean, int threads) {

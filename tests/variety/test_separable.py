@@ -1,5 +1,7 @@
 """`solve` by transforms, against SuperLU on the same rows."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -20,6 +22,7 @@ POISSON = "u_xx + u_yy = exp(x)*sin(y)"
 SEPARABLE = {
     "Poisson": (POISSON, {"x": X, "y": Y}, EDGE),
     "Helmholtz": ("u_xx + u_yy + 18*u = 1", {"x": X, "y": Y}, EDGE),
+    "short waves": ("u_xx + u_yy + 333*u = 1", {"x": X, "y": Y}, EDGE),
     "drift on both axes": ("u_xx + 2*u_yy - 9*u_x + 5*u_y = 1", {"x": X, "y": Y}, EDGE),
     "varying factors": ("(1 + x)*u_xx + exp(y)*u_yy - (x + y**2)*u = 1", {"x": X, "y": Y}, EDGE),
     "walls": (POISSON, {"x": X, "y": Y}, ENDS + WALLS),
@@ -47,6 +50,7 @@ def by_superlu(square):
     return scipy.sparse.linalg.spsolve(sp.csc_matrix(square.rows.jacobian(None)), square.rows.rhs())
 
 
+@pytest.mark.filterwarnings("ignore:stencils of a higher order")
 @pytest.mark.parametrize("name", SEPARABLE)
 def test_transforms_solve_a_separable_problem(name):
     variety, square = stated(*SEPARABLE[name])
@@ -61,6 +65,13 @@ def test_other_problems_are_left_to_the_sparse_factor(name):
     with pytest.raises(Unsuitable, match="not a sum"):
         square.separable()
     assert np.allclose(variety.solve(), by_superlu(square), rtol=0, atol=1e-11)
+
+
+def test_a_pivot_of_zero_in_one_mode_spoils_nothing():
+    k = float(4 / X.spacing**2 * np.sin(np.pi / X.steps / 2) ** 2 + 2 / Y.spacing**2)
+    variety, square = stated(f"u_xx + u_yy + {k!r}*u = 1", {"x": X, "y": Y}, EDGE)
+    with warnings.catch_warnings(action="ignore"):
+        assert variety.solve() == pytest.approx(by_superlu(square), rel=1e-9, abs=1e-11)
 
 
 def test_an_eigenvalue_is_not_solved_for():

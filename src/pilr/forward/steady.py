@@ -73,36 +73,36 @@ class Factoriser:
         return latest
 
 
-class _Correction(Step[Array]):
-    """A Newton step. The merit is the length of the next one under the same Jacobian (Deuflhard, 2004)."""
+class Correction(Step[Array]):
+    """The Newton `step` from w. The merit is the length of the next one under the same Jacobian, which no scaling of
+    the rows changes (Deuflhard, 2004). Each field counts by what it reaches, by its own `sizes`, or by the `faintest`
+    share of the largest."""
 
-    demand = 0.25
+    demand = 0.25  # a step that overshoots more may leave the basin
 
-    def __init__(self, residual: Callable[[Array], Array], factor: Factor, w: Array, sizes: Array) -> None:
-        self.residual = residual
-        self.factor = factor
-        self.start = w
-        self.direction = self.left = self._step(w)
-        reached = np.abs(w + self.direction).reshape(len(sizes), -1).max(axis=1)
-        self.weights = np.repeat(1 / np.maximum(np.maximum(sizes, reached), TINY), len(w) // len(sizes))
+    def __init__(self, step: Callable[[Array], Array], w: Array, sizes: Array, faintest: float = 0.0) -> None:
+        self.step, self.start = step, w
+        self.direction = self.left = step(w)
+        sizes = np.maximum(sizes, np.abs(w + self.direction).reshape(len(sizes), -1).max(axis=1))
+        self.weights = np.repeat(1 / np.maximum(sizes, max(faintest * sizes.max(), TINY)), len(w) // len(sizes))
         self.merit = self.predicted_reduction = float(np.linalg.norm(self.weights * self.direction))
-        self.tolerance, self.longest = ROUNDING, LAST_STEP
-
-    def _step(self, w: Array) -> Array:
-        return -self.factor.lu.solve(self.residual(w))
-
-    def _share(self, step: Array) -> float:
-        return float(np.abs(self.weights * step).max())
+        self.share = float(np.abs(self.weights * self.direction).max())
 
     def trial(self, length: float) -> tuple[Array, float]:
-        w = self.start + length * self.direction
-        self.left = self._step(w)
-        merit = float(np.linalg.norm(self.weights * self.left))
-        return w, 0.0 if self._share(self.direction) <= STAGNANT else merit if math.isfinite(merit) else math.inf
+        self.left = self.step(w := self.start + length * self.direction)
+        return w, 0.0 if self.share <= STAGNANT else float(np.linalg.norm(self.weights * self.left))
+
+
+class _ToTolerance(Correction):
+    """The last one is under the `longest` share, and leaves the `tolerance`."""
+
+    factor: Factor
+    tolerance: float
+    longest: float
 
     def is_last(self, length: float) -> bool:
-        is_short = self._share(self.direction) <= self.longest
-        return length == 1 and is_short and self._share(self.left) <= max(self.tolerance, STAGNANT)
+        is_met = np.abs(self.weights * self.left).max() <= max(self.tolerance, STAGNANT)
+        return bool(length == 1 and self.share <= self.longest and is_met)
 
 
 class Steady:
@@ -201,18 +201,18 @@ class SteadyModel(Steady):
     ) -> Solution:
         """From a solution `near` it, or else from the guess. It has no levels if that fails."""
         rows, (sides, means) = self.rows.at(theta), self.levelling.split(sides)
-        latest: list[_Correction] = []
+        latest: list[_ToTolerance] = []
 
         def residual(w: Array) -> Array:
             return np.concatenate([rows.residual(w), self.reading @ w - sides])
 
-        def propose(w: Array) -> _Correction | None:
+        def propose(w: Array) -> _ToTolerance | None:
             try:
                 factor = latest[0].factor if latest and rows.is_linear else self.factor(rows, w)
             except (Unsuitable, ValueError):
                 return None
-            latest[:] = [step := _Correction(residual, factor, w, sizes)]
-            step.tolerance, step.longest = tolerance, math.inf if rows.is_linear else LAST_STEP
+            latest[:] = [step := _ToTolerance(lambda w: -factor.lu.solve(residual(w)), w, sizes)]
+            step.factor, step.tolerance, step.longest = factor, tolerance, math.inf if rows.is_linear else LAST_STEP
             return step if math.isfinite(step.merit) else None
 
         w, outcome = damped_newton(propose, near.w if near else guess, STEPS)

@@ -10,7 +10,7 @@ import scipy.linalg
 
 from pilr import _checks, report
 from pilr._cached import cached_property
-from pilr._types import TINY, Array
+from pilr._types import Array
 from pilr.bases import Basis, Grid
 from pilr.bases.points import as_matrix
 from pilr.bases.sampling import call
@@ -23,12 +23,12 @@ from pilr.discrete.pitfalls import strays
 from pilr.discrete.system import System
 from pilr.errors import AccuracyWarning, InconsistentError
 from pilr.forward.gauges import floating, with_spare_pins
-from pilr.forward.steady import Steady
+from pilr.forward.steady import STAGNANT, Correction, Steady
 from pilr.linalg.contract import Prior, Unsuitable
 from pilr.linalg.factors.lu import LU
 from pilr.linalg.factors.separable import Separable
 from pilr.linalg.matrices import dense
-from pilr.linalg.newton import TRIES, Step, damped_newton
+from pilr.linalg.newton import TRIES, damped_newton
 from pilr.linalg.plain import solve as least_squares
 from pilr.linalg.route import Stranded
 from pilr.linalg.solver import Solver
@@ -39,10 +39,9 @@ from pilr.variety.marching import Undetermined
 from pilr.variety.projection import ON_VARIETY
 from pilr.variety.ringing import ringing
 
-#: Newton's method may need many short steps from a rough start. It has converged after a full step of this share of
-#: each field, whose square is rounding. If no step helps, one of the second share is the rounding of the solve.
+#: Newton's method may need many short steps from a rough start. If no step helps, one of this share of each field is
+#: the rounding of the solve.
 STEPS = 100
-CONVERGED = 1e-8
 ROUNDING = 1e-6
 #: A continuation has up to so many strides, each of that many undamped steps until one is under that share. A stride
 #: grows by the first factor, and if it fails shrinks by the second, down to that share of the way so far.
@@ -129,30 +128,19 @@ def _linear(forward: Forward, square: Steady | None) -> tuple[Array, _Linearised
     return w, at
 
 
-class _Correction(Step[Array]):
-    """A Newton step. The merit is the length of the next one under the same Jacobian, which no scaling of the rows
-    changes (Deuflhard, 2004)."""
-
-    demand = 0.25  # a step that overshoots more may leave the basin
+class _Correction(Correction):
+    """Towards the `target` of the residual, and past no pole."""
 
     def __init__(
-        self, at: _Linearised, target: Array | float = 0.0, tolerance: float = CONVERGED, tries: int = TRIES
+        self, at: _Linearised, target: Array | float = 0.0, tolerance: float = STAGNANT, tries: int = TRIES
     ) -> None:
-        self.at = at
-        self.target = target
-        self.tolerance = tolerance
-        self.tries = tries
-        system = self.system = at.rows
-        w = self.start = at.w
-        self.direction = self._step(w)
-        sizes = np.maximum(np.abs(w), np.abs(w + self.direction)).reshape(system.fields, -1).max(axis=1)
-        self.weights = np.repeat(1 / np.maximum(sizes, max(FAINTEST * sizes.max(), TINY)), system.basis.size)
-        self.merit = self.predicted_reduction = float(np.linalg.norm(self.weights * self.direction))
-        self.share = np.abs(self.weights * self.direction).max()
+        self.at, self.system, self.tolerance, self.tries = at, at.rows, tolerance, tries
 
-    def _step(self, w: Array) -> Array:
-        residual = self.system.residual(w) - self.target
-        return self.at.solved(-residual) if np.isfinite(residual).all() else np.full(len(w), np.inf)
+        def step(w: Array) -> Array:
+            residual = at.rows.residual(w) - target
+            return at.solved(-residual) if np.isfinite(residual).all() else np.full(len(w), np.inf)
+
+        super().__init__(step, at.w, np.abs(at.w).reshape(at.rows.fields, -1).max(axis=1), FAINTEST)
 
     def _leaps(self, length: float) -> bool:
         """Whether the step passes a pole, beyond which a rate law has roots of no meaning."""
@@ -168,10 +156,7 @@ class _Correction(Step[Array]):
         return not size(BEFORE_ZERO * zeros.min()) <= POLE * max(size(0), size(length))
 
     def trial(self, length: float) -> tuple[Array, float]:
-        w = self.start + length * self.direction
-        if self.share <= CONVERGED:
-            return w, 0.0
-        return w, math.inf if self._leaps(length) else float(np.linalg.norm(self.weights * self._step(w)))
+        return (self.start, math.inf) if self.share > STAGNANT and self._leaps(length) else super().trial(length)
 
     def is_last(self, length: float) -> bool:
         return bool(self.share <= (self.tolerance if length else ROUNDING))
@@ -327,9 +312,9 @@ def _unresolved(forward: Forward, w: Array, at: _Linearised) -> list[str]:
     terms = forward.system.terms
     parts = np.split(defect, np.cumsum([term.size for term in terms[:-1]]))
     change = at.solved(np.concatenate([part for term, part in zip(terms, parts) if term in at.rows.terms]))
-    share = math.inf
-    for order in (1, 2):
-        changes, sizes = (np.linalg.norm(x.reshape(better.fields, -1) / np.abs(w).max(), order, 1) for x in (change, w))
+    share, both = math.inf, np.abs([change, w]).reshape(2, better.fields, -1)
+    both /= both[1].max()
+    for changes, sizes in both.sum(axis=2), np.sqrt(np.einsum("kfi,kfi->kf", both, both)):
         sizes = forward.sizes(sizes) if forward.stated.layout.saddle else sizes
         share = min(share, (changes / np.maximum(sizes, FAINTEST * sizes.max())).max())
     if share <= UNRESOLVED:

@@ -137,7 +137,9 @@ class GridRows:
         if on is None:
             table = table_of(self.positions)
         else:
-            chosen = np.nonzero(on[self.nearest_nodes(on.shape)])
+            for k, index in enumerate(self.nearest_nodes(on.shape)):
+                on = on.take(index.ravel(), k)
+            chosen = np.unravel_index(np.flatnonzero(on), on.shape)
             table = np.column_stack([x.ravel()[k] for x, k in zip(self.positions, chosen)])
         spans = {tuple((jet.orders[k], jet.outer(k)) for k in range(len(self.axes))) for jet in self.form.jets}
         for span in spans:

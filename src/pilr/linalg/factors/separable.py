@@ -9,6 +9,7 @@ import scipy.fft
 import scipy.linalg
 import scipy.sparse as sp
 
+from pilr import _native
 from pilr._threads import blas_threads, get_threads
 from pilr._types import Array, Matrix
 from pilr.linalg.contract import Unsuitable
@@ -140,12 +141,7 @@ class Separable:
             raise Unsuitable("an axis is too long for its eigenvectors")
         self.transforms = {k: (_Sines if has_sines[k] else _Eigenvectors)(operators[k]) for k in others}
         self.values = _outer(np.add, [one.values for one in self.transforms.values()])
-        if self.kept is not None:
-            A, modes = operators[self.kept], self.values.size
-            below, above = (np.tile(np.append(A.diagonal(k), 0), modes)[:-1] for k in (-1, 1))
-            diagonal = np.add.outer(self.values, A.diagonal()).ravel()
-            factor, self._substitute = scipy.linalg.get_lapack_funcs(("gttrf", "gttrs"), (diagonal,))
-            self._factors = factor(below, diagonal, above, True, True, True)[:5]
+        self.diagonals = [] if self.kept is None else [operators[self.kept].diagonal(k) for k in (-1, 0, 1)]
         probe = np.random.default_rng(0).random(self.rows.shape) - 0.5
         if not np.linalg.norm(self._in_modes(probe)) * self.norms.max() < SINGULAR:
             raise Unsuitable("the rows may be dependent")
@@ -153,9 +149,10 @@ class Separable:
     def _in_modes(self, x: Array) -> Array:
         if self.kept is None:
             return x / self.values
-        lines = np.moveaxis(x, self.kept, -1)
-        solved = self._substitute(*self._factors, lines.ravel(), overwrite_b=True)[0]
-        return np.moveaxis(solved.reshape(lines.shape), -1, self.kept)
+        lines = np.ascontiguousarray(np.moveaxis(x, self.kept, 0), np.result_type(x, self.values))
+        below, diagonal, above = self.diagonals
+        _native.solve_tridiagonals(below, diagonal, above, self.values.astype(lines.dtype), lines)
+        return np.moveaxis(lines, 0, self.kept)
 
     def solve(self, b: Array) -> Array:
         """Unchecked."""
