@@ -16,7 +16,7 @@ from pilr import PILR, AccuracyWarning, Axis, Condition, Equation, Grid, Matern,
 from pilr.forward.modes import Synthesis
 from pilr.inference import choice
 from pilr.inference.optimise import mode
-from pilr.inference.prior import CONSTANT, UNDERSMOOTHING
+from pilr.inference.prior import CONSTANT
 from pilr.inference.problem.sampler import model_of
 from pilr.inference.starts import starter as starts
 
@@ -47,7 +47,6 @@ def dense_answer(model, X, y, probes):
         return -np.linalg.solve(H, J.T @ r + precision * x), H
 
     tuned = np.append(np.zeros(p), joint.prior.precision)
-    is_constant = np.isclose(tuned, 1 / CONSTANT)
     x = np.append(list(model.params_.values()), joint.gaussian.z[0])
     for _ in range(30):
         r, J, values, slopes = linearised(x)
@@ -55,7 +54,7 @@ def dense_answer(model, X, y, probes):
         if step @ H @ step < 1e-4:
             break
         x += step * (1 if step @ H @ step > 1 else 0.7)
-    step, weak = newton(r, J, x, tuned / np.where(is_constant, 1, UNDERSMOOTHING))
+    step, weak = newton(r, J, x, np.append(np.zeros(p), joint.prior.weakened.precision))
     covariance = np.linalg.inv(weak)[:p, :p]
     following = slopes @ np.vstack([np.eye(p), -np.linalg.solve(H[p:, p:], H[p:, :p])])
     variance = np.sum(slopes[:, p:] * np.linalg.solve(H[p:, p:], slopes[:, p:].T).T, axis=1)

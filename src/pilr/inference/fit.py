@@ -105,7 +105,7 @@ def hessians(search: Search, mode: Mode) -> tuple[Hessian, Hessian]:
     if isinstance(search, IterativeSearch):
         return search.hessians(mode.evidence.unknowns.is_held)
     tuned, weak = _hessians(search, mode, mode.evidence.grams)
-    if search.is_at_jacobians or weak.is_held.all():
+    if (search.is_at_jacobians and search.coarse.is_direct) or weak.is_held.all():
         return tuned, weak
     grams, updates = copy.deepcopy(mode.evidence.grams), list[tuple[Array, Array]]()
     for _ in range(CORRECTIONS):
@@ -128,7 +128,7 @@ def debiased(search: Search, tuned: Hessian, weak: Hessian) -> tuple[Array, Arra
     step /= max(np.abs(step / parameters.reach(trial.theta)).max(initial=0), 1)
     z_step = tuned.z_step(search.gradients(search.prior.precision)[1] * (not search.is_iterative), step)
     z_step = within_bounds(tuned, bounded, step, z_step, None)[1] if bounded else z_step
-    return search.moved(step, z_step)
+    return (trial.theta + step).clip(*parameters.bounds), trial.z + z_step
 
 
 def response(search: Search, tuned: Hessian, weak: Hessian, changes: Array) -> tuple[Array, float]:
@@ -239,7 +239,7 @@ def _rounds(search: Search, rules: Rules, hierarchy: GridHierarchy, limits: tupl
         if is_relaxed:  # its defects would take up what the coarse slopes miss
             verified = search.prior.size, problem.noise
         elif not (is_verified or search.coarse is stated):
-            coarse, own = serving(search, weak, exact, hierarchy)
+            coarse, own = serving(search, tuned, weak, exact, hierarchy)
             verified = search.prior.size, problem.noise
             if not _move_up(search, hierarchy, coarse, own.grid):
                 return fit

@@ -67,22 +67,22 @@ class GridHierarchy:
         return self.position(grid) < self.position(other)
 
 
-def _probes(hessian: Hessian) -> Array:
+def _probes(tuned: Hessian, weak: Hessian) -> Array:
     """For each run, two draws from the posterior: one of the unknowns with z following them, and one of z alone."""
     rng = np.random.default_rng(0)
-    by_theta = hessian.theta_factor.root() @ rng.choice([-1, 1], (len(hessian.is_held), 1))
-    common = hessian.common_factor.spread(rng.choice([-1.0, 1], len(hessian.common)))
-    own = hessian.factors.spread(rng.choice([-1.0, 1], (len(hessian.slots), len(hessian.own))))
-    return np.concatenate(
-        [hessian.moves(by_theta), hessian.moves(0 * by_theta, common[:, None], own[..., None])], axis=2
-    )
+    by_theta = weak.theta_factor.root() @ rng.choice([-1, 1], (len(weak.is_held), 1))
+    common = tuned.common_factor.spread(rng.choice([-1.0, 1], len(tuned.common)))
+    own = tuned.factors.spread(rng.choice([-1.0, 1], (len(tuned.slots), len(tuned.own))))
+    return np.concatenate([weak.moves(by_theta), tuned.moves(0 * by_theta, common[:, None], own[..., None])], axis=2)
 
 
-def serving(search: Search, hessian: Hessian, exact: Trial, hierarchy: GridHierarchy) -> tuple[Discretisation, Trial]:
-    """The coarsest grid that serves for the Hessian, and the `exact` trial's point on that which serves for the
+def serving(
+    search: Search, tuned: Hessian, weak: Hessian, exact: Trial, hierarchy: GridHierarchy
+) -> tuple[Discretisation, Trial]:
+    """The coarsest grid that serves for the Hessians, and the `exact` trial's point on that which serves for the
     gradient. Neither is coarser than the search's own."""
     problem = search.problem
-    probes = _probes(hessian)
+    probes = _probes(tuned, weak)
 
     def tangents(trial: Trial) -> Array:
         return problem.whitened(trial, trial.tangent(search.prior.modes, probes, PROBED))

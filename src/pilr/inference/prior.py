@@ -48,8 +48,10 @@ MARGIN = 0.25
 MARGIN_LENGTHS = 2.0
 #: No mode's variance is under e to this power, which is far below rounding.
 LEAST_LOG_VARIANCE = -80.0
-#: The unknowns are read under a prior with this many times the tuned variance (see `fit`).
+#: The unknowns are read under a prior with this many times the tuned variance (see `fit`). Its order is divided by the
+#: first of those, down to the second.
 UNDERSMOOTHING = 20.0
+ROUGHER = (4.0, 2.0)
 #: Fixed values of a function are blended into the rest with this variance, order and length, unless those are stated.
 BLEND = (1.0, 2.0, 0.4)
 #: The data say much of a function if they would resolve one with these.
@@ -433,7 +435,13 @@ class Prior:
 
     @cached_property
     def weakened(self) -> "Prior":
-        return self.scaled(UNDERSMOOTHING)
+        """A larger variance alone would free few more modes of a spectrum that falls steeply."""
+        excess = [
+            np.clip(one.hyper - math.log(ROUGHER[1]), 0, math.log(ROUGHER[0]))
+            * (one.is_tuned & (np.arange(len(one.hyper)) == 1))
+            for one in self.spectra
+        ]
+        return self.with_hyper(self.hyper - np.concatenate([np.empty(0), *excess])).scaled(UNDERSMOOTHING)
 
     @property
     def ordinary(self) -> "Prior":
