@@ -7,7 +7,7 @@ import pytest
 
 import pilr
 from pilr import PILR, Axis, Equation, Grid, PerRun, Unknown, Variety
-from pilr.inference.fullspace import fitting, truncation
+from pilr.inference.fullspace import fitting
 
 
 def under_the_norm(variety):
@@ -44,12 +44,24 @@ def test_the_step_under_a_weaker_prior_takes_out_the_bias_of_the_mode(monkeypatc
     assert misses(mode, TRUTH) > 2.5
 
 
-def test_likelier_modes_are_not_kept_if_more_would_move_an_unknown(monkeypatch):
-    monkeypatch.setattr(truncation, "LARGE_BASIS", 0)
-    truth = {"a": 0.05, "b": 2}
-    variety, X, y = bistable(24, 8, 1000, 1, truth)
-    model = under_the_norm(variety).fit(X, y)
-    assert misses(model, truth) < 2 and "smoothest 81 modes" not in str(model.report_)
+def test_a_smooth_prior_does_not_pass_off_a_front_as_a_faster_reaction():
+    found = []
+    for seed in range(12):
+        variety, X, y = bistable(14, 12, 180, seed, TRUTH)
+        with warnings.catch_warnings(action="ignore"):
+            model = PILR(variety).fit(X, y)
+        found += [misses(model, TRUTH)] * (not model.report_.warnings)
+    assert len(found) > 9 and max(found) < 3
+
+
+@pytest.mark.parametrize(("stated", "order"), [(None, 2), (7, 7)])
+def test_the_weaker_prior_has_twenty_times_the_variance_and_a_lower_order_unless_that_was_stated(stated, order):
+    variety, X, y = bistable(14, 12, 180, 9, TRUTH)
+    with warnings.catch_warnings(action="ignore"):
+        model = PILR(variety, prior=pilr.Matern(order=stated)).fit(X, y)
+    tuned, (weak,) = model.prior_["u"], model._fitted.posterior.joint.prior.weakened.by_name(None).values()
+    assert 5 < tuned.order < 8 and weak.order == pytest.approx(order)
+    assert weak.std == pytest.approx(20**0.5 * tuned.std) and weak.length == pytest.approx(tuned.length)
 
 
 def in_runs(readings, count, first=0):

@@ -243,17 +243,6 @@ def test_one_point_or_constant_data(y):
         assert PILR(variety).fit(X, y).predict([[0.5, 0.5]]) == pytest.approx(y[0])
 
 
-def test_a_sample_guides_tuning_to_the_same_xi(monkeypatch):
-    variety = Variety(Equation("u_t = 0.1*u_xx"), Grid(t=Axis(0, 1, 20, scheme="midpoint"), x=Axis(-1, 1, 16)))
-    rng = np.random.default_rng(0)
-    X = rng.uniform((0, -1), 1, (3000, 2))
-    y = np.exp(-0.9 * X[:, 0]) * np.cos(3 * X[:, 1]) + 0.1 * rng.standard_normal(3000)
-    guided = PILR(variety).fit(X, y)
-    monkeypatch.setattr("pilr.inference.fullspace.tuning.MANY", 10**9)
-    scanned = PILR(variety).fit(X, y)
-    assert guided.smoothness_ == scanned.smoothness_ and guided.xi_ == pytest.approx(scanned.xi_, rel=0.2)
-
-
 def test_a_norm_too_steep_for_an_exact_constraint_is_reported():
     variety, X = Variety(Equation("u_tt + 9*u = 1"), Chebyshev("t", (0, 2), 120)), np.linspace(0, 2, 20)[:, None]
     y = 1 / 9 + np.cos(3 * X[:, 0])

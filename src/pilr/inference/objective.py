@@ -327,12 +327,6 @@ class Linearization:
             self._weighted = Linearization(self.objective, self.system, self.w, self.data, term_weights)
         return self._weighted
 
-    def thinned(self, rows: int) -> "Linearization":
-        """The same, with a random sample of the data's rows. They keep their weights, so xi keeps its meaning."""
-        kept = np.sort(np.random.default_rng(0).choice(len(self.data.y), rows, replace=False))
-        data = DataRows(self.data.design[kept], self.data.y[kept])
-        return Linearization(self.objective, self.system, self.w, data, self.term_weights)
-
     @cached_property
     def b(self) -> Array | None:
         """None for zero."""

@@ -13,8 +13,6 @@ from pilr.inference.objective import Estimate, Objective
 #: Each reading is compared with its nearest two, if there are enough for a standard error to mean anything.
 NEIGHBOURS = 2
 LEAST_READINGS = 8
-#: Residuals are white if their neighbours correlate by under this many standard errors.
-WHITE = 1.5
 #: Places are rounded to these digits, so that the units of an axis cannot break a tie between neighbours.
 PLACE_DIGITS = 12
 

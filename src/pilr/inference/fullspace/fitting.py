@@ -66,10 +66,6 @@ class Fit(NamedTuple):
         return [one.hyper for one in self.posteriors]
 
     @property
-    def misfit(self) -> float:
-        return float(self.runs.gains**-2 @ [one.misfit for one in self.posteriors])
-
-    @property
     def family(self) -> str:
         return "adam" if self.itinerary is None else self.itinerary.route.family
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pilr import report
 from pilr.inference.data.units import term_weights
 from pilr.inference.defects import GAIN, NOISE_DROP, PROMISING_DROP
-from pilr.inference.fullspace.tuning import MANY, Candidates, Scored, Tuner, best_of
+from pilr.inference.fullspace.tuning import Candidates, Scored, Tuner, best_of
 from pilr.inference.objective import Linearization
 
 #: The powers of ten that are tried for nu / xi, beyond twice the order: from an equation that the norm outweighs to one
@@ -15,9 +15,10 @@ REFINEMENT = 0.7
 #: Beside a given xi, those powers stand for nu itself, lowered by this many.
 GIVEN_XI = 4
 #: Where it cannot be swept, the search takes some thirty sparse factors. After an exact fit that could, it is then made
-#: only up to these numbers of values, with one space axis or more. Many readings take that many times the factors.
+#: only up to these numbers of values, with one space axis or more. Over so many readings take that many times the
+#: factors.
 MOST_VALUES = (200_000, 6000)
-MORE_FACTORS = 6
+MANY, MORE_FACTORS = 2500, 6
 
 
 def _is_affordable(problem: Linearization) -> bool:

@@ -1,6 +1,5 @@
 """Which fit to make: classical or with a prior, at which weights, and with how many modes."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -25,19 +24,11 @@ ROUGH_TOLERANCE = 1e-2
 SAME_XI = 1.7
 #: A move of this share of the fit will not change the best order of smoothness.
 SMALL_MOVE = 0.05
-#: Of two fits, the later is kept if its misfit is lower by this share.
-BETTER = 1e-4
 
 
 def _is_same(hyper: Hyperparameters, other: Hyperparameters) -> bool:
     is_near = other.xi / SAME_XI <= hyper.xi <= SAME_XI * other.xi
     return is_near and (hyper.nu, hyper.order) == (other.nu, other.order)
-
-
-def _better(first: Fit, later: Fit) -> Fit:
-    """A search that has not converged may be off the variety, so its misfit cannot win."""
-    margin = -BETTER if first.converged else BETTER
-    return later if later.converged and later.misfit < (1 + margin) * first.misfit else first
 
 
 class _Selector:
@@ -99,20 +90,13 @@ class _Selector:
             return None
         if (freedom := classical.few_free_values(runs.first, lambda: self.starter.start()[0], runs.n)) is None:
             return None
-
-        def polished(start: Estimates) -> Fit:
-            hypers = [classical.weights(one, freedom, at, candidates.orders) for one, at in zip(runs.objectives, start)]
-            return self.fitter.given(hypers, runs, start)
-
-        found = self.starter.trajectory
-        fit = polished(found.estimates if found else self.starter.start())
-        if found and not (found.is_trusted and fit.converged):
-            with contextlib.suppress(ValueError):
-                fit = _better(fit, polished(self.starter.curve(math.inf)))
+        start = self.starter.start()
+        hypers = [classical.weights(one, freedom, at, candidates.orders) for one, at in zip(runs.objectives, start)]
+        fit = self.fitter.given(hypers, runs, start)
         if freedom.values and min(one.factor.trace() for one in fit.posteriors) < freedom.values - 0.5:
             report.note("the data do not determine every initial value, so the norm serves as their prior")
             return None
-        return fit._replace(is_classical=True, doubts=found.doubts if found else fit.doubts)
+        return fit._replace(is_classical=True, doubts=self.starter.doubts)
 
     def _truncations(self, runs: Runs, counts: Sequence[int], start: Estimates | None, is_exact: bool) -> Truncations:
         k = self.largest

@@ -72,9 +72,8 @@ class Starter:
             runs, factor = self._natural, _coarsening(self.runs.objectives[self.runs.largest])
             coarse = [found for one in runs.objectives if (found := coarse_problem(one, factor))]
             is_coarse = len(coarse) == len(runs.objectives)
-            tries_held = nu == math.inf and runs.first.system.unknowns.size > 0 and self.trajectory is None
             runs = runs._replace(objectives=[one.objective for one in coarse]) if is_coarse else runs
-            estimates, _ = continued(runs, key, self.tick, tries_held)
+            estimates, _ = continued(runs, key, self.tick)
             if is_coarse:
                 report.current().starts[-1] += f", {coarse[0].words}"
             self._curves[key] = [one.lifted(at) for one, at in zip(coarse, estimates)] if is_coarse else estimates

@@ -14,7 +14,6 @@ from pilr.inference.data.units import term_weights
 from pilr.inference.fullspace.gauss_newton import Estimates, GaussNewton
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.objective import Estimate, Hyperparameters, Objective
-from pilr.inference.residuals import WHITE, highest_score
 from pilr.linalg.solver import Solver
 
 #: The order of smoothness of every start. It is the lowest that leaves no kinks.
@@ -27,10 +26,6 @@ RELEASE = 0.1
 #: A stage only has to keep the basin, so it takes a few steps, to a loose tolerance.
 STAGE_STEPS = 8
 STAGE_TOLERANCE = 2e-2
-#: Unknowns that were held until the last stage may be decades off, which takes more.
-RELEASED_STEPS = 20
-#: That path is taken if it leaves under this share of what the other does. Less may be the loose tolerance.
-BETTER = 0.8
 #: The scan for the smooth curve's xi lowers its logarithm by this much, up to so many times.
 STRIDE = 4
 STRIDES = 8
@@ -90,36 +85,6 @@ def _candidates(objective: Objective, v: Array) -> Iterator[tuple[Array, list[st
         yield objective.units.to_w(swing * v + level), changes
 
 
-def _tightened(
-    runs: Runs, estimates: Estimates, stages: Stages, tick: Callable[[], object], steps: int = STAGE_STEPS
-) -> tuple[Estimates, int]:
-    """The estimates after the stages, and the steps that they took."""
-    taken = 0
-    for hypers in stages:
-        estimates, outcome = GaussNewton(runs, hypers, STAGE_TOLERANCE, tick).minimize(estimates, steps)
-        taken += outcome.steps
-    return estimates, taken
-
-
-def _from_held(
-    runs: Runs, first: Estimates, rival: Estimates, stages: Stages, tick: Callable[[], object]
-) -> Estimates | None:
-    """A loose equation shrinks the factor of a derivative that the readings barely show, and may lose it for good. So
-    here the unknowns keep their starts until the equation is exact. None if the `rival` then does as well."""
-    exact = [one._replace(nu=math.inf) for one in stages[-1]]
-    try:
-        rival = _tightened(runs, rival, [exact], tick, 2)[0]
-        if highest_score(runs.objectives[runs.largest], rival[runs.largest]) < WHITE:
-            return None
-        held = runs.holding(np.array(True), first[0].theta)
-        found = _tightened(held, first, [*([] if runs.first.system.is_linear else stages), exact], tick)[0]
-        found = _tightened(runs, found, [exact], tick, RELEASED_STEPS)[0]
-    except ValueError:  # it is not finite there
-        return None
-    own, other = (runs.gains**-2 @ list(map(Objective.value, runs.objectives, exact, at)) for at in (found, rival))
-    return found if own < BETTER * other else None
-
-
 def _curve(objective: Objective) -> tuple[Estimate, list[Hyperparameters], list[str]]:
     """A smooth fit at which the equation is finite, the weights of each stage, and the words for how it was changed."""
     system = objective.system
@@ -136,21 +101,17 @@ def _curve(objective: Objective) -> tuple[Estimate, list[Hyperparameters], list[
     return Estimate.of(found[0], system), stages, found[1]
 
 
-def continued(runs: Runs, nu: float, tick: Callable[[], object], tries_held: bool = False) -> tuple[Estimates, Stages]:
-    """Estimates near the fit at this nu, and the stages that led there. The runs are in their natural units.
-
-    If it `tries_held`, the unknowns are also held at their starts for a while, as in a stepped fit.
-    """
-    first, by_run, (changes, *_) = zip(*map(_curve, runs.objectives))
-    stages = [hypers for hypers in zip(*by_run) if hypers[0].nu < nu / DECADE]
-    estimates, steps = _tightened(runs, first, stages, tick)
-    words = (
+def continued(runs: Runs, nu: float, tick: Callable[[], object]) -> tuple[Estimates, Stages]:
+    """Estimates near the fit at this nu, and the stages that led there. The runs are in their natural units."""
+    estimates: Estimates
+    estimates, by_run, (changes, *_) = zip(*map(_curve, runs.objectives))
+    stages, steps = [hypers for hypers in zip(*by_run) if hypers[0].nu < nu / DECADE], 0
+    for hypers in stages:
+        estimates, outcome = GaussNewton(runs, hypers, STAGE_TOLERANCE, tick).minimize(estimates, STAGE_STEPS)
+        steps += outcome.steps
+    report.current().starts.append(
         "a smooth curve through the data"
         + f", {' and '.join(changes)} so that the equation is finite" * bool(changes)
         + f"; the equation was then tightened in {len(stages)} stages ({steps} steps)" * bool(stages)
     )
-    if tries_held and (other := _from_held(runs, first, estimates, stages, tick)):
-        estimates = other
-        words += ", and with more success at the starts of the unknowns"
-    report.current().starts.append(words)
     return estimates, stages

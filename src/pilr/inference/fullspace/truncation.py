@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr import report
-from pilr._types import TINY, Array
+from pilr._types import Array
 from pilr.errors import AccuracyWarning
-from pilr.inference.fullspace import unknowns
 from pilr.inference.fullspace.runs import Runs
 from pilr.inference.fullspace.tuning import Scored
 from pilr.inference.objective import Estimate, Hyperparameters, Linearization, Linearizer, Objective
@@ -20,11 +19,8 @@ from pilr.linalg.contract import Resolution
 #: twice as many move the fitted values by under this share of their standard errors, in the root mean square.
 SLOW_BASIS = 4e6
 SAME_FIT = 0.1
-#: Past this many the problem is large, and they are also kept if they are likelier by that much in twice the
-#: log-likelihood, and twice as many would move no unknown by this many standard errors.
+#: Past this many the problem is large, and each truncation is tuned from the one before.
 LARGE_BASIS = 2e7
-LIKELIER = 6.0
-SAME_UNKNOWN = 1.0
 #: What later doublings would move is extrapolated. Each moves no less than this share of the last, in squares.
 FASTEST_FALL = 1 / 8
 #: Under a finite nu a problem is large past this many values.
@@ -41,7 +37,6 @@ class Verdict(enum.StrEnum):
 
     SETTLED = "are enough for these data"
     SAME = "give the same fit as twice as many"
-    LIKELIER = "are likelier than more"
     NEAR = "give nearly the fit of all"
     MOST = "are the most that can be swept"
 
@@ -77,34 +72,20 @@ class _Trial(NamedTuple):
     """The linear fit of a truncation. The `spread` is the sum of the variances of its fitted values."""
 
     truncation: Truncation
-    deviance: float
     residuals: Array
     spread: float
     resolution: Resolution
-    prospect: unknowns.Prospect | None
-
-    def has_unknowns_of(self, other: "_Trial") -> bool:
-        if self.prospect is None or other.prospect is None:
-            return True
-        errors = self.prospect.widths * math.sqrt(np.mean(self.residuals**2) or TINY)
-        return bool((np.abs(self.prospect.theta - other.prospect.theta) <= SAME_UNKNOWN * errors).all())
 
 
-def _tried(problem: Linearization, scored: Scored, at: Estimate | None) -> _Trial:
-    """The unknowns are examined if it is told the estimate `at` which the problem is linearised."""
-    deviance, _, hyper = scored
+def _tried(problem: Linearization, hyper: Hyperparameters) -> _Trial:
     problem = problem.weighted(hyper.term_weights)
     v, factor, _ = problem.solve(hyper)
     residuals = problem.data.y - problem.data.design @ v
     spread = factor.trace() * float(np.mean(residuals**2))
-    resolution = factor.resolution(v, residuals)
-    prospect = (
-        unknowns.prospect(problem, factor, hyper, at, v) if at and len(at.theta) and not all(resolution) else None
-    )
-    return _Trial(Truncation(problem.objective, hyper), deviance, residuals, spread, resolution, prospect)
+    return _Trial(Truncation(problem.objective, hyper), residuals, spread, factor.resolution(v, residuals))
 
 
-def _verdict(before: _Trial | None, trial: _Trial, axes: int, is_large: bool) -> Truncation | None:
+def _verdict(before: _Trial | None, trial: _Trial, axes: int) -> Truncation | None:
     """Whether a trial, or the one with half its modes, will do for a problem with so many space axes."""
     if before is None or trial.truncation.hyper is None:
         return None
@@ -113,12 +94,8 @@ def _verdict(before: _Trial | None, trial: _Trial, axes: int, is_large: bool) ->
         return before.truncation._replace(verdict=Verdict.SAME)
     if all(trial.resolution):
         return None
-    is_likelier = is_large and before.deviance + LIKELIER < trial.deviance
-    if is_likelier and before.resolution.misses_nothing and trial.has_unknowns_of(before):
-        return before.truncation._replace(verdict=Verdict.LIKELIER)
-    fall = max(
-        2 ** (1 - 2 * trial.truncation.hyper.order / axes), FASTEST_FALL
-    )  # of the prior's variance beyond the modes
+    # The prior's variance beyond the modes falls by this share at each doubling.
+    fall = max(2 ** (1 - 2 * trial.truncation.hyper.order / axes), FASTEST_FALL)
     is_near = trial.resolution.misses_nothing and moved * fall <= trial.spread * (1 - fall)
     return trial.truncation._replace(verdict=Verdict.NEAR) if is_near else None
 
@@ -153,9 +130,9 @@ class Truncations(NamedTuple):
                 continue
             if (scored := tune(problem, before.truncation.hyper if is_large and before else None)) is None:
                 return
-            trial = _tried(problem, scored, self.start if is_large else None)
+            trial = _tried(problem, scored.hyper)
             del problem  # it is large
-            if truncation := _verdict(before, trial, len(system.basis.axes) - 1, is_large):
+            if truncation := _verdict(before, trial, len(system.basis.axes) - 1):
                 yield truncation
             if all(trial.resolution):
                 yield trial.truncation

@@ -8,9 +8,6 @@ from pilr.inference.fullspace.scalar_search import descend, minimize
 from pilr.inference.objective import Hyperparameters, Linearization
 from pilr.linalg.problem import SAME_RATIO
 
-#: Past this many observations, a sample of that many may guide the search for xi.
-MANY = 2500
-SAMPLE = 1000
 #: Noise under this share of the data's size is rounding. It is a floor, which keeps the deviance finite on clean data.
 LEAST_NOISE = 1e-14
 #: The scan for xi goes on until it is this much worse than its best, plus half the number of observations.
@@ -66,12 +63,12 @@ def best_of(scored: Sequence[Scored]) -> Scored:
 
 
 class Tuner:
-    """Scores one linearisation. `n` is the number of its readings, if they are only a sample."""
+    """Scores one linearisation."""
 
-    def __init__(self, problem: Linearization, tick: Callable[[], object], n: int | None = None) -> None:
+    def __init__(self, problem: Linearization, tick: Callable[[], object]) -> None:
         self.problem = problem
         self.tick = tick
-        self.n = n or problem.objective.n
+        self.n = problem.objective.n
         # The cap keeps the prior's variance at least the noise's, so that the bands never collapse.
         self.cap = 1 / problem.objective.n
         self.floor = (LEAST_NOISE * problem.objective.size) ** 2
@@ -106,11 +103,7 @@ class Tuner:
         return seen[descend(deviance, min(start, self.cap), self.cap)]
 
     def best_at_ratio(self, order: int, ratio: float) -> Scored:
-        """Where each score takes a large factorisation, the scan over xi is made on a sample of the data."""
-        start = None
-        if len(self.problem.data.y) > MANY and not self.problem.solver(order).has_cheap_scores(ratio):
-            start = Tuner(self.problem.thinned(SAMPLE), self.tick, SAMPLE).best_at_ratio(order, ratio).hyper.xi
-        return self._search(self.likelihood(order, ratio), start)
+        return self._search(self.likelihood(order, ratio))
 
     def _best_xi(self, order: int, nu: float, near: Hyperparameters | None) -> Scored:
         if nu in (0, math.inf):

@@ -240,23 +240,6 @@ def null_directions(R: Array) -> Array:
     return (null * (np.linalg.norm(null, axis=0) > INVOLVED) / sizes).T
 
 
-class Prospect(NamedTuple):
-    """Where one step would take the unknowns, and their widths at unit variance. Only those of numbers are finite."""
-
-    theta: Array
-    widths: Array
-
-
-def prospect(problem: Linearization, factor: Factor, hyper: Hyperparameters, at: Estimate, v: Array) -> Prospect:
-    """For the solution v of a problem that is linearised `at` an estimate."""
-    specs = problem.system.unknowns
-    R = reduce(problem, factor, hyper, at.w, v).R
-    root, lost = covariance_root(with_penalty(R, at))
-    joint = Joint([R], with_penalty(R[:0], at), [specs], at.theta[None], np.ones(specs.size, bool))
-    (move,) = joint.best_moves(problem.objective.n)
-    return Prospect(at.theta + move, np.where(specs.is_number & ~lost.diagonal(), row_norms(root), np.inf))
-
-
 def field_prior(unknowns: Unknowns, R: Array, theta: Array, n: int) -> Array:
     """Rows that penalise the roughness of each UnknownField, weighted by marginal likelihood. Levels stay free."""
     chosen: dict[str, Array] = {}
