@@ -83,8 +83,8 @@ class Verdict(NamedTuple):
     seconds: float
 
 
-def judged(design, seed):
-    """Noise is 1 to 10% of the field's spread, and the starts are up to twice off."""
+def judged(design, seed, off=2):
+    """Noise is 1 to 10% of the field's spread, and the starts are up to so many times `off`."""
     rng = np.random.default_rng([DESIGNS.index(design), seed])
     kind = "kdv" if design == "sparse waves" else list(LINES)[seed % len(LINES)]
     if design == "plane":
@@ -97,7 +97,7 @@ def judged(design, seed):
         count = rng.integers(4, 11)
         X[:, 1] = ((np.arange(count) + rng.uniform(0.25, 0.75, count)) / count)[np.arange(n) % count]
     y = field(X) + between(rng, 0.01, 0.1) * field(probes).std() * rng.standard_normal(n)
-    variety = Variety(Equation(text, dict(zip("ab", map(Unknown, truth * between(rng, 0.5, 2, 2))))), grid)
+    variety = Variety(Equation(text, dict(zip("ab", map(Unknown, truth * between(rng, 1 / off, off, 2))))), grid)
     start = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
         model = PILR(variety).fit(X, y)

@@ -343,3 +343,8 @@ def test_chaos_is_not_taken_for_noise_around_a_damped_solution(start):
     assert model.converged_ and "which were then joined" in str(model.report_.notes)
     assert all(abs(model.params_[name] - 1) < 4 * model.params_std_[name] < 0.01 for name in "abc")
     assert np.abs(model.variety_.residual(model.coef_)).max() < 1e-8 and model.noise_ == pytest.approx(0.05, rel=0.03)
+
+
+def test_a_poor_optimum_is_not_taken_for_a_wrong_equation():
+    verdict = coverage_problems.judged("sparse waves", 1064, 6)
+    assert not verdict.said and np.abs(verdict.misses).max() < 2
