@@ -16,8 +16,8 @@ from pilr import PILR, AccuracyWarning, Axis, Condition, Equation, Grid, Matern,
 from pilr.forward.modes import Synthesis
 from pilr.inference import choice
 from pilr.inference.optimise import mode
-from pilr.inference.prior import CONSTANT
 from pilr.inference.problem.sampler import model_of
+from pilr.inference.spectrum import CONSTANT
 from pilr.inference.starts import starter as starts
 
 ON_THEIR_GRID = pytest.mark.filterwarnings("ignore:the grid is too coarse", "ignore:.*zigzags")

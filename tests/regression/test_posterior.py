@@ -27,7 +27,7 @@ from pilr import (
     UnknownField,
     Variety,
 )
-from pilr.inference.prior import CONSTANT
+from pilr.inference.spectrum import CONSTANT
 
 RING = Grid(t=Axis(0, 1, 24, scheme="midpoint"), x=Axis(0, 1, 24, periodic=True, accuracy=4))
 LINE = Grid(t=Axis(0, 1, 20, scheme="midpoint"), x=Axis(0, 1, 16))

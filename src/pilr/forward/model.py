@@ -53,6 +53,11 @@ def _stepped_model(system: System, is_relaxed: bool) -> SteppedModel:
 ForwardModel: TypeAlias = SteppedModel | SteadyModel
 
 
+def is_classical(model: ForwardModel) -> bool:
+    """Whether it is that of an ODE whose unknowns are numbers. Its fit is least squares."""
+    return len(model.grid.axes) == 1 and not model.system.unknowns.functions
+
+
 def is_steady(system: System) -> bool:
     """Whether it is solved all at once. Along a single axis that is so unless it is stepped from its start."""
     basis, time = system.basis, system.layout.time

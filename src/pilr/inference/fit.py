@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pilr._types import Array
+from pilr.forward.model import is_classical
 from pilr.inference.chaos.joining import last_step
 from pilr.inference.evidence import Evidence, noise_variances
 from pilr.inference.hessian.cholesky import transposed
@@ -24,7 +25,6 @@ from pilr.inference.hierarchy import GridHierarchy, serving
 from pilr.inference.optimise.iterative import IterativeSearch
 from pilr.inference.optimise.mode import Mode, Rules, converge, missed_modes
 from pilr.inference.optimise.search import GRADIENT, Search
-from pilr.inference.prior import is_classical
 from pilr.inference.problem.runs import SOLVED, Discretisation, Trial
 from pilr.inference.problem.sampler import settled
 from pilr.linalg.matrices import reciprocal

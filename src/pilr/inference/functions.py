@@ -13,9 +13,9 @@ from pilr.discrete.terms import Term
 from pilr.equation import Matern, UnknownField
 from pilr.forward.functions import FunctionSpace, spaces_of
 from pilr.forward.modes import Link
-from pilr.inference.prior import Spectrum, stated_modes
 from pilr.inference.problem.runs import Discretisation, Problem
 from pilr.inference.problem.sampler import model_of
+from pilr.inference.spectrum import Spectrum, stated_modes
 from pilr.linalg.matrices import norm
 from pilr.variety.sampling import smooth_fields
 

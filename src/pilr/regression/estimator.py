@@ -19,11 +19,10 @@ from pilr.inference.uncertainty.profile import quantile
 from pilr.linalg.newton import Outcome, Status
 from pilr.regression import covariance, design, labelled, results
 from pilr.regression.copies import without_copies
-from pilr.regression.fitting import free, norm
-from pilr.regression.fitting.prepared import Declined, Unfollowed
+from pilr.regression.fitting import ways
 from pilr.regression.fitting.progress import progress
-from pilr.regression.fitting.request import Fitted, Request
-from pilr.regression.fitting.validation import Split, splits_of
+from pilr.regression.fitting.request import Request
+from pilr.regression.fitting.validation import splits_of
 from pilr.regression.labels import labels_by_row, labels_of_readings, per_run, read_labels
 from pilr.regression.observing import columns_of
 from pilr.regression.prediction import Predictor
@@ -53,17 +52,6 @@ def _check_converged(outcome: Outcome | None) -> None:
         remedy = "raise max_iter, " * (outcome.status is Status.OUT_OF_STEPS)
         message = f"the fit {outcome.sentence}; {remedy}start the unknowns nearer, or check the equation"
         report.warn(message, ConvergenceWarning)
-
-
-def _fitted(request: Request, data: Readings, runs: Any, splits: Sequence[Split], tick: Callable[[], object]) -> Fitted:
-    """In the free values, if the problem is of that kind, and else under the norm."""
-    try:
-        exact = free.fitted(request, data, runs, splits, tick)
-        return norm.relaxed(request, exact, data, tick) or exact
-    except Declined as declined:
-        reason, may_step = str(declined), not isinstance(declined, Unfollowed)
-    free.hand_over(request, reason)
-    return norm.fitted(request._replace(may_step=may_step), data, runs, splits, tick)
 
 
 class PILR(RegressorMixin, BaseEstimator):
@@ -222,7 +210,7 @@ class PILR(RegressorMixin, BaseEstimator):
             data, runs, names = self._read(request := Request.of(self, last), X, y, sample_weight, runs)
             splits = () if self.cv is None else splits_of(self.cv, data, self.random_state, groups)
             with progress(self.verbose) as tick:
-                result, family, way, outcome, scores, check = _fitted(request, data, runs, splits, tick)
+                result, family, way, outcome, scores, check = ways.fitted(request, data, runs, splits, tick)
             with report.stage("checks"):
                 account.route = way if isinstance(way, str) else way.route.name
                 account.passed_over |= {} if isinstance(way, str) else way.passed_over

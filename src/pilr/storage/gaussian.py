@@ -14,9 +14,10 @@ from pilr.forward.functions import spaces_of
 from pilr.forward.modes import Link, Modes, Waves
 from pilr.forward.windows import Pins, Windows
 from pilr.inference.optimise.parameters import Parameters
-from pilr.inference.prior import Prior, Spectrum
+from pilr.inference.prior import Prior
 from pilr.inference.problem.runs import Problem
 from pilr.inference.problem.sampler import Run, model_of
+from pilr.inference.spectrum import Spectrum
 from pilr.inference.uncertainty.laplace import Gaussian, Laplace
 from pilr.storage.codec import shaped
 

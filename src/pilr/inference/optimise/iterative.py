@@ -19,7 +19,8 @@ from pilr.inference.hessian.diagonal import DiagonalGram, DiagonalHessian
 from pilr.inference.hessian.schur import Gram, Hessian
 from pilr.inference.optimise.parameters import NO_EFFECT, Degeneracy
 from pilr.inference.optimise.search import Jacobians, Search
-from pilr.inference.prior import Prior, Spectrum
+from pilr.inference.prior import Prior
+from pilr.inference.spectrum import Spectrum
 from pilr.linalg.matrices import reciprocal
 
 #: A fit that needs more modes than its starts had goes on so, if it has this many readings.

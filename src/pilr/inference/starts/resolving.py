@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pilr._types import Array
+from pilr.forward.model import is_classical
 from pilr.forward.windows import lead_of
 from pilr.inference.chaos.joining import in_windows
 from pilr.inference.hierarchy import GridHierarchy
@@ -19,7 +20,7 @@ from pilr.inference.optimise.iterative import IterativeSearch
 from pilr.inference.optimise.mode import Mode, Rules, converge, is_saturated
 from pilr.inference.optimise.parameters import Parameters
 from pilr.inference.optimise.search import Chaotic, Search
-from pilr.inference.prior import Prior, is_classical
+from pilr.inference.prior import Prior
 from pilr.inference.problem.pooled import Pooled
 from pilr.inference.problem.runs import Discretisation, Problem
 from pilr.inference.residuals import correlation

@@ -13,6 +13,7 @@ from pilr._types import Array
 from pilr.discrete.inputs.unknowns import Unknowns
 from pilr.discrete.structure import is_level
 from pilr.equation import Matern
+from pilr.forward.model import is_classical
 from pilr.forward.stepping import Singular
 from pilr.forward.windows import Windows
 from pilr.inference.fit import Fit, finished
@@ -22,7 +23,7 @@ from pilr.inference.optimise.iterative import MANY_READINGS
 from pilr.inference.optimise.mode import Rules
 from pilr.inference.optimise.parameters import Parameters
 from pilr.inference.optimise.search import Chaotic, Search
-from pilr.inference.prior import Prior, is_classical
+from pilr.inference.prior import Prior
 from pilr.inference.problem.pooled import Pooled
 from pilr.inference.problem.runs import Discretisation, Problem, Trial
 from pilr.inference.problem.sampler import State, units_of

@@ -12,11 +12,11 @@ import numpy as np
 
 from pilr import report
 from pilr._types import Array, Matrix
+from pilr.forward.model import is_classical
 from pilr.forward.stepping import Singular
 from pilr.inference.fit import Fit
 from pilr.inference.hessian.schur import Hessian
 from pilr.inference.optimise.search import Chaotic, Search
-from pilr.inference.prior import is_classical
 from pilr.inference.uncertainty.response import refitted
 from pilr.linalg.matrices import csr, norm
 

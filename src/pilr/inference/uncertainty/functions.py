@@ -12,8 +12,8 @@ from pilr._cached import cached_property
 from pilr._types import Array, Matrix
 from pilr.bases import Grid
 from pilr.forward.functions import FunctionValue
-from pilr.inference.prior import Spectrum
 from pilr.inference.problem.sampler import ADJOINT_COST, ENTRIES
+from pilr.inference.spectrum import Spectrum
 from pilr.inference.uncertainty.posterior import Band
 from pilr.linalg.matrices import dense, row_norms, scaled
 

@@ -12,12 +12,12 @@ from pilr._types import Array
 from pilr.discrete.grid.accuracy import term_changes
 from pilr.discrete.system import System
 from pilr.forward.grids import doubled, halved
+from pilr.forward.model import is_classical
 from pilr.forward.steady import Factor
 from pilr.inference.fit import Fit, debiased, hessians, response, size_of
 from pilr.inference.hessian.cholesky import Cholesky
 from pilr.inference.optimise.mode import Mode, Rules, converge
 from pilr.inference.optimise.search import GRADIENT, Chaotic, Search
-from pilr.inference.prior import is_classical
 from pilr.inference.problem.runs import Discretisation
 from pilr.inference.uncertainty.posterior import PRECISE, UNKNOWN_SHIFT, VALUE_SHIFT, chance_of_gain
 from pilr.linalg.matrices import reciprocal, row_norms

@@ -15,13 +15,12 @@ from pilr.bases import Grid
 from pilr.discrete.inputs.fixed_values import fixed_values
 from pilr.equation import Matern
 from pilr.errors import AccuracyWarning
-from pilr.forward.model import is_steady
+from pilr.forward.model import is_classical, is_steady
 from pilr.forward.steppable import stable_axis
 from pilr.inference.data.measurements import Readings
 from pilr.inference.data.units import Units
 from pilr.inference.diagnostics import checks, diagnosis
 from pilr.inference.fit import Fit
-from pilr.inference.prior import is_classical
 from pilr.inference.problem.sampler import model_of
 from pilr.inference.starts.starter import Precedent
 from pilr.inference.uncertainty import response
@@ -31,7 +30,7 @@ from pilr.linalg.newton import Outcome
 from pilr.regression.fitting.prepared import Declined, Prepared
 from pilr.regression.fitting.request import Fitted, Request
 from pilr.regression.fitting.runs import check_runs
-from pilr.regression.fitting.validation import AROUND, Split, fold_errors, held_out_error, results_of, validated_runs
+from pilr.regression.fitting.validation import AROUND, Split, fold_errors, held_out_error, results_of
 from pilr.regression.results import Result, SeveralRuns
 from pilr.variety import Variety
 
@@ -102,16 +101,9 @@ def _validated(
 def fitted(request: Request, data: Readings, runs: Any, splits: Sequence[Split], tick: Callable[[], object]) -> Fitted:
     """Raises Declined if the fit is one for the full space."""
     request, scores = request._replace(variety=variety_of(request)), None
-    if splits and runs is None:
+    if splits:
         result, fit, scores = _validated(request, data, splits, tick)
     else:
-        if splits:
-
-            def several(data: Readings, runs: Any, _: object) -> Result:
-                return Prepared(request, data, runs, tick)()[0]
-
-            _, scores = validated_runs(several, data, runs, request.candidates, splits)
-            data, runs = (data, runs) if request.refit else (data.take(splits[0][0]), runs[splits[0][0]])
         result, fit = Prepared(request, data, runs, tick)(may_relax=request.candidates.nu is None and runs is None)
     return Fitted(result, "reduced", ROUTE, fit.outcome, scores, functools.partial(_check, result, fit.outcome))
 

@@ -33,7 +33,7 @@ from pilr.regression.fitting import warm
 from pilr.regression.fitting.prepared import Declined, Prepared
 from pilr.regression.fitting.request import Fitted, Request
 from pilr.regression.fitting.runs import Labelled, check_runs
-from pilr.regression.fitting.validation import AROUND, Split, fold_errors, results_of, validated_runs
+from pilr.regression.fitting.validation import AROUND, Split, fold_errors, results_of
 from pilr.regression.labels import shared_entries
 from pilr.regression.results import OneRun, Result, SeveralRuns
 from pilr.variety import Variety
@@ -190,20 +190,11 @@ def _finished(
 
 def fitted(request: Request, data: Readings, runs: Any, splits: Sequence[Split], tick: Callable[[], object]) -> Fitted:
     """Several runs keep an "auto" nu infinite."""
-    candidates, settings, scores = request.candidates, request.settings, None
+    candidates, settings = request.candidates, request.settings
     if settings.solver != "adam":
         require_grid_memory(request.variety.system, candidates)
     if runs is not None and (settings.radius is not None or settings.solver == "adam"):
         raise ValueError("runs take no radius or solver='adam'; leave those at their defaults")
-    request = request._replace(last=None) if splits else request  # that fit has seen the readings that are held out
-    if runs is not None and splits:
-
-        def several(data: Readings, runs: Any, candidates: Candidates) -> Result:
-            return fitted(request._replace(candidates=candidates), data, runs, (), tick).result
-
-        candidates, scores = validated_runs(several, data, runs, candidates, splits)
-        data, runs = (data, runs) if request.refit else (data.take(splits[0][0]), runs[splits[0][0]])
-        request, splits = request._replace(candidates=candidates), ()
     labelled = Labelled.of(request.variety, data, runs)
     given = warm.estimates(request.last, request.variety.system, labelled.labels or [None])
     uses = 1 if candidates.is_fixed else math.inf  # likelihoods need every decomposition, which the fit reuses
@@ -211,7 +202,7 @@ def fitted(request: Request, data: Readings, runs: Any, splits: Sequence[Split],
     if splits:
         return _finished(request, labelled, fitter, *_validated(request, fitter, data, splits))
     candidates = candidates if runs is None else candidates._replace(nu=candidates.nu or [math.inf])
-    return _finished(request, labelled, fitter, tuned_fit(fitter, candidates), scores)
+    return _finished(request, labelled, fitter, tuned_fit(fitter, candidates), None)
 
 
 def relaxed(request: Request, exact: Fitted, data: Readings, tick: Callable[[], object]) -> Fitted | None:

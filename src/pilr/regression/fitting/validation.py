@@ -15,8 +15,9 @@ from pilr.inference.data.measurements import Readings, measurements_of
 from pilr.inference.data.units import Units
 from pilr.inference.fullspace.tuning import Candidates
 from pilr.inference.objective import Objective
+from pilr.regression.fitting.request import Fitted
 from pilr.regression.labels import read_labels
-from pilr.regression.results import OneRun, Result, SeveralRuns
+from pilr.regression.results import OneRun, SeveralRuns
 
 #: scikit-learn takes seeds below this.
 SEEDS = 2**31
@@ -100,7 +101,7 @@ def _held_out_error(fitted: SeveralRuns, data: Readings, runs: Array) -> float:
 
 @report.stage("validation")
 def validated_runs(
-    fit: Callable[[Readings, Any, Candidates], Result],
+    fit: Callable[[Readings, Any, Candidates], Fitted],
     data: Readings,
     runs: Array,
     request: Candidates,
@@ -113,7 +114,7 @@ def validated_runs(
     errors = np.empty((len(listed), len(splits)))
     for (j, one), (k, (train, test)) in itertools.product(enumerate(listed), enumerate(splits)):
         errors[j, k] = _held_out_error(
-            cast(SeveralRuns, fit(data.take(train), runs[train], one)), data.take(test), runs[test]
+            cast(SeveralRuns, fit(data.take(train), runs[train], one).result), data.take(test), runs[test]
         )
     errors = np.nan_to_num(errors, nan=np.inf).mean(axis=1)
     shown = [[part[0] if part and len(part) == 1 else math.nan for part in one] for one in listed]
