@@ -105,3 +105,12 @@ def test_a_multiplier_that_nothing_fixes_is_refused_without_a_bad_call(capfd):
     with pytest.raises(ValueError, match="do not determine.*level of 'p'"):
         variety.simulate({"u": 1})
     assert not "".join(capfd.readouterr())
+
+
+def test_an_equation_that_the_others_imply_changes_no_solution():
+    texts, grid = ["s_t = -3*s*i", "i_t = 3*s*i - i", "r_t = i"], Grid(t=Axis(0, 8, 40, scheme="midpoint"))
+    plain, spare = (Variety(Equation(one, fields=list("sir")), grid) for one in (texts, [*texts, "s + i + r = 1"]))
+    initial = {"s": 0.99, "i": 0.01, "r": 0}
+    assert spare.simulate(initial) == pytest.approx(plain.simulate(initial), abs=1e-12)
+    with pytest.raises(ValueError, match="contradict"):
+        spare.simulate(initial | {"r": 0.1})
