@@ -22,7 +22,6 @@ POISSON = "u_xx + u_yy = exp(x)*sin(y)"
 SEPARABLE = {
     "Poisson": (POISSON, {"x": X, "y": Y}, EDGE),
     "Helmholtz": ("u_xx + u_yy + 18*u = 1", {"x": X, "y": Y}, EDGE),
-    "short waves": ("u_xx + u_yy + 333*u = 1", {"x": X, "y": Y}, EDGE),
     "drift on both axes": ("u_xx + 2*u_yy - 9*u_x + 5*u_y = 1", {"x": X, "y": Y}, EDGE),
     "varying factors": ("(1 + x)*u_xx + exp(y)*u_yy - (x + y**2)*u = 1", {"x": X, "y": Y}, EDGE),
     "walls": (POISSON, {"x": X, "y": Y}, ENDS + WALLS),
@@ -50,7 +49,6 @@ def by_superlu(square):
     return scipy.sparse.linalg.spsolve(sp.csc_matrix(square.rows.jacobian(None)), square.rows.rhs())
 
 
-@pytest.mark.filterwarnings("ignore:stencils of a higher order")
 @pytest.mark.parametrize("name", SEPARABLE)
 def test_transforms_solve_a_separable_problem(name):
     variety, square = stated(*SEPARABLE[name])
@@ -65,6 +63,12 @@ def test_other_problems_are_left_to_the_sparse_factor(name):
     with pytest.raises(Unsuitable, match="not a sum"):
         square.separable()
     assert np.allclose(variety.solve(), by_superlu(square), rtol=0, atol=1e-11)
+
+
+def test_transforms_solve_short_waves_without_pivoting():
+    _, square = stated("u_xx + u_yy + 333*u = 1", {"x": X, "y": Y}, EDGE)
+    expected = by_superlu(square)
+    assert np.abs(square.separable().refined(square.rows.rhs()) - expected).max() < 1e-11 * np.abs(expected).max()
 
 
 def test_a_pivot_of_zero_in_one_mode_spoils_nothing():

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import scipy.linalg
-import scipy.special
 
 from pilr import _checks
 from pilr._cached import cached_property

@@ -68,7 +68,6 @@ class Tuner:
     def __init__(self, problem: Linearization, tick: Callable[[], object]) -> None:
         self.problem = problem
         self.tick = tick
-        self.n = problem.objective.n
         # The cap keeps the prior's variance at least the noise's, so that the bands never collapse.
         self.cap = 1 / problem.objective.n
         self.floor = (LEAST_NOISE * problem.objective.size) ** 2
@@ -78,7 +77,7 @@ class Tuner:
         objective = self.problem.objective
         if objective.is_known:
             return energy / objective.known.max() ** 2
-        return self.n * math.log((energy + self.floor) / self.floor)
+        return objective.n * math.log((energy + self.floor) / self.floor)
 
     def likelihood(self, order: int, ratio: float) -> Likelihood:
         problem = self.problem
@@ -99,7 +98,7 @@ class Tuner:
             return seen.setdefault(xi, likelihood.at(xi)).deviance
 
         if start is None:
-            return seen[minimize(deviance, likelihood.top() or 1.0, self.cap, PATIENCE + self.n / 2)]
+            return seen[minimize(deviance, likelihood.top() or 1.0, self.cap, PATIENCE + self.problem.objective.n / 2)]
         return seen[descend(deviance, min(start, self.cap), self.cap)]
 
     def best_at_ratio(self, order: int, ratio: float) -> Scored:

@@ -113,13 +113,6 @@ class Search:
         """That of z."""
         return np.ones(self.trial.z.shape) if self.parameters.is_straight else self.prior.reach(self.trial.z)
 
-    def moved(self, by_theta: Array, by_z: Array) -> tuple[Array, Array]:
-        """theta and z at the end of a step."""
-        theta, z = self.trial[:2]
-        return self.parameters.moved(theta, by_theta), z + by_z if self.parameters.is_straight else self.prior.moved(
-            z, by_z
-        )
-
     @property
     def is_cheap(self) -> bool:
         """Whether a Jacobian costs no more than an adjoint, so that each step takes a new one."""
@@ -297,7 +290,9 @@ class Search:
 
     def _tried(self, step: Array) -> tuple[Trial | None, float]:
         """With its gain."""
-        found = self.solved(self.trial.grid, *self.moved(*self._split(step)))
+        (theta, z), (by_theta, by_z) = self.trial[:2], self._split(step)
+        z = z + by_z if self.parameters.is_straight else self.prior.moved(z, by_z)
+        found = self.solved(self.trial.grid, self.parameters.moved(theta, by_theta), z)
         return found, self.merit(self.trial) - self.merit(found)
 
     def _along(self, hessian: Hessian, gradient: Array, step: Array) -> tuple[Trial | None, float]:
